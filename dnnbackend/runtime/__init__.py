@@ -1,0 +1,1 @@
+"""Devices, streams, memory and tensors: everything that knows nothing of DNN operations."""

@@ -1,0 +1,92 @@
+"""Where scratch and results get their memory."""
+
+from __future__ import annotations
+
+import abc
+import threading
+from typing import TYPE_CHECKING
+
+from dnnbackend.errors import OutOfMemoryError
+
+if TYPE_CHECKING:
+    from dnnbackend.runtime.device import Device
+    from dnnbackend.runtime.stream import Stream
+
+ALIGNMENT = 256
+_IDLE_FLOOR = 256 << 20
+
+
+class Allocator(abc.ABC):
+    """Hands out device memory in stream order. Implement it to use a framework's pool."""
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int, stream: Stream) -> int:
+        """The address of `nbytes` (never 0) that later work on `stream` may use.
+
+        It is a multiple of the device's `alignment`. To refuse, raise `OutOfMemoryError`.
+        """
+
+    @abc.abstractmethod
+    def deallocate(self, pointer: int, nbytes: int, stream: Stream) -> None:
+        """Takes a block back. Work already enqueued on `stream` may still be using it."""
+
+
+def _block_size(nbytes: int) -> int:
+    """Eight sizes to each doubling, so similar requests share blocks and waste under 1/8."""
+    step = 1 << (nbytes.bit_length() - 4) if nbytes > 8 * ALIGNMENT else ALIGNMENT
+    return -(-nbytes // step) * step
+
+
+class CachingAllocator(Allocator):
+    """Keeps freed blocks for the stream that freed them, so a steady loop never allocates."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._idle: dict[tuple[int, int], list[int]] = {}
+        # Reentrant: the garbage collector may free a tensor in the middle of any method here.
+        self._lock = threading.RLock()
+        self.current_bytes = 0
+        self.peak_bytes = 0
+        self.cached_bytes = 0
+
+    def allocate(self, nbytes: int, stream: Stream) -> int:
+        size = _block_size(nbytes)
+        with self._lock:
+            if blocks := self._idle.get((stream.serial, size)):
+                pointer = blocks.pop()
+                self.cached_bytes -= size
+            else:
+                pointer = self._new_block(size, nbytes)
+            self.current_bytes += size
+            if self.current_bytes > self.peak_bytes:
+                self.peak_bytes = self.current_bytes
+        return pointer
+
+    def deallocate(self, pointer: int, nbytes: int, stream: Stream) -> None:
+        size = _block_size(nbytes)
+        with self._lock:
+            self.current_bytes -= size
+            self.cached_bytes += size
+            self._idle.setdefault((stream.serial, size), []).append(pointer)
+
+    def trim(self, stream_serial: int | None = None) -> None:
+        """Returns cached blocks to the device: all of them, or one stream's."""
+        with self._lock:
+            for key in self._idle.copy():
+                if stream_serial in (None, key[0]):
+                    for pointer in self._idle.pop(key, ()):
+                        self.cached_bytes -= key[1]
+                        self._device.raw_free(pointer)
+
+    def _new_block(self, size: int, asked: int) -> int:
+        # Ever-changing shapes would otherwise leave blocks of every size behind.
+        if self.cached_bytes > max(_IDLE_FLOOR, 3 * self.peak_bytes):
+            self.trim()
+        try:
+            return self._device.raw_allocate(size)
+        except OutOfMemoryError:
+            self.trim()
+        try:
+            return self._device.raw_allocate(size)
+        except OutOfMemoryError:
+            raise OutOfMemoryError(asked, str(self._device)) from None

@@ -1,0 +1,229 @@
+"""What a piece of hardware must offer, and the tensors and streams built on that."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy
+
+from dnnbackend.arguments import as_instance, as_int
+from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError
+from dnnbackend.runtime.allocator import Allocator, CachingAllocator
+from dnnbackend.runtime.dtypes import Array, as_dtype, store, uint8
+from dnnbackend.runtime.memory import DeviceMemory
+from dnnbackend.runtime.spec import Layout, TensorSpec
+from dnnbackend.runtime.stream import Stream
+from dnnbackend.runtime.tensor import Tensor, array_at
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _host_buffer(spec: TensorSpec) -> Array:
+    """A new array with the strides of a packed spec."""
+    try:
+        flat = numpy.empty(spec.size, spec.dtype)
+    except (MemoryError, ValueError):
+        raise OutOfMemoryError(spec.nbytes, "the host") from None
+    if spec.layout == Layout.CHANNELS_FIRST:
+        return flat.reshape(spec.shape)
+    batch, channels, *spatial = spec.shape
+    return numpy.moveaxis(flat.reshape(batch, *spatial, channels), -1, 1)
+
+
+class Device(abc.ABC):
+    """Memory, copies, streams and events.
+
+    New hardware implements the `raw_` methods, in which addresses and handles are integers.
+    There is one object for each piece of hardware, so devices compare by identity.
+    """
+
+    is_host = False
+    alignment = 16  # bytes; operands that lie elsewhere give a problem the "unaligned" feature
+
+    def __init__(self, platform: str, ordinal: int, name: str) -> None:
+        self.platform = platform
+        self.ordinal = ordinal
+        self.name = name
+        self.allocator = CachingAllocator(self)
+        self.default_stream = self.create_stream()
+
+    def __repr__(self) -> str:
+        return f"{self.platform}:{self.ordinal}"
+
+    # Streams
+
+    def create_stream(self) -> Stream:
+        return Stream(self, self.raw_stream_create(), owned=True)
+
+    def wrap_stream(self, handle: int, *, owner: object = None) -> Stream:
+        """Borrows a framework's stream, and keeps `owner` alive with it."""
+        return Stream(self, as_int("handle", handle), owned=False, owner=owner)
+
+    def resolve_stream(self, stream: Stream | None) -> Stream:
+        if stream is None:
+            return self.default_stream
+        as_instance("stream", stream, Stream).check_usable(self)
+        return stream
+
+    # Tensors
+
+    def allocate(self, nbytes: int, *, stream: Stream | None = None) -> DeviceMemory:
+        stream = self.resolve_stream(stream)
+        return DeviceMemory.allocate(self.allocator, as_int("nbytes", nbytes), stream)
+
+    def empty(
+        self,
+        shape: TensorSpec | Sequence[int],
+        dtype: Any = None,
+        *,
+        layout: Layout | str | None = None,
+        stream: Stream | None = None,
+        allocator: Allocator | None = None,
+    ) -> Tensor:
+        """An unwritten tensor of a spec, or of a shape, type (float32) and layout."""
+        if not isinstance(shape, TensorSpec):
+            dtype = "float32" if dtype is None else dtype
+            spec = TensorSpec.packed(shape, dtype, layout or Layout.CHANNELS_FIRST)
+        elif dtype is None and layout is None:
+            spec = shape
+        else:
+            raise InvalidArgumentError("dtype and layout cannot be given beside a TensorSpec")
+        # The first element is put on an aligned address, or just off one, as the spec says.
+        low, high = spec.extent
+        lead = -(low // self.alignment) * self.alignment
+        lead += 0 if spec.aligned else spec.dtype.itemsize
+        stream = self.resolve_stream(stream)
+        memory = DeviceMemory.allocate(allocator or self.allocator, lead + high, stream)
+        return Tensor(memory, spec, memory.pointer + lead)
+
+    def wrap(
+        self, pointer: int, spec: TensorSpec, *, owner: object = None, read_only: bool = False
+    ) -> Tensor:
+        """Borrows memory whose first element is at `pointer`, and keeps `owner` alive with it."""
+        as_instance("spec", spec, TensorSpec)
+        pointer = as_int("pointer", pointer, 1 if spec.size else 0)
+        if pointer % spec.dtype.itemsize:
+            raise InvalidArgumentError(f"pointer {pointer:#x} is not aligned for {spec.dtype}")
+        aligned = pointer % self.alignment == 0
+        if aligned != spec.aligned:
+            spec = TensorSpec(spec.shape, spec.dtype, spec.strides, aligned)
+        low, high = spec.extent
+        memory = DeviceMemory(self, pointer + low, high - low, owner, read_only)
+        return Tensor(memory, spec, pointer)
+
+    def as_tensor(self, operand: object, name: str = "the operand") -> Tensor:
+        """Takes an operand that is already on this device, without a copy."""
+        if not isinstance(operand, Tensor):
+            kind = type(operand).__name__
+            raise InvalidArgumentError(
+                f"{name} must be a Tensor on {self}, not {kind}; "
+                "copy host data there with support.device.to_device(array)"
+            )
+        if operand.device is not self:
+            raise InvalidArgumentError(
+                f"{name} is on {operand.device}, but the backend runs on {self}; "
+                "move it with support.device.to_device(tensor)"
+            )
+        return operand
+
+    def to_device(
+        self,
+        array: Any,
+        *,
+        layout: Layout | str | None = None,
+        dtype: Any = None,
+        stream: Stream | None = None,
+    ) -> Tensor:
+        """Copies an array, or a tensor of any device. It keeps its layout and type by default.
+
+        The copy is complete on return, so the array may be changed at once.
+        """
+        stream = self.resolve_stream(stream)
+        source = array.numpy() if isinstance(array, Tensor) else numpy.asarray(array)
+        if source.dtype.kind in "cOSUMm" or source.dtype.names:
+            raise InvalidArgumentError(f"array must hold real numbers, not {source.dtype}")
+        if dtype is None:
+            dtype = as_dtype("the array's dtype", source.dtype.newbyteorder("="))
+        if layout is None:
+            layout = TensorSpec(source.shape, uint8, source.strides).layout
+        tensor = self.empty(source.shape, dtype, layout=layout, stream=stream)
+        if tensor.spec.size:
+            strides = tuple(step // source.itemsize for step in source.strides)
+            if source.dtype != tensor.dtype or strides != tensor.strides:
+                values, source = source, _host_buffer(tensor.spec)
+                store(source, values)
+            self.raw_upload(tensor.pointer, source.ctypes.data, source.nbytes, stream.handle)
+            stream.synchronize()
+            tensor.memory.writer = None
+        return tensor
+
+    def to_host(self, tensor: Tensor) -> Array:
+        """See `Tensor.numpy`."""
+        spec, stream = self.as_tensor(tensor, "tensor").spec, tensor.memory.writer
+        if stream is None or stream.closed:
+            stream = self.default_stream
+        result = _host_buffer(spec.like())
+        if spec.size:
+            low, high = spec.extent
+            packed = spec.is_packed(spec.layout)
+            raw = result if packed else _host_buffer(TensorSpec((high - low,), uint8))
+            self.raw_download(raw.ctypes.data, tensor.pointer + low, high - low, stream.handle)
+            stream.synchronize()
+            if not packed:
+                result[...] = array_at(raw.ctypes.data - low, spec, raw)
+        return result
+
+    # What the hardware supplies
+
+    def bound(self, function: _Function) -> _Function:
+        """Wraps a function so that this device is the thread's current one while it runs."""
+        return function
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Blocks until every stream's work is done."""
+
+    @abc.abstractmethod
+    def raw_allocate(self, nbytes: int) -> int:
+        """An address that is a multiple of 256, or `OutOfMemoryError`."""
+
+    @abc.abstractmethod
+    def raw_free(self, pointer: int) -> None:
+        """Frees a block, once the work enqueued so far on any stream is done with it."""
+
+    @abc.abstractmethod
+    def raw_upload(self, pointer: int, host_address: int, nbytes: int, stream: int) -> None:
+        """Enqueues a copy to the device. The host memory may be reused on return."""
+
+    @abc.abstractmethod
+    def raw_download(self, host_address: int, pointer: int, nbytes: int, stream: int) -> None:
+        """Enqueues a copy to the host."""
+
+    @abc.abstractmethod
+    def raw_stream_create(self) -> int: ...
+
+    @abc.abstractmethod
+    def raw_stream_destroy(self, stream: int) -> None: ...
+
+    @abc.abstractmethod
+    def raw_stream_synchronize(self, stream: int) -> None: ...
+
+    @abc.abstractmethod
+    def raw_stream_wait(self, stream: int, event: int) -> None: ...
+
+    @abc.abstractmethod
+    def raw_event_create(self, timing: bool) -> int: ...
+
+    @abc.abstractmethod
+    def raw_event_destroy(self, event: int) -> None: ...
+
+    @abc.abstractmethod
+    def raw_event_record(self, event: int, stream: int) -> None: ...
+
+    @abc.abstractmethod
+    def raw_event_synchronize(self, event: int) -> None: ...
+
+    @abc.abstractmethod
+    def raw_event_seconds(self, start: int, end: int) -> float: ...

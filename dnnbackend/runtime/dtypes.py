@@ -1,0 +1,53 @@
+"""The element types, and the rules for converting between them."""
+
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy
+from numpy.typing import NDArray
+
+from dnnbackend.errors import InvalidArgumentError
+
+DType: TypeAlias = numpy.dtype[Any]
+Array: TypeAlias = NDArray[Any]
+
+float16: DType = numpy.dtype(numpy.float16)
+bfloat16: DType = numpy.dtype(ml_dtypes.bfloat16)
+float32: DType = numpy.dtype(numpy.float32)
+float64: DType = numpy.dtype(numpy.float64)
+int8: DType = numpy.dtype(numpy.int8)
+int16: DType = numpy.dtype(numpy.int16)
+int32: DType = numpy.dtype(numpy.int32)
+uint8: DType = numpy.dtype(numpy.uint8)
+
+HALVES = (float16, bfloat16)
+FLOATS = (*HALVES, float32, float64)
+INTEGERS = (int8, int16, int32, uint8)
+DTYPES = (*FLOATS, *INTEGERS)
+
+
+def as_dtype(name: str, value: Any) -> DType:
+    try:
+        dtype = None if value is None else numpy.dtype(value)
+    except (TypeError, ValueError):
+        dtype = None
+    if dtype is None or dtype not in DTYPES:
+        known = ", ".join(map(str, DTYPES))
+        shown = repr(value) if dtype is None else dtype
+        raise InvalidArgumentError(f"{name} must be one of {known}, not {shown}")
+    return DTYPES[DTYPES.index(dtype)]
+
+
+def accumulator(*dtypes: DType) -> DType:
+    """The type to compute in: float32, unless it would lose digits of an operand."""
+    return float64 if float64 in dtypes or int32 in dtypes else float32
+
+
+def store(destination: Array, values: Array) -> None:
+    """Write values in the destination's type. Integers round half to even and saturate."""
+    if destination.dtype in INTEGERS and values.dtype != destination.dtype:
+        limits = numpy.iinfo(destination.dtype)
+        rounded = numpy.rint(numpy.nan_to_num(values.astype(float64)))
+        values = numpy.clip(rounded, limits.min, limits.max)
+    with numpy.errstate(over="ignore", invalid="ignore"):
+        numpy.copyto(destination, values, casting="unsafe")

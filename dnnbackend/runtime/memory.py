@@ -1,0 +1,111 @@
+"""A block of device memory: who owns it, and which streams have work on it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError
+
+if TYPE_CHECKING:
+    from dnnbackend.runtime.allocator import Allocator
+    from dnnbackend.runtime.device import Device
+    from dnnbackend.runtime.stream import Stream
+
+_ordering = threading.RLock()
+
+
+class DeviceMemory:
+    """`nbytes` at `pointer`: from an allocator, which gets them back, or borrowed from `owner`.
+
+    The block orders the streams that use it. A read waits for the last write, and a write or
+    the block's release waits for every use. Work on a single stream never waits.
+    """
+
+    __slots__ = (
+        "_allocator",
+        "_home",
+        "device",
+        "nbytes",
+        "owner",
+        "pointer",
+        "read_only",
+        "users",
+        "version",
+        "writer",
+    )
+
+    def __init__(
+        self,
+        device: Device,
+        pointer: int,
+        nbytes: int,
+        owner: object = None,
+        read_only: bool = False,
+    ) -> None:
+        self._allocator: Allocator | None = None
+        self._home: Stream
+        self.device = device
+        self.pointer = pointer
+        self.nbytes = nbytes
+        self.owner = owner
+        self.read_only = read_only
+        self.writer: Stream | None = None
+        self.users: tuple[Stream, ...] = ()  # the streams that are ordered after the last write
+        self.version = 0  # counts writes
+
+    @staticmethod
+    def allocate(allocator: Allocator, nbytes: int, stream: Stream) -> DeviceMemory:
+        device = stream.device
+        if not nbytes:
+            return DeviceMemory(device, 0, 0)
+        pointer = allocator.allocate(nbytes, stream)
+        if not pointer:
+            raise OutOfMemoryError(nbytes, str(device))
+        memory = DeviceMemory(device, pointer, nbytes)
+        memory._allocator = allocator
+        # The block's last tenant may still have work queued there, so this counts as a write.
+        memory._home = memory.writer = stream
+        memory.users = (stream,)
+        if pointer % device.alignment:
+            raise InvalidArgumentError(
+                f"the allocator returned {pointer:#x}, which is no multiple of {device.alignment}"
+            )
+        return memory
+
+    def before_read(self, stream: Stream) -> None:
+        if stream not in self.users:
+            with _ordering:
+                if self.writer is not None:
+                    stream.wait(self.writer)
+                self.users = (*(user for user in self.users if not user.closed), stream)
+
+    def before_write(self, stream: Stream) -> None:
+        if self.users != (stream,):
+            with _ordering:
+                for user in self.users:
+                    stream.wait(user)
+                self.users = (stream,)
+        self.writer = stream
+        self.version += 1
+
+    def release(self) -> None:
+        """Gives an allocated block back now. It must not be used afterwards."""
+        allocator, self._allocator = self._allocator, None
+        if allocator is not None:
+            home = self.device.default_stream if self._home.closed else self._home
+            for user in self.users:
+                if user is not home:
+                    home.wait(user)
+            allocator.deallocate(self.pointer, self.nbytes, home)
+
+    def __del__(self, _is_finalizing: object = sys.is_finalizing) -> None:
+        if self._allocator is not None and not _is_finalizing():  # type: ignore[operator]
+            self.release()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        raise TypeError("device memory cannot be copied or pickled; use tensor.numpy()")
+
+    def __repr__(self) -> str:
+        return f"<DeviceMemory of {self.nbytes:,} bytes at {self.pointer:#x} on {self.device}>"

@@ -1,0 +1,79 @@
+"""A typed, strided view of device memory."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import numpy
+
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.runtime.dtypes import Array
+from dnnbackend.runtime.memory import DeviceMemory
+from dnnbackend.runtime.spec import Shape, TensorSpec
+from dnnbackend.runtime.views import Viewable
+
+_OVERLAP_EFFORT = 100_000
+
+
+class _Exporter:
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def array_at(pointer: int, spec: TensorSpec, owner: object, read_only: bool = False) -> Array:
+    """A NumPy array over an address, which keeps `owner` alive."""
+    if not spec.size:
+        return numpy.empty(spec.shape, spec.dtype)
+    itemsize = spec.dtype.itemsize
+    interface = {
+        "version": 3,
+        "data": (pointer, read_only),
+        "shape": spec.shape,
+        "strides": tuple(step * itemsize for step in spec.strides),
+        "typestr": f"u{itemsize}",  # the interface has no word for bfloat16
+    }
+    return numpy.asarray(_Exporter(interface, owner)).view(spec.dtype)
+
+
+class Tensor(Viewable):
+    """The elements that `spec` describes, the first of them at `pointer` within `memory`."""
+
+    __slots__ = ("__weakref__", "device", "memory", "pointer", "spec")
+
+    def __init__(self, memory: DeviceMemory, spec: TensorSpec, pointer: int) -> None:
+        self.memory = memory
+        self.device = memory.device
+        self.spec = spec
+        self.pointer = pointer
+
+    def _view(self, shape: Shape, strides: Shape | None, byte_offset: int = 0) -> Self:
+        pointer = self.pointer + byte_offset
+        aligned = pointer % self.device.alignment == 0
+        return type(self)(self.memory, TensorSpec(shape, self.dtype, strides, aligned), pointer)
+
+    def numpy(self) -> Array:
+        """Waits for the stream that wrote this tensor, and copies it to a new host array."""
+        return self.device.to_host(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        """A view of a host tensor, so that `numpy.asarray(tensor)[...] = ...` writes to it."""
+        if not self.device.is_host:
+            raise InvalidArgumentError(f"the tensor is on {self.device}; copy it with .numpy()")
+        array = array_at(self.pointer, self.spec, self.memory, self.memory.read_only)
+        return numpy.array(array, dtype=dtype, copy=copy)
+
+    def overlaps(self, other: Tensor) -> bool:
+        """Whether any byte belongs to both. Interleaved slices of one buffer do not overlap."""
+        (low, high), (other_low, other_high) = self.spec.extent, other.spec.extent
+        distance = other.pointer - self.pointer
+        if high <= distance + other_low or distance + other_high <= low:
+            return False
+        # NumPy solves this from addresses and strides alone, without reading the memory.
+        arrays = [array_at(tensor.pointer, tensor.spec, None) for tensor in (self, other)]
+        return numpy.may_share_memory(*arrays, max_work=_OVERLAP_EFFORT)  # type: ignore
+
+    def __repr__(self) -> str:
+        packed = self.spec.is_packed(self.layout)
+        order = self.layout if packed else f"strides {self.strides}"
+        return f"<Tensor {self.shape} {self.dtype} {order} on {self.device}>"

@@ -1,0 +1,123 @@
+"""Views without copies, for real tensors and for the placeholders that lowerings plan with."""
+
+import math
+from collections.abc import Sequence
+from types import EllipsisType
+from typing import Self
+
+from dnnbackend.arguments import as_int, as_ints
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.runtime.dtypes import DType
+from dnnbackend.runtime.spec import Layout, Shape, TensorSpec
+
+Index = int | slice | EllipsisType | None
+
+
+def broadcast_strides(spec: TensorSpec, shape: Shape) -> Shape:
+    """The strides that repeat a tensor to `shape` by NumPy's rule."""
+    kept = (0 if size == 1 else step for size, step in zip(spec.shape, spec.strides, strict=True))
+    return (*[0] * (len(shape) - spec.rank), *kept)
+
+
+def _reshaped_strides(spec: TensorSpec, shape: Shape) -> Shape | None:
+    """Splits each run of adjoining axes anew; None when a new axis would straddle two runs."""
+    runs: list[tuple[int, int]] = []
+    for size, step in zip(reversed(spec.shape), reversed(spec.strides), strict=True):
+        if runs and step == runs[-1][0] * runs[-1][1]:
+            runs[-1] = (runs[-1][0] * size, runs[-1][1])
+        elif size != 1:
+            runs.append((size, step))
+    strides, left, step = [], 1, 0
+    for size in reversed(shape):
+        if left == 1 and size != 1:
+            left, step = runs.pop(0)
+        if left % size:
+            return None
+        strides.append(step)
+        left, step = left // size, step * size
+    return tuple(reversed(strides))
+
+
+class Viewable:
+    """Anything with a spec whose elements can be addressed anew."""
+
+    __slots__ = ()
+    spec: TensorSpec
+
+    def _view(self, shape: Shape, strides: Shape | None, byte_offset: int = 0) -> Self:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def strides(self) -> Shape:
+        """In elements."""
+        return self.spec.strides
+
+    @property
+    def nbytes(self) -> int:
+        return self.spec.nbytes
+
+    @property
+    def layout(self) -> Layout:
+        return self.spec.layout
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Self:
+        """NumPy's basic indexing: integers, slices, None and one ellipsis."""
+        parts = list(index) if isinstance(index, tuple) else [index]
+        ellipses = [at for at, part in enumerate(parts) if part is ...]
+        missing = self.spec.rank - sum(part is not None and part is not ... for part in parts)
+        if missing < 0 or len(ellipses) > 1:
+            raise InvalidArgumentError(f"index {index} does not fit shape {self.shape}")
+        at = ellipses[0] if ellipses else len(parts)
+        parts[at : at + 1] = [slice(None)] * missing
+        axes = zip(self.shape, self.strides, strict=True)
+        kept, offset = [], 0
+        for part in parts:
+            size, step = (1, 0) if part is None else next(axes)
+            if part is None or isinstance(part, slice):
+                picked = range(size)[part or slice(None)]
+                kept.append((len(picked), picked.step * step))
+                offset += picked.start * step if picked else 0
+            else:
+                offset += range(size)[as_int("an index", part, None)] * step
+        shape, strides = tuple(size for size, _ in kept), tuple(step for _, step in kept)
+        return self._view(shape, strides, offset * self.dtype.itemsize)
+
+    def permute(self, axes: Sequence[int]) -> Self:
+        axes = as_ints("axes", axes)
+        if sorted(axes) != list(range(self.spec.rank)):
+            raise InvalidArgumentError(f"axes {axes} must order the axes of shape {self.shape}")
+        return self._view(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
+
+    def reshape(self, shape: Sequence[int]) -> Self:
+        """The same elements in row-major order; one size may be -1. Never copies."""
+        shape = as_ints("shape", shape, -1)
+        known = math.prod(size for size in shape if size != -1)
+        if shape.count(-1) == 1 and known:
+            rest = self.spec.size // known
+            shape = tuple(rest if size == -1 else size for size in shape)
+        if -1 in shape or math.prod(shape) != self.spec.size:
+            raise InvalidArgumentError(f"shape {shape} cannot hold a tensor of {self.shape}")
+        if not self.spec.size:
+            return self._view(shape, None)
+        strides = _reshaped_strides(self.spec, shape)
+        if strides is None:
+            raise InvalidArgumentError(
+                f"shape {shape} is no view of {self.spec}; "
+                "copy it first with support.transform(x, layout='channels_first')"
+            )
+        return self._view(shape, strides)
+
+    def broadcast_to(self, shape: Sequence[int]) -> Self:
+        shape = as_ints("shape", shape)
+        pairs = zip(reversed(self.shape), reversed(shape), strict=False)
+        if len(shape) < self.spec.rank or any(old not in (1, new) for old, new in pairs):
+            raise InvalidArgumentError(f"shape {self.shape} does not broadcast to {shape}")
+        return self._view(shape, broadcast_strides(self.spec, shape))
