@@ -1,0 +1,67 @@
+"""One interface to DNN primitives, with the same answer on every device."""
+
+from dnnbackend.config import Config
+from dnnbackend.errors import (
+    BackendUnavailableError,
+    ConfigError,
+    DnnError,
+    InvalidArgumentError,
+    LibraryError,
+    OutOfMemoryError,
+    UnsupportedError,
+)
+from dnnbackend.ops.activation import Activation, ActivationMode
+from dnnbackend.ops.batch_norm import BatchNorm
+from dnnbackend.ops.convolution import ConvolutionDescriptor
+from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode
+from dnnbackend.ops.problem import Feature, Problem
+from dnnbackend.ops.tensor import ElementwiseOperation
+from dnnbackend.planning.plan import Plan
+from dnnbackend.planning.runner import Call, Runner, Trait
+from dnnbackend.registry import get_backend, list_backends, register_backend
+from dnnbackend.runtime.allocator import Allocator, CachingAllocator
+from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.memory import DeviceMemory
+from dnnbackend.runtime.spec import Layout, TensorSpec
+from dnnbackend.runtime.stream import Event, Stream
+from dnnbackend.runtime.tensor import Tensor
+from dnnbackend.support import DnnSupport
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Activation",
+    "ActivationMode",
+    "Allocator",
+    "BackendUnavailableError",
+    "BatchNorm",
+    "CachingAllocator",
+    "Call",
+    "Config",
+    "ConfigError",
+    "ConvolutionDescriptor",
+    "Device",
+    "DeviceMemory",
+    "DnnError",
+    "DnnSupport",
+    "ElementwiseOperation",
+    "Event",
+    "Feature",
+    "InvalidArgumentError",
+    "Layout",
+    "LibraryError",
+    "OutOfMemoryError",
+    "Plan",
+    "PoolingDescriptor",
+    "PoolingMode",
+    "Problem",
+    "Runner",
+    "Stream",
+    "Tensor",
+    "TensorSpec",
+    "Trait",
+    "UnsupportedError",
+    "get_backend",
+    "list_backends",
+    "register_backend",
+]

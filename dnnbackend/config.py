@@ -1,0 +1,155 @@
+"""Settings, and how they are read from a file, the environment and arguments."""
+
+import codecs
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+
+from dnnbackend.arguments import suggest
+from dnnbackend.errors import ConfigError
+
+FILE_NAME = "dnnbackend.toml"
+PREFIX = "DNNBACKEND_"
+# Variables with our prefix that are not fields.
+_OTHER_VARIABLES = ("CONFIG", "CUDNN_LIBRARY", "MIOPEN_LIBRARY")
+
+_FLAGS = {
+    **dict.fromkeys(["true", "1", "on", "yes"], True),
+    **dict.fromkeys(["false", "0", "off", "no"], False),
+}
+_UNITS = {
+    **{f"{prefix}b": 1000**power for power, prefix in enumerate(["", *"kmgt"])},
+    **{f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)},
+    "": 1,
+}
+
+
+def _word(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _flag(value: object) -> bool:
+    if _word(value) not in _FLAGS:
+        raise ValueError(suggest(value, _FLAGS))
+    return _FLAGS[_word(value)]
+
+
+def _count(value: object) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", _word(value)):
+        raise ValueError("give a whole number, 0 or more")
+    return int(_word(value))
+
+
+def _size(value: object) -> int:
+    match = re.fullmatch(r"([0-9][0-9_]*(?:\.[0-9]+)?(?:e\+?[0-9]{1,2})?)\s*([a-z]*)", _word(value))
+    if not match:
+        raise ValueError("give a number of bytes, or a size such as '512MiB'")
+    if match[2] not in _UNITS:
+        units = ["B", "kB", "KiB", "MB", "MiB", "GB", "GiB", "TB", "TiB"]
+        raise ValueError(f"the unit is unknown; {suggest(match[2].upper() + 'iB', units)}")
+    return int(Decimal(match[1].replace("_", "")) * _UNITS[match[2]])
+
+
+def _names(value: object) -> tuple[str, ...]:
+    parts = value.split(",") if isinstance(value, str) else value
+    if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
+        raise ValueError("give a name, or a list of names")
+    return tuple(part.strip() for part in parts if part.strip())
+
+
+def _backend(value: object) -> str | tuple[str, ...]:
+    # A "module:Class" path keeps its letter case.
+    names = tuple(name if ":" in name else name.lower() for name in _names(value))
+    if not names:
+        raise ValueError("name at least one backend, or 'auto'")
+    return names[0] if len(names) == 1 else names
+
+
+def _optional(parse: Callable[[object], object]) -> Callable[[object], object]:
+    return lambda value: None if _word(value) == "none" else parse(value)
+
+
+def _setting(parse: Callable[[object], object], default: object) -> Any:
+    def convert(value: Any, field: Any) -> Any:
+        try:
+            return parse(value)
+        except ValueError as error:
+            raise ConfigError(f"{field.name} cannot be {value!r}: {error}") from None
+
+    return attrs.field(default=default, converter=attrs.Converter(convert, takes_field=True))
+
+
+@attrs.frozen(kw_only=True, init=False)
+class Config:
+    """How a backend is chosen and how it chooses algorithms. See docs/configuration.md.
+
+    The constructor reads only its arguments; `load` reads the file and variables too.
+    """
+
+    backend: str | tuple[str, ...] = _setting(_backend, "auto")
+    device: int = _setting(_count, 0)
+    denied_algorithms: tuple[str, ...] = _setting(_names, ())
+    scratch_limit: int | None = _setting(_optional(_size), None)
+    deterministic: bool = _setting(_flag, False)
+    allow_tf32: bool = _setting(_flag, False)
+    allow_deviations: bool = _setting(_flag, True)
+
+    def __init__(self, **settings: Any) -> None:
+        fields = attrs.fields_dict(Config)
+        for key in settings.keys() - fields.keys():
+            raise ConfigError(f"unknown setting {key!r}; {suggest(key, fields)}")
+        self.__attrs_init__(**settings)
+
+    @classmethod
+    def load(cls, **overrides: Any) -> Self:
+        """Merges the defaults, the file, `DNNBACKEND_<FIELD>` variables and arguments."""
+        return cls(**{key: value for key, (value, _) in read_settings(overrides).items()})
+
+
+def read_settings(overrides: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
+    """The value and the source of each setting that is given somewhere."""
+    arguments = ((key, value, "the arguments") for key, value in overrides.items())
+    settings = {}
+    for key, value, source in (*_from_file(), *_from_variables(), *arguments):
+        try:
+            settings[key] = getattr(Config(**{key: value}), key), source
+        except ConfigError as error:
+            raise ConfigError(f"in {source}: {error}") from None
+    return settings
+
+
+def _unquoted(text: str) -> str:
+    """Files of variables often reach a process with their quotes and carriage returns."""
+    text = text.strip()
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _from_variables() -> Iterator[tuple[str, Any, str]]:
+    for variable, text in sorted(os.environ.items()):
+        key, value = variable.upper().removeprefix(PREFIX), _unquoted(text)
+        if variable.upper().startswith(PREFIX) and key not in _OTHER_VARIABLES and value:
+            yield key.lower(), value, f"the variable {variable}"
+
+
+def _from_file() -> Iterator[tuple[str, Any, str]]:
+    named = _unquoted(os.environ.get(PREFIX + "CONFIG", ""))
+    path = Path(os.path.expanduser(named or FILE_NAME))
+    if not named and not os.path.exists(path):
+        return
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        table = tomllib.loads(
+            "\n".join(data.decode("utf-16" if wide else "utf-8-sig").splitlines())
+        )
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        origin = f" (named by {PREFIX}CONFIG)" if named else ""
+        raise ConfigError(f"cannot read {path}{origin}: {error}") from None
+    for key, value in table.items():
+        yield key.lower().replace("-", "_"), value, str(path.absolute())

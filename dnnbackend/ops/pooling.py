@@ -1,0 +1,105 @@
+"""Max and average pooling."""
+
+import math
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any, ClassVar
+
+import attrs
+
+from dnnbackend.arguments import as_choice, as_flag, as_instance, checked
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.ops.problem import Feature, Problem, Signature, check_image, required, signature
+from dnnbackend.ops.window import (
+    Padding,
+    Pads,
+    PerAxis,
+    as_padding,
+    as_per_axis,
+    per_axis,
+    resolve_padding,
+    window_features,
+)
+from dnnbackend.runtime.spec import Shape, TensorSpec
+
+
+class PoolingMode(StrEnum):
+    MAX = "max"
+    AVERAGE = "average"  # leaves padding out of the divisor
+    AVERAGE_INCLUSIVE = "average_inclusive"
+
+
+def _as_stride(name: str, value: Any) -> PerAxis | None:
+    return None if value is None else as_per_axis(name, value)
+
+
+@attrs.frozen(cache_hash=True)
+class PoolingDescriptor:
+    """`stride` defaults to the window. `padding` is written as for a convolution."""
+
+    mode: PoolingMode | str = checked(as_choice, PoolingMode)
+    window: PerAxis = checked(as_per_axis)
+    stride: PerAxis | None = checked(_as_stride, default=None)
+    padding: Padding = checked(as_padding, default=0)
+    ceil_mode: bool = checked(as_flag, default=False)
+
+    def output_shape(self, x_shape: Shape) -> Shape:
+        return _resolve(self, tuple(x_shape))[1]
+
+
+class ResolvedPooling(PoolingDescriptor):
+    """A descriptor as backends see it. `ceil_mode` is set only where it adds a window."""
+
+    __slots__ = ()
+    mode: PoolingMode
+    window: Shape
+    stride: Shape
+    padding: Pads
+
+
+def _window_count(size: int, window: int, step: int, pad: tuple[int, int], ceil: bool) -> int:
+    count = (size + sum(pad) - window + (step - 1 if ceil else 0)) // step + 1
+    starts_in_end_padding = (count - 1) * step >= size + pad[0]
+    return count - starts_in_end_padding
+
+
+def _resolve(pooling: PoolingDescriptor, x: Shape) -> tuple[ResolvedPooling, Shape]:
+    as_instance("pooling", pooling, PoolingDescriptor)
+    check_image("x", x)
+    window = per_axis("window", pooling.window, len(x) - 2)
+    stride = window if pooling.stride is None else per_axis("stride", pooling.stride, len(x) - 2)
+    pads = resolve_padding(pooling.padding, x[2:], window, stride)
+    if any(max(pad) >= size for pad, size in zip(pads, window, strict=True)):
+        raise InvalidArgumentError(f"padding {pads} must be smaller than the window {window}")
+    axes = list(zip(x[2:], window, stride, pads, strict=True))
+    sizes = [_window_count(*axis, pooling.ceil_mode) for axis in axes]
+    if min(sizes) < 1:
+        raise InvalidArgumentError(f"window {window} is larger than x {x} with padding {pads}")
+    overhangs = sizes != [_window_count(*axis, False) for axis in axes]
+    return ResolvedPooling(pooling.mode, window, stride, pads, overhangs), (*x[:2], *sizes)
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class PoolingProblem(Problem):
+    FAMILY = "pooling"
+    SIGNATURES: ClassVar[dict[str, Signature]] = {"forward": signature("pool", "x", "y")}
+
+    x: TensorSpec
+    y: TensorSpec
+    pooling: ResolvedPooling
+
+    def _options(self) -> Mapping[Feature, bool]:
+        return {
+            **window_features(self.pooling.padding, self.pooling.stride),
+            Feature.CEIL_MODE: self.pooling.ceil_mode,
+        }
+
+    @property
+    def flops(self) -> int:
+        return self.y.size * math.prod(self.pooling.window)
+
+
+def pool(x: TensorSpec | None, pooling: PoolingDescriptor) -> PoolingProblem:
+    x = required("x", x)
+    resolved, shape = _resolve(pooling, x.shape)
+    return PoolingProblem(x=x, y=x.like(shape), pooling=resolved)

@@ -1,0 +1,87 @@
+"""The geometry that convolution and pooling share: per-axis settings and padding."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from dnnbackend.arguments import as_int, as_ints, is_sequence
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.ops.problem import Feature
+from dnnbackend.runtime.spec import Shape
+
+PerAxis = int | Sequence[int]
+Padding = int | str | Sequence[int | Sequence[int]]
+Pads = tuple[tuple[int, int], ...]
+
+_Setting = TypeVar("_Setting")
+
+
+def as_per_axis(name: str, value: Any) -> int | Shape:
+    return as_ints(name, value, 1) if is_sequence(value) else as_int(name, value, 1)
+
+
+def _as_pad(name: str, value: Any) -> int | Shape:
+    if not is_sequence(value):
+        return as_int(name, value)
+    if len(value) != 2:
+        raise InvalidArgumentError(f"{name} takes an int or (before, after) per axis, not {value}")
+    return as_ints(name, value)
+
+
+def as_amounts(name: str, value: Any) -> Padding:
+    """An int, or an int or a pair for each axis."""
+    if is_sequence(value):
+        return tuple(_as_pad(name, each) for each in value)
+    return as_int(name, value)
+
+
+def as_padding(name: str, value: Any) -> Padding:
+    if not isinstance(value, str):
+        return as_amounts(name, value)
+    if value.lower() not in ("same", "valid"):
+        raise InvalidArgumentError(f"{name} must be numbers, 'same' or 'valid', not {value!r}")
+    return value.lower()
+
+
+def per_axis(name: str, value: _Setting | Sequence[_Setting], axes: int) -> tuple[_Setting, ...]:
+    if not isinstance(value, Sequence):
+        return (value,) * axes
+    if len(value) != axes:
+        raise InvalidArgumentError(
+            f"{name} {value} needs one entry for each of {axes} spatial axes"
+        )
+    return tuple(value)
+
+
+def pairs(name: str, amounts: Any, axes: int) -> Pads:
+    return tuple(
+        (each, each) if isinstance(each, int) else each for each in per_axis(name, amounts, axes)
+    )
+
+
+def resolve_padding(padding: Padding, sizes: Shape, reach: Shape, stride: Shape) -> Pads:
+    """(before, after) for each axis, for windows that cover `reach` elements."""
+    if padding != "same":
+        return pairs("padding", 0 if padding == "valid" else padding, len(sizes))
+    totals = [
+        max((size - 1) // step * step + covered - size, 0)
+        for size, covered, step in zip(sizes, reach, stride, strict=True)
+    ]
+    return tuple((total // 2, total - total // 2) for total in totals)
+
+
+def padded_sizes(sizes: Shape, pads: Pads) -> Shape:
+    return tuple(size + sum(pad) for size, pad in zip(sizes, pads, strict=True))
+
+
+def interior(sizes: Shape, pads: Pads) -> tuple[slice, ...]:
+    """The index of a tensor with these spatial sizes within its padded copy."""
+    inner = (slice(before, before + size) for size, (before, _) in zip(sizes, pads, strict=True))
+    return (slice(None), slice(None), *inner)
+
+
+def window_features(pads: Pads, stride: Shape) -> dict[Feature, bool]:
+    return {
+        Feature.PADDING: any(before or after for before, after in pads),
+        Feature.ASYMMETRIC: any(before != after for before, after in pads),
+        Feature.STRIDE: any(step > 1 for step in stride),
+    }

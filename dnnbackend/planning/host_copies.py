@@ -1,0 +1,28 @@
+"""Copies and fills in host memory, so that lowerings work for any backend on the host."""
+
+from collections.abc import Iterator
+
+import numpy
+
+from dnnbackend.ops.problem import ALL_FEATURES, Problem
+from dnnbackend.ops.tensor import FillProblem, TransformProblem
+from dnnbackend.planning.runner import Call, Runner
+from dnnbackend.runtime.dtypes import accumulator, store
+
+
+def _transform(call: Call) -> None:
+    x, y = numpy.asarray(call.x), numpy.asarray(call.y)
+    if call.scale != 1:
+        with numpy.errstate(all="ignore"):
+            x = numpy.multiply(x, call.scale, dtype=accumulator(x.dtype, y.dtype))
+    store(y, x)
+
+
+def _fill(call: Call) -> None:
+    store(numpy.asarray(call.y), numpy.asarray(call.value))
+
+
+def host_copy_runners(problem: Problem) -> Iterator[Runner]:
+    if isinstance(problem, TransformProblem | FillProblem):
+        launch = _fill if isinstance(problem, FillProblem) else _transform
+        yield Runner("numpy", launch, handles=ALL_FEATURES, deterministic=True)

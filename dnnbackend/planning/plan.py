@@ -1,0 +1,183 @@
+"""A problem with its algorithm chosen and compiled, ready to launch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+import attrs
+
+from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
+from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.operands import check_writes
+from dnnbackend.planning.runner import Call, Launch, Runner, Trait
+from dnnbackend.runtime.allocator import Allocator
+from dnnbackend.runtime.dtypes import uint8
+from dnnbackend.runtime.memory import DeviceMemory
+from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.stream import Stream
+from dnnbackend.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from dnnbackend.planning.planner import Planner
+
+Scratch = Allocator | Tensor | None
+
+
+class Plan:
+    """Call it with the problem's inputs, and then its outputs unless they are to be allocated."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        problem: Problem,
+        runner: Runner,
+        passed_over: Mapping[str, str],
+        pinned: bool,
+    ) -> None:
+        self.problem = problem
+        self.algorithm = runner.name
+        self.scratch_bytes = runner.scratch_bytes
+        self.deterministic = runner.deterministic
+        self.traits = cast(frozenset[Trait], runner.traits)
+        self.steps = runner.steps
+        self.passed_over = passed_over
+        self.launch = planner.device.bound(cast(Launch, runner.launch))
+        self.scratch_spec = TensorSpec((runner.scratch_bytes,), uint8)
+        names = problem.signature.inputs + problem.signature.outputs
+        self.blank_call: dict[str, Any] = {
+            **{name: None for name in names if name not in problem.operands},
+            "scratch": Tensor(DeviceMemory(planner.device, 0, 0), TensorSpec((0,), uint8), 0),
+        }
+        self._planner = planner
+        self._pinned = pinned
+        self._reads = [name for name in problem.input_names if name not in problem.updated]
+        self._outputs = [(name, problem.operands[name]) for name in problem.output_names]
+        self._result = problem.signature.result
+        self._takes_values = bool(problem.SCALES or problem.VALUES)
+        self._updated = list(problem.updated)
+        self._written = list(dict.fromkeys(problem.output_names + problem.updated))
+
+    def __call__(
+        self,
+        *operands: Any,
+        stream: Stream | None = None,
+        scratch: Scratch = None,
+        **values: Any,
+    ) -> Any:
+        problem, device = self.problem, self._planner.device
+        if len(operands) not in (len(problem.input_names), len(problem.operands)):
+            raise InvalidArgumentError(
+                f"the plan takes the operands ({', '.join(problem.input_names)}), then optionally "
+                f"({', '.join(problem.output_names)}); it got {len(operands)}"
+            )
+        fields = problem.launch_values(values) if values or self._takes_values else {}
+        for (name, spec), operand in zip(problem.operands.items(), operands, strict=False):
+            if type(operand) is not Tensor or operand.device is not device:
+                operand = device.as_tensor(operand, name)
+            if operand.spec is not spec and operand.spec != spec:
+                raise InvalidArgumentError(f"{name} is {operand.spec}, but the plan is for {spec}")
+            fields[name] = operand
+        return self.run(fields, len(operands) > len(problem.input_names), stream, scratch)
+
+    def run(
+        self, fields: dict[str, Any], has_outputs: bool, stream: Stream | None, scratch: Scratch
+    ) -> Any:
+        """Launches on operands and values that are known to match the problem."""
+        planner, problem = self._planner, self.problem
+        stream = planner.device.resolve_stream(stream)
+        if has_outputs or self._updated:
+            if not has_outputs and self._updated[0] in problem.output_names:
+                raise InvalidArgumentError("accumulate needs out=, the tensor to add to")
+            in_place = check_writes(
+                problem, fields, self._written if has_outputs else self._updated
+            )
+            if in_place and not problem.in_place:
+                algorithm = self.algorithm if self._pinned else None
+                plan = planner.plan(attrs.evolve(problem, in_place=True), algorithm)
+                return plan.run(fields, has_outputs, stream, scratch)
+        if scratch is not None:
+            self._check_scratch(scratch, fields)
+
+        call = Call(**{**self.blank_call, **fields}, stream=stream)
+        given = vars(call)
+        if not has_outputs:
+            for name, spec in self._outputs:
+                if spec.is_plain:
+                    memory = DeviceMemory.allocate(planner.allocator, spec.nbytes, stream)
+                    given[name] = Tensor(memory, spec, memory.pointer)
+                else:
+                    allocator = planner.allocator
+                    given[name] = planner.device.empty(spec, stream=stream, allocator=allocator)
+        self._enqueue(call, scratch)
+        if self._result is None:
+            return given[self._outputs[0][0]]
+        return self._result(*[given[name] for name in self._result._fields])
+
+    def _enqueue(self, call: Call, scratch: Scratch) -> None:
+        stream, given, borrowed = call.stream, vars(call), None
+        if not self.scratch_bytes:
+            call.scratch = self.blank_call["scratch"]
+        elif isinstance(scratch, Tensor):
+            scratch.memory.before_write(stream)
+            call.scratch = Tensor(scratch.memory, self.scratch_spec, scratch.pointer)
+        else:
+            allocator = self._planner.allocator if scratch is None else scratch
+            try:
+                borrowed = DeviceMemory.allocate(allocator, self.scratch_bytes, stream)
+            except OutOfMemoryError:
+                if (leaner := self._leaner()) is None:
+                    raise
+                return leaner._enqueue(call, scratch)
+            call.scratch = Tensor(borrowed, self.scratch_spec, borrowed.pointer)
+        try:
+            for name in self._reads:
+                if stream not in given[name].memory.users:
+                    given[name].memory.before_read(stream)
+            for name in self._written:
+                given[name].memory.before_write(stream)
+            self.launch(call)
+        except LibraryError as error:
+            error.problem = self.problem
+            raise
+        finally:
+            if borrowed is not None:
+                borrowed.release()
+
+    def _leaner(self) -> Plan | None:
+        """The next plan that needs less scratch, if the caller lets the algorithm change."""
+        if self._pinned or self._planner.config.deterministic:
+            return None
+        try:
+            return self._planner.plan(self.problem, scratch_limit=self.scratch_bytes - 1)
+        except UnsupportedError:
+            return None
+
+    def _check_scratch(self, scratch: object, fields: Mapping[str, Any]) -> None:
+        if isinstance(scratch, Allocator):
+            return
+        if not isinstance(scratch, Tensor):
+            kind = type(scratch).__name__
+            raise InvalidArgumentError(f"scratch must be an Allocator or a Tensor, not {kind}")
+        spec = self._planner.device.as_tensor(scratch, "scratch").spec
+        if not spec.is_plain or spec.nbytes < self.scratch_bytes or scratch.memory.read_only:
+            raise InvalidArgumentError(
+                f"scratch must be writable, packed, aligned and of at least "
+                f"{self.scratch_bytes:,} bytes, not {spec}"
+            )
+        for name in self.problem.operands:
+            if name in fields and scratch.overlaps(fields[name]):
+                raise InvalidArgumentError(f"scratch overlaps {name}")
+
+    def explain(self) -> str:
+        """What was chosen, what was passed over and why, and the steps of a lowering."""
+        notes = [f"{self.scratch_bytes:,} bytes of scratch", *sorted(self.traits)]
+        notes += ["deterministic"] * self.deterministic + ["pinned"] * self._pinned
+        lines = [str(self.problem), f"  runs {self.algorithm} ({', '.join(notes)})"]
+        lines += [f"  passed over {name}: {reason}" for name, reason in self.passed_over.items()]
+        for number, step in enumerate(self.steps, 1):
+            lines.append(f"  step {number}: " + step.explain().replace("\n", "\n  "))
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<Plan {self.algorithm} for {self.problem}>"

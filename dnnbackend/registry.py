@@ -1,0 +1,98 @@
+"""Finds backends by name. This is the only module that names the built-in ones."""
+
+import importlib.metadata
+import pkgutil
+import warnings
+from collections.abc import Iterator
+
+from dnnbackend.arguments import as_instance, suggest
+from dnnbackend.config import Config
+from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
+from dnnbackend.runtime.allocator import Allocator
+from dnnbackend.support import DnnSupport
+
+ENTRY_POINT_GROUP = "dnnbackend.backends"
+
+_BUILT_IN = {
+    "rocm": "dnnbackend.rocm:MIOpenSupport",
+    "cuda": "dnnbackend.cuda:CudnnSupport",
+    "reference": "dnnbackend.reference:ReferenceSupport",
+}
+_registered: dict[str, type[DnnSupport]] = {}
+
+
+def register_backend(backend: type[DnnSupport], name: str | None = None) -> type[DnnSupport]:
+    """Lets a class be selected by `name`, which defaults to its own. Works as a decorator."""
+    if not (isinstance(backend, type) and issubclass(backend, DnnSupport)):
+        raise InvalidArgumentError(f"backend must be a subclass of DnnSupport, not {backend!r}")
+    name = as_instance("name", backend.name if name is None else name, str).lower()
+    if name in (*_BUILT_IN, "auto", DnnSupport.name):
+        raise InvalidArgumentError(f"name {name!r} is taken; give {backend.__name__} its own")
+    _registered[name] = backend
+    return backend
+
+
+def _sources() -> dict[str, str | type[DnnSupport]]:
+    installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+    plug_ins = {point.name.lower(): point.value for point in installed}
+    return {**_BUILT_IN, **plug_ins, **_registered, **_BUILT_IN}
+
+
+def list_backends() -> list[str]:
+    """The names of all backends, usable here or not."""
+    return list(_sources())
+
+
+def _load(name: str) -> type[DnnSupport]:
+    sources = _sources()
+    if name not in sources and ":" not in name:
+        raise ConfigError(f"backend cannot be {name!r}; {suggest(name, [*sources, 'auto'])}")
+    source = sources.get(name, name)
+    try:
+        found = pkgutil.resolve_name(source) if isinstance(source, str) else source
+    except Exception as error:  # whatever a plug-in raises while it is imported
+        raise BackendUnavailableError(f"cannot import {source}: {error!r}") from error
+    if not (isinstance(found, type) and issubclass(found, DnnSupport)):
+        raise BackendUnavailableError(f"{source} is not a subclass of DnnSupport")
+    return found
+
+
+def _by_priority() -> Iterator[tuple[str, type[DnnSupport]]]:
+    loaded = []
+    for name in _sources():
+        try:
+            loaded.append((name, _load(name)))
+        except BackendUnavailableError as error:
+            warnings.warn(f"skipping the {name} backend: {error}", RuntimeWarning, stacklevel=4)
+    yield from sorted(loaded, key=lambda pair: -pair[1].priority)
+
+
+def get_backend(
+    name: str | list[str] | tuple[str, ...] | None = None,
+    *,
+    config: Config | None = None,
+    allocator: Allocator | None = None,
+) -> DnnSupport:
+    """Opens the first usable backend of `name`, or of the configuration's `backend`.
+
+    Results and scratch come from `allocator`, by default the device's caching one.
+    """
+    config = Config.load() if config is None else as_instance("config", config, Config)
+    wanted = config.backend if name is None else Config(backend=name).backend
+    names = [wanted] if isinstance(wanted, str) else list(wanted)
+    for each in names:  # a misspelt name is an error even behind a usable one
+        if each not in ("auto", *_sources()) and ":" not in each:
+            _load(each)
+    failures = {}
+    for each in names:
+        for label, backend in _by_priority() if each == "auto" else [(each, None)]:
+            try:
+                return (backend or _load(label))(config, allocator=allocator)
+            except BackendUnavailableError as error:
+                failures[label] = error
+                if backend is not None and backend.hardware_present():
+                    message = f"a GPU is present, but the {label} backend is unusable: {error}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    reasons = "\n".join(f"{label}: {error}" for label, error in failures.items())
+    cause = next(iter(failures.values()))
+    raise BackendUnavailableError(f"no backend is usable\n{reasons}") from cause

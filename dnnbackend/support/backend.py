@@ -1,0 +1,161 @@
+"""The half of `DnnSupport` that backends fill in, and that frameworks plan with."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NoReturn, Self
+
+import attrs
+
+from dnnbackend.arguments import as_instance, suggest
+from dnnbackend.config import Config
+from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
+from dnnbackend.ops.activation import ActivationProblem
+from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
+from dnnbackend.planning.dispatch import Dispatcher
+from dnnbackend.planning.plan import Plan
+from dnnbackend.planning.planner import Planner
+from dnnbackend.planning.runner import Runner
+from dnnbackend.runtime.allocator import Allocator
+from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.host import HOST
+from dnnbackend.runtime.tensor import Tensor
+
+
+class _Described(Exception):
+    """Carries a problem out of the public method that was about to run it."""
+
+
+class Backend:
+    name: ClassVar[str] = "unnamed"
+    priority: ClassVar[int] = -1  # "auto" tries the highest first; the reference has 0
+    OPERATIONS: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, config: Config | None = None, *, allocator: Allocator | None = None) -> None:
+        config = Config() if config is None else as_instance("config", config, Config)
+        if allocator is not None:
+            as_instance("allocator", allocator, Allocator)  # type: ignore[type-abstract]
+        self.device = self.open_device(config.device)
+        self.allocator = self.device.allocator if allocator is None else allocator
+        self._configure(config)
+
+    def _configure(self, config: Config) -> None:
+        self.config = config
+        planner = Planner(self.name, self._hook, self.device, config, self.allocator)
+        self._dispatcher: Dispatcher | None = Dispatcher(planner)
+        self._run: Callable[..., Tensor] = self._dispatcher.run
+
+    def with_config(self, **changes: Any) -> Self:
+        """The same backend, device and allocator under other settings."""
+        self._open()
+        config = Config(**{**attrs.asdict(self.config), **changes})
+        if (config.backend, config.device) != (self.config.backend, self.config.device):
+            raise ConfigError("with_config cannot change backend or device; call get_backend")
+        other = copy.copy(self)
+        other._configure(config)
+        return other
+
+    def close(self) -> None:
+        """Finishes the device's work and drops the plans, and with them the library's objects."""
+        if self._dispatcher is not None:
+            self.device.synchronize()
+            self._dispatcher.clear()
+            self._dispatcher, self._run = None, self._refuse
+            self.device.allocator.trim()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r} on {self.device}>"
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InvalidArgumentError(f"the {self.name} backend is closed")
+
+    def _open(self) -> Dispatcher:
+        return self._dispatcher or self._refuse()
+
+    # Planning ahead
+
+    def problem(self, operation: str, /, *arguments: Any, **keywords: Any) -> Problem:
+        """What the method `operation` would solve. A `TensorSpec` may stand in for a tensor."""
+        dispatcher = self._open()
+        if operation not in self.OPERATIONS:
+            choices = suggest(operation, self.OPERATIONS)
+            raise InvalidArgumentError(f"operation cannot be {operation!r}; {choices}")
+        for name in keywords.keys() & {"stream", "scratch", "algorithm"}:
+            raise InvalidArgumentError(f"{name} is no part of a problem; give it to the plan")
+
+        def describe(function: Any, inputs: Any, settings: Any, _: Any, out: Any = None) -> Any:
+            raise _Described(dispatcher.describe(function, inputs, settings, out))
+
+        stand_in = copy.copy(self)
+        stand_in._run = describe
+        try:
+            getattr(stand_in, operation)(*arguments, **keywords)
+        except _Described as described:
+            return as_instance("problem", described.args[0], Problem)
+        raise InvalidArgumentError(f"{type(self).__name__}.{operation} states no problem")
+
+    def plan(self, problem: Problem, *, algorithm: str | None = None) -> Plan:
+        """Chooses and compiles, so that calling the plan only enqueues work."""
+        return self._open().planner.plan(as_instance("problem", problem, Problem), algorithm)
+
+    def runners(self, problem: Problem) -> list[Runner]:
+        """The algorithms and lowerings that the settings allow, best guess first."""
+        return self._open().planner.runners(as_instance("problem", problem, Problem))
+
+    # What a backend supplies. Each `_runners` hook gives its best guess first.
+
+    @classmethod
+    def open_device(cls, ordinal: int) -> Device:
+        """The backend's device, or `BackendUnavailableError`."""
+        if ordinal:
+            raise BackendUnavailableError(
+                f"the {cls.name} backend has only device 0, not {ordinal}"
+            )
+        return HOST
+
+    @classmethod
+    def hardware_present(cls) -> bool:
+        """Whether this machine has hardware for the backend, even if its library is missing."""
+        return False
+
+    @property
+    def version(self) -> str:
+        """The name and version of the library that computes."""
+        return self.name
+
+    def _hook(self, problem: Problem) -> Iterable[Runner]:
+        return getattr(self, f"{problem.FAMILY}_runners")(problem) or ()
+
+    def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
+        return ()
+
+    def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterable[Runner]:
+        return ()
+
+    def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:
+        return ()
+
+    def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
+        return ()
+
+    def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
+        return ()
+
+    def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
+        return ()
+
+    def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
+        return ()
+
+    def fill_runners(self, problem: FillProblem) -> Iterable[Runner]:
+        return ()
