@@ -1,0 +1,1 @@
+"""Holds a backend's runners to the oracle, on problems that hypothesis draws."""

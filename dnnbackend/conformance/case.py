@@ -1,0 +1,101 @@
+"""A problem together with the data to run it on."""
+
+import math
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Any
+
+import attrs
+import ml_dtypes
+import numpy
+
+from dnnbackend.ops.problem import Problem
+from dnnbackend.runtime.dtypes import FLOATS, Array, DType, store
+from dnnbackend.runtime.spec import TensorSpec
+
+
+class Data(StrEnum):
+    NORMAL = "normal"
+    INTEGERS = "integers"  # so small that sums are exact in any order, and full of ties
+    NON_FINITE = "non_finite"  # normal, with NaN and infinities in the first operand
+
+
+@attrs.frozen
+class Case:
+    problem: Problem
+    values: Mapping[str, Any] = attrs.field(factory=dict)  # the launch values
+    data: Data = Data.NORMAL
+    seed: int = 0
+    reuses: str | None = None  # the input that the first output is written over
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.problem} on {self.data} data, values={dict(self.values)}, "
+            f"seed={self.seed}, reuses={self.reuses}"
+        )
+
+    def arrays(self) -> dict[str, Array]:
+        """The contents of every operand that is read."""
+        problem, rng = self.problem, numpy.random.default_rng(self.seed)
+        names = dict.fromkeys((*problem.input_names, *problem.updated))
+        return {name: self._array(name, problem.operands[name], rng) for name in names}
+
+    def _array(self, name: str, spec: TensorSpec, rng: numpy.random.Generator) -> Array:
+        # Along an axis of stride 0 there is only one element.
+        shape = [
+            min(n, 1) if not step else n for n, step in zip(spec.shape, spec.strides, strict=True)
+        ]
+        values: Array
+        if name == "variance":
+            values = rng.uniform(0.25, 2, shape)
+        elif spec.dtype not in FLOATS:
+            limits = numpy.iinfo(spec.dtype)
+            reach = 3 if self.data == Data.INTEGERS else limits.max + 1
+            values = rng.integers(max(-reach, limits.min), reach, shape)
+        elif self.data == Data.INTEGERS:
+            values = _small_integers(rng, shape, terms(self.problem), spec.dtype)
+        else:
+            values = rng.normal(0, 2, shape)
+        if (
+            self.data == Data.NON_FINITE
+            and spec.dtype in FLOATS
+            and name == self.problem.input_names[0]
+        ):
+            # In a sum, an infinity turns to NaN or not with the order of the terms.
+            odd = (
+                [numpy.nan] if hasattr(self.problem, "conv") else [numpy.nan, numpy.inf, -numpy.inf]
+            )
+            share = min(0.3, 1 / terms(self.problem))
+            values = numpy.where(rng.random(shape) < share, rng.choice(odd, shape), values)
+        array = numpy.empty(spec.shape, spec.dtype)
+        store(array, numpy.asarray(values))
+        return array
+
+
+def terms(problem: Problem) -> int:
+    """The most terms that one output element sums."""
+    match problem.signature.method:
+        case "convolve" | "fused_convolve":
+            return math.prod(problem.operands["w"].shape[1:])
+        case "convolve_backward_data":
+            w = problem.operands["w"]
+            return w.size // problem.operands["dx"].shape[1]
+        case "convolve_backward_filter":
+            dy = problem.operands["dy"]
+            return dy.size // dy.shape[1] + 1
+        case _:
+            return max(problem.flops // max(problem.outputs[0].size, 1), 1)
+
+
+def exact_limit(dtype: DType) -> int:
+    """Every integer up to this is exact in the type."""
+    return int(2 ** (ml_dtypes.finfo(dtype).nmant + 1)) if dtype in FLOATS else 2**31
+
+
+def _small_integers(
+    rng: numpy.random.Generator, shape: list[int], count: int, dtype: DType
+) -> Array:
+    """Thinned with zeros where `count` products would otherwise outgrow the type."""
+    density = min(1, math.sqrt(exact_limit(dtype) / (6 * count)))
+    values = rng.choice([-2, -1, 1, 2], shape) * (rng.random(shape) < density * 0.9)
+    return numpy.asarray(values)

@@ -1,0 +1,39 @@
+"""Device tensors amid poison, to catch writes outside them and elements left unwritten."""
+
+import numpy
+
+from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.dtypes import Array
+from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.tensor import Tensor, array_at
+
+_GUARD_BYTES = 256
+_POISON = 0xFF  # NaN in every float type
+
+
+class Fenced:
+    """A tensor whose guard bytes and gaps are poison, as are its elements unless given."""
+
+    def __init__(self, device: Device, spec: TensorSpec, values: Array | None = None) -> None:
+        low, high = spec.extent
+        self._spec = spec
+        self._start = _GUARD_BYTES - low // _GUARD_BYTES * _GUARD_BYTES
+        self._start += 0 if spec.aligned else spec.dtype.itemsize
+        self._before = numpy.full(self._start + high + _GUARD_BYTES, _POISON, numpy.uint8)
+        if values is not None:
+            self._elements(self._before)[...] = values
+        self._block = device.to_device(self._before)
+        self.tensor = Tensor(self._block.memory, spec, self._block.pointer + self._start)
+
+    def _elements(self, block: Array) -> Array:
+        return array_at(block.ctypes.data + self._start, self._spec, block)
+
+    def is_unchanged(self) -> bool:
+        return bool(numpy.array_equal(self._block.numpy(), self._before))
+
+    def read(self) -> tuple[Array, bool]:
+        """The elements, and whether everything around them is as it was."""
+        block = self._block.numpy()
+        values = self._elements(block).copy()
+        self._elements(block)[...] = self._elements(self._before)
+        return values, bool(numpy.array_equal(block, self._before))

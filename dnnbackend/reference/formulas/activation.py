@@ -1,0 +1,32 @@
+"""The activation functions."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import numpy
+
+from dnnbackend.ops.activation import Activation, ActivationProblem
+from dnnbackend.runtime.dtypes import Array
+
+_FUNCTIONS: dict[str, Callable[[Array, Activation], Array]] = {
+    "identity": lambda x, f: x,
+    "sigmoid": lambda x, f: 1 / (1 + numpy.exp(-x)),
+    "tanh": lambda x, f: f.beta * numpy.tanh(f.alpha * x),
+    "relu": lambda x, f: numpy.maximum(x, 0),
+    "relu6": lambda x, f: numpy.clip(x, 0, 6),
+    "clipped_relu": lambda x, f: numpy.clip(x, 0, f.alpha),
+    "band_pass": lambda x, f: numpy.clip(x, -f.alpha, f.alpha),
+    "leaky_relu": lambda x, f: numpy.where(x > 0, x, f.alpha * x),
+    "elu": lambda x, f: numpy.where(x > 0, x, f.alpha * numpy.expm1(x)),
+    "softplus": lambda x, f: numpy.logaddexp(x, 0),
+    "abs": lambda x, f: numpy.abs(x),
+    "power": lambda x, f: numpy.power(f.alpha + f.beta * x, f.gamma),
+}
+
+
+def apply(activation: Activation, x: Array) -> Array:
+    return numpy.asarray(_FUNCTIONS[activation.mode](x, activation))
+
+
+def activate(problem: ActivationProblem, given: SimpleNamespace) -> dict[str, Array]:
+    return {"y": apply(problem.activation, given.x)}

@@ -1,0 +1,72 @@
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import dnnbackend as dnn
+
+BACKENDS = ("reference", "rocm", "cuda")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=BACKENDS,
+        help="run only this backend's tests, and fail instead of skipping if it is unusable",
+    )
+    parser.addoption("--examples", type=int, default=50, help="cases for each property test")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "backend(name): the test is about this backend alone")
+    settings.register_profile(
+        "seeded",
+        max_examples=config.getoption("examples"),
+        derandomize=True,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `support` runs on every backend, or on the one that its marker names."""
+    if "support" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("backend")
+        metafunc.parametrize("support", marker.args if marker else BACKENDS, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def backend_of(item):
+        marker = item.get_closest_marker("backend")
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        return parameters.get("support", marker.args[0] if marker else "reference")
+
+    if chosen := config.getoption("backend"):
+        config.hook.pytest_deselected(items=[i for i in items if backend_of(i) not in chosen])
+        items[:] = [item for item in items if backend_of(item) in chosen]
+
+
+@functools.cache
+def _open(name):
+    try:
+        return dnn.get_backend(name, config=dnn.Config())
+    except dnn.BackendUnavailableError as error:
+        return error
+
+
+@pytest.fixture
+def support(request):
+    opened = _open(request.param)
+    if isinstance(opened, dnn.BackendUnavailableError):
+        if request.config.getoption("backend"):
+            raise opened
+        pytest.skip(" ".join(str(opened).split()))
+    return opened
+
+
+@pytest.fixture
+def reference():
+    return dnn.get_backend("reference", config=dnn.Config())
