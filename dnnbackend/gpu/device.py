@@ -1,0 +1,158 @@
+"""A GPU behind HIP or the CUDA runtime, whose functions differ only in their prefix."""
+
+import abc
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+from dnnbackend.errors import BackendUnavailableError, LibraryError, OutOfMemoryError
+from dnnbackend.runtime.device import Device
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# These values are the same in both runtimes.
+_OUT_OF_MEMORY = 2
+_STREAM_NON_BLOCKING = 1
+_EVENT_DISABLE_TIMING = 2
+
+# Enqueues a kernel: (blocks, threads per block, the bytes of its one struct argument, stream).
+KernelLaunch = Callable[[int, int, bytes, int], None]
+
+_opened: dict[tuple[type, int], Any] = {}
+_opening = threading.Lock()
+
+
+class GpuDevice(Device):
+    """`runtime` is the vendor's Python binding, whose functions return `(status, *results)`."""
+
+    PLATFORM: ClassVar[str]
+    PREFIX: ClassVar[str]
+
+    def __init__(self, runtime: Any, ordinal: int) -> None:
+        self.runtime = runtime
+        self.ordinal = ordinal
+        try:
+            self._count: int = self._call("GetDeviceCount")
+        except (LibraryError, RuntimeError) as error:
+            raise BackendUnavailableError(
+                f"found no {self.PLATFORM} GPU: {error}. {self.driver_advice()}"
+            ) from error
+        if ordinal >= self._count:
+            raise BackendUnavailableError(
+                f"there is no {self.PLATFORM} device {ordinal}: {self.PREFIX}GetDeviceCount "
+                f"found {self._count}. {self.driver_advice()}"
+            )
+        self.call = self.bound(self._call)
+        self._copy_kinds = getattr(runtime, f"{self.PREFIX}MemcpyKind")
+        self._kernels: dict[str, KernelLaunch] = {}
+        self._compiling = threading.Lock()
+        super().__init__(self.PLATFORM, ordinal, self.model_name())
+
+    @classmethod
+    def open(cls, ordinal: int) -> Self:
+        with _opening:
+            if (cls, ordinal) not in _opened:
+                _opened[cls, ordinal] = cls(cls.load_runtime(), ordinal)
+            return cast(Self, _opened[cls, ordinal])
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        status, *results = getattr(self.runtime, self.PREFIX + name)(*arguments)
+        if int(status):
+            # Left standing, the error would be reported to the next library that asks.
+            getattr(self.runtime, f"{self.PREFIX}GetLastError")()
+            raise LibraryError(self.PREFIX + name, int(status), getattr(status, "name", ""))
+        return results[0] if len(results) == 1 else results
+
+    def bound(self, function: _Function) -> _Function:
+        if self._count == 1:
+            return function
+
+        @functools.wraps(function)
+        def on_this_device(*arguments: Any, **keywords: Any) -> Any:
+            previous = self._call("GetDevice")
+            self._call("SetDevice", self.ordinal)
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                if previous != self.ordinal:
+                    self._call("SetDevice", previous)
+
+        return cast(_Function, on_this_device)
+
+    def kernel(self, source: str, name: str) -> KernelLaunch:
+        """The kernel `name` of a source, compiled once in a process."""
+        with self._compiling:
+            if (key := name + source) not in self._kernels:
+                self._kernels[key] = self.bound(self.compile)(source, name)
+            return self._kernels[key]
+
+    # What each vendor supplies
+
+    @classmethod
+    @abc.abstractmethod
+    def load_runtime(cls) -> Any:
+        """The binding's module, or `BackendUnavailableError`."""
+
+    @abc.abstractmethod
+    def driver_advice(self) -> str:
+        """What to check when there is no device."""
+
+    @abc.abstractmethod
+    def model_name(self) -> str: ...
+
+    @abc.abstractmethod
+    def compile(self, source: str, name: str) -> KernelLaunch: ...
+
+    # Device
+
+    def synchronize(self) -> None:
+        self.call("DeviceSynchronize")
+
+    def raw_allocate(self, nbytes: int) -> int:
+        if nbytes >= 2**62:
+            raise OutOfMemoryError(nbytes, str(self))
+        try:
+            return int(self.call("Malloc", nbytes))
+        except LibraryError as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise OutOfMemoryError(nbytes, str(self)) from None
+            raise
+
+    def raw_free(self, pointer: int) -> None:
+        self.call("Free", pointer)
+
+    def raw_upload(self, pointer: int, host_address: int, nbytes: int, stream: int) -> None:
+        kind = getattr(self._copy_kinds, f"{self.PREFIX}MemcpyHostToDevice")
+        self.call("MemcpyAsync", pointer, host_address, nbytes, kind, stream)
+
+    def raw_download(self, host_address: int, pointer: int, nbytes: int, stream: int) -> None:
+        kind = getattr(self._copy_kinds, f"{self.PREFIX}MemcpyDeviceToHost")
+        self.call("MemcpyAsync", host_address, pointer, nbytes, kind, stream)
+
+    def raw_stream_create(self) -> int:
+        return int(self.call("StreamCreateWithFlags", _STREAM_NON_BLOCKING))
+
+    def raw_stream_destroy(self, stream: int) -> None:
+        self.call("StreamDestroy", stream)
+
+    def raw_stream_synchronize(self, stream: int) -> None:
+        self.call("StreamSynchronize", stream)
+
+    def raw_stream_wait(self, stream: int, event: int) -> None:
+        self.call("StreamWaitEvent", stream, event, 0)
+
+    def raw_event_create(self, timing: bool) -> int:
+        return int(self.call("EventCreateWithFlags", 0 if timing else _EVENT_DISABLE_TIMING))
+
+    def raw_event_destroy(self, event: int) -> None:
+        self.call("EventDestroy", event)
+
+    def raw_event_record(self, event: int, stream: int) -> None:
+        self.call("EventRecord", event, stream)
+
+    def raw_event_synchronize(self, event: int) -> None:
+        self.call("EventSynchronize", event)
+
+    def raw_event_seconds(self, start: int, end: int) -> float:
+        return float(self.call("EventElapsedTime", start, end)) / 1000

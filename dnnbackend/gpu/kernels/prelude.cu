@@ -1,0 +1,97 @@
+// Types and functions for every kernel. It includes no header, so both run-time compilers take it.
+// Macros: REAL is the type to compute in, and INDEX the type to count elements in.
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL extern "C" __global__ void
+
+using int8 = signed char;
+using uint8 = unsigned char;
+using int16 = short;
+using int32 = int;
+using int64 = long long;
+using float32 = float;
+using float64 = double;
+struct float16 { unsigned short bits; };
+struct bfloat16 { unsigned short bits; };
+
+using Real = REAL;
+using Index = INDEX;
+
+DEVICE Index first_item() { return Index(blockIdx.x) * Index(blockDim.x) + Index(threadIdx.x); }
+DEVICE Index item_step() { return Index(gridDim.x) * Index(blockDim.x); }
+DEVICE Real infinity() { return __uint_as_float(0x7f800000u); }
+
+// Conversions. Integers round half to even and saturate, and NaN becomes 0.
+
+template <class T> DEVICE Real widen(T x) { return Real(x); }
+DEVICE Real widen(bfloat16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
+DEVICE Real widen(float16 x) {
+#ifdef __CUDA_ARCH__
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+#else
+  return Real(__builtin_bit_cast(_Float16, x.bits));
+#endif
+}
+
+DEVICE Real saturated(Real x, Real low, Real high) {
+  return x != x ? Real(0) : x < low ? low : x > high ? high : rint(x);
+}
+
+DEVICE void narrow(float32& to, Real x) { to = float32(x); }
+DEVICE void narrow(float64& to, Real x) { to = x; }
+DEVICE void narrow(int8& to, Real x) { to = int8(saturated(x, -128, 127)); }
+DEVICE void narrow(uint8& to, Real x) { to = uint8(saturated(x, 0, 255)); }
+DEVICE void narrow(int16& to, Real x) { to = int16(saturated(x, -32768, 32767)); }
+DEVICE void narrow(int32& to, Real x) { to = int32(saturated(x, -2147483648.0, 2147483647.0)); }
+DEVICE void narrow(bfloat16& to, Real x) {
+  unsigned bits = __float_as_uint(float(x));
+  to.bits = x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+}
+DEVICE void narrow(float16& to, Real x) {
+#ifdef __CUDA_ARCH__
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to.bits) : "f"(float(x)));
+#else
+  to.bits = __builtin_bit_cast(unsigned short, _Float16(float(x)));
+#endif
+}
+
+// Neighbouring elements that move in one memory access.
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Lanes {
+  T lane[N];
+  DEVICE Real operator[](int i) const { return widen(lane[N == 1 ? 0 : i]); }
+  DEVICE void set(int i, Real x) { narrow(lane[i], x); }
+  static DEVICE Lanes& at(const void* data, Index offset) { return *(Lanes*)((T*)data + offset); }
+};
+
+// Comparisons that keep a NaN, which fmin and fmax would drop.
+DEVICE Real larger(Real a, Real b) { return a > b || a != a ? a : b; }
+DEVICE Real smaller(Real a, Real b) { return a < b || a != a ? a : b; }
+
+struct Activation {
+  enum Mode {
+    IDENTITY, SIGMOID, TANH, RELU, RELU6, CLIPPED_RELU, BAND_PASS, LEAKY_RELU, ELU, SOFTPLUS, ABS,
+    POWER
+  };
+  Mode mode;  // always a constant, so that the switches fold away
+  Real alpha, beta, gamma;
+
+  DEVICE Real operator()(Real x) const {
+    const Real zero = 0, one = 1;
+    switch (mode) {
+      case SIGMOID: return one / (one + exp(-x));
+      case TANH: return beta * tanh(alpha * x);
+      case RELU: return larger(x, zero);
+      case RELU6: return smaller(larger(x, zero), 6);
+      case CLIPPED_RELU: return smaller(larger(x, zero), alpha);
+      case BAND_PASS: return smaller(larger(x, -alpha), alpha);
+      case LEAKY_RELU: return x > zero ? x : alpha * x;
+      case ELU: return x > zero ? x : alpha * expm1(x);
+      case SOFTPLUS: return larger(x, zero) + log1p(exp(-fabs(x)));
+      case ABS: return fabs(x);
+      case POWER: return pow(alpha + beta * x, gamma);
+      default: return x;
+    }
+  }
+};

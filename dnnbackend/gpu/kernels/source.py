@@ -1,0 +1,81 @@
+"""Assembles a kernel's source, and packs its arguments."""
+
+import functools
+import importlib.resources
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy
+
+from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.ops.problem import ALL_FEATURES, INDEX_LIMIT
+from dnnbackend.planning.runner import Launch, Runner
+from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.stream import Stream
+
+THREADS = 256
+VECTOR_BYTES = 16
+_MAX_BLOCKS = 1 << 16  # kernels stride over what a grid does not cover
+
+
+def runner(prepare: Callable[[], Launch], scratch_bytes: int = 0) -> Runner:
+    """Our kernels take any strides and sizes, and use no atomics."""
+    return Runner(
+        "kernel",
+        prepare=prepare,
+        scratch_bytes=scratch_bytes,
+        handles=ALL_FEATURES,
+        deterministic=True,
+    )
+
+
+@functools.cache
+def _text(file_name: str) -> str:
+    return importlib.resources.files(__package__).joinpath(file_name).read_text()
+
+
+def index_type(specs: Iterable[TensorSpec]) -> str:
+    """32-bit division is several times faster. Half the range leaves room to step past the end."""
+    return "int" if all(spec.span < INDEX_LIMIT // 2 for spec in specs) else "int64"
+
+
+def blocks_for(work_items: int, per_block: int = THREADS) -> int:
+    return min(-(-work_items // per_block), _MAX_BLOCKS)
+
+
+class Kernel:
+    """The function `name` of `file`.cu, after the prelude and a `#define` for each macro.
+
+    Its one argument is a struct of 8-byte fields: first the `constants`, which are fixed with
+    the plan, then what each launch gives, as `launch_format` says in the struct module's letters.
+    """
+
+    def __init__(
+        self,
+        device: GpuDevice,
+        file: str,
+        name: str,
+        macros: Mapping[str, Any],
+        constants: Sequence[int | float],
+        launch_format: str,
+        blocks: int,
+        threads: int = THREADS,
+    ) -> None:
+        defines = "".join(f"#define {key} {_spelled(value)}\n" for key, value in macros.items())
+        self._launch = device.kernel(defines + _text("prelude.cu") + _text(f"{file}.cu"), name)
+        letters = "".join("d" if isinstance(value, float) else "q" for value in constants)
+        self._constants = struct.pack(letters, *constants)
+        self._pack = struct.Struct(launch_format).pack
+        self._blocks, self._threads = blocks, threads
+
+    def __call__(self, stream: Stream, *values: float) -> None:
+        arguments = self._constants + self._pack(*values)
+        self._launch(self._blocks, self._threads, arguments, stream.handle)
+
+
+def _spelled(value: Any) -> str:
+    """The prelude gives each element type its NumPy name."""
+    if isinstance(value, bool):
+        return str(int(value))
+    return value.name if isinstance(value, numpy.dtype) else str(value)
