@@ -1,0 +1,178 @@
+"""The part of miopen.h that we use. A test compares all of it with the real header.
+
+A class is named after its C type, `miopen<Name>_t`, and a member ends like its C constant.
+"""
+
+import ctypes
+from ctypes import POINTER, c_bool, c_double, c_float, c_int, c_size_t, c_uint64, c_void_p
+from enum import IntEnum
+from typing import Any
+
+
+class Status(IntEnum):
+    SUCCESS = 0
+    NOT_INITIALIZED = 1
+    INVALID_VALUE = 2
+    BAD_PARM = 3
+    ALLOC_FAILED = 4
+    INTERNAL_ERROR = 5
+    NOT_IMPLEMENTED = 6
+    UNKNOWN_ERROR = 7
+    UNSUPPORTED_OP = 8
+    GPU_OPERATIONS_SKIPPED = 9
+    VERSION_MISMATCH = 10
+
+
+class DataType(IntEnum):
+    HALF = 0
+    FLOAT = 1
+    INT32 = 2
+    INT8 = 3
+    BFLOAT16 = 5
+
+
+class TensorLayout(IntEnum):
+    NCHW = 0
+    NHWC = 1
+    NCDHW = 7
+    NDHWC = 8
+
+
+class ConvolutionMode(IntEnum):
+    CONVOLUTION = 0
+
+
+class ConvolutionAttrib(IntEnum):
+    FP16_ALT_IMPL = 0
+    DETERMINISTIC = 1
+
+
+class ConvAlgorithm(IntEnum):
+    GEMM = 0
+    DIRECT = 1
+    FFT = 2
+    WINOGRAD = 3
+    IMPLICIT_GEMM = 5
+
+
+class PoolingMode(IntEnum):
+    MAX = 0
+    AVERAGE = 1
+    AVERAGE_INCLUSIVE = 2
+
+
+class BatchNormMode(IntEnum):
+    PER_ACTIVATION = 0
+    SPATIAL = 1
+
+
+class ActivationMode(IntEnum):
+    LOGISTIC = 1
+    TANH = 2
+    RELU = 3
+    SOFT_RELU = 4
+    ABS = 5
+    CLIPPED_RELU = 7
+    LEAKY_RELU = 8
+    ELU = 9
+
+
+class FusionDirection(IntEnum):
+    VERTICAL_FUSION = 0
+
+
+class ConvSolution(ctypes.Structure):
+    _fields_ = (
+        ("time", c_float),
+        ("workspace_size", c_size_t),
+        ("solution_id", c_uint64),
+        ("algorithm", c_int),
+    )
+
+
+# The alpha and beta of every call: host floats, for 16-bit data too. MIOpen takes no others.
+ONE, ZERO = ctypes.byref(c_float(1)), ctypes.byref(c_float(0))
+
+_object = _data = _scalar = _stream = c_void_p
+_enum = c_int
+_new, _ints, _size_out = POINTER(c_void_p), POINTER(c_int), POINTER(c_size_t)
+_tensor = (_object, _data)
+_workspace = (_data, c_size_t)
+_norm_parameters = (_data,) * 4  # scale, offset, mean, variance
+_activation_parameters = (c_double,) * 3
+
+Signatures = dict[str, tuple[Any, ...]]
+
+
+def _lifetime(kind: str, *settings: Any) -> Signatures:
+    return {f"miopenCreate{kind}": (_new, *settings), f"miopenDestroy{kind}": (_object,)}
+
+
+def _immediate(direction: str) -> Signatures:
+    prefix = f"miopenConvolution{direction}"
+    problem = (_object,) * 5  # handle, two inputs, convolution, output
+    operands = (*_tensor, *_tensor, _object, *_tensor)
+    return {
+        f"{prefix}GetSolution": (*problem, c_size_t, _size_out, POINTER(ConvSolution)),
+        f"{prefix}GetSolutionWorkspaceSize": (*problem, c_uint64, _size_out),
+        f"{prefix}CompileSolution": (*problem, c_uint64),
+        f"{prefix}Immediate": (_object, *operands, *_workspace, c_uint64),
+    }
+
+
+_BASICS: Signatures = {
+    "miopenGetVersion": (_size_out,) * 3,
+    "miopenCreateWithStream": (_new, _stream),
+    "miopenSetStream": (_object, _stream),
+    "miopenDestroy": (_object,),
+    **_lifetime("TensorDescriptor"),
+    "miopenSetNdTensorDescriptorWithLayout": (_object, _enum, _enum, _ints, c_int),
+}
+
+_CONVOLUTION: Signatures = {
+    **_lifetime("ConvolutionDescriptor"),
+    "miopenInitConvolutionNdDescriptor": (_object, c_int, _ints, _ints, _ints, _enum),
+    "miopenSetConvolutionGroupCount": (_object, c_int),
+    "miopenSetConvolutionAttribute": (_object, _enum, c_int),
+    **_immediate("Forward"),
+    **_immediate("BackwardData"),
+    **_immediate("BackwardWeights"),
+}
+
+_op_args = (_object, _object, _scalar, _scalar)
+_FUSION: Signatures = {
+    **_lifetime("FusionPlan", _enum, _object),
+    **_lifetime("OperatorArgs"),
+    "miopenCreateOpConvForward": (_object, _new, _object, _object),
+    "miopenCreateOpBiasForward": (_object, _new, _object),
+    "miopenCreateOpBatchNormInference": (_object, _new, _enum, _object),
+    "miopenCreateOpActivationForward": (_object, _new, _enum),
+    "miopenSetOpArgsConvForward": (*_op_args, _data),
+    "miopenSetOpArgsBiasForward": (*_op_args, _data),
+    "miopenSetOpArgsBatchNormInference": (*_op_args, *_norm_parameters, c_double),
+    "miopenSetOpArgsActivForward": (*_op_args, *_activation_parameters),
+    "miopenCompileFusionPlan": (_object, _object),
+    "miopenExecuteFusionPlan": (_object, _object, *_tensor, *_tensor, _object),
+}
+
+_BATCH_NORM: Signatures = {
+    "miopenBatchNormalizationForwardInference": (
+        *(_object, _enum, _scalar, _scalar, *_tensor, *_tensor),
+        *(_object, *_norm_parameters, c_double),
+    ),
+}
+
+_x_to_y = (_object, _object, _scalar, *_tensor, _scalar, *_tensor)
+_POOLING: Signatures = {
+    **_lifetime("PoolingDescriptor"),
+    "miopenSetNdPoolingDescriptor": (_object, _enum, c_int, _ints, _ints, _ints),
+    "miopenPoolingForward": (*_x_to_y, c_bool, *_workspace),
+}
+
+_ACTIVATION: Signatures = {
+    **_lifetime("ActivationDescriptor"),
+    "miopenSetActivationDescriptor": (_object, _enum, *_activation_parameters),
+    "miopenActivationForward": _x_to_y,
+}
+
+SIGNATURES = _BASICS | _CONVOLUTION | _FUSION | _BATCH_NORM | _POOLING | _ACTIVATION

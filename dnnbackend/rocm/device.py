@@ -1,0 +1,86 @@
+"""An AMD GPU, through hip-python."""
+
+import ctypes
+from functools import cached_property
+from typing import Any
+
+from dnnbackend.errors import LibraryError
+from dnnbackend.gpu.device import GpuDevice, KernelLaunch
+from dnnbackend.rocm import install
+
+DRIVER_FILE = "/dev/kfd"
+
+
+def _text(value: Any) -> str:
+    """A C string, from any of the forms in which hip-python gives one."""
+    raw = value.encode() if isinstance(value, str) else bytes(value)
+    return raw.partition(b"\0")[0].decode(errors="replace")
+
+
+def _hiprtc(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(install.load().hiprtc, f"hiprtc{name}")(*arguments)
+    if int(status):
+        raise LibraryError(f"hiprtc{name}", int(status), status.name)
+    return results[0] if results else None
+
+
+def _read(program: Any, part: str) -> bytearray:
+    buffer = bytearray(_hiprtc(f"Get{part}Size", program) + 1)
+    _hiprtc(f"Get{part}", program, buffer)
+    return buffer
+
+
+def _code_object(source: str, name: str, architecture: str) -> bytearray:
+    program = _hiprtc("CreateProgram", source.encode(), f"{name}.hip".encode(), 0, [], [])
+    options = [f"--offload-arch={architecture}".encode(), b"-std=c++17", b"-O3"]
+    try:
+        _hiprtc("CompileProgram", program, len(options), options)
+        return _read(program, "Code")
+    except LibraryError as error:
+        detail = f"{error.detail}: {_text(_read(program, 'ProgramLog'))}"
+        raise LibraryError(error.function, error.status, detail) from None
+    finally:
+        _hiprtc("DestroyProgram", program.createRef())
+
+
+class HipDevice(GpuDevice):
+    PLATFORM = "rocm"
+    PREFIX = "hip"
+
+    @classmethod
+    def load_runtime(cls) -> Any:
+        return install.load().hip
+
+    def driver_advice(self) -> str:
+        return (
+            f"Check that rocminfo lists the GPU, that this user may open {DRIVER_FILE} (the groups "
+            "render and video), and that HIP_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES hides none."
+        )
+
+    @cached_property
+    def _properties(self) -> Any:
+        properties = self.runtime.hipDeviceProp_t()
+        self.call("GetDeviceProperties", properties, self.ordinal)
+        return properties
+
+    @property
+    def architecture(self) -> str:
+        """The target that kernels are compiled for, such as "gfx90a:sramecc+:xnack-"."""
+        return _text(self._properties.gcnArchName)
+
+    def model_name(self) -> str:
+        return _text(self._properties.name) or self.architecture
+
+    def compile(self, source: str, name: str) -> KernelLaunch:
+        # Kernels last as long as the process, so their modules are never unloaded.
+        code = _code_object(source, name, self.architecture)
+        function = self.call("ModuleGetFunction", self.call("ModuleLoadData", code), name.encode())
+        call = self.call
+
+        def launch(blocks: int, threads: int, arguments: bytes, stream: int) -> None:
+            pointers = ctypes.c_char_p(arguments)  # an array of one, as there is one argument
+            grid, address = (blocks, 1, 1, threads, 1, 1), ctypes.addressof(pointers)
+            call("ModuleLaunchKernel", function, *grid, 0, stream, address, None)
+
+        launch.code = code  # type: ignore[attr-defined]  # HIP may read it as late as a launch
+        return launch

@@ -1,0 +1,53 @@
+"""Convolution with bias, batch norm and activation in one of MIOpen's fusion plans."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from dnnbackend.ops.batch_norm import parameter_shape
+from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.problem import Feature
+from dnnbackend.planning.runner import Launch, Runner, Trait
+from dnnbackend.rocm.activation import Function, translate
+from dnnbackend.rocm.batch_norm import describe_parameters
+from dnnbackend.rocm.convolution import GEOMETRY, describe_convolution, is_describable
+from dnnbackend.rocm.fusion_plan import FusionPlan
+from dnnbackend.rocm.handle import Handle
+from dnnbackend.rocm.tensors import KERNEL_TYPES, describe
+
+_LETTERS = {Feature.BIAS: "b", Feature.BATCH_NORM: "n", Feature.ACTIVATION: "a"}
+_HANDLES = GEOMETRY | {*_LETTERS, Feature.PER_ACTIVATION, Feature.CHANNELS_LAST}
+
+
+def _compile(handle: Handle, problem: FusedConvolutionProblem, function: Function | None) -> Launch:
+    specs = problem.x, problem.w, problem.y
+    x, w, y = (describe(handle, spec.shape, spec.dtype, problem.layout) for spec in specs)
+    plan = FusionPlan(handle, x, y)
+    plan.convolve(describe_convolution(handle, problem), w)
+    if problem.bias is not None:
+        plan.add_bias(describe(handle, parameter_shape(problem.bias, problem.y), problem.dtype))
+    if problem.scale is not None and problem.epsilon is not None:
+        plan.normalise(*describe_parameters(handle, problem.scale, problem.y), problem.epsilon)
+    if function is not None:
+        plan.activate(function)
+    return plan.compile()
+
+
+def runners(handle: Handle, problem: FusedConvolutionProblem) -> Iterator[Runner]:
+    features = problem.features
+    if problem.kind != "forward" or problem.x.rank != 4 or problem.dtype not in KERNEL_TYPES:
+        return
+    if not (features <= _HANDLES and is_describable(problem)):
+        return
+    steps = "".join(letter for feature, letter in _LETTERS.items() if feature in features)
+    function = translate(problem.activation, problem.dtype)
+    if not steps or (problem.activation and function is None):
+        return
+    # MIOpen does not say which kernel a plan got. Only its direct one can normalise.
+    direct = Feature.BATCH_NORM in features
+    yield Runner(
+        f"fusion_c{steps}",
+        prepare=partial(_compile, handle, problem, function),
+        handles=_HANDLES,
+        deterministic=direct or handle.deterministic,
+        traits=(function.traits if function else []) + ([] if direct else [Trait.WINOGRAD]),
+    )

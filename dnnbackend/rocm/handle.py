@@ -1,0 +1,97 @@
+"""MIOpen's handle, which holds its compiled kernels and the stream that it works on."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from dnnbackend.errors import LibraryError, OutOfMemoryError, UnsupportedError
+from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.library import Library, Owned
+from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.rocm.api import Status
+from dnnbackend.runtime.dtypes import uint8
+from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.stream import Stream
+
+# Any exception within MIOpen, such as a solver's objection to a type, becomes UNKNOWN_ERROR.
+_REFUSALS = (Status.NOT_IMPLEMENTED, Status.UNSUPPORTED_OP, Status.UNKNOWN_ERROR)
+
+
+def _destroy(miopen: Library, device: GpuDevice, address: int) -> None:
+    try:
+        device.synchronize()  # the handle's kernels are unloaded with it
+        miopen.miopenSetStream(address, device.default_stream.handle)  # its last may be gone
+    finally:
+        miopen.miopenDestroy(address)
+
+
+class Handle:
+    """Lends the handle to one thread at a time. It lives as long as any launch made from it."""
+
+    def __init__(self, miopen: Library, device: GpuDevice, deterministic: bool) -> None:
+        self.miopen = miopen
+        self.device = device
+        self.deterministic = deterministic
+        stream = device.default_stream
+        self._owned = device.bound(Owned)(
+            "miopenHandle",
+            lambda new: miopen.miopenCreateWithStream(new, stream.handle),
+            device.bound(partial(_destroy, miopen, device)),
+        )
+        self._as_parameter_ = self._owned._as_parameter_
+        self._stream_serial = stream.serial
+        self._lock = threading.Lock()
+
+    def create(self, kind: str, *settings: Any) -> Owned:
+        """An object from `miopenCreate<kind>`, which keeps its settings alive."""
+        create = getattr(self.miopen, f"miopenCreate{kind}")
+        destroy = getattr(self.miopen, f"miopenDestroy{kind}")
+        return Owned(f"miopen{kind}", lambda new: create(new, *settings), destroy, *settings)
+
+    def _switch_to(self, stream: Stream) -> None:
+        if stream.serial != self._stream_serial:  # MIOpen queries the device at every switch
+            self.miopen.miopenSetStream(self, stream.handle)
+            self._stream_serial = stream.serial
+
+    @contextlib.contextmanager
+    def planning(self) -> Iterator[None]:
+        """For queries and compiling. MIOpen's refusals become `UnsupportedError`."""
+        with self._lock, _refusals():
+            self._switch_to(self.device.default_stream)
+            yield
+
+    def launch(self, enqueue: Launch) -> Launch:
+        """A launch that calls `enqueue` with the handle on the call's stream."""
+
+        def launch(call: Call) -> None:
+            with self._lock:
+                self._switch_to(call.stream)
+                enqueue(call)
+
+        return launch
+
+    def rehearsed(self, problem: Problem, enqueue: Launch, scratch_bytes: int = 0) -> Launch:
+        """The same, after one run on spare memory, for functions that compile when first called."""
+        device, specs = (
+            self.device,
+            {**problem.operands, "scratch": TensorSpec([scratch_bytes], uint8)},
+        )
+        # Without the memory, the first launch compiles instead.
+        with contextlib.suppress(OutOfMemoryError):
+            spares = {name: device.empty(spec) for name, spec in specs.items()}
+            with self.planning():
+                enqueue(Call(**spares, stream=device.default_stream))
+        return self.launch(enqueue)
+
+
+@contextlib.contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except LibraryError as error:
+        if error.status not in _REFUSALS:
+            raise
+        raise UnsupportedError(str(error)) from error

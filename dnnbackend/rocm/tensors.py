@@ -1,0 +1,39 @@
+"""Describes tensors to MIOpen."""
+
+from dnnbackend.gpu.library import Owned, c_ints
+from dnnbackend.rocm.api import DataType, TensorLayout
+from dnnbackend.rocm.handle import Handle
+from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32, int8, int32
+from dnnbackend.runtime.spec import Layout, Shape
+
+DATA_TYPES = {
+    float16: DataType.HALF,
+    bfloat16: DataType.BFLOAT16,
+    float32: DataType.FLOAT,
+    int8: DataType.INT8,
+    int32: DataType.INT32,
+}
+# Apart from convolution, kernels refuse or misread all other types.
+KERNEL_TYPES = (float16, float32)
+
+_LAYOUTS = {
+    (4, Layout.CHANNELS_FIRST): TensorLayout.NCHW,
+    (4, Layout.CHANNELS_LAST): TensorLayout.NHWC,
+    (5, Layout.CHANNELS_FIRST): TensorLayout.NCDHW,
+    (5, Layout.CHANNELS_LAST): TensorLayout.NDHWC,
+}
+
+
+def describe(
+    handle: Handle, shape: Shape, dtype: DType, layout: Layout = Layout.CHANNELS_FIRST
+) -> Owned:
+    """A packed tensor of rank 4 or 5.
+
+    The layout is named because strides cannot tell it when there is one channel or one position,
+    and MIOpen would then guess a different one for each operand.
+    """
+    descriptor = handle.create("TensorDescriptor")
+    handle.miopen.miopenSetNdTensorDescriptorWithLayout(
+        descriptor, DATA_TYPES[dtype], _LAYOUTS[len(shape), layout], c_ints(shape), len(shape)
+    )
+    return descriptor
