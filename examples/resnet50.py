@@ -119,7 +119,7 @@ def load_photo(path: Path | None = None) -> np.ndarray:
         image = Image.fromarray(chelsea())
     else:
         image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
-    width, height = (256 * side // min(image.size) for side in image.size)
+    width, height = (round(256 * side / min(image.size)) for side in image.size)
     left, top = (width - 224) // 2, (height - 224) // 2
     image = image.resize((width, height), Image.Resampling.BICUBIC)
     pixels = np.asarray(image.crop((left, top, left + 224, top + 224))) / 255
