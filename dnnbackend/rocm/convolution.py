@@ -1,7 +1,6 @@
 """Convolution through MIOpen's immediate API, with a runner for each solution."""
 
 import ctypes
-import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -12,11 +11,12 @@ from dnnbackend.ops.problem import INDEX_LIMIT, Feature
 from dnnbackend.ops.window import padded_sizes
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 from dnnbackend.rocm.api import ConvAlgorithm, ConvolutionAttrib, ConvolutionMode, ConvSolution
+from dnnbackend.rocm.convolution_faults import is_sound
 from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.tensors import DATA_TYPES, describe
 
-GEOMETRY = frozenset({Feature.PADDING, Feature.STRIDE, Feature.DILATION, Feature.GROUPS})
-_HANDLES = GEOMETRY | {Feature.CHANNELS_LAST, Feature.INTEGER}
+GEOMETRY = frozenset({Feature.PADDING, Feature.STRIDE, Feature.DILATION})
+_HANDLES = GEOMETRY | {Feature.GROUPS, Feature.CHANNELS_LAST, Feature.INTEGER}
 
 # MIOpen's name for each kind, and the order in which it takes the operands.
 _DIRECTIONS = {
@@ -59,14 +59,6 @@ def describe_convolution(handle: Handle, problem: ConvolutionBase) -> Owned:
     # By default, gfx90a runs float16 backward passes with bfloat16's precision.
     miopen.miopenSetConvolutionAttribute(descriptor, ConvolutionAttrib.FP16_ALT_IMPL, 0)
     return descriptor
-
-
-def _is_sound(problem: ConvolutionProblem, algorithm: ConvAlgorithm) -> bool:
-    """False where MIOpen would offer a solution that gives a wrong answer."""
-    if algorithm != ConvAlgorithm.GEMM:
-        return True
-    columns = problem.x.shape[1] * math.prod(problem.w.shape[2:] + problem.y.shape[2:])
-    return columns < INDEX_LIMIT
 
 
 class _Immediate:
@@ -122,9 +114,9 @@ def runners(handle: Handle, problem: ConvolutionProblem) -> Iterator[Runner]:
         return
     immediate = _Immediate(handle, problem)
     for solution in immediate.solutions():
-        algorithm = ConvAlgorithm(solution.algorithm)
-        if not _is_sound(problem, algorithm):
+        if not is_sound(problem, solution):
             continue
+        algorithm = ConvAlgorithm(solution.algorithm)
         try:
             workspace_bytes = immediate.workspace_bytes(solution.solution_id)
         except UnsupportedError:

@@ -15,6 +15,7 @@ from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.tensors import KERNEL_TYPES, describe
 
 _LETTERS = {Feature.BIAS: "b", Feature.BATCH_NORM: "n", Feature.ACTIVATION: "a"}
+# Not groups: the direct kernel accepts them, then ignores them and reads past the filter.
 _HANDLES = GEOMETRY | {*_LETTERS, Feature.PER_ACTIVATION, Feature.CHANNELS_LAST}
 
 

@@ -1,0 +1,39 @@
+"""The convolution solutions that MIOpen offers although they would give a wrong answer."""
+
+import math
+import operator
+
+from dnnbackend.ops.convolution import ConvolutionProblem, filter_reach
+from dnnbackend.ops.problem import INDEX_LIMIT
+from dnnbackend.rocm.api import ConvAlgorithm, ConvSolution
+from dnnbackend.runtime.dtypes import HALVES
+from dnnbackend.runtime.spec import Layout
+
+_NAIVE_IDS = (85, 86)  # forward and backward data; ids are the same in every release
+_MAX_NAIVE_BLOCKS = 2**32 // 256  # HIP counts a grid's threads in 32 bits
+
+
+def is_sound(problem: ConvolutionProblem, solution: ConvSolution) -> bool:
+    if solution.algorithm == ConvAlgorithm.GEMM:
+        return _im2col_size(problem) < INDEX_LIMIT and not _sums_in_16_bits(problem)
+    return solution.solution_id not in _NAIVE_IDS or _naive_blocks(problem) < _MAX_NAIVE_BLOCKS
+
+
+def _im2col_size(problem: ConvolutionProblem) -> int:
+    return problem.x.shape[1] * math.prod(problem.w.shape[2:] + problem.y.shape[2:])
+
+
+def _sums_in_16_bits(problem: ConvolutionProblem) -> bool:
+    """GEMM rounds each sample's part of dw, and each window's part of dx, before it adds them."""
+    if problem.dtype not in HALVES or problem.kind == "forward":
+        return False
+    if problem.kind == "backward_filter":
+        return problem.x.shape[0] > 1
+    reach = filter_reach(problem.w.shape[2:], problem.conv.dilation)
+    return any(map(operator.gt, reach, problem.conv.stride))
+
+
+def _naive_blocks(problem: ConvolutionProblem) -> int:
+    batch, channels, rows, *_ = problem.outputs[0].shape
+    channels_last = problem.layout == Layout.CHANNELS_LAST
+    return batch * (problem.conv.groups * rows if channels_last else channels)
