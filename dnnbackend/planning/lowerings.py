@@ -16,7 +16,7 @@ from dnnbackend.ops.problem import INDEX_LIMIT, Feature, Problem
 from dnnbackend.ops.tensor import FillProblem, TransformProblem
 from dnnbackend.ops.window import interior, padded_sizes
 from dnnbackend.planning.recipe import Recipe
-from dnnbackend.runtime.dtypes import HALVES, float32, int8
+from dnnbackend.runtime.dtypes import HALVES, float32, float64, int8
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
 Lowering = Callable[[Recipe], bool]
@@ -196,6 +196,22 @@ def _converted(other_layout: bool, widen: bool, recipe: Recipe) -> bool:
     return True
 
 
+def _as_float64(recipe: Recipe) -> bool:
+    """Sums of int8 products are exact in float64, as they are not in float32."""
+    problem = recipe.problem
+    if not (isinstance(problem, ConvolutionProblem) and problem.dtype == int8):
+        return False
+    wide = {
+        name: recipe.temporary(TensorSpec.packed(spec.shape, float64, problem.layout))
+        for name, spec in problem.operands.items()
+    }
+    for name in problem.input_names:
+        recipe.copy(recipe[name], wide[name])
+    recipe.rerun(wide)
+    recipe.copy(wide["y"], recipe["y"])
+    return True
+
+
 # In order of preference. A step of the problem's own family uses only later stages, so
 # lowering always ends.
 _STAGES: tuple[dict[str, Lowering], ...] = (
@@ -210,6 +226,7 @@ _STAGES: tuple[dict[str, Lowering], ...] = (
         "other_layout": partial(_converted, True, False),
         "as_float32": partial(_converted, False, True),
         "as_float32_other_layout": partial(_converted, True, True),
+        "as_float64": _as_float64,
     },
     {"explicit_pad": partial(_padded_copy, Feature.PADDING)},
 )
