@@ -1,0 +1,105 @@
+"""An NVIDIA GPU through cuda-bindings, with NVRTC to compile our own kernels."""
+
+import ctypes
+import importlib
+import threading
+from typing import Any
+
+from dnnbackend.cuda.loader import INSTALL_ADVICE
+from dnnbackend.errors import BackendUnavailableError, LibraryError
+from dnnbackend.gpu.device import GpuDevice, KernelLaunch
+
+
+def _binding(name: str) -> Any:
+    return importlib.import_module(f"cuda.bindings.{name}")
+
+
+def _checked(module: Any, name: str, *arguments: Any) -> Any:
+    status, *results = getattr(module, name)(*arguments)
+    if status:
+        raise LibraryError(name, int(status), status.name)
+    return results[0] if results else None
+
+
+def compile_cubin(source: str, architecture: str) -> bytes:
+    """Machine code, which unlike PTX loads on a driver that is older than NVRTC."""
+    nvrtc = _binding("nvrtc")
+    program = _checked(nvrtc, "nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
+
+    def read(part: str) -> bytes:
+        buffer = bytes(_checked(nvrtc, f"nvrtcGet{part}Size", program))
+        _checked(nvrtc, f"nvrtcGet{part}", program, buffer)
+        return buffer
+
+    try:
+        options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17"]
+        [status] = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status:
+            log = read("ProgramLog").rstrip(b"\0").decode(errors="replace")
+            raise LibraryError("nvrtcCompileProgram", int(status), f"{status.name}: {log}")
+        return read("CUBIN")
+    finally:
+        _checked(nvrtc, "nvrtcDestroyProgram", program)
+
+
+class _ThreadState(threading.local):
+    has_context = False
+
+
+class CudaDevice(GpuDevice):
+    PLATFORM = "cuda"
+    PREFIX = "cuda"
+
+    def __init__(self, runtime: Any, ordinal: int) -> None:
+        self._thread = _ThreadState()
+        super().__init__(runtime, ordinal)
+
+    @classmethod
+    def load_runtime(cls) -> Any:
+        try:
+            runtime, nvrtc = _binding("runtime"), _binding("nvrtc")
+        except ImportError as error:
+            message = f"cannot import cuda-bindings: {error}. {INSTALL_ADVICE}"
+            raise BackendUnavailableError(message) from error
+        try:
+            nvrtc.nvrtcVersion()
+        except RuntimeError as error:
+            message = f"cannot load NVRTC: {error}\n{INSTALL_ADVICE}"
+            raise BackendUnavailableError(message) from error
+        return runtime
+
+    def driver_advice(self) -> str:
+        return (
+            "CUDA 13 needs NVIDIA's driver 580 or later. Check that `nvidia-smi` lists the GPU, "
+            "and that CUDA_VISIBLE_DEVICES does not hide it."
+        )
+
+    def model_name(self) -> str:
+        name: bytes = self.call("GetDeviceProperties", self.ordinal).name
+        return name.partition(b"\0")[0].decode()
+
+    def ensure_context(self) -> None:
+        """The runtime gives a new thread its context on demand, but the driver does not."""
+        if not self._thread.has_context:
+            self.call("SetDevice", self.ordinal)
+            self._thread.has_context = True
+
+    def compile(self, source: str, name: str) -> KernelLaunch:
+        driver, ensure_context = _binding("driver"), self.ensure_context
+        properties = self.call("GetDeviceProperties", self.ordinal)
+        cubin = compile_cubin(source, f"sm_{properties.major}{properties.minor}")
+        ensure_context()
+        module = _checked(driver, "cuModuleLoadData", cubin)
+        function = _checked(driver, "cuModuleGetFunction", module, name.encode())
+        launch_kernel = driver.cuLaunchKernel
+
+        def launch(blocks: int, threads: int, argument: bytes, stream: int) -> None:
+            ensure_context()
+            pointer = ctypes.c_char_p(argument)  # serves as the array of one argument's address
+            [status] = launch_kernel(
+                function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(pointer), 0
+            )
+            if status:
+                raise LibraryError("cuLaunchKernel", int(status), status.name)
+
+        return launch

@@ -1,0 +1,35 @@
+"""What engines do that their notes leave out. Seen with cuDNN 9.19 on Hopper."""
+
+from dnnbackend.cuda.engines import Engine
+from dnnbackend.cuda.enums import KnobType, NumericalNote
+from dnnbackend.ops.convolution import ConvolutionBase
+from dnnbackend.ops.problem import Feature, Problem
+from dnnbackend.planning.runner import Trait
+from dnnbackend.runtime.dtypes import HALVES
+
+
+def is_faulty(engine: Engine, problem: Problem) -> bool:
+    """Whether the engine must not be offered. Each method numbers its own engines."""
+    match problem.signature.method, engine.index:
+        # These round the partial sums of 16-bit data to 16 bits.
+        case ("convolve_backward_data", 2) | ("convolve_backward_filter", 61 | 62):
+            return problem.dtype in HALVES
+        case "convolve_backward_filter", 47:
+            return problem.dtype in HALVES and dict(engine.knobs).get(KnobType.SPLIT_K) != 1
+        # Winograd without its note, and with 5x5 filters right to only two digits.
+        case "convolve_backward_filter", 17:
+            return True
+        # These take groups in bundles, and write past dw when the last bundle is not full.
+        case "convolve_backward_filter", 9 | 23:
+            return isinstance(problem, ConvolutionBase) and problem.conv.groups.bit_count() > 1
+        # A channels-first side input comes back changed in its eleventh bit.
+        case "fused_convolve", 26:
+            features = problem.features
+            return Feature.SIDE_INPUT in features and Feature.CHANNELS_LAST not in features
+    return False
+
+
+def deviations(engine: Engine, problem: Problem) -> frozenset[Trait]:
+    """Tensor cores take several groups at once, and so carry a NaN from one into the others."""
+    bundles = NumericalNote.TENSOR_CORE in engine.numerical_notes
+    return frozenset({Trait.NON_FINITE} if bundles and Feature.GROUPS in problem.features else ())

@@ -1,0 +1,88 @@
+"""Builds an engine's execution plan, and launches it at little cost to the host."""
+
+import ctypes
+import functools
+import operator
+
+from dnnbackend.cuda.descriptor import Descriptor
+from dnnbackend.cuda.engines import Engine
+from dnnbackend.cuda.enums import Attribute, Kind
+from dnnbackend.cuda.graph import Build, operand_ids, operation_graph
+from dnnbackend.cuda.handle import Handle
+from dnnbackend.errors import UnsupportedError
+from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.runner import Call, Launch
+
+PACKS_PER_PLAN = 128
+PLANS_PER_SCALED_PROBLEM = 32
+
+_WORKSPACE_ALIGNMENT = 256  # cudaMalloc's, which is more than scratch promises
+_SOME_SCALE = 0.5
+
+
+def scratch_for(workspace_bytes: int) -> int:
+    return workspace_bytes and workspace_bytes + _WORKSPACE_ALIGNMENT
+
+
+def stand_in_scales(problem: Problem) -> dict[str, float]:
+    """Values to plan with, so that only engines which can scale are proposed."""
+    return dict.fromkeys(sorted(problem.scaled), _SOME_SCALE)
+
+
+def _planned(
+    handle: Handle, build: Build, problem: Problem, engine: Engine, scales: dict[str, float]
+) -> tuple[Launch, int]:
+    cudnn = handle.cudnn
+    with handle.planning():
+        config = engine.configure(cudnn, operation_graph(handle, build, problem, scales))
+        plan = Descriptor(
+            cudnn,
+            Kind.EXECUTION_PLAN,
+            EXECUTION_PLAN_HANDLE=handle,
+            EXECUTION_PLAN_ENGINE_CONFIG=config,
+        )
+        [workspace_bytes] = plan.numbers(Attribute.EXECUTION_PLAN_WORKSPACE_SIZE)
+
+    # A pack cannot be pointed elsewhere, and making one costs more than the launch. A steady
+    # loop gets the same addresses from its allocator again and again.
+    @functools.lru_cache(PACKS_PER_PLAN)
+    def pack_for(scratch: int, *pointers: int) -> Descriptor:
+        return Descriptor(
+            cudnn,
+            Kind.VARIANT_PACK,
+            VARIANT_PACK_UNIQUE_IDS=list(ids.values()),
+            VARIANT_PACK_DATA_POINTERS=[ctypes.c_void_p(pointer) for pointer in pointers],
+            VARIANT_PACK_WORKSPACE=ctypes.c_void_p(scratch + -scratch % _WORKSPACE_ALIGNMENT),
+        )
+
+    ids, enqueue, execute = operand_ids(problem), handle.enqueue, cudnn.cudnnBackendExecute
+    addresses = operator.attrgetter(*[f"{name}.pointer" for name in ("scratch", *ids)])
+
+    def launch(call: Call) -> None:
+        pack = pack_for(*addresses(call))
+        enqueue(call.stream, execute, plan.address, pack.address)
+
+    return launch, scratch_for(workspace_bytes)
+
+
+def prepare(handle: Handle, build: Build, problem: Problem, engine: Engine) -> tuple[Launch, int]:
+    """The launch, and the bytes of scratch that it needs."""
+    scales = stand_in_scales(problem)
+    launch, scratch_bytes = _planned(handle, build, problem, engine, scales)
+    if not scales:
+        return launch, scratch_bytes
+
+    # Precompiled engines take scales as part of the plan, so new values restate it. That is
+    # brief work for the host: nothing is searched or compiled.
+    @functools.lru_cache(PLANS_PER_SCALED_PROBLEM)
+    def launch_for(*values: float) -> Launch:
+        given = dict(zip(scales, values, strict=True))
+        launch, needed = _planned(handle, build, problem, engine, given)
+        if needed > scratch_bytes:
+            raise UnsupportedError(f"{engine.name} needs more scratch than planned with {given}")
+        return launch
+
+    def scaled_launch(call: Call) -> None:
+        launch_for(*[getattr(call, name) for name in scales])(call)
+
+    return scaled_launch, scratch_bytes

@@ -1,0 +1,86 @@
+"""Which of cuDNN's engines become runners, and in what order."""
+
+import collections
+import functools
+from collections.abc import Iterator
+from functools import partial
+
+import attrs
+
+from dnnbackend.cuda import errata, execution
+from dnnbackend.cuda.engines import Engine, proposed_engines
+from dnnbackend.cuda.enums import HeuristicMode
+from dnnbackend.cuda.graph import Build, operation_graph
+from dnnbackend.cuda.handle import Handle
+from dnnbackend.errors import UnsupportedError
+from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES
+from dnnbackend.planning.runner import Runner
+
+# How many engines are kept of each sort that a setting can ask for: with or without scratch,
+# determinism and each trait. The fastest is nearly always among the heuristic's first few.
+_QUOTAS = {HeuristicMode.A: 5, HeuristicMode.FALLBACK: 2}
+_COMPILED_QUOTA = 2
+
+
+def _proposals(
+    handle: Handle, build: Build, problem: Problem, mode: HeuristicMode
+) -> tuple[Engine, ...]:
+    try:
+        with handle.planning():
+            graph = operation_graph(handle, build, problem, execution.stand_in_scales(problem))
+            engines = proposed_engines(handle.cudnn, graph, mode)
+    except UnsupportedError:
+        return ()
+    return tuple(e for e in engines if e.is_precise and not errata.is_faulty(e, problem))
+
+
+class EngineSelector:
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+        # The planner asks again for each lowering, pinned name and scratch limit.
+        self._proposals = functools.lru_cache(PLAN_CACHE_ENTRIES)(partial(_proposals, handle))
+
+    def precompiled(self, build: Build, problem: Problem) -> Iterator[Runner]:
+        """The fallback heuristic is asked only once the first one's runners are passed over."""
+        offered = set()
+        for mode, quota in _QUOTAS.items():
+            counts: collections.Counter[object] = collections.Counter()
+            for engine in self._proposals(build, problem, mode):
+                if not engine.is_precompiled or engine.name in offered:
+                    continue
+                sort = (
+                    engine.traits(problem.dtype),
+                    engine.is_deterministic,
+                    not engine.workspace_bytes,
+                )
+                counts[sort] += 1
+                if counts[sort] <= quota:
+                    offered.add(engine.name)
+                    yield self._runner(build, problem, engine)
+
+    def compiled_at_run_time(self, build: Build, problem: Problem) -> Iterator[Runner]:
+        """Each takes up to seconds to build, and is seldom faster than a precompiled engine."""
+        engines = {
+            engine.name: engine
+            for mode in _QUOTAS
+            for engine in self._proposals(build, problem, mode)
+            if not engine.is_precompiled
+        }
+        for engine in list(engines.values())[:_COMPILED_QUOTA]:
+            yield attrs.evolve(self._runner(build, problem, engine), last_resort=True)
+
+    def _runner(self, build: Build, problem: Problem, engine: Engine) -> Runner:
+        runner = partial(
+            Runner,
+            engine.name,
+            handles=problem.features,
+            deterministic=engine.is_deterministic,
+            traits=engine.traits(problem.dtype) | errata.deviations(engine, problem),
+        )
+
+        def prepare() -> Runner:
+            launch, scratch_bytes = execution.prepare(self.handle, build, problem, engine)
+            return runner(launch, scratch_bytes=scratch_bytes)
+
+        return runner(prepare=prepare, scratch_bytes=execution.scratch_for(engine.workspace_bytes))

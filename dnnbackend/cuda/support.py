@@ -1,0 +1,74 @@
+"""`DnnSupport` on cuDNN."""
+
+import os
+from collections.abc import Iterator
+from itertools import chain
+
+from dnnbackend.config import Config
+from dnnbackend.cuda import batch_norm, convolution, fused_convolution, pooling
+from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.handle import Handle
+from dnnbackend.cuda.loader import load_cudnn
+from dnnbackend.cuda.selection import EngineSelector
+from dnnbackend.errors import BackendUnavailableError, LibraryError
+from dnnbackend.gpu.support import GpuSupport
+from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.planning.runner import Runner
+from dnnbackend.runtime.allocator import Allocator
+
+
+class CudnnSupport(GpuSupport):
+    name = "cuda"
+    priority = 10
+    device: CudaDevice
+
+    def __init__(self, config: Config | None = None, *, allocator: Allocator | None = None) -> None:
+        super().__init__(config, allocator=allocator)
+        self._cudnn = load_cudnn()
+        try:
+            handle = Handle(self._cudnn, self.device)
+        except LibraryError as error:
+            message = f"{self.version} cannot start on {self.device.name}: {error}"
+            raise BackendUnavailableError(message) from error
+        self._open_selector: EngineSelector | None = EngineSelector(handle)
+
+    @classmethod
+    def open_device(cls, ordinal: int) -> CudaDevice:
+        return CudaDevice.open(ordinal)
+
+    @classmethod
+    def hardware_present(cls) -> bool:
+        return os.path.exists("/dev/nvidiactl")
+
+    @property
+    def version(self) -> str:
+        return "cuDNN {}.{}.{}".format(*self._cudnn.version)
+
+    def close(self) -> None:
+        """The handle is freed with its last user: a `with_config` copy or a plan may hold it."""
+        super().close()
+        self._open_selector = None
+
+    @property
+    def _selector(self) -> EngineSelector:
+        return self._open_selector or self._refuse()
+
+    def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
+        yield from convolution.runners(self._selector, problem)
+        yield from super().convolution_runners(problem)
+
+    def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
+        yield from fused_convolution.runners(self._selector, problem)
+        yield from super().fused_convolution_runners(problem)
+
+    def batch_norm_runners(self, problem: BatchNormProblem) -> Iterator[Runner]:
+        yield from super().batch_norm_runners(problem)  # faster than cuDNN in both layouts
+        yield from batch_norm.runners(self._selector.handle, problem)
+
+    def pooling_runners(self, problem: PoolingProblem) -> Iterator[Runner]:
+        ours = super().pooling_runners(problem)
+        cudnns = pooling.runners(self._selector.handle, problem)
+        return chain(cudnns, ours) if pooling.beats_our_kernel(problem) else chain(ours, cudnns)

@@ -1,0 +1,84 @@
+"""The ctypes declarations against cuDNN's own headers. These need the wheel, but no GPU."""
+
+import ctypes
+import re
+from enum import IntEnum
+from pathlib import Path
+
+import pytest
+
+from dnnbackend.cuda import enums
+from dnnbackend.cuda.bindings import QUERIES, SIGNATURES, Cudnn, is_refusal
+from dnnbackend.cuda.descriptor import Descriptor
+from dnnbackend.cuda.loader import wheel_path
+from dnnbackend.errors import LibraryError
+
+pytestmark = pytest.mark.backend("cuda")
+
+ENUMS = [each for each in IntEnum.__subclasses__() if each.__module__ == enums.__name__]
+FUNCTIONS = {**{name: (ctypes.c_int, types) for name, types in SIGNATURES.items()}, **QUERIES}
+PLAIN_TYPES = {
+    "void": None,
+    "int": ctypes.c_int,
+    "int64_t": ctypes.c_int64,
+    "size_t": ctypes.c_size_t,
+    "float": ctypes.c_float,
+    "double": ctypes.c_double,
+}
+
+
+@pytest.fixture(scope="module")
+def library():
+    try:
+        return Path(wheel_path())
+    except OSError as error:
+        pytest.skip(f"needs the nvidia-cudnn-cu13 wheel: {error}")
+
+
+@pytest.fixture(scope="module")
+def header(library):
+    folder = library.parents[1] / "include"
+    text = "".join(path.read_text() for path in sorted(folder.glob("cudnn*.h")))
+    text = re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL)
+    return re.sub(r"\b(CUDNN_DEPRECATED\w*|CUDNNWINAPI|const)\b", "", text)
+
+
+def c_type(declaration, header):
+    """The ctypes type of a parameter or result, such as `int dimA[]`."""
+    name = declaration.replace("*", " ").split()[0]
+    is_pointer = "*" in declaration or "[" in declaration
+    if is_pointer and name in ("void", "char"):
+        return ctypes.c_void_p if name == "void" else ctypes.c_char_p
+    if name in PLAIN_TYPES:
+        base = PLAIN_TYPES[name]
+    elif re.search(rf"typedef enum\s*{{[^}}]*}}\s*{name}\b", header):
+        base = ctypes.c_int
+    else:
+        assert name == "cudaStream_t" or re.search(rf"typedef [\w ]+\*\s*{name}\b", header), name
+        base = ctypes.c_void_p
+    return ctypes.POINTER(base) if is_pointer else base
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_signature_matches_the_header(header, name):
+    result, parameters = re.search(
+        rf"^ *(\w+[ *]*)\s+{name}\((.*?)\);", header, re.M | re.S
+    ).groups()
+    declared = [c_type(each, header) for each in parameters.split(",") if each != "void"]
+    assert FUNCTIONS[name] == (c_type(result, header), declared)
+
+
+@pytest.mark.parametrize("enum", ENUMS, ids=lambda enum: enum.__name__)
+def test_enum_matches_the_header(header, enum):
+    values = {name: int(value) for name, value in re.findall(r"(CUDNN_\w+)\s*=\s*(\d+)", header)}
+    for name, member in enum.__members__.items():
+        assert values[enum.__doc__.replace("*", name)] == member
+
+
+def test_an_error_names_the_function_and_cudnns_status(library):
+    cudnn = Cudnn(ctypes.CDLL(str(library)))
+    with pytest.raises(
+        LibraryError, match=r"cudnnBackend\w+ failed .*CUDNN_STATUS_BAD_PARAM"
+    ) as got:
+        Descriptor(cudnn, enums.Kind.TENSOR, TENSOR_UNIQUE_ID=1)
+    assert not is_refusal(got.value)

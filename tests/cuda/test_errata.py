@@ -1,0 +1,58 @@
+"""For each fault of cuDNN's, a problem that shows it unless it is routed around."""
+
+import numpy
+import pytest
+
+import dnnbackend as dnn
+from dnnbackend import ConvolutionDescriptor as Conv
+from dnnbackend.conformance.case import Case, Data
+from dnnbackend.conformance.check import check
+
+pytestmark = pytest.mark.backend("cuda")
+
+FIRST, LAST = dnn.Layout.CHANNELS_FIRST, dnn.Layout.CHANNELS_LAST
+
+GRADIENTS = {
+    "asymmetric": ((2, 32, 12, 12), (32, 32, 3, 3), Conv("same", 2), "float32", FIRST),
+    "narrow_data_sums": ((2, 32, 14, 14), (32, 1, 3, 3), Conv(1, groups=32), "float16", FIRST),
+    "narrow_depthwise_sums": ((2, 32, 14, 14), (32, 1, 3, 3), Conv(1, groups=32), "float16", LAST),
+    "narrow_split_sums": ((2, 128, 14, 14), (64, 128, 1, 1), Conv(0, 2), "bfloat16", LAST),
+    "narrow_gemm_sums": ((1, 3, 8, 8, 8), (16, 3, 1, 1, 1), Conv(), "bfloat16", LAST),
+    "winograd_5x5": ((8, 32, 8, 8), (64, 8, 5, 5), Conv(groups=4), "float32", LAST),
+    "three_groups_tf32": ((2, 12, 2, 4), (12, 4, 1, 4), Conv(groups=3), "float32", LAST),
+    "three_groups": ((2, 12, 7, 7), (12, 4, 2, 3), Conv(0, (2, 1), (1, 2), 3), "bfloat16", LAST),
+}
+
+
+@pytest.mark.parametrize("fault", GRADIENTS)
+def test_gradients_are_right(support, fault):
+    x, w, conv, dtype, layout = GRADIENTS[fault]
+    x, w, y = (dnn.TensorSpec.packed(s, dtype, layout) for s in (x, w, conv.output_shape(x, w)))
+    support = support.with_config(allow_tf32=True)
+    for problem in (
+        support.problem("convolve_backward_data", y, w, conv, x.shape),
+        support.problem("convolve_backward_filter", x, y, conv, w.shape),
+        support.problem("convolve_backward_filter", x, y, conv, w.shape, accumulate=True),
+    ):
+        assert check(support, Case(problem))
+
+
+def test_tf32_leaves_the_side_input_alone(support):
+    shapes = (3, 1, 6, 8, 3), (3, 1, 2, 2, 1), (3,), (3, 3, 5, 7, 3)
+    x, w, bias, side = (dnn.TensorSpec(shape, "float32") for shape in shapes)
+    problem = support.problem("fused_convolve", x, w, Conv(), bias=bias, side_input=side)
+    assert check(support.with_config(allow_tf32=True), Case(problem, data=Data.INTEGERS))
+
+
+def test_without_deviations_a_nan_stays_in_its_group(support):
+    x, w = numpy.ones((2, 64, 9, 9)), numpy.ones((64, 8, 3, 3))
+    x[:, 0] = numpy.nan
+    x, w = (support.device.to_device(each, dtype="float16", layout=LAST) for each in (x, w))
+    y = support.with_config(allow_deviations=False).convolve(x, w, Conv(groups=8)).numpy()
+    assert numpy.isnan(y[:, :8]).all()
+    assert (y[:, 8:] == 72).all()
+
+
+def test_the_default_maximum_keeps_minus_infinity(support):
+    x = support.device.to_device(numpy.full((1, 2, 4, 4), -numpy.inf, "float32"))
+    assert numpy.isneginf(support.pool(x, dnn.PoolingDescriptor("max", 2)).numpy()).all()
