@@ -1,0 +1,1 @@
+"""Compiles GPU kernels for the CPU. It starts once per kernel, so it imports little."""

@@ -1,0 +1,5 @@
+"""The compiler's one exception."""
+
+
+class CompileError(Exception):
+    """A kernel does not compile. The message is the log."""

@@ -1,0 +1,71 @@
+"""Lets a test inspect and disturb the simulated device of its own process."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+SKIP_REASON = "needs the simulated AMD device: use tests/hipsim/run"
+
+
+class Counters(NamedTuple):
+    """The `live_` fields and `queued` describe the present. The others only grow."""
+
+    live_allocations: int
+    live_bytes: int
+    live_streams: int
+    live_events: int
+    live_modules: int
+    allocations: int
+    launches: int  # kernels and GEMMs, counted when they are queued
+    waits: int  # synchronisations, blocking copies and frees
+    queued: int  # work on all streams that has not run yet
+
+
+def is_active() -> bool:
+    """Whether this process was started under tests/hipsim/run."""
+    prefix = os.environ.get("ROCM_PATH")
+    return prefix is not None and Path(prefix, "libexec/hipsim").is_dir()
+
+
+def counters() -> Counters:
+    values = (ctypes.c_uint64 * len(Counters._fields))()
+    _runtime().hipsim_get_counters(values)
+    return Counters(*values)
+
+
+def fail_allocation(nth: int = 1) -> None:
+    """Make the nth hipMalloc from now report that memory is out, once. 0 cancels that."""
+    if nth < 0:
+        raise ValueError(f"nth must not be negative, got {nth}")
+    _runtime().hipsim_fail_allocation(ctypes.c_uint64(nth))
+
+
+@contextmanager
+def failing_allocation(nth: int = 1) -> Iterator[None]:
+    """Like `fail_allocation`, but cancelled on leaving, so it cannot reach the next test."""
+    fail_allocation(nth)
+    try:
+        yield
+    finally:
+        fail_allocation(0)
+
+
+def clear_fault() -> str | None:
+    """Make a faulted device usable again, and return the fault's message if there was one.
+
+    Work that was still queued when the device faulted is dropped.
+    """
+    message = ctypes.create_string_buffer(1024)
+    _runtime().hipsim_clear_fault(message, ctypes.c_size_t(len(message)))
+    return message.value.decode() or None
+
+
+@functools.cache
+def _runtime() -> ctypes.CDLL:
+    if not is_active():
+        raise RuntimeError(SKIP_REASON)
+    return ctypes.CDLL(str(Path(os.environ["ROCM_PATH"], "lib/libamdhip64.so")))

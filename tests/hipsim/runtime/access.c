@@ -1,0 +1,35 @@
+// Translates and checks the memory accesses of kernels. compiler/retarget.py inserts the calls.
+#include "kernel.h"
+#include "memory.h"
+
+// These run once per access, so they leave the kernel's registers as they are.
+#define KEEPS_REGISTERS __attribute__((preserve_all))
+
+static bool contains(Range range, const void *pointer) {
+  return (uintptr_t)pointer - (uintptr_t)range.start < range.size;
+}
+
+// Local variables, shared memory, constants and arguments have plain host addresses.
+static bool belongs_to_launch(const void *pointer) {
+  return is_thread_stack(pointer) || contains(place.launch->function->module->image, pointer) ||
+         contains(place.launch->argument_bytes, pointer);
+}
+
+KEEPS_REGISTERS __attribute__((noinline)) static void *outside_allocations(void *pointer,
+                                                                          size_t bytes,
+                                                                          const char *verb) {
+  if (bytes == 0 || belongs_to_launch(pointer) || is_pinned(pointer, bytes)) return pointer;
+  raise_fault(hipErrorIllegalAddress, "kernel %s %s %s, in block (%u, %u, %u), thread (%u, %u, %u)",
+              place.launch->function->name, verb, describe_bad_range(pointer, bytes),
+              place.block[0], place.block[1], place.block[2], place.thread[0], place.thread[1],
+              place.thread[2]);
+  abandon_launch();
+}
+
+KEEPS_REGISTERS void *hipsim_read(void *pointer, size_t bytes) {
+  return device_storage_of(pointer, bytes) ?: outside_allocations(pointer, bytes, "reads");
+}
+
+KEEPS_REGISTERS void *hipsim_write(void *pointer, size_t bytes) {
+  return device_storage_of(pointer, bytes) ?: outside_allocations(pointer, bytes, "writes");
+}

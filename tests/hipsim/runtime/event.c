@@ -1,0 +1,100 @@
+// Events.
+#include "hipsim.h"
+
+#include <time.h>
+
+// Events are never freed, so that the use of a destroyed one can be reported.
+typedef struct ihipEvent_t {
+  bool live;
+  unsigned flags, polls;
+  Position position;  // of the latest record; without a stream before the first
+  const Work *latest_record;
+  double milliseconds;
+} Event;
+
+typedef struct {
+  Work work;
+  Event *event;
+} Record;
+
+static hipError_t check_event(Event *event) {
+  if (event && event->live) return hipSuccess;
+  return refuse(hipErrorInvalidHandle, "%p is not a live event", event);
+}
+
+static void run_record(Work *work) {
+  Event *event = ((Record *)work)->event;
+  if (event->latest_record != work) return;
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  event->milliseconds = now.tv_sec * 1e3 + now.tv_nsec / 1e6;
+}
+
+hipError_t record_event(Event *event, Stream *stream) {
+  if (!stream || check_event(event)) return hipErrorInvalidHandle;
+  Record *record = new_record(sizeof *record);
+  *record = (Record){{.run = run_record}, event};
+  event->latest_record = &record->work;
+  event->position = enqueue(stream, &record->work);
+  event->polls = 0;
+  return hipSuccess;
+}
+
+hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
+  LOCK_DEVICE;
+  if (!event) return fail(hipErrorInvalidValue);
+  *event = new_record(sizeof(Event));
+  **event = (Event){.live = true, .flags = flags};
+  counters.live_events++;
+  return hipSuccess;
+}
+
+hipError_t hipEventCreate(hipEvent_t *event) {
+  return hipEventCreateWithFlags(event, hipEventDefault);
+}
+
+hipError_t hipEventDestroy(hipEvent_t event) {
+  LOCK_DEVICE;
+  if (check_event(event)) return hipErrorInvalidHandle;
+  event->live = false;
+  counters.live_events--;
+  return hipSuccess;
+}
+
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+  LOCK_DEVICE;
+  return record_event(event, find_stream(stream));
+}
+
+hipError_t hipEventSynchronize(hipEvent_t event) {
+  LOCK_DEVICE;
+  return check_event(event) ?: wait_for(event->position);
+}
+
+hipError_t hipEventQuery(hipEvent_t event) {
+  LOCK_DEVICE;
+  return check_event(event) ?: poll_position(event->position, &event->polls);
+}
+
+hipError_t hipStreamWaitEvent(hipStream_t handle, hipEvent_t event, unsigned flags) {
+  LOCK_DEVICE;
+  Stream *stream = find_stream(handle);
+  if (!stream || check_event(event)) return hipErrorInvalidHandle;
+  if (flags) return fail(hipErrorInvalidValue);
+  enqueue_wait(stream, event->position);
+  return hipSuccess;
+}
+
+static bool is_timed(Event *event) {
+  return event->position.stream && !(event->flags & hipEventDisableTiming);
+}
+
+hipError_t hipEventElapsedTime(float *milliseconds, hipEvent_t start, hipEvent_t stop) {
+  LOCK_DEVICE;
+  if (!milliseconds) return fail(hipErrorInvalidValue);
+  if (check_event(start) || check_event(stop)) return hipErrorInvalidHandle;
+  if (!is_timed(start) || !is_timed(stop)) return fail(hipErrorInvalidHandle);
+  if (!is_reached(start->position) || !is_reached(stop->position)) return hipErrorNotReady;
+  *milliseconds = stop->milliseconds - start->milliseconds;
+  return fault_status();
+}
