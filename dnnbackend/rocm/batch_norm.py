@@ -52,7 +52,7 @@ def _fused_inference(handle: Handle, problem: BatchNormProblem, function: Functi
     plan = FusionPlan(handle, data, data)
     plan.normalise(*describe_parameters(handle, problem.scale, problem.x), problem.epsilon)
     plan.activate(function)
-    return plan.compile()
+    return plan.compile(problem)
 
 
 def runners(handle: Handle, problem: BatchNormProblem) -> Iterator[Runner]:

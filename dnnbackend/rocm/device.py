@@ -10,6 +10,9 @@ from dnnbackend.rocm import install
 
 DRIVER_FILE = "/dev/kfd"
 
+# Kernels last as long as the process, and HIP may read their code as late as a launch.
+_loaded_code: list[bytearray] = []
+
 
 def _text(value: Any) -> str:
     """A C string, from any of the forms in which hip-python gives one."""
@@ -72,8 +75,7 @@ class HipDevice(GpuDevice):
         return _text(self._properties.name) or self.architecture
 
     def compile(self, source: str, name: str) -> KernelLaunch:
-        # Kernels last as long as the process, so their modules are never unloaded.
-        code = _code_object(source, name, self.architecture)
+        _loaded_code.append(code := _code_object(source, name, self.architecture))
         function = self.call("ModuleGetFunction", self.call("ModuleLoadData", code), name.encode())
         call = self.call
 
@@ -82,5 +84,4 @@ class HipDevice(GpuDevice):
             grid, address = (blocks, 1, 1, threads, 1, 1), ctypes.addressof(pointers)
             call("ModuleLaunchKernel", function, *grid, 0, stream, address, None)
 
-        launch.code = code  # type: ignore[attr-defined]  # HIP may read it as late as a launch
         return launch

@@ -30,7 +30,7 @@ def _compile(handle: Handle, problem: FusedConvolutionProblem, function: Functio
         plan.normalise(*describe_parameters(handle, problem.scale, problem.y), problem.epsilon)
     if function is not None:
         plan.activate(function)
-    return plan.compile()
+    return plan.compile(problem)
 
 
 def runners(handle: Handle, problem: FusedConvolutionProblem) -> Iterator[Runner]:

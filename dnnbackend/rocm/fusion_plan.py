@@ -4,10 +4,12 @@ import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.gpu.library import Owned
+from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.rocm.activation import Function
-from dnnbackend.rocm.api import ONE, ZERO, BatchNormMode, FusionDirection
+from dnnbackend.rocm.api import ONE, ZERO, BatchNormMode, FusionDirection, Status
 from dnnbackend.rocm.handle import Handle
 
 
@@ -66,11 +68,17 @@ class FusionPlan:
             constants=function.parameters,
         )
 
-    def compile(self) -> Launch:
+    def compile(self, problem: Problem) -> Launch:
         """Raises `UnsupportedError` if MIOpen has no kernel for the chain."""
         with self._handle.planning():
             self._handle.miopen.miopenCompileFusionPlan(self._handle, self._plan)
-        return self._handle.launch(self._enqueue)
+        try:
+            return self._handle.rehearsed(problem, self._enqueue)
+        except LibraryError as error:
+            if error.status != Status.BAD_PARM:
+                raise
+            # ROCm 7 compiles some plans that then refuse to run without a workspace.
+            raise UnsupportedError(str(error)) from error
 
     def _enqueue(self, call: Call) -> None:
         # Threads can share the arguments, because the handle's lock is held here.
