@@ -5,22 +5,41 @@ import operator
 
 from dnnbackend.ops.convolution import ConvolutionProblem, filter_reach
 from dnnbackend.ops.problem import INDEX_LIMIT
+from dnnbackend.ops.window import padded_sizes
 from dnnbackend.rocm.api import ConvAlgorithm, ConvSolution
 from dnnbackend.runtime.dtypes import HALVES
 from dnnbackend.runtime.spec import Layout
 
 _NAIVE_IDS = (85, 86)  # forward and backward data; ids are the same in every release
 _MAX_NAIVE_BLOCKS = 2**32 // 256  # HIP counts a grid's threads in 32 bits
+_SHARED_ELEMENTS = 2**16 // 4
 
 
 def is_sound(problem: ConvolutionProblem, solution: ConvSolution) -> bool:
     if solution.algorithm == ConvAlgorithm.GEMM:
-        return _im2col_size(problem) < INDEX_LIMIT and not _sums_in_16_bits(problem)
+        fits = _im2col_size(problem) < INDEX_LIMIT and _im2col_tile_fits(problem)
+        return fits and not _sums_in_16_bits(problem)
     return solution.solution_id not in _NAIVE_IDS or _naive_blocks(problem) < _MAX_NAIVE_BLOCKS
 
 
 def _im2col_size(problem: ConvolutionProblem) -> int:
     return problem.x.shape[1] * math.prod(problem.w.shape[2:] + problem.y.shape[2:])
+
+
+def _im2col_tile_fits(problem: ConvolutionProblem) -> bool:
+    """Whether the 2-D im2col kernel gets the shared memory that it uses, by MIOpen's own sizing."""
+    if problem.x.rank != 4 or problem.kind == "backward_data":
+        return True
+    _, channels, height, width = problem.x.shape
+    rows, columns = filter_reach(problem.w.shape[2:], problem.conv.dilation)
+    down, across = map(
+        min, problem.conv.stride, padded_sizes((height, width), problem.conv.padding)
+    )
+    if (down, across) == (1, 1) and max(problem.y.shape[2:]) <= 8 and channels % 4 == 0:
+        # A block then copies four whole channels. With a smaller tile it would skip three of them.
+        return 4 * height * width <= 4 * (rows + 1) * (columns + 31) <= _SHARED_ELEMENTS
+    tile_bytes = 4 * (rows + 7 * down) * (columns + 31 * across)
+    return tile_bytes < INDEX_LIMIT
 
 
 def _sums_in_16_bits(problem: ConvolutionProblem) -> bool:
