@@ -8,8 +8,19 @@ from dnnbackend.planning.runner import Trait
 from dnnbackend.runtime.dtypes import HALVES
 
 
+def _overruns_dw(engine: Engine, problem: Problem) -> bool:
+    """Tensor cores take narrow groups in pairs, and write the last one's missing partner too."""
+    if not (isinstance(problem, ConvolutionBase) and problem.kind == "backward_filter"):
+        return False
+    groups, channels = problem.conv.groups, problem.w.shape[1]
+    unpaired = groups > 1 and groups % 2 == 1 and channels < 8
+    return unpaired and NumericalNote.TENSOR_CORE in engine.numerical_notes
+
+
 def is_faulty(engine: Engine, problem: Problem) -> bool:
     """Whether the engine must not be offered. Each method numbers its own engines."""
+    if _overruns_dw(engine, problem):
+        return True
     match problem.signature.method, engine.index:
         # These round the partial sums of 16-bit data to 16 bits.
         case ("convolve_backward_data", 2) | ("convolve_backward_filter", 61 | 62):
@@ -19,9 +30,6 @@ def is_faulty(engine: Engine, problem: Problem) -> bool:
         # Winograd without its note, and with 5x5 filters right to only two digits.
         case "convolve_backward_filter", 17:
             return True
-        # These take groups in bundles, and write past dw when the last bundle is not full.
-        case "convolve_backward_filter", 9 | 23:
-            return isinstance(problem, ConvolutionBase) and problem.conv.groups.bit_count() > 1
         # A channels-first side input comes back changed in its eleventh bit.
         case "fused_convolve", 26:
             features = problem.features

@@ -26,7 +26,10 @@ _ACTIVATIONS = ActivationMode.IDENTITY, ActivationMode.RELU
 
 
 def _build(graph: Graph, problem: FusedConvolutionProblem, scales: Mapping[str, float]) -> None:
-    """The engines look for the steps in this order, with the scales on the first addition."""
+    """The engines look for the steps in this order, with the scales on the first addition.
+
+    cuDNN 9.19 proposes none for a scale on the bias's addition, and the core then lowers.
+    """
     assert problem.bias is not None
 
     def result(is_last: bool) -> Descriptor:

@@ -20,6 +20,8 @@ GRADIENTS = {
     "narrow_gemm_sums": ((1, 3, 8, 8, 8), (16, 3, 1, 1, 1), Conv(), "bfloat16", LAST),
     "winograd_5x5": ((8, 32, 8, 8), (64, 8, 5, 5), Conv(groups=4), "float32", LAST),
     "three_groups_tf32": ((2, 12, 2, 4), (12, 4, 1, 4), Conv(groups=3), "float32", LAST),
+    "five_groups": ((4, 20, 28, 28), (20, 4, 1, 1), Conv(groups=5), "float32", FIRST),
+    "three_groups_split": ((32, 12, 7, 7), (12, 4, 1, 1), Conv(groups=3), "float16", LAST),
     "three_groups": ((2, 12, 7, 7), (12, 4, 2, 3), Conv(0, (2, 1), (1, 2), 3), "bfloat16", LAST),
 }
 
