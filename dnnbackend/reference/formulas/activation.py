@@ -20,7 +20,8 @@ _FUNCTIONS: dict[str, Callable[[Array, Activation], Array]] = {
     "elu": lambda x, f: numpy.where(x > 0, x, f.alpha * numpy.expm1(x)),
     "softplus": lambda x, f: numpy.logaddexp(x, 0),
     "abs": lambda x, f: numpy.abs(x),
-    "power": lambda x, f: numpy.power(f.alpha + f.beta * x, f.gamma),
+    # numpy.power takes a square root for 0.5, which differs from pow at -inf.
+    "power": lambda x, f: numpy.float_power(f.alpha + f.beta * x, f.gamma),
 }
 
 
