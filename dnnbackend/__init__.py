@@ -13,8 +13,11 @@ from dnnbackend.errors import (
 from dnnbackend.ops.activation import Activation, ActivationMode
 from dnnbackend.ops.batch_norm import BatchNorm
 from dnnbackend.ops.convolution import ConvolutionDescriptor
+from dnnbackend.ops.dropout import DropoutState
+from dnnbackend.ops.lrn import LrnDescriptor, LrnMode
 from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode
 from dnnbackend.ops.problem import Feature, Problem
+from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.ops.tensor import ElementwiseOperation
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.runner import Call, Runner, Trait
@@ -44,17 +47,22 @@ __all__ = [
     "DeviceMemory",
     "DnnError",
     "DnnSupport",
+    "DropoutState",
     "ElementwiseOperation",
     "Event",
     "Feature",
     "InvalidArgumentError",
     "Layout",
     "LibraryError",
+    "LrnDescriptor",
+    "LrnMode",
     "OutOfMemoryError",
     "Plan",
     "PoolingDescriptor",
     "PoolingMode",
     "Problem",
+    "RnnCell",
+    "RnnDescriptor",
     "Runner",
     "Stream",
     "Tensor",

@@ -99,6 +99,9 @@ class Config:
     deterministic: bool = _setting(_flag, False)
     allow_tf32: bool = _setting(_flag, False)
     allow_deviations: bool = _setting(_flag, True)
+    pooling_cache: bool = _setting(_flag, True)
+    pooling_cache_bytes: int = _setting(_size, 256 << 20)
+    pooling_cache_entries: int = _setting(_count, 1000)
 
     def __init__(self, **settings: Any) -> None:
         fields = attrs.fields_dict(Config)

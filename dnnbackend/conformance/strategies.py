@@ -76,7 +76,7 @@ class Placer:
         reusable = [
             name
             for name, spec in problem.operands.items()
-            if name in problem.REUSABLE
+            if name in problem.signature.reusable
             and (spec.shape, spec.dtype) == (first.shape, first.dtype)
             and not spec.overlaps_itself()
         ]

@@ -7,7 +7,7 @@ import attrs
 
 from dnnbackend.arguments import as_choice, as_finite
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import Problem, Signature, required, signature
+from dnnbackend.ops.problem import Problem, Signature, check_operand, required, signature
 from dnnbackend.runtime.spec import TensorSpec
 
 
@@ -84,14 +84,27 @@ def as_activation(value: ActivationLike) -> Activation:
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
 class ActivationProblem(Problem):
     FAMILY = "activation"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {"forward": signature("activate", "x", "y")}
-    REUSABLE = ("x",)
+    SIGNATURES: ClassVar[dict[str, Signature]] = {
+        "forward": signature("activate", "x", "y", reusable="x"),
+        "backward": signature("activate_backward", "x y dy", "dx", reusable="x y dy"),
+    }
 
     x: TensorSpec
     y: TensorSpec
+    dy: TensorSpec | None = None
+    dx: TensorSpec | None = None
     activation: Activation
 
 
 def activate(x: TensorSpec | None, activation: ActivationLike) -> ActivationProblem:
     x = required("x", x)
     return ActivationProblem(x=x, y=x.like(), activation=as_activation(activation))
+
+
+def activate_backward(
+    x: TensorSpec | None, y: TensorSpec | None, dy: TensorSpec | None, activation: ActivationLike
+) -> ActivationProblem:
+    x = required("x", x)
+    y, dy = check_operand("y", y, x.shape, x.dtype), check_operand("dy", dy, x.shape, x.dtype)
+    activation = as_activation(activation)
+    return ActivationProblem(kind="backward", x=x, y=y, dy=dy, dx=dy.like(), activation=activation)

@@ -21,12 +21,14 @@ class FusedConvolutionProblem(ConvolutionBase):
     FAMILY = "fused_convolution"
     SIGNATURES: ClassVar[dict[str, Signature]] = {
         "forward": signature(
-            "fused_convolve", "x w bias scale offset mean variance side_input", "y"
+            "fused_convolve",
+            "x w bias scale offset mean variance side_input",
+            "y",
+            reusable="side_input",
         )
     }
     PARAMETERS = ("bias", *NORM_OPERANDS)
     SCALES = ("conv_scale", "side_scale")
-    REUSABLE = ("side_input",)
 
     bias: TensorSpec | None = None
     scale: TensorSpec | None = None

@@ -3,13 +3,22 @@
 import math
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
 from dnnbackend.arguments import as_choice, as_flag, as_instance, checked
-from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import Feature, Problem, Signature, check_image, required, signature
+from dnnbackend.errors import InvalidArgumentError, UnsupportedError
+from dnnbackend.ops.problem import (
+    INDEX_LIMIT,
+    Feature,
+    Problem,
+    Signature,
+    check_image,
+    check_operand,
+    required,
+    signature,
+)
 from dnnbackend.ops.window import (
     Padding,
     Pads,
@@ -20,7 +29,9 @@ from dnnbackend.ops.window import (
     resolve_padding,
     window_features,
 )
+from dnnbackend.runtime.dtypes import int32
 from dnnbackend.runtime.spec import Shape, TensorSpec
+from dnnbackend.runtime.tensor import Tensor
 
 
 class PoolingMode(StrEnum):
@@ -79,19 +90,43 @@ def _resolve(pooling: PoolingDescriptor, x: Shape) -> tuple[ResolvedPooling, Sha
     return ResolvedPooling(pooling.mode, window, stride, pads, overhangs), (*x[:2], *sizes)
 
 
+class PoolingResult(NamedTuple):
+    y: Tensor
+    reserve: Tensor | None  # opaque; an average needs none
+
+
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
 class PoolingProblem(Problem):
+    """`indices`, for max pooling only, is the reserve: int32 in the shape of `y`.
+
+    Each is the row-major position of a window's first maximum among the spatial axes of `x`.
+    """
+
     FAMILY = "pooling"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {"forward": signature("pool", "x", "y")}
+    SIGNATURES: ClassVar[dict[str, Signature]] = {
+        "forward": signature("pool", "x", "y"),
+        "training": signature("pool_training", "x", "y indices", PoolingResult),
+        "backward": signature("pool_backward", "x y dy indices", "dx"),
+    }
 
     x: TensorSpec
     y: TensorSpec
+    indices: TensorSpec | None = None
+    dy: TensorSpec | None = None
+    dx: TensorSpec | None = None
     pooling: ResolvedPooling
+
+    @property
+    def lacks_indices(self) -> bool:
+        """Whether this is a backward pass that must find the maxima again."""
+        is_max = self.pooling.mode == PoolingMode.MAX
+        return is_max and self.kind == "backward" and self.indices is None
 
     def _options(self) -> Mapping[Feature, bool]:
         return {
             **window_features(self.pooling.padding, self.pooling.stride),
             Feature.CEIL_MODE: self.pooling.ceil_mode,
+            Feature.INDICES: self.indices is not None,
         }
 
     @property
@@ -103,3 +138,30 @@ def pool(x: TensorSpec | None, pooling: PoolingDescriptor) -> PoolingProblem:
     x = required("x", x)
     resolved, shape = _resolve(pooling, x.shape)
     return PoolingProblem(x=x, y=x.like(shape), pooling=resolved)
+
+
+def pool_training(x: TensorSpec | None, pooling: PoolingDescriptor) -> PoolingProblem:
+    problem = pool(x, pooling)
+    if problem.pooling.mode != PoolingMode.MAX:
+        return attrs.evolve(problem, kind="training")
+    if math.prod(problem.x.shape[2:]) >= INDEX_LIMIT:
+        raise UnsupportedError(f"int32 indices cannot count the positions of x {problem.x.shape}")
+    return attrs.evolve(problem, kind="training", indices=problem.y.like(dtype=int32))
+
+
+def pool_backward(
+    x: TensorSpec | None,
+    y: TensorSpec | None,
+    dy: TensorSpec | None,
+    reserve: TensorSpec | None,
+    pooling: PoolingDescriptor,
+) -> PoolingProblem:
+    problem = pool_training(x, pooling)
+    y = check_operand("y", y, problem.y.shape, problem.dtype)
+    dy = check_operand("dy", dy, problem.y.shape, problem.dtype)
+    if reserve is not None:
+        if problem.indices is None:
+            raise InvalidArgumentError("reserve is given, but average pooling has none")
+        check_operand("reserve, from pool_training,", reserve, y.shape, int32)
+    dx = dy.like(problem.x.shape)
+    return attrs.evolve(problem, kind="backward", y=y, dy=dy, dx=dx, indices=reserve)

@@ -1,6 +1,6 @@
 """A validated, hashable statement of one call, without addresses."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
@@ -32,6 +32,12 @@ class Feature(StrEnum):
     SIDE_INPUT = "side_input"
     ACTIVATION = "activation"
     SCALED = "scaled"
+    FROZEN = "frozen"
+    INDICES = "indices"
+    BIDIRECTIONAL = "bidirectional"
+    SKIP_INPUT = "skip_input"
+    PROJECTION = "projection"
+    DROPOUT = "dropout"
     BROADCAST = "broadcast"
     INTEGER = "integer"
     CHANNELS_LAST = "channels_last"
@@ -51,10 +57,15 @@ class Signature(NamedTuple):
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     result: Any  # the named tuple that holds several results, or None
+    reusable: tuple[str, ...]  # inputs that the first output may be written over
 
 
-def signature(method: str, inputs: str, outputs: str, result: Any = None) -> Signature:
-    return Signature(method, tuple(inputs.split()), tuple(outputs.split()), result)
+def signature(
+    method: str, inputs: str, outputs: str, result: Any = None, reusable: str = ""
+) -> Signature:
+    return Signature(
+        method, tuple(inputs.split()), tuple(outputs.split()), result, tuple(reusable.split())
+    )
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
@@ -66,8 +77,7 @@ class Problem:
     FIELDS: ClassVar[Mapping[str, str]] = {}  # for operands whose field has another name
     PARAMETERS: ClassVar[Collection[str]] = ()  # operands that are not (N, C, *spatial)
     SCALES: ClassVar[tuple[str, ...]] = ()  # launch values that multiply something
-    VALUES: ClassVar[Mapping[str, Callable[[str, Any], Any]]] = {}  # other ones, with their checks
-    REUSABLE: ClassVar[Collection[str]] = ()  # inputs that the first output may be written over
+    VALUES: ClassVar[tuple[str, ...]] = ()  # the other attributes that `launch_values` gives a call
 
     kind: str = "forward"
     scaled: frozenset[str] = frozenset()  # the SCALES that may differ from 1
@@ -178,19 +188,20 @@ class Problem:
 
     def launch_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Checks the values that may change from one launch to the next, and completes them."""
-        for name in given.keys() - {*self.SCALES, *self.VALUES}:
-            raise InvalidArgumentError(f"{self.signature.method} takes no value {name!r}")
+        refuse_others(self, given, self.SCALES)
         for name in self.scaled - given.keys():
             raise InvalidArgumentError(f"{name} is missing: the problem was stated with one")
         values = {name: as_finite(name, given.get(name, 1.0)) for name in self.SCALES}
         for name in scaled_names(values) - self.scaled:
             raise InvalidArgumentError(f"{name} must be 1: the problem was stated without one")
-        return values | {name: check(name, given.get(name)) for name, check in self.VALUES.items()}
+        return values
 
     def _settings(self) -> Iterator[str]:
         for field in attrs.fields(type(self)):
             value = getattr(self, field.name)
-            plain = field.name == "kind" or value is None or isinstance(value, TensorSpec)
+            plain = (
+                field.name in ("kind", "parts") or value is None or isinstance(value, TensorSpec)
+            )
             if not plain and value != field.default:
                 shown = sorted(value) if isinstance(value, frozenset) else value
                 yield f"{field.name}={shown}"
@@ -198,6 +209,11 @@ class Problem:
     def __str__(self) -> str:
         operands = (f"{name}={spec}" for name, spec in self.operands.items())
         return f"{self.signature.method}({', '.join([*operands, *self._settings()])})"
+
+
+def refuse_others(problem: Problem, given: Mapping[str, Any], known: Collection[str]) -> None:
+    for name in given.keys() - known:
+        raise InvalidArgumentError(f"{problem.signature.method} takes no value {name!r}")
 
 
 def scaled_names(scales: Mapping[str, float]) -> frozenset[str]:

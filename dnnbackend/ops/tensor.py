@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import attrs
 import numpy
 
-from dnnbackend.arguments import as_choice, as_real
+from dnnbackend.arguments import as_choice
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.problem import Feature, Problem, Signature, required, signature
 from dnnbackend.runtime.dtypes import DTYPES
@@ -26,9 +26,10 @@ class TransformProblem(Problem):
     """`y = scale * x`, between any strides and types."""
 
     FAMILY = "transform"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {"forward": signature("transform", "x", "y")}
+    SIGNATURES: ClassVar[dict[str, Signature]] = {
+        "forward": signature("transform", "x", "y", reusable="x")
+    }
     SCALES = ("scale",)
-    REUSABLE = ("x",)
 
     x: TensorSpec
     y: TensorSpec
@@ -40,7 +41,7 @@ class FillProblem(Problem):
 
     FAMILY = "fill"
     SIGNATURES: ClassVar[dict[str, Signature]] = {"forward": signature("fill", "", "y")}
-    VALUES: ClassVar[dict[str, Any]] = {"value": as_real}
+    VALUES = ("value",)
 
     y: TensorSpec
 
@@ -50,9 +51,10 @@ class ElementwiseProblem(Problem):
     """`y = operation(a_scale * a, b_scale * b)`, where `a` and `b` broadcast as in NumPy."""
 
     FAMILY = "elementwise"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {"forward": signature("elementwise", "a b", "y")}
+    SIGNATURES: ClassVar[dict[str, Signature]] = {
+        "forward": signature("elementwise", "a b", "y", reusable="a b")
+    }
     SCALES = ("a_scale", "b_scale")
-    REUSABLE = ("a", "b")
 
     a: TensorSpec
     b: TensorSpec

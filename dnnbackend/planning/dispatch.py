@@ -6,6 +6,7 @@ from typing import Any
 
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.rnn import Reserve
 from dnnbackend.planning.plan import Plan, Scratch
 from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES, Planner
 from dnnbackend.runtime.spec import TensorSpec
@@ -32,7 +33,11 @@ def _describe(
 
 def _outputs(out: Any) -> list[Any]:
     """A named tuple of earlier results will do: what they lack, such as a gradient, is None."""
-    return [each for each in out if each is not None] if isinstance(out, tuple | list) else [out]
+    return (
+        [each for each in out if each is not None and not isinstance(each, Reserve)]
+        if isinstance(out, tuple | list)
+        else [out]
+    )
 
 
 class Dispatcher:
@@ -86,6 +91,8 @@ class Dispatcher:
             plan = self._plan(*key)
         if out is not None:
             inputs.update(zip(plan.problem.output_names, out, strict=True))
+        if plan.problem.VALUES:  # checking these takes the problem
+            values = plan.problem.launch_values(values or {})
         if values:
             inputs.update(values)
         return plan.run(inputs, out is not None, stream, scratch)
@@ -109,5 +116,5 @@ class Dispatcher:
             return _describe(describe, specs, settings, None)
         out = _outputs(out)
         problem = _describe(describe, specs, settings, tuple(spec_of("out", o) for o in out))
-        reused = any(inputs.get(name) is out[0] for name in problem.REUSABLE)
+        reused = any(inputs.get(name) is out[0] for name in problem.signature.reusable)
         return problem.with_operands({}, in_place=reused)

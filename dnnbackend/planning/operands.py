@@ -18,7 +18,7 @@ def check_writes(problem: Problem, tensors: Mapping[str, Tensor], written: list[
             other = tensors.get(other_name)
             if other_name == name or other is None or not target.overlaps(other):
                 continue
-            reusable = name == problem.output_names[0] and other_name in problem.REUSABLE
+            reusable = name == problem.output_names[0] and other_name in problem.signature.reusable
             if not (reusable and (target.pointer, target.spec) == (other.pointer, other.spec)):
                 rule = "it may be that very tensor, but not a part of it" if reusable else None
                 raise InvalidArgumentError(

@@ -9,6 +9,7 @@ import attrs
 
 from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
 from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.rnn import Origin, Reserve, RnnResult
 from dnnbackend.planning.operands import check_writes
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 from dnnbackend.runtime.allocator import Allocator
@@ -43,6 +44,13 @@ class Plan:
         self.steps = runner.steps
         self.passed_over = passed_over
         self.launch = planner.device.bound(cast(Launch, runner.launch))
+        self.reserve_bytes = runner.reserve_bytes
+        self.scratch_for = runner.scratch_for
+        # The backend's own runner that does this problem's work, below any lowerings.
+        self.origin = Origin(planner.backend, runner.name, problem.dtype)
+        for step in runner.steps:
+            if type(step.problem) is type(problem):
+                self.origin = step.origin
         self.scratch_spec = TensorSpec((runner.scratch_bytes,), uint8)
         names = problem.signature.inputs + problem.signature.outputs
         self.blank_call: dict[str, Any] = {
@@ -54,6 +62,8 @@ class Plan:
         self._reads = [name for name in problem.input_names if name not in problem.updated]
         self._outputs = [(name, problem.operands[name]) for name in problem.output_names]
         self._result = problem.signature.result
+        self._has_reserve = "reserve" in problem.VALUES
+        self._result_names = problem.signature.outputs + ("reserve",) * (self._result is RnnResult)
         self._takes_values = bool(problem.SCALES or problem.VALUES)
         self._updated = list(problem.updated)
         self._written = list(dict.fromkeys(problem.output_names + problem.updated))
@@ -112,7 +122,12 @@ class Plan:
         self._enqueue(call, scratch)
         if self._result is None:
             return given[self._outputs[0][0]]
-        return self._result(*[given[name] for name in self._result._fields])
+        return self._result(*[given[name] for name in self._result_names])
+
+    def scratch_spec_for(self, values: Mapping[str, Any]) -> TensorSpec:
+        if self.scratch_for is None:
+            return self.scratch_spec
+        return TensorSpec((self.scratch_for(values),), uint8)
 
     def _enqueue(self, call: Call, scratch: Scratch) -> None:
         stream, given, borrowed = call.stream, vars(call), None
@@ -120,17 +135,20 @@ class Plan:
             call.scratch = self.blank_call["scratch"]
         elif isinstance(scratch, Tensor):
             scratch.memory.before_write(stream)
-            call.scratch = Tensor(scratch.memory, self.scratch_spec, scratch.pointer)
+            call.scratch = Tensor(scratch.memory, self.scratch_spec_for(given), scratch.pointer)
         else:
             allocator = self._planner.allocator if scratch is None else scratch
+            spec = self.scratch_spec_for(given)
             try:
-                borrowed = DeviceMemory.allocate(allocator, self.scratch_bytes, stream)
+                borrowed = DeviceMemory.allocate(allocator, spec.nbytes, stream)
             except OutOfMemoryError:
                 if (leaner := self._leaner()) is None:
                     raise
                 return leaner._enqueue(call, scratch)
-            call.scratch = Tensor(borrowed, self.scratch_spec, borrowed.pointer)
+            call.scratch = Tensor(borrowed, spec, borrowed.pointer)
         try:
+            if self._has_reserve and call.reserve is not None:
+                self._open_reserve(call.reserve, stream)
             for name in self._reads:
                 if stream not in given[name].memory.users:
                     given[name].memory.before_read(stream)
@@ -143,6 +161,14 @@ class Plan:
         finally:
             if borrowed is not None:
                 borrowed.release()
+
+    def _open_reserve(self, reserve: Reserve, stream: Stream) -> None:
+        device, allocator = self._planner.device, self._planner.allocator
+        if self.problem.kind == "backward":
+            device.as_tensor(reserve.memory, "reserve").memory.before_read(stream)
+        else:
+            spec = TensorSpec((self.reserve_bytes,), uint8)
+            reserve.begin(self.origin, device.empty(spec, stream=stream, allocator=allocator))
 
     def _leaner(self) -> Plan | None:
         """The next plan that needs less scratch, if the caller lets the algorithm change."""

@@ -11,8 +11,10 @@ from dnnbackend.arguments import as_instance, suggest
 from dnnbackend.config import Config
 from dnnbackend.errors import InvalidArgumentError, LibraryError, UnsupportedError
 from dnnbackend.ops.problem import ALL_FEATURES, Problem
+from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning.host_copies import host_copy_runners
-from dnnbackend.planning.lowerings import lowerings, zero_outputs
+from dnnbackend.planning.lowerings import lowerings
+from dnnbackend.planning.lowerings.general import zero_outputs
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.recipe import Recipe
 from dnnbackend.planning.runner import DEVIATIONS, Runner, Trait
@@ -133,7 +135,10 @@ class Planner:
             yield self._lowered("empty", recipe, request, 0)
             return
         last_resorts = []
+        origin = problem.origin if isinstance(problem, RnnProblem) else None
         for runner in self._hook(problem):
+            if origin not in (None, (self.backend, runner.name, problem.dtype)):
+                continue  # only the runner that wrote a reserve can read it
             if runner.last_resort:
                 last_resorts.append(runner)
             else:
@@ -165,7 +170,11 @@ class Planner:
                     raise UnsupportedError(f"nothing runs its step {step.problem}")
             plans = tuple(self._plan(step) for step in steps)
             return attrs.evolve(
-                _summed(runner, plans), launch=recipe.launch(plans), prepare=None, steps=plans
+                _summed(runner, plans),
+                launch=recipe.launch(plans),
+                prepare=None,
+                steps=plans,
+                scratch_for=recipe.scratch_for(plans),
             )
 
         runner = Runner(
@@ -197,6 +206,7 @@ def _summed(lowering: Runner, steps: Iterable[Runner | Plan]) -> Runner:
     return attrs.evolve(
         lowering,
         scratch_bytes=lowering.scratch_bytes + max((s.scratch_bytes for s in steps), default=0),
+        reserve_bytes=max((step.reserve_bytes for step in steps), default=0),
         deterministic=all(step.deterministic for step in steps),
         traits=[trait for step in steps for trait in step.traits],
     )

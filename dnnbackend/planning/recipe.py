@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import attrs
@@ -84,7 +84,7 @@ class Recipe:
     def run(self, problem: Problem, slots: Mapping[str, Slot], **values: Any) -> None:
         """Adds a step. The slots replace the problem's operands, and the values its scales."""
         outputs = [slots[name] for name in problem.output_names]
-        inputs = [slot for name, slot in slots.items() if name in problem.REUSABLE]
+        inputs = [slot for name, slot in slots.items() if name in problem.signature.reusable]
         # Operands that were the same tensor stay so when both are passed on.
         shared = [self._may_share(output, slot) for output in outputs for slot in inputs]
         problem = problem.with_operands(
@@ -96,7 +96,7 @@ class Recipe:
 
     def _may_share(self, output: Slot, other: Slot) -> bool:
         outer = self.problem
-        reused = output.source == outer.output_names[0] and other.source in outer.REUSABLE
+        reused = output.source == outer.output_names[0] and other.source in outer.signature.reusable
         return output == other or (outer.in_place and reused)
 
     def rerun(self, slots: Mapping[str, Slot], **changes: Any) -> None:
@@ -126,27 +126,35 @@ class Recipe:
         self.run(ActivationProblem(x=x.spec, y=y.spec, activation=activation), {"x": x, "y": y})
         return y
 
+    def scratch_for(self, plans: Sequence[Plan]) -> Callable[[Mapping[str, Any]], int] | None:
+        """See `Runner`. A step whose scratch varies is given the outer call's values."""
+        if not any(plan.scratch_for for plan in plans):
+            return None
+        return lambda values: (
+            self.temporary_bytes + max(plan.scratch_spec_for(values).nbytes for plan in plans)
+        )
+
     def launch(self, plans: Sequence[Plan]) -> Launch:
         """Runs a plan for each step. They share the scratch that follows the temporaries."""
-        bound = []
+        bound, shared_offset = [], self.temporary_bytes
         for step, plan in zip(self.steps, plans, strict=True):
-            slots = dict(step.slots)
             constants = {**plan.blank_call, **step.values}
             passed = [(name, v.name) for name, v in step.values.items() if isinstance(v, Passed)]
-            if plan.scratch_bytes:
-                slots["scratch"] = Slot("scratch", self.temporary_bytes, plan.scratch_spec, 1)
-            places = [(name, slot.source, slot.offset, slot.spec) for name, slot in slots.items()]
-            bound.append((plan.launch, constants, passed, places))
+            places = [(name, s.source, s.offset, s.spec) for name, s in step.slots.items()]
+            bound.append((plan, constants, passed, places))
 
         def launch(call: Call) -> None:
-            outer = vars(call)
-            for launch_step, constants, passed, places in bound:
+            outer, scratch = vars(call), call.scratch
+            for plan, constants, passed, places in bound:
                 inner = {**constants, "stream": call.stream}
                 for name, source in passed:
                     inner[name] = outer[source]
                 for name, source, offset, spec in places:
                     base = outer[source]
                     inner[name] = Tensor(base.memory, spec, base.pointer + offset)
-                launch_step(Call(**inner))
+                if plan.scratch_bytes:
+                    spec = plan.scratch_spec_for(inner)
+                    inner["scratch"] = Tensor(scratch.memory, spec, scratch.pointer + shared_offset)
+                plan.launch(Call(**inner))
 
         return launch

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -62,6 +62,9 @@ class Runner:
     and returns the launch. When the scratch size is known only after compiling, `prepare` returns
     a finished Runner instead. It may raise `UnsupportedError` to make way for the next runner.
     Lowerings rank after a backend's runners, but before those that are a `last_resort`.
+
+    Where the scratch depends on launch values (CTC's labels), `scratch_for` gives it for those,
+    and `scratch_bytes` is the most that it can be. An RNN's training pass has `reserve_bytes`.
     """
 
     name: str = checked(as_instance, str)
@@ -74,6 +77,10 @@ class Runner:
     deterministic: bool = checked(as_flag, default=False)
     traits: frozenset[Trait] | Iterable[str] = checked(_as_set, Trait, default=())
     last_resort: bool = checked(as_flag, default=False)
+    reserve_bytes: int = checked(as_int, default=0)
+    scratch_for: Callable[[Mapping[str, Any]], int] | None = attrs.field(
+        default=None, kw_only=True, repr=False
+    )
     steps: tuple[Plan, ...] = attrs.field(default=(), kw_only=True, repr=False)  # of a lowering
 
     def __attrs_post_init__(self) -> None:

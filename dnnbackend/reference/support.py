@@ -6,10 +6,16 @@ import numpy
 
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.bias import BiasGradientProblem
+from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.lrn import LrnProblem
+from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import ALL_FEATURES, Problem
+from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
 from dnnbackend.planning.host_copies import host_copy_runners
 from dnnbackend.planning.runner import Call, Runner
@@ -58,6 +64,25 @@ class ReferenceSupport(DnnSupport):
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
         return _formulas(problem)
+
+    def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
+        return _formulas(problem)
+
+    def rnn_runners(self, problem: RnnProblem) -> Iterable[Runner]:
+        return _formulas(problem)
+
+    def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
+        return _formulas(problem)
+
+    def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
+        return _formulas(problem)
+
+    def ctc_runners(self, problem: CtcProblem) -> Iterable[Runner]:
+        # Sums of logarithms along a sequence need float64.
+        return (_formula("direct", problem, float64),)
+
+    def composite_runners(self, problem: CompositeProblem) -> Iterable[Runner]:
+        return (_direct(problem),)
 
     def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
         return _formulas(problem)

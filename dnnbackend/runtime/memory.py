@@ -24,6 +24,7 @@ class DeviceMemory:
     """
 
     __slots__ = (
+        "__weakref__",
         "_allocator",
         "_home",
         "device",
@@ -73,6 +74,11 @@ class DeviceMemory:
                 f"the allocator returned {pointer:#x}, which is no multiple of {device.alignment}"
             )
         return memory
+
+    @property
+    def is_allocated(self) -> bool:
+        """False for borrowed memory, which its owner may write without our knowing."""
+        return self._allocator is not None
 
     def before_read(self, stream: Stream) -> None:
         if stream not in self.users:

@@ -11,14 +11,21 @@ from dnnbackend.config import Config
 from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.bias import BiasGradientProblem
+from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.lrn import LrnProblem
+from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
 from dnnbackend.planning.dispatch import Dispatcher
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import Planner
+from dnnbackend.planning.pooling_cache import PoolingCache
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
@@ -45,6 +52,7 @@ class Backend:
 
     def _configure(self, config: Config) -> None:
         self.config = config
+        self.pooling_cache = PoolingCache(config)
         planner = Planner(self.name, self._hook, self.device, config, self.allocator)
         self._dispatcher: Dispatcher | None = Dispatcher(planner)
         self._run: Callable[..., Tensor] = self._dispatcher.run
@@ -64,6 +72,7 @@ class Backend:
         if self._dispatcher is not None:
             self.device.synchronize()
             self._dispatcher.clear()
+            self.pooling_cache.clear()
             self._dispatcher, self._run = None, self._refuse
             self.device.allocator.trim()
 
@@ -98,6 +107,7 @@ class Backend:
 
         stand_in = copy.copy(self)
         stand_in._run = describe
+        stand_in.pooling_cache = PoolingCache(Config(pooling_cache=False))
         try:
             getattr(stand_in, operation)(*arguments, **keywords)
         except _Described as described:
@@ -148,6 +158,21 @@ class Backend:
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
         return ()
 
+    def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
+        return ()
+
+    def rnn_runners(self, problem: RnnProblem) -> Iterable[Runner]:
+        return ()
+
+    def ctc_runners(self, problem: CtcProblem) -> Iterable[Runner]:
+        return ()
+
+    def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
+        return ()
+
+    def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
+        return ()
+
     def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
         return ()
 
@@ -158,4 +183,8 @@ class Backend:
         return ()
 
     def fill_runners(self, problem: FillProblem) -> Iterable[Runner]:
+        return ()
+
+    def composite_runners(self, problem: CompositeProblem) -> Iterable[Runner]:
+        """Bias add, pad, slice, concatenate, separable and quantized: the core builds these."""
         return ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import numpy
 
@@ -24,6 +25,21 @@ _FUNCTIONS: dict[str, Callable[[Array, Activation], Array]] = {
     "power": lambda x, f: numpy.float_power(f.alpha + f.beta * x, f.gamma),
 }
 
+_SLOPES: dict[str, Callable[[Array, Activation], Any]] = {
+    "identity": lambda x, f: 1,
+    "sigmoid": lambda x, f: 0.25 / numpy.cosh(x / 2) ** 2,
+    "tanh": lambda x, f: f.alpha * f.beta / numpy.cosh(f.alpha * x) ** 2,
+    "relu": lambda x, f: x > 0,
+    "relu6": lambda x, f: (x > 0) & (x < 6),
+    "clipped_relu": lambda x, f: (x > 0) & (x < f.alpha),
+    "band_pass": lambda x, f: abs(x) < f.alpha,
+    "leaky_relu": lambda x, f: numpy.where(x > 0, 1, f.alpha),
+    "elu": lambda x, f: numpy.where(x > 0, 1, f.alpha * numpy.exp(x)),
+    "softplus": lambda x, f: 1 / (1 + numpy.exp(-x)),
+    "abs": lambda x, f: numpy.sign(x),
+    "power": lambda x, f: f.gamma and f.beta * f.gamma * (f.alpha + f.beta * x) ** (f.gamma - 1),
+}
+
 
 def apply(activation: Activation, x: Array) -> Array:
     return numpy.asarray(_FUNCTIONS[activation.mode](x, activation))
@@ -31,3 +47,12 @@ def apply(activation: Activation, x: Array) -> Array:
 
 def activate(problem: ActivationProblem, given: SimpleNamespace) -> dict[str, Array]:
     return {"y": apply(problem.activation, given.x)}
+
+
+def slope(activation: Activation, x: Array) -> Array:
+    """The derivative. At a kink it is 0, but for leaky_relu and elu that of the left side."""
+    return numpy.where(numpy.isnan(x), x, _SLOPES[activation.mode](x, activation)).astype(x.dtype)
+
+
+def activate_backward(problem: ActivationProblem, given: SimpleNamespace) -> dict[str, Array]:
+    return {"dx": numpy.asarray(given.dy * slope(problem.activation, given.x))}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy
 
 from dnnbackend.ops.batch_norm import BatchNormProblem
-from dnnbackend.reference.formulas.activation import apply
+from dnnbackend.reference.formulas.activation import apply, slope
 from dnnbackend.runtime.dtypes import Array
 
 
@@ -21,6 +21,62 @@ def normalise(
     return numpy.asarray((x - over_batch(mean, x)) * over_batch(gain, x) + over_batch(offset, x))
 
 
+def total(problem: BatchNormProblem, values: Array) -> Array:
+    """The sum over all that shares a parameter. It is long, so it is always taken in float64."""
+    axes = (0, *range(1 + problem.scale.rank, values.ndim))
+    return numpy.asarray(values.sum(axes, dtype=numpy.float64), values.dtype)
+
+
+def statistics(problem: BatchNormProblem, x: Array) -> tuple[Array, Array]:
+    """The batch's mean and biased variance."""
+    mean = total(problem, x) / problem.count
+    return mean, total(problem, (x - over_batch(mean, x)) ** 2) / problem.count
+
+
+def _output(
+    problem: BatchNormProblem, given: SimpleNamespace, mean: Array, variance: Array
+) -> Array:
+    y = normalise(given.x, given.scale, given.offset, mean, variance, problem.epsilon)
+    return apply(problem.activation, y if given.side_input is None else y + given.side_input)
+
+
 def inference(problem: BatchNormProblem, given: SimpleNamespace) -> dict[str, Array]:
-    y = normalise(given.x, given.scale, given.offset, given.mean, given.variance, problem.epsilon)
-    return {"y": apply(problem.activation, y if given.side_input is None else y + given.side_input)}
+    return {"y": _output(problem, given, given.mean, given.variance)}
+
+
+def training(problem: BatchNormProblem, given: SimpleNamespace) -> dict[str, Array]:
+    mean, variance = statistics(problem, given.x)
+    results = {
+        "y": _output(problem, given, mean, variance),
+        "saved_mean": mean,
+        "saved_inv_std": 1 / numpy.sqrt(variance + problem.epsilon),
+    }
+    if problem.updated:
+        unbiased = variance * (problem.count / max(problem.count - 1, 1))
+        results["mean"] = (1 - given.factor) * given.mean + given.factor * mean
+        results["variance"] = (1 - given.factor) * given.variance + given.factor * unbiased
+    return results
+
+
+def backward_statistics(problem: BatchNormProblem, given: SimpleNamespace) -> tuple[Array, Array]:
+    """The mean and inverse standard deviation that the forward pass used."""
+    if given.saved_mean is not None:
+        return given.saved_mean, given.saved_inv_std
+    mean, variance = (
+        (given.mean, given.variance) if problem.frozen else statistics(problem, given.x)
+    )
+    return mean, 1 / numpy.sqrt(variance + problem.epsilon)
+
+
+def backward(problem: BatchNormProblem, given: SimpleNamespace) -> dict[str, Array]:
+    x, dz = given.x, given.dy
+    mean, inv_std = (over_batch(each, x) for each in backward_statistics(problem, given))
+    unit, scale = (x - mean) * inv_std, over_batch(given.scale, x)
+    if problem.activation:
+        z = unit * scale + over_batch(given.offset, x)
+        dz = dz * slope(problem.activation, z if given.side_input is None else z + given.side_input)
+    dscale, doffset = total(problem, dz * unit), total(problem, dz)
+    through_statistics = (over_batch(doffset, x) + unit * over_batch(dscale, x)) / problem.count
+    dx = scale * inv_std * (dz if problem.frozen else dz - through_statistics)
+    results = {"dx": dx, "dscale": dscale, "doffset": doffset}
+    return results if given.side_input is None else {**results, "dside": dz}

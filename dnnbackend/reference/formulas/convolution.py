@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy
 
+from dnnbackend.ops import convolution as problems
+from dnnbackend.ops.composite import QuantizedProblem, SeparableProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.window import interior, padded_sizes
@@ -75,3 +77,17 @@ def epilogue(problem: FusedConvolutionProblem, given: SimpleNamespace, y: Array)
 
 def fused_convolve(problem: FusedConvolutionProblem, given: SimpleNamespace) -> dict[str, Array]:
     return {"y": epilogue(problem, given, convolve(problem, given)["y"])}
+
+
+def separable_convolve(problem: SeparableProblem, given: SimpleNamespace) -> dict[str, Array]:
+    first = problems.convolve(problem.x, problem.depthwise, problem.conv)
+    middle = convolve(first, SimpleNamespace(x=given.x, w=given.depthwise))["y"]
+    mixing = given.pointwise.reshape(given.pointwise.shape[:2])
+    return {"y": numpy.einsum("kc,nc...->nk...", mixing, middle)}
+
+
+def quantized(problem: QuantizedProblem, given: SimpleNamespace) -> dict[str, Array]:
+    w = given.w * given.scales.reshape(problem.scales_shape)
+    if isinstance(plain := problem.plain, ConvolutionProblem):
+        return convolve(plain, SimpleNamespace(x=given.x, w=w))
+    return {"y": given.x @ w}

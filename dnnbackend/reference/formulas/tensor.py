@@ -4,7 +4,13 @@ from types import SimpleNamespace
 
 import numpy
 
+from dnnbackend.ops.bias import BiasGradientProblem
+from dnnbackend.ops.composite import BiasAddProblem, BorderProblem, ConcatenateProblem
+from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
+from dnnbackend.ops.window import interior
+from dnnbackend.reference.formulas import windows
+from dnnbackend.reference.formulas.batch_norm import over_batch
 from dnnbackend.runtime.dtypes import Array
 
 _OPERATIONS: dict[str, numpy.ufunc] = {
@@ -27,3 +33,29 @@ def transform(problem: TransformProblem, given: SimpleNamespace) -> dict[str, Ar
 
 def fill(problem: FillProblem, given: SimpleNamespace) -> dict[str, Array]:
     return {"y": numpy.full(problem.y.shape, given.value)}
+
+
+def bias_add(problem: BiasAddProblem, given: SimpleNamespace) -> dict[str, Array]:
+    return {"y": given.x + over_batch(given.bias, given.x)}
+
+
+def bias_gradient(problem: BiasGradientProblem, given: SimpleNamespace) -> dict[str, Array]:
+    db = given.dy.sum((0, *range(2, given.dy.ndim)), dtype=numpy.float64)
+    return {"db": given.db + db if problem.accumulate else db}
+
+
+def matmul(problem: MatmulProblem, given: SimpleNamespace) -> dict[str, Array]:
+    return {"y": given.a @ given.b}
+
+
+def concatenate(problem: ConcatenateProblem, given: SimpleNamespace) -> dict[str, Array]:
+    parts = [getattr(given, name) for name in problem.input_names]
+    return {"y": numpy.concatenate(parts, problem.axis)}
+
+
+def pad(problem: BorderProblem, given: SimpleNamespace) -> dict[str, Array]:
+    return {"y": windows.pad(given.x, problem.amounts, given.value)}
+
+
+def slice_(problem: BorderProblem, given: SimpleNamespace) -> dict[str, Array]:
+    return {"y": given.x[interior(problem.y.shape[2:], problem.amounts)]}

@@ -1,0 +1,56 @@
+"""Dropout masks: a pure function of a key and an element's position, on every backend."""
+
+import threading
+from typing import Any, Self
+
+import numpy
+
+from dnnbackend.arguments import as_int
+from dnnbackend.runtime.dtypes import Array
+
+RANDOM_BITS = 24
+_WORD = 2**64
+
+
+def random_words(key: int, positions: Array) -> Array:
+    """SplitMix64's output at these positions of the sequence that starts from `key`."""
+    word = numpy.uint64
+    z = word(key) + (positions.astype(word) + word(1)) * word(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> word(30))) * word(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> word(27))) * word(0x94D049BB133111EB)
+    return numpy.asarray(z ^ (z >> word(31)))
+
+
+def threshold(rate: float) -> int:
+    """An element is kept when its word's top `RANDOM_BITS` are at least this."""
+    return round(rate * (1 << RANDOM_BITS))
+
+
+def gain(rate: float) -> float:
+    """What multiplies the elements that are kept."""
+    return 1 / (1 - rate) if rate < 1 else 0.0
+
+
+class DropoutState:
+    """A seed, and the number of training calls so far. Each call gets a new mask."""
+
+    def __init__(self, seed: int, calls: int = 0) -> None:
+        self.seed = as_int("seed", seed, None)
+        self.calls = as_int("calls", calls)
+        self._lock = threading.Lock()
+
+    def clone(self) -> Self:
+        """An independent state that gives the same masks from here on."""
+        return type(self)(self.seed, self.calls)
+
+    def advance(self) -> int:
+        """The key of the next call's masks."""
+        with self._lock:
+            call, self.calls = self.calls, self.calls + 1
+        return int(random_words(self.seed % _WORD, numpy.array([call]))[0])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.seed, self.calls)
+
+    def __repr__(self) -> str:
+        return f"DropoutState({self.seed}, calls={self.calls})"

@@ -1,0 +1,135 @@
+"""Lowerings from convolution, and to it."""
+
+import attrs
+
+from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem, parameter_shape
+from dnnbackend.ops.convolution import ConvolutionDescriptor, ConvolutionProblem, convolve
+from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.matmul import MatmulProblem
+from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.window import interior, padded_sizes
+from dnnbackend.planning.recipe import Recipe
+from dnnbackend.runtime.dtypes import float32, float64, int8
+from dnnbackend.runtime.spec import TensorSpec
+
+
+def unfused(recipe: Recipe) -> bool:
+    problem = recipe.problem
+    if not isinstance(problem, FusedConvolutionProblem):
+        return False
+    y, side = recipe["y"], recipe.operands.get("side_input")
+    plain = convolve(problem.x, problem.w, problem.conv)
+    integer = problem.dtype == int8
+    # y holds the running result, unless it is also the side input or would round too early.
+    total = recipe.temporary(plain.y) if integer or problem.in_place else y
+    recipe.run(plain, {"x": recipe["x"], "w": recipe["w"], "y": total})
+    if integer:
+        wide = plain.y.like(dtype=float32)
+        total = recipe.copy(total, recipe.temporary(wide))
+        side = None if side is None else recipe.copy(side, recipe.temporary(wide))
+    result = total if integer else y
+
+    conv_scale, side_scale = recipe.scale("conv_scale"), recipe.scale("side_scale")
+    if problem.bias is not None:
+        bias = recipe["bias"].reshape(parameter_shape(problem.bias, problem.y))
+        recipe.elementwise("add", total, bias, total, a_scale=conv_scale)
+    elif conv_scale != 1:
+        recipe.copy(total, total, conv_scale)
+
+    if problem.scale is not None and problem.offset is not None and problem.epsilon is not None:
+        slots = {"x": total, "y": result, **{name: recipe[name] for name in NORM_OPERANDS}}
+        if side is not None:
+            if side_scale != 1:
+                side = recipe.copy(side, recipe.temporary(side.spec.like()), side_scale)
+            slots["side_input"] = side
+        norm = BatchNormProblem(
+            kind="inference",
+            x=total.spec,
+            y=result.spec,
+            scale=problem.scale,
+            offset=problem.offset,
+            epsilon=problem.epsilon,
+            activation=problem.activation,
+        )
+        recipe.run(norm, slots)
+    else:
+        if side is not None:
+            recipe.elementwise("add", total, side, result, b_scale=side_scale)
+        if problem.activation:
+            recipe.activate(result, result, problem.activation)
+    if integer:
+        recipe.copy(result, y)
+    return True
+
+
+def flip_copy(recipe: Recipe) -> bool:
+    problem = recipe.problem
+    if not (isinstance(problem, ConvolutionProblem) and problem.conv.flip_filter):
+        return False
+    backwards = (slice(None),) * 2 + (slice(None, None, -1),) * (problem.w.rank - 2)
+    name = "dw" if problem.kind == "backward_filter" else "w"
+    flipped = recipe.temporary(TensorSpec.packed(problem.w.shape, problem.w.dtype, problem.layout))
+    if name == "w" or problem.accumulate:
+        recipe.copy(recipe[name][backwards], flipped)
+    recipe.rerun({name: flipped}, conv=attrs.evolve(problem.conv, flip_filter=False))
+    if name == "dw":
+        recipe.copy(flipped[backwards], recipe[name])
+    return True
+
+
+def padded_copy(feature: Feature, recipe: Recipe) -> bool:
+    problem = recipe.problem
+    if not (isinstance(problem, ConvolutionProblem) and feature in problem.features):
+        return False
+    x, pads = problem.x, problem.conv.padding
+    shape = (*x.shape[:2], *padded_sizes(x.shape[2:], pads))
+    padded = recipe.temporary(TensorSpec.packed(shape, x.dtype, problem.layout))
+    inside = padded[interior(x.shape[2:], pads)]
+    unpadded = attrs.evolve(problem.conv, padding=((0, 0),) * len(pads))
+    if problem.kind == "backward_data":
+        recipe.rerun({"dx": padded}, conv=unpadded)
+        recipe.copy(inside, recipe["dx"])
+    else:
+        recipe.fill(padded)
+        recipe.copy(recipe["x"], inside)
+        recipe.rerun({"x": padded}, conv=unpadded)
+    return True
+
+
+def matmul_as_convolution(recipe: Recipe) -> bool:
+    """Each direction of a 1 x 1 convolution is a matrix product with one operand transposed."""
+    problem = recipe.problem
+    if not isinstance(problem, MatmulProblem) or problem.b.rank > 2:
+        return False
+    a, b, y = recipe["a"], recipe["b"], recipe["y"]
+    if a.spec.rank > 2:
+        if not (a.spec.is_packed() and y.spec.is_packed()):
+            return False
+        a, y = a.reshape((-1, a.shape[-1])), y.reshape((-1, y.shape[-1]))
+    a_t, b_t = a.permute((1, 0)), b.permute((1, 0))
+    if a_t.spec.is_packed() and not a.spec.is_packed():
+        kind, matrices = "backward_filter", {"x": b, "dy": a_t, "dw": y}
+    elif b_t.spec.is_packed():
+        kind, matrices = "forward", {"x": a, "w": b_t, "y": y}
+    else:
+        kind, matrices = "backward_data", {"dy": a, "w": b, "dx": y}
+    slots = {name: matrix[..., None, None] for name, matrix in matrices.items()}
+    x, w = (slots.get(name) or slots[f"d{name}"] for name in "xw")
+    recipe.run(attrs.evolve(convolve(x.spec, w.spec, ConvolutionDescriptor()), kind=kind), slots)
+    return True
+
+
+def as_float64(recipe: Recipe) -> bool:
+    """Sums of int8 products are exact in float64, as they are not in float32."""
+    problem = recipe.problem
+    if not (isinstance(problem, ConvolutionProblem) and problem.dtype == int8):
+        return False
+    wide = {
+        name: recipe.temporary(TensorSpec.packed(spec.shape, float64, problem.layout))
+        for name, spec in problem.operands.items()
+    }
+    for name in problem.input_names:
+        recipe.copy(recipe[name], wide[name])
+    recipe.rerun(wide)
+    recipe.copy(wide["y"], recipe["y"])
+    return True

@@ -1,0 +1,116 @@
+"""Lowerings that serve several families."""
+
+import attrs
+
+from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.composite import CompositeProblem
+from dnnbackend.ops.convolution import ConvolutionBase
+from dnnbackend.ops.pooling import PoolingProblem, pool_training
+from dnnbackend.ops.problem import INDEX_LIMIT, Feature
+from dnnbackend.ops.tensor import FillProblem, TransformProblem
+from dnnbackend.planning.recipe import Recipe
+from dnnbackend.runtime.dtypes import HALVES, float32
+from dnnbackend.runtime.spec import Layout, TensorSpec
+
+
+def zero_outputs(recipe: Recipe) -> bool:
+    """All there is to do for an empty problem."""
+    for name in recipe.problem.output_names:
+        if recipe[name].spec.size and name not in recipe.problem.updated:
+            recipe.fill(recipe[name])
+    return True
+
+
+def batch_slices(recipe: Recipe) -> bool:
+    problem = recipe.problem
+    batched = {name: recipe[name] for name in problem.batched}
+    if Feature.LARGE not in problem.features or not batched:
+        return False
+    batch = next(iter(batched.values())).shape[0]
+    sample = max(-(-slot.spec.span // batch) for slot in batched.values())
+    if batch == 1 or sample >= INDEX_LIMIT:
+        return False
+    # Half the limit leaves room for padding; whole multiples of 16 samples stay aligned.
+    count = max(INDEX_LIMIT // 2 // sample, 1)
+    count -= count % 16 if count > 16 else 0
+    sums_batch = any(name not in batched for name in problem.output_names)
+    for start in range(0, batch, count):
+        slices = {name: slot[start : start + count] for name, slot in batched.items()}
+        recipe.rerun(slices, **({"accumulate": True} if start and sums_batch else {}))
+    return True
+
+
+def as_2d(recipe: Recipe) -> bool:
+    problem = recipe.problem
+    if not isinstance(problem, ConvolutionBase | PoolingProblem | BatchNormProblem):
+        return False
+    missing = 4 - problem.x.rank
+    if missing <= 0:
+        return False
+    new_axes = (None,) * missing
+    slots = {name: recipe[name][(slice(None), slice(None), *new_axes)] for name in problem.images}
+    if Feature.PER_ACTIVATION in problem.features:
+        for name in problem.operands.keys() - problem.images.keys() - {"bias"}:
+            slots[name] = recipe[name][(slice(None), *new_axes)]
+    if isinstance(problem, BatchNormProblem):
+        recipe.rerun(slots)
+        return True
+    field = "pooling" if isinstance(problem, PoolingProblem) else "conv"
+    descriptor = getattr(problem, field)
+    plain = {"padding": (0, 0), "stride": 1, "window" if field == "pooling" else "dilation": 1}
+    lifted = {name: (value, *getattr(descriptor, name)) for name, value in plain.items()}
+    recipe.rerun(slots, **{field: attrs.evolve(descriptor, **lifted)})
+    return True
+
+
+def accumulate_after(recipe: Recipe) -> bool:
+    if Feature.ACCUMULATE not in recipe.problem.features:
+        return False
+    [name] = recipe.problem.output_names
+    total = recipe[name]
+    part = recipe.temporary(TensorSpec.packed(total.shape, total.dtype, recipe.problem.layout))
+    recipe.rerun({name: part}, accumulate=False)
+    recipe.elementwise("add", total, part, total)
+    return True
+
+
+def converted(other_layout: bool, widen: bool, recipe: Recipe) -> bool:
+    """Copies the operands that are not packed, aligned and separate, in one layout and type."""
+    problem = recipe.problem
+    if isinstance(problem, TransformProblem | FillProblem | CompositeProblem) or (
+        widen and problem.dtype not in HALVES
+    ):
+        return False
+    layout = problem.layout
+    if other_layout:
+        [layout] = set(Layout) - {layout}
+        if all(spec.is_packed(layout) for spec in problem.images.values()):
+            return False
+    copies = {}
+    for name, spec in problem.operands.items():
+        dtype = float32 if widen and spec.dtype in HALVES else spec.dtype
+        wanted = TensorSpec.packed(spec.shape, dtype, problem.layout_of(name, layout))
+        if spec != wanted or (problem.in_place and name == problem.output_names[0]):
+            copies[name] = recipe.temporary(wanted)
+    if not copies:
+        return False
+    for name, copy in copies.items():
+        if name in problem.input_names or name in problem.updated:
+            recipe.copy(recipe[name], copy)
+    recipe.rerun(copies)
+    for name, copy in copies.items():
+        if name in problem.output_names or name in problem.updated:
+            recipe.copy(copy, recipe[name])
+    return True
+
+
+def recomputed_indices(recipe: Recipe) -> bool:
+    """Max pooling's backward pass without the forward's indices runs the forward again."""
+    problem = recipe.problem
+    if not (isinstance(problem, PoolingProblem) and problem.lacks_indices):
+        return False
+    forward = pool_training(problem.x, problem.pooling)
+    slots = {name: recipe.temporary(forward.operands[name]) for name in forward.output_names}
+    recipe.run(forward, {"x": recipe["x"], **slots})
+    recipe.rerun({"indices": slots["indices"]})
+    return True

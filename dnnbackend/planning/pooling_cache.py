@@ -1,0 +1,102 @@
+"""Carries max pooling's indices from `pool` to `pool_backward`, whose caller keeps no reserve."""
+
+import collections
+import threading
+import weakref
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from dnnbackend.config import Config
+from dnnbackend.runtime.tensor import Tensor
+
+_TRAINED_PROBLEMS = 1024
+
+
+class PoolingCacheStats(NamedTuple):
+    hits: int
+    misses: int
+    evictions: int  # entries dropped to stay within the budget
+    entries: int
+    bytes: int
+
+
+class _Entry(NamedTuple):
+    indices: Tensor
+    contents: Hashable
+    watchers: tuple[weakref.ref[object], ...]
+
+
+def _contents(x: Tensor, y: Tensor, pooling: Hashable) -> Hashable:
+    """Changes when either tensor is written. The ids are sound: an entry dies with its objects."""
+    return id(x.memory), x.pointer, x.spec, x.memory.version, y.memory.version, pooling
+
+
+class PoolingCache:
+    """Entries are keyed by the identity of the `y` that `pool` allocated, never by an address."""
+
+    def __init__(self, config: Config) -> None:
+        self._max_bytes = config.pooling_cache_bytes
+        self._max_entries = config.pooling_cache_entries if config.pooling_cache else 0
+        self._entries: collections.OrderedDict[int, _Entry] = collections.OrderedDict()
+        self._trained: dict[Hashable, None] = {}
+        self._lock = threading.RLock()  # reentrant: a tensor can die in the middle of any method
+        self._hits = self._misses = self._evictions = self._bytes = 0
+
+    @property
+    def stats(self) -> PoolingCacheStats:
+        with self._lock:
+            counts = self._hits, self._misses, self._evictions
+            return PoolingCacheStats(*counts, len(self._entries), self._bytes)
+
+    def clear(self) -> None:
+        with self._lock:
+            for key in list(self._entries):
+                self._drop(key)
+
+    def serves(self, x: object) -> bool:
+        """Only where every write is seen: not on the host, nor in memory that is borrowed."""
+        ours = isinstance(x, Tensor) and x.memory.is_allocated and not x.device.is_host
+        return ours and self._max_entries > 0
+
+    def wants(self, x: Tensor, pooling: Hashable) -> bool:
+        """Indices are worth saving once this problem has had a backward pass."""
+        return bool(self._trained) and (x.spec, pooling) in self._trained
+
+    def store(self, x: Tensor, y: Tensor, pooling: Hashable, indices: Tensor) -> None:
+        key, cache = id(y), weakref.ref(self)
+
+        def forget(_: object) -> None:
+            if alive := cache():
+                alive._drop(key)
+
+        watchers: tuple[weakref.ref[object], ...]
+        watchers = weakref.ref(y, forget), weakref.ref(x.memory, forget)
+        with self._lock:
+            self._entries[key] = _Entry(indices, _contents(x, y, pooling), watchers)
+            self._bytes += indices.nbytes
+            while self._bytes > self._max_bytes or len(self._entries) > self._max_entries:
+                self._bytes -= self._entries.popitem(last=False)[1].indices.nbytes
+                self._evictions += 1
+
+    def find(self, x: Tensor, y: Tensor, pooling: Hashable) -> Tensor | None:
+        with self._lock:
+            entry = self._entries.get(id(y))
+            if entry is not None and entry.contents == _contents(x, y, pooling):
+                self._hits += 1
+                self._entries.move_to_end(id(y))
+                return entry.indices
+            self._drop(id(y))
+            return None
+
+    def note_miss(self, x: Tensor, y: Tensor, pooling: Hashable) -> None:
+        with self._lock:
+            self._misses += 1
+            if 4 * y.spec.size <= self._max_bytes:
+                self._trained[x.spec, pooling] = None
+                if len(self._trained) > _TRAINED_PROBLEMS:
+                    del self._trained[next(iter(self._trained))]
+
+    def _drop(self, key: int) -> None:
+        with self._lock:
+            if entry := self._entries.pop(key, None):
+                self._bytes -= entry.indices.nbytes
