@@ -10,7 +10,7 @@ from dnnbackend.runtime.dtypes import float64
 
 @pytest.mark.parametrize("operation", CASES)
 def test_every_runner_agrees_with_the_oracle(support, operation):
-    @given(CASES[operation]())
+    @given(CASES[operation])
     def agrees(case):
         checked = check(support, case)
         if not checked:

@@ -28,8 +28,10 @@ class Fenced:
     def _elements(self, block: Array) -> Array:
         return array_at(block.ctypes.data + self._start, self._spec, block)
 
-    def is_unchanged(self) -> bool:
-        return bool(numpy.array_equal(self._block.numpy(), self._before))
+    def is_unchanged(self, past_bytes: int | None = None) -> bool:
+        """Of the whole block, or of what lies so far past the first element."""
+        start = 0 if past_bytes is None else self._start + past_bytes
+        return bool(numpy.array_equal(self._block.numpy()[start:], self._before[start:]))
 
     def read(self) -> tuple[Array, bool]:
         """The elements, and whether everything around them is as it was."""

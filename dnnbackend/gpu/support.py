@@ -3,16 +3,25 @@
 from collections.abc import Iterable
 from functools import partial
 
+import attrs
+
 from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.kernels.batch_norm import batch_norm_runner, over_batch
+from dnnbackend.gpu.kernels.ctc import ctc_runner
+from dnnbackend.gpu.kernels.matmul import matmul
 from dnnbackend.gpu.kernels.pointwise import pointwise
-from dnnbackend.gpu.kernels.pooling import pooling
+from dnnbackend.gpu.kernels.reduction import Reduction
 from dnnbackend.gpu.kernels.source import runner
+from dnnbackend.gpu.kernels.windows import lrn_runner, pooling_runner
 from dnnbackend.ops.activation import ActivationProblem
-from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem
+from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.bias import BiasGradientProblem
+from dnnbackend.ops.ctc import CtcProblem
+from dnnbackend.ops.lrn import LrnProblem
+from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
 from dnnbackend.planning.runner import Runner
-from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.support import DnnSupport
 
 _OPERATIONS = {
@@ -23,35 +32,41 @@ _OPERATIONS = {
 }
 
 
-def _over_batch(parameter: TensorSpec, data: TensorSpec) -> TensorSpec:
-    """A parameter, shaped to broadcast over the data."""
-    ones = (1,) * (data.rank - 1 - parameter.rank)
-    shape, strides = parameter.shape + ones, parameter.strides + ones
-    return TensorSpec(shape, parameter.dtype, strides, parameter.aligned)
-
-
 class GpuSupport(DnnSupport):
     """A vendor's backend yields its library's runners before or after those from here."""
 
     device: GpuDevice
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:
-        inputs = {name: problem.operands[name] for name in problem.input_names}
-        inputs |= {name: _over_batch(inputs[name], problem.x) for name in NORM_OPERANDS}
-        side = "" if problem.side_input is None else " + side_input"
-        body = f"y = activation((x - mean) * (scale * rsqrt(variance + epsilon)) + offset{side});"
-        constants, y = {"epsilon": problem.epsilon}, {"y": problem.y}
-        yield runner(
-            partial(pointwise, self.device, body, y, inputs, (), constants, problem.activation)
-        )
+        yield batch_norm_runner(self.device, problem)
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
-        yield runner(partial(pooling, self.device, problem))
+        if not problem.lacks_indices:
+            yield pooling_runner(self.device, problem)
+
+    def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
+        yield lrn_runner(self.device, problem)
+
+    def ctc_runners(self, problem: CtcProblem) -> Iterable[Runner]:
+        yield ctc_runner(self.device, problem)
+
+    def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
+        # The lowering to a convolution reaches the vendor's tuned kernels.
+        yield attrs.evolve(runner(partial(matmul, self.device, problem)), last_resort=True)
+
+    def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
+        db = {"db": over_batch(problem.db, problem.dy)}
+        finish, old = ("db += sums[0];", db) if problem.accumulate else ("db = sums[0];", {})
+        reduction = Reduction(["dy"], finish, db, {"dy": problem.dy, **old})
+        yield runner(partial(reduction.prepare, self.device), reduction.scratch_bytes)
 
     def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
-        operands = {"y": problem.y}, {"x": problem.x}
-        body, activation = "y = activation(x);", problem.activation
-        yield runner(partial(pointwise, self.device, body, *operands, activation=activation))
+        body, outputs, inputs = "y = activation(x);", {"y": problem.y}, {"x": problem.x}
+        if problem.dx and problem.dy:
+            body, outputs = "dx = dy * activation.slope(x);", {"dx": problem.dx}
+            inputs["dy"] = problem.dy
+        activation = problem.activation
+        yield runner(partial(pointwise, self.device, body, outputs, inputs, activation=activation))
 
     def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
         operands = {"y": problem.y}, {"a": problem.a, "b": problem.b}

@@ -16,7 +16,7 @@ from dnnbackend.ops.tensor import (
     TransformProblem,
 )
 from dnnbackend.planning.runner import Call, Launch
-from dnnbackend.runtime.allocator import ALIGNMENT
+from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 from dnnbackend.runtime.views import Viewable
@@ -66,7 +66,7 @@ class Recipe:
             name: Slot(name, 0, spec, alignment) for name, spec in problem.operands.items()
         }
         self.steps: list[Step] = []
-        self.temporary_bytes = 0
+        self._temporaries = Regions()
         self._alignment = alignment
 
     def __getitem__(self, name: str) -> Slot:
@@ -74,9 +74,11 @@ class Recipe:
 
     def temporary(self, spec: TensorSpec) -> Slot:
         """Room in scratch for a packed tensor."""
-        slot = Slot("scratch", self.temporary_bytes, spec, self._alignment)
-        self.temporary_bytes += -(-spec.nbytes // ALIGNMENT) * ALIGNMENT
-        return slot
+        return Slot("scratch", self._temporaries.add(spec).offset, spec, self._alignment)
+
+    @property
+    def temporary_bytes(self) -> int:
+        return self._temporaries.nbytes
 
     def scale(self, name: str) -> Scale:
         return Passed(name) if name in self.problem.scaled else 1.0

@@ -16,8 +16,8 @@ from dnnbackend.ops.problem import ALL_FEATURES
 from dnnbackend.ops.window import interior, padded_sizes
 from dnnbackend.planning.runner import Call, Runner
 from dnnbackend.reference.formulas.windows import taps
-from dnnbackend.runtime.allocator import ALIGNMENT
 from dnnbackend.runtime.dtypes import Array, accumulator, store
+from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Shape
 
 TILE_BYTES = 4 << 20
@@ -53,10 +53,9 @@ class _Gemm:
             "filter": problem.w.size,
             "partial": problem.w.size * (problem.kind == "backward_filter"),
         }
-        self.offsets, self.scratch_bytes = {}, 0
-        for name, size in sizes_by_name.items():
-            self.offsets[name] = self.scratch_bytes
-            self.scratch_bytes += -(-size * self.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+        regions, itemsize = Regions(), self.dtype.itemsize
+        self.offsets = {name: regions.add(n * itemsize).offset for name, n in sizes_by_name.items()}
+        self.scratch_bytes = regions.nbytes
         reach = filter_reach(self.window, self.conv.dilation)
         self.is_pointwise = max(reach) == 1 and self.padded == tuple(sizes)
 

@@ -1,6 +1,8 @@
 """What a tensor is apart from its address: shape, type and strides."""
 
 import math
+import threading
+import weakref
 from collections.abc import Sequence
 from enum import StrEnum
 from functools import cached_property
@@ -42,11 +44,16 @@ def _is_packed(shape: Shape, strides: Shape, layout: Layout) -> bool:
     )
 
 
-@attrs.frozen(init=False, repr=False, slots=False)
+_interned: weakref.WeakValueDictionary[Any, "TensorSpec"] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+@attrs.frozen(init=False, eq=False, repr=False, slots=False)
 class TensorSpec:
     """A tensor's shape, type and strides (in elements; None is packed channels-first).
 
     `aligned` says that the first element lies on a multiple of the device's `alignment`.
+    Equal specs are one object, so that the plan cache, which every call asks, compares addresses.
     """
 
     shape: Shape
@@ -54,13 +61,13 @@ class TensorSpec:
     strides: Shape
     aligned: bool
 
-    def __init__(
-        self,
+    def __new__(
+        cls,
         shape: Sequence[int],
         dtype: Any,
         strides: Sequence[int] | None = None,
         aligned: bool = True,
-    ) -> None:
+    ) -> "TensorSpec":
         shape = as_ints("shape", shape)
         if len(shape) > MAX_RANK:
             raise InvalidArgumentError(f"shape {shape} has more than {MAX_RANK} axes")
@@ -73,7 +80,13 @@ class TensorSpec:
             strides = tuple(0 if n == 1 else step for n, step in zip(shape, strides, strict=True))
         else:
             strides = packed_strides(shape, layout)
-        self.__attrs_init__(shape, as_dtype("dtype", dtype), strides, as_flag("aligned", aligned))
+        fields = shape, as_dtype("dtype", dtype), strides, as_flag("aligned", aligned)
+        with _interning:
+            if (spec := _interned.get(fields)) is None:
+                spec = super().__new__(cls)
+                spec.__attrs_init__(*fields)
+                _interned[fields] = spec
+        return spec
 
     @classmethod
     def packed(cls, shape: Sequence[int], dtype: Any, layout: Layout | str) -> "TensorSpec":
@@ -139,13 +152,6 @@ class TensorSpec:
                 return self.size > 0
             reach += (size - 1) * step
         return False
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash((self.shape, self.dtype, self.strides, self.aligned))
-
-    def __hash__(self) -> int:
-        return self._hash  # every call looks its operands up in the plan cache
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TensorSpec, (self.shape, self.dtype, self.strides, self.aligned)

@@ -124,7 +124,7 @@ class DnnSupport(Backend):
     def convolve_backward_bias(
         self, dy: Operand, *, accumulate: bool = False, **options: Unpack[Options]
     ) -> Tensor:
-        """`db`, the sum of `dy` over all axes but the channels; added to `out` with `accumulate`."""
+        """`db`, the sum of `dy` over each channel, added to `out` with `accumulate`."""
         return self._run(
             bias_ops.convolve_backward_bias, {"dy": dy}, (accumulate,), None, **options
         )

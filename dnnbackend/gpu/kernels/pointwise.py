@@ -1,31 +1,49 @@
 """Builds a kernel that evaluates C statements at each position of broadcast operands."""
 
-import math
 from collections.abc import Mapping, Sequence
+from typing import Any
+
+import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.source import VECTOR_BYTES, Kernel, blocks_for, index_type
+from dnnbackend.gpu.kernels.axes import Axis, axes_fields, item_count, merged_axes
+from dnnbackend.gpu.kernels.source import VECTOR_BYTES, Kernel, blocks_for, common_macros
 from dnnbackend.ops.activation import IDENTITY, Activation
 from dnnbackend.planning.runner import Call, Launch
-from dnnbackend.runtime.dtypes import accumulator
-from dnnbackend.runtime.spec import MAX_RANK, Shape, TensorSpec
+from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.views import broadcast_strides
 
 _MAX_SCALARS = 4
+_UNUSED = [0.0] * _MAX_SCALARS
 
-Axis = tuple[int, Shape]  # a size, and each operand's stride
 
+@attrs.frozen
+class NamedArguments:
+    """The part of a generated kernel's arguments that its statements refer to by name."""
 
-def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[Axis]:
-    """The axes in the first operand's memory order, innermost first, joined where they adjoin."""
-    axes = [(size, steps) for size, *steps in zip(shape, *strides, strict=True) if size > 1]
-    merged: list[Axis] = []
-    for size, steps in sorted(axes, key=lambda axis: abs(axis[1][0])):
-        if merged and steps == [merged[-1][0] * step for step in merged[-1][1]]:
-            merged[-1] = (merged[-1][0] * size, merged[-1][1])
-        else:
-            merged.append((size, tuple(steps)))
-    return merged or [(1, (0,) * len(strides))]
+    operands: Sequence[str]
+    scalars: Sequence[str]  # launch values
+    constants: Mapping[str, float]
+    activation: Activation
+
+    @property
+    def launch_format(self) -> str:
+        return f"{len(self.operands)}Q{_MAX_SCALARS}d"
+
+    def macros(self) -> dict[str, Any]:
+        return {"OPERANDS": len(self.operands), "ACTIVATION": self.activation.mode.name}
+
+    def fields(self) -> list[float]:
+        return [self.activation.alpha, self.activation.beta, self.activation.gamma]
+
+    def scalar_loads(self) -> list[str]:
+        names = [*self.scalars, *self.constants]
+        return [f"const Real {name} = arguments.scalars[{at}];" for at, name in enumerate(names)]
+
+    def values(self, call: Call) -> list[float]:
+        given = vars(call)
+        scalars = [*[given[name] for name in self.scalars], *self.constants.values(), *_UNUSED]
+        return [given[name].pointer for name in self.operands] + scalars[:_MAX_SCALARS]
 
 
 def _lane_count(axes: list[Axis], specs: Sequence[TensorSpec]) -> int:
@@ -53,15 +71,13 @@ def pointwise(
     In `body` each name is a `Real`, and `activation` a function. The inputs broadcast to the
     outputs' shape. `scalars` are launch values, and `constants` are fixed now.
     """
-    constants = constants or {}
     names, specs = [*outputs, *inputs], [*outputs.values(), *inputs.values()]
     axes = merged_axes(specs[0].shape, [broadcast_strides(s, specs[0].shape) for s in specs])
     lanes, inner = _lane_count(axes, specs), axes[0][1]
     axes[0] = (axes[0][0] // lanes, tuple(step * lanes for step in inner))
 
-    loads, reads, writes, stores = [], [], [], []
-    for at, name in enumerate([*scalars, *constants]):
-        loads.append(f"const Real {name} = arguments.scalars[{at}];")
+    named = NamedArguments(names, scalars, constants or {}, activation)
+    loads, reads, writes, stores = named.scalar_loads(), [], [], []
     for at, (name, spec) in enumerate(zip(names, specs, strict=True)):
         vector = f"Lanes<{spec.dtype}, {lanes if inner[at] else 1}>"
         place = f"{vector}::at(arguments.data[{at}], offsets[{at}])"
@@ -74,29 +90,13 @@ def pointwise(
             loads.append(f"const auto {name}_lanes = {place};")
             reads.append(f"const Real {name} = {name}_lanes[lane];")
     macros = {
-        "REAL": accumulator(*(spec.dtype for spec in specs)),
-        "INDEX": index_type(specs),
-        "OPERANDS": len(specs),
+        **common_macros(specs),
+        **named.macros(),
         "LANES": lanes,
-        "ACTIVATION": activation.mode.name,
         "LOADS": " ".join(loads),
         "BODY": " ".join([*reads, *body.split(), *writes]),
         "STORES": " ".join(stores),
     }
-    count, unused = math.prod(size for size, _ in axes), [0] * (MAX_RANK - len(axes))
-    fields: list[float] = [count, len(axes), *[size for size, _ in axes], *unused]
-    for at in range(len(specs)):
-        fields += [*[steps[at] for _, steps in axes], *unused]
-    fields += [activation.alpha, activation.beta, activation.gamma]
-    launch_format = "Q" * len(specs) + "d" * _MAX_SCALARS
-    kernel = Kernel(
-        device, "pointwise", "pointwise", macros, fields, launch_format, blocks_for(count)
-    )
-    fixed = [*constants.values(), *[0.0] * (_MAX_SCALARS - len(scalars) - len(constants))]
-
-    def launch(call: Call) -> None:
-        given = vars(call)
-        pointers = [given[name].pointer for name in names]
-        kernel(call.stream, *pointers, *[given[name] for name in scalars], *fixed)
-
-    return launch
+    fields, blocks = [*axes_fields(axes), *named.fields()], blocks_for(item_count(axes))
+    kernel = Kernel(device, "pointwise", "pointwise", macros, fields, named.launch_format, blocks)
+    return lambda call: kernel(call.stream, *named.values(call))

@@ -1,82 +1,85 @@
-// Pooling over three spatial axes, with any strides.
-// Macros: T is the element type, MODE a Mode, LANES the channels that a thread takes, and
-// CHANNELS_LAST says which axis neighbouring threads move along.
+// Pooling. Macros: MODE is a Mode, and INDICES says whether the forward pass saves indices.
 
 enum Mode { MAX, AVERAGE, AVERAGE_INCLUSIVE };
-using Values = Lanes<T, LANES>;
+using Indices = Lanes<int32, LANES>;
 
-struct Position { Index n, c, at[3]; };
-
-struct Image {
-  int64 sizes[5], strides[5];
-
-  DEVICE Index count() const { return sizes[0] * (sizes[1] / LANES) * sizes[2] * sizes[3] * sizes[4]; }
-  DEVICE Index offset(const Position& p) const {
-    return p.n * Index(strides[0]) + p.c * Index(strides[1]) + p.at[0] * Index(strides[2]) +
-           p.at[1] * Index(strides[3]) + p.at[2] * Index(strides[4]);
-  }
-  DEVICE Position position(Index item) const {
-    const auto take = [&item](Index size) {
-      const Index digit = item % size;
-      item /= size;
-      return digit;
-    };
-    Position p;
-    if (CHANNELS_LAST) p.c = take(sizes[1] / LANES) * LANES;
-    for (int axis = 2; axis >= 0; --axis) p.at[axis] = take(sizes[2 + axis]);
-    if (!CHANNELS_LAST) p.c = take(sizes[1]);
-    p.n = item;
-    return p;
-  }
+// The backward pass has dx and dy in the places of x and y.
+struct Arguments {
+  int64 window[3], stride[3], before[3], after[3];
+  Image x, y, indices;
+  void *x_data, *y_data, *index_data;
 };
 
-struct Geometry { int64 window[3], stride[3], before[3], after[3]; };
-
 // The part of x that one output covers, and what an average divides by.
-struct Window {
-  Index low[3], high[3];
+struct Window : Box {
   Real divisor = 1;
 
-  DEVICE Window(const Geometry& g, const Image& x, const Position& output) {
+  DEVICE Window(const Arguments& a, const Position& output) {
     for (int axis = 0; axis < 3; ++axis) {
-      const int64 size = x.sizes[2 + axis], limit = size + g.after[axis];
-      const int64 start = output.at[axis] * g.stride[axis] - g.before[axis];
-      const int64 end = start + g.window[axis] < limit ? start + g.window[axis] : limit;
-      low[axis] = start > 0 ? start : 0;
-      high[axis] = end < size ? end : size;
+      const int64 size = a.x.sizes[2 + axis];
+      const int64 start = output.at[axis] * a.stride[axis] - a.before[axis];
+      const int64 end = clamped(start + a.window[axis], 0, size + a.after[axis]);
+      low[axis] = clamped(start, 0, size);
+      high[axis] = clamped(end, 0, size);
       divisor *= MODE == AVERAGE_INCLUSIVE ? end - start : high[axis] - low[axis];
     }
   }
 };
 
-#define FOR_EACH(p, low, high)                                \
-  for (p.at[0] = low[0]; p.at[0] < high[0]; ++p.at[0])        \
-    for (p.at[1] = low[1]; p.at[1] < high[1]; ++p.at[1])      \
-      for (p.at[2] = low[2]; p.at[2] < high[2]; ++p.at[2])
-
-struct ForwardArguments {
-  Geometry geometry;
-  Image x, y;
-  void *x_data, *y_data;
-};
-
-KERNEL pool_forward(ForwardArguments a) {
+KERNEL pool_forward(Arguments a) {
   for (Index item = first_item(); item < a.y.count(); item += item_step()) {
     const Position output = a.y.position(item);
-    const Window window(a.geometry, a.x, output);
+    const Window window(a, output);
+    Position input = {output.n, output.c, {window.low[0], window.low[1], window.low[2]}};
     Real result[LANES];
-    for (int lane = 0; lane < LANES; ++lane) result[lane] = MODE == MAX ? -infinity() : 0;
-    Position input = output;
-    FOR_EACH(input, window.low, window.high) {
+    Indices indices;
+    FOR_LANES {
+      result[lane] = MODE == MAX ? -infinity() : 0;
+      indices.lane[lane] = a.x.spatial_index(input);
+    }
+    FOR_EACH(input, window) {
       const Values x = Values::at(a.x_data, a.x.offset(input));
-#pragma unroll
-      for (int lane = 0; lane < LANES; ++lane)
-        result[lane] = MODE == MAX ? larger(result[lane], x[lane]) : result[lane] + x[lane];
+      FOR_LANES {
+        if (MODE != MAX) {
+          result[lane] += x[lane];
+        } else if (!(x[lane] <= result[lane]) && result[lane] == result[lane]) {  // the first NaN wins
+          result[lane] = x[lane];
+          indices.lane[lane] = a.x.spatial_index(input);
+        }
+      }
     }
     Values y;
-#pragma unroll
-    for (int lane = 0; lane < LANES; ++lane)
-      y.set(lane, MODE == MAX ? result[lane] : result[lane] / window.divisor);
+    FOR_LANES y.set(lane, MODE == MAX ? result[lane] : result[lane] / window.divisor);
     Values::at(a.y_data, a.y.offset(output)) = y;
+    if (INDICES) Indices::at(a.index_data, a.indices.offset(output)) = indices;
+  }
+}
+
+// Each element of dx gathers from the windows that cover it, so no atomics are needed.
+KERNEL pool_backward(Arguments a) {
+  for (Index item = first_item(); item < a.x.count(); item += item_step()) {
+    const Position input = a.x.position(item);
+    Box covering;
+    for (int axis = 0; axis < 3; ++axis) {
+      const Index padded = input.at[axis] + Index(a.before[axis]);
+      const Index window = a.window[axis], stride = a.stride[axis];
+      covering.low[axis] = padded < window ? 0 : (padded - window) / stride + 1;
+      covering.high[axis] = clamped(padded / stride + 1, 0, a.y.sizes[2 + axis]);
+    }
+    Real result[LANES] = {};
+    Position output = input;
+    FOR_EACH(output, covering) {
+      const Values dy = Values::at(a.y_data, a.y.offset(output));
+      if (MODE == MAX) {
+        const Indices indices = Indices::at(a.index_data, a.indices.offset(output));
+        FOR_LANES if (indices.lane[lane] == a.x.spatial_index(input)) result[lane] += dy[lane];
+      } else {
+        const Real divisor = Window(a, output).divisor;
+        FOR_LANES result[lane] += dy[lane] / divisor;
+      }
+    }
+    Values dx;
+    FOR_LANES dx.set(lane, result[lane]);
+    Values::at(a.x_data, a.x.offset(input)) = dx;
   }
 }

@@ -65,9 +65,33 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
   static DEVICE Lanes& at(const void* data, Index offset) { return *(Lanes*)((T*)data + offset); }
 };
 
+// Some axes of several operands, innermost first.
+template <int OPERAND_COUNT> struct Axes {
+  static constexpr int MAX_RANK = 8;
+  int64 count, rank, sizes[MAX_RANK], strides[OPERAND_COUNT][MAX_RANK];
+
+  // Moves each operand's offset on by `item` positions.
+  DEVICE void advance(Index (&offsets)[OPERAND_COUNT], Index item) const {
+#pragma unroll
+    for (int axis = 0; axis < MAX_RANK; ++axis) {
+      const bool last = axis + 1 >= rank;
+      const Index outer = last ? 0 : item / Index(sizes[axis]);
+      const Index position = item - outer * Index(sizes[axis]);
+#pragma unroll
+      for (int i = 0; i < OPERAND_COUNT; ++i) offsets[i] += position * Index(strides[i][axis]);
+      item = outer;
+      if (last) break;
+    }
+  }
+};
+
+constexpr int MAX_SCALARS = 4;
+
 // Comparisons that keep a NaN, which fmin and fmax would drop.
 DEVICE Real larger(Real a, Real b) { return a > b || a != a ? a : b; }
 DEVICE Real smaller(Real a, Real b) { return a < b || a != a ? a : b; }
+
+struct ActivationParameters { double alpha, beta, gamma; };
 
 struct Activation {
   enum Mode {
@@ -76,6 +100,9 @@ struct Activation {
   };
   Mode mode;  // always a constant, so that the switches fold away
   Real alpha, beta, gamma;
+
+  DEVICE Activation(Mode mode, const ActivationParameters& given)
+      : mode(mode), alpha(given.alpha), beta(given.beta), gamma(given.gamma) {}
 
   DEVICE Real operator()(Real x) const {
     const Real zero = 0, one = 1;
@@ -93,5 +120,29 @@ struct Activation {
       case POWER: return pow(alpha + beta * x, gamma);
       default: return x;
     }
+  }
+
+  DEVICE Real slope(Real x) const {
+    const Real zero = 0, one = 1;
+    if (x != x) return x;
+    switch (mode) {
+      case SIGMOID: return sigmoid_slope(x);
+      case TANH: return 4 * alpha * beta * sigmoid_slope(2 * alpha * x);
+      case RELU: return x > zero;
+      case RELU6: return x > zero && x < 6;
+      case CLIPPED_RELU: return x > zero && x < alpha;
+      case BAND_PASS: return fabs(x) < alpha;
+      case LEAKY_RELU: return x > zero ? one : alpha;
+      case ELU: return x > zero ? one : alpha * exp(x);
+      case SOFTPLUS: return one / (one + exp(-x));
+      case ABS: return (x > zero) - (x < zero);
+      case POWER: return gamma == zero ? zero : beta * gamma * pow(alpha + beta * x, gamma - one);
+      default: return one;
+    }
+  }
+
+  static DEVICE Real sigmoid_slope(Real x) {
+    const Real small = exp(-fabs(x));
+    return small / ((1 + small) * (1 + small));
   }
 };

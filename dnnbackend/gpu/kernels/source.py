@@ -11,6 +11,7 @@ import numpy
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.ops.problem import ALL_FEATURES, INDEX_LIMIT
 from dnnbackend.planning.runner import Launch, Runner
+from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
 
@@ -31,13 +32,19 @@ def runner(prepare: Callable[[], Launch], scratch_bytes: int = 0) -> Runner:
 
 
 @functools.cache
-def _text(file_name: str) -> str:
-    return importlib.resources.files(__package__).joinpath(file_name).read_text()
+def _text(stem: str) -> str:
+    return importlib.resources.files(__package__).joinpath(f"{stem}.cu").read_text()
 
 
-def index_type(specs: Iterable[TensorSpec]) -> str:
-    """32-bit division is several times faster. Half the range leaves room to step past the end."""
-    return "int" if all(spec.span < INDEX_LIMIT // 2 for spec in specs) else "int64"
+def common_macros(specs: Iterable[TensorSpec], *distances: int) -> dict[str, Any]:
+    """What the prelude needs for these operands, and for positions up to `distances` past them."""
+    specs = list(specs)
+    # 32-bit division is several times faster. Half the range leaves room to step past the end.
+    small = max(spec.span for spec in specs) + sum(distances) < INDEX_LIMIT // 2
+    return {
+        "REAL": accumulator(*(spec.dtype for spec in specs)),
+        "INDEX": "int" if small else "int64",
+    }
 
 
 def blocks_for(work_items: int, per_block: int = THREADS) -> int:
@@ -45,7 +52,7 @@ def blocks_for(work_items: int, per_block: int = THREADS) -> int:
 
 
 class Kernel:
-    """The function `name` of `file`.cu, after the prelude and a `#define` for each macro.
+    """The function `name` of some .cu `files`, after the prelude and a `#define` for each macro.
 
     Its one argument is a struct of 8-byte fields: first the `constants`, which are fixed with
     the plan, then what each launch gives, as `launch_format` says in the struct module's letters.
@@ -54,7 +61,7 @@ class Kernel:
     def __init__(
         self,
         device: GpuDevice,
-        file: str,
+        files: str,
         name: str,
         macros: Mapping[str, Any],
         constants: Sequence[int | float],
@@ -63,15 +70,17 @@ class Kernel:
         threads: int = THREADS,
     ) -> None:
         defines = "".join(f"#define {key} {_spelled(value)}\n" for key, value in macros.items())
-        self._launch = device.kernel(defines + _text("prelude.cu") + _text(f"{file}.cu"), name)
+        self._launch = device.kernel(
+            defines + "".join(map(_text, ["prelude", *files.split()])), name
+        )
         letters = "".join("d" if isinstance(value, float) else "q" for value in constants)
         self._constants = struct.pack(letters, *constants)
         self._pack = struct.Struct(launch_format).pack
         self._blocks, self._threads = blocks, threads
 
-    def __call__(self, stream: Stream, *values: float) -> None:
+    def __call__(self, stream: Stream, *values: float, blocks: int = 0) -> None:
         arguments = self._constants + self._pack(*values)
-        self._launch(self._blocks, self._threads, arguments, stream.handle)
+        self._launch(blocks or self._blocks, self._threads, arguments, stream.handle)
 
 
 def _spelled(value: Any) -> str:

@@ -1,0 +1,77 @@
+"""CTC by our own kernels. They also finish the batches that a vendor's library does in part."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import numpy
+
+from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.kernels.source import Kernel, blocks_for, common_macros, runner
+from dnnbackend.ops.ctc import CtcProblem, CtcTargets
+from dnnbackend.planning.runner import Call, Runner
+from dnnbackend.runtime.dtypes import Array
+
+_DONE = 2
+_SAMPLE_FIELDS = 3
+
+
+class CtcKernels:
+    """Uses the first `scratch_bytes(targets.longest)` of the call's scratch."""
+
+    def __init__(self, device: GpuDevice, problem: CtcProblem) -> None:
+        self._device, self._problem = device, problem
+        steps, batch, _ = problem.logits.shape
+        fields: list[float] = [*problem.logits.shape, problem.blank, *problem.loss.strides]
+        fields += [0.0 if problem.zero_infeasible else math.inf]
+        fields += [*problem.logits.strides, *problem.gradient.strides]
+        macros = {**common_macros(problem.operands.values()), "T": problem.dtype}
+        blocks = {
+            "ctc_normalisers": blocks_for(steps * batch),
+            "ctc_scores": blocks_for(2 * batch, 1),
+            "ctc_gradient": blocks_for(problem.logits.size),
+        }
+        self._kernels = [
+            Kernel(device, "ctc", name, macros, fields, "8Qq", count)
+            for name, count in blocks.items()
+        ]
+
+    @staticmethod
+    def _offsets(problem: CtcProblem, longest: int) -> list[int]:
+        """Of the normalisers, totals, scores, samples and labels, and of their end."""
+        steps, batch, _ = problem.logits.shape
+        sizes = 8 * steps, 8, 16 * steps * (2 * longest + 1), 4 * _SAMPLE_FIELDS, 4 * longest
+        return [batch * sum(sizes[:count]) for count in range(len(sizes) + 1)]
+
+    @classmethod
+    def scratch_bytes(cls, problem: CtcProblem, longest: int) -> int:
+        return cls._offsets(problem, longest)[-1]
+
+    def __call__(self, call: Call, done: Array | None = None) -> None:
+        """For the samples that are `done`, it only zeroes the gradient past the input's length."""
+        targets: CtcTargets = call.targets
+        status = targets.feasible if done is None else numpy.where(done, _DONE, targets.feasible)
+        samples = numpy.stack([status, targets.input_lengths, targets.label_lengths], axis=1)
+        # What lies past a sample's own labels is never read.
+        labels = targets.labels.take(
+            targets.starts[:, None] + numpy.arange(targets.longest), mode="clip"
+        )
+        table = numpy.concatenate([samples.ravel(), labels.ravel()], dtype=numpy.int32)
+        normalisers, totals, scores, sample_table, label_table, _ = (
+            call.scratch.pointer + offset
+            for offset in self._offsets(self._problem, targets.longest)
+        )
+        self._device.raw_upload(sample_table, table.ctypes.data, table.nbytes, call.stream.handle)
+        operands = call.logits.pointer, call.gradient.pointer, call.loss.pointer
+        buffers = sample_table, label_table, normalisers, totals, scores
+        for kernel in self._kernels:
+            kernel(call.stream, *operands, *buffers, targets.longest)
+
+
+def ctc_runner(device: GpuDevice, problem: CtcProblem) -> Runner:
+    def scratch_for(values: Mapping[str, Any]) -> int:
+        return CtcKernels.scratch_bytes(problem, values["targets"].longest)
+
+    most = CtcKernels.scratch_bytes(problem, longest=problem.logits.shape[0])
+    return attrs.evolve(runner(lambda: CtcKernels(device, problem), most), scratch_for=scratch_for)

@@ -1,0 +1,54 @@
+"""Kernels on the rows of packed matrices, given by address. rows.cu says what each does."""
+
+from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.kernels.source import Kernel, blocks_for, common_macros
+from dnnbackend.ops import dropout
+from dnnbackend.runtime.dtypes import DType
+from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.stream import Stream
+
+
+class RowKernels:
+    """For matrices of up to `most` elements."""
+
+    def __init__(self, device: GpuDevice, dtype: DType, most: int) -> None:
+        macros = common_macros([TensorSpec((most,), dtype)])
+        macros |= {"T": dtype, "RANDOM_BITS": dropout.RANDOM_BITS}
+        self._gather = Kernel(device, "rows", "gather_rows", macros, (), "4Q2q", 1)
+        self._drop_out = Kernel(device, "rows", "drop_out", macros, (), "3Q2q3Qd", 1)
+
+    def gather(
+        self,
+        stream: Stream,
+        to: int,
+        source: int,
+        table: int,
+        rows: int,
+        width: int,
+        fallback: int = 0,
+    ) -> None:
+        if rows * width:
+            values = to, source, fallback, table, rows, width
+            self._gather(stream, *values, blocks=blocks_for(rows * width))
+
+    def copy(self, stream: Stream, to: int, source: int, count: int) -> None:
+        """A source of 0 gives zeros."""
+        self.gather(stream, to, 0, 0, 1, count, fallback=source)
+
+    def drop_out(
+        self,
+        stream: Stream,
+        to: int,
+        source: int,
+        table: int,
+        rows: int,
+        width: int,
+        key: int,
+        first_position: int,
+        rate: float,
+    ) -> None:
+        if rows:
+            mask = key, first_position, dropout.threshold(rate), dropout.gain(rate)
+            self._drop_out(
+                stream, to, source, table, rows, width, *mask, blocks=blocks_for(rows * width)
+            )

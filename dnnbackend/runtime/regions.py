@@ -1,0 +1,30 @@
+"""Lays several buffers out in one block of scratch."""
+
+from typing import NamedTuple
+
+from dnnbackend.runtime.allocator import ALIGNMENT
+from dnnbackend.runtime.dtypes import uint8
+from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.tensor import Tensor
+
+
+class Region(NamedTuple):
+    offset: int
+    spec: TensorSpec
+
+    def within(self, block: Tensor) -> Tensor:
+        return Tensor(block.memory, self.spec, block.pointer + self.offset)
+
+
+class Regions:
+    """`nbytes` is the size of a block that holds all the regions added so far."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+
+    def add(self, content: TensorSpec | int) -> Region:
+        """Aligned room for a packed tensor, or for a number of bytes."""
+        spec = TensorSpec((content,), uint8) if isinstance(content, int) else content
+        region = Region(self.nbytes, spec)
+        self.nbytes += -(-spec.nbytes // ALIGNMENT) * ALIGNMENT
+        return region
