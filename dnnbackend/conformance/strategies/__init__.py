@@ -4,7 +4,28 @@ from hypothesis import strategies as st
 
 from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.strategies import convolution, layers, sequences, tensors
+from dnnbackend.conformance.strategies.common import (
+    activations,
+    channel_counts,
+    images,
+    optional_activations,
+)
+from dnnbackend.conformance.strategies.convolution import convolution_shapes
+from dnnbackend.conformance.strategies.layers import lrn_descriptors, pooling_shapes
+from dnnbackend.conformance.strategies.sequences import rnn_descriptors
 from dnnbackend.runtime.dtypes import int8
+
+__all__ = [
+    "CASES",
+    "activations",
+    "channel_counts",
+    "convolution_shapes",
+    "images",
+    "lrn_descriptors",
+    "optional_activations",
+    "pooling_shapes",
+    "rnn_descriptors",
+]
 
 CASES: dict[str, st.SearchStrategy[Case]] = {
     "convolve": convolution.convolutions("forward"),

@@ -137,7 +137,8 @@ class _Launch:
             (index - 1) * self.problem.y.size,
             self.problem.dropout,
         )
-        self.rows.drop_out(self.stream, to, source, *self.pack_sequence, self.width("y"), *mask)
+        table, count = self.pack_sequence
+        self.rows.drop_out(self.stream, to, source, table, count, self.width("y"), *mask)
         return to
 
     def parameters(self, name: str, index: int) -> int:
