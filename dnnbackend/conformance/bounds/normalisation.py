@@ -48,10 +48,10 @@ def _statistics_errors(problem: BatchNormProblem, given: Context) -> tuple[Any, 
     if Trait.ONE_PASS_VARIANCE in given.traits:
         of_variance += sum_error(count + 4, mean**2, dtype) + 2 * abs(mean) * of_mean
     largest = 1 / numpy.sqrt(numpy.maximum(variance - of_variance, 0) + problem.epsilon)
-    of_inv_std = (
-        largest * (1 + 8 * roundoff(accumulator(dtype))) - (variance + problem.epsilon) ** -0.5
-    )
-    return of_mean, of_variance, of_inv_std
+    inv_std = (variance + problem.epsilon) ** -0.5
+    smallest = (variance + of_variance + problem.epsilon) ** -0.5  # decides where variance is 0
+    of_inv_std = numpy.maximum(largest - inv_std, inv_std - smallest)
+    return of_mean, of_variance, of_inv_std + 8 * roundoff(accumulator(dtype)) * largest
 
 
 def _unit(
