@@ -30,6 +30,8 @@ _MODES = {
 _WITHOUT_ROUNDING = (ActivationMode.RELU, ActivationMode.RELU6, ActivationMode.ABS)
 # The first turns -inf into NaN, and the second NaN into 0.
 _NON_FINITE = (api.ActivationMode.RELU, api.ActivationMode.CLIPPED_RELU)
+# At a kink its slope is not ours: -1 for abs at 0, and 1 for a clipped ReLU at the ceiling.
+_OTHER_SLOPE = (api.ActivationMode.ABS, api.ActivationMode.CLIPPED_RELU)
 _HANDLES = frozenset({Feature.CHANNELS_LAST})
 
 
@@ -39,41 +41,51 @@ class Function:
 
     mode: api.ActivationMode
     parameters: tuple[float, float, float]
+    backward: bool
 
     @property
     def traits(self) -> list[Trait]:
-        return [Trait.NON_FINITE] if self.mode in _NON_FINITE else []
+        # Its slopes compare x with 0, and so lose a NaN.
+        return [Trait.NON_FINITE] if self.backward or self.mode in _NON_FINITE else []
 
 
-def translate(activation: Activation, dtype: DType) -> Function | None:
+def translate(activation: Activation, dtype: DType, backward: bool = False) -> Function | None:
     """None where MIOpen lacks the function, or computes it too roughly in this type."""
     mode = activation.mode
     if mode not in (_MODES if dtype == float32 else _WITHOUT_ROUNDING):
         return None
+    if backward and _MODES[mode] in _OTHER_SLOPE:
+        return None
     alpha = 6.0 if mode == ActivationMode.RELU6 else activation.alpha
-    return Function(_MODES[mode], (alpha, activation.beta, activation.gamma))
+    return Function(_MODES[mode], (alpha, activation.beta, activation.gamma), backward)
 
 
-def _forward(handle: Handle, problem: ActivationProblem, function: Function) -> Launch:
+def _prepare(handle: Handle, problem: ActivationProblem, function: Function) -> Launch:
     miopen, descriptor = handle.miopen, handle.create("ActivationDescriptor")
     miopen.miopenSetActivationDescriptor(descriptor, function.mode, *function.parameters)
     # One row serves all ranks. MIOpen's cache can also confuse two shapes of different heights.
     row = describe(handle, (1, 1, 1, problem.x.size), problem.dtype)
 
-    def enqueue(call: Call) -> None:
+    def forward(call: Call) -> None:
         x, y = call.x.pointer, call.y.pointer
         miopen.miopenActivationForward(handle, descriptor, ONE, row, x, ZERO, row, y)
 
-    return handle.rehearsed(problem, enqueue)
+    def backward(call: Call) -> None:
+        inputs = row, call.y.pointer, row, call.dy.pointer, row, call.x.pointer
+        miopen.miopenActivationBackward(
+            handle, descriptor, ONE, *inputs, ZERO, row, call.dx.pointer
+        )
+
+    return handle.rehearsed(problem, backward if function.backward else forward)
 
 
 def runners(handle: Handle, problem: ActivationProblem) -> Iterator[Runner]:
-    if problem.kind != "forward" or problem.dtype not in KERNEL_TYPES:
+    if problem.dtype not in KERNEL_TYPES:
         return
-    if function := translate(problem.activation, problem.dtype):
+    if function := translate(problem.activation, problem.dtype, problem.kind == "backward"):
         yield Runner(
             "miopen",
-            prepare=partial(_forward, handle, problem, function),
+            prepare=partial(_prepare, handle, problem, function),
             handles=_HANDLES,
             deterministic=True,
             traits=function.traits,

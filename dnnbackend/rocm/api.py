@@ -4,7 +4,7 @@ A class is named after its C type, `miopen<Name>_t`, and a member ends like its 
 """
 
 import ctypes
-from ctypes import POINTER, c_bool, c_double, c_float, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import POINTER, c_bool, c_double, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
 
@@ -61,6 +61,19 @@ class PoolingMode(IntEnum):
     AVERAGE_INCLUSIVE = 2
 
 
+class IndexType(IntEnum):
+    UINT32 = 2
+
+
+class PoolingWorkspaceIndexMode(IntEnum):
+    IMAGE = 1
+
+
+class LRNMode(IntEnum):
+    WITHIN_CHANNEL = 0
+    CROSS_CHANNEL = 1
+
+
 class BatchNormMode(IntEnum):
     PER_ACTIVATION = 0
     SPATIAL = 1
@@ -81,6 +94,36 @@ class FusionDirection(IntEnum):
     VERTICAL_FUSION = 0
 
 
+class RNNMode(IntEnum):
+    RELU = 0
+    TANH = 1
+    LSTM = 2
+    GRU = 3
+
+
+class RNNInputMode(IntEnum):
+    LINEAR = 0
+    SKIP = 1
+
+
+class RNNDirectionMode(IntEnum):
+    UNIDIRECTION = 0
+    BIDIRECTION = 1
+
+
+class RNNBiasMode(IntEnum):
+    NO_BIAS = 0
+    WITH_BIAS = 1
+
+
+class RNNAlgo(IntEnum):
+    DEFAULT = 0
+
+
+class CTCLossAlgo(IntEnum):
+    DETERMINISTIC = 0
+
+
 class ConvSolution(ctypes.Structure):
     _fields_ = (
         ("time", c_float),
@@ -97,6 +140,7 @@ _object = _data = _scalar = _stream = c_void_p
 _enum = c_int
 _new, _ints, _size_out = POINTER(c_void_p), POINTER(c_int), POINTER(c_size_t)
 _tensor = (_object, _data)
+_sequence = (POINTER(_object), _data)  # a descriptor for each step
 _workspace = (_data, c_size_t)
 _norm_parameters = (_data,) * 4  # scale, offset, mean, variance
 _activation_parameters = (c_double,) * 3
@@ -126,6 +170,7 @@ _BASICS: Signatures = {
     "miopenSetStream": (_object, _stream),
     "miopenDestroy": (_object,),
     **_lifetime("TensorDescriptor"),
+    "miopenSetTensorDescriptor": (_object, _enum, c_int, _ints, _ints),
     "miopenSetNdTensorDescriptorWithLayout": (_object, _enum, _enum, _ints, c_int),
 }
 
@@ -151,6 +196,12 @@ _FUSION: Signatures = {
     "miopenSetOpArgsBiasForward": (*_op_args, _data),
     "miopenSetOpArgsBatchNormInference": (*_op_args, *_norm_parameters, c_double),
     "miopenSetOpArgsActivForward": (*_op_args, *_activation_parameters),
+    "miopenCreateOpBatchNormForward": (_object, _new, _enum, c_bool),
+    "miopenCreateOpBatchNormBackward": (_object, _new, _enum),
+    "miopenCreateOpActivationBackward": (_object, _new, _enum),
+    "miopenSetOpArgsBatchNormForward": (*_op_args, *(_data,) * 6, c_double, c_double),
+    "miopenSetOpArgsBatchNormBackward": (*_op_args, *(_data,) * 7),
+    "miopenSetOpArgsActivBackward": (*_op_args, _data, _data, *_activation_parameters),
     "miopenCompileFusionPlan": (_object, _object),
     "miopenExecuteFusionPlan": (_object, _object, *_tensor, *_tensor, _object),
 }
@@ -160,19 +211,67 @@ _BATCH_NORM: Signatures = {
         *(_object, _enum, _scalar, _scalar, *_tensor, *_tensor),
         *(_object, *_norm_parameters, c_double),
     ),
+    "miopenBatchNormalizationForwardTraining": (
+        *(_object, _enum, _scalar, _scalar, *_tensor, *_tensor),
+        *(_object, _data, _data, c_double, _data, _data, c_double, _data, _data),
+    ),
+    "miopenBatchNormalizationBackward": (
+        *(_object, _enum, *(_scalar,) * 4, *_tensor * 3),
+        *(_object, _data, _data, _data, c_double, _data, _data),
+    ),
 }
 
 _x_to_y = (_object, _object, _scalar, *_tensor, _scalar, *_tensor)
+_dy_to_dx = (_object, _object, _scalar, *_tensor * 3, _scalar, *_tensor)  # y, dy, x; dx
 _POOLING: Signatures = {
     **_lifetime("PoolingDescriptor"),
     "miopenSetNdPoolingDescriptor": (_object, _enum, c_int, _ints, _ints, _ints),
     "miopenPoolingForward": (*_x_to_y, c_bool, *_workspace),
+    "miopenSetPoolingIndexType": (_object, _enum),
+    "miopenSetPoolingWorkSpaceIndexMode": (_object, _enum),
+    "miopenPoolingBackward": (*_dy_to_dx, _data),
+}
+
+_LRN: Signatures = {
+    **_lifetime("LRNDescriptor"),
+    "miopenSetLRNDescriptor": (_object, _enum, c_uint, c_double, c_double, c_double),
+    "miopenLRNForward": (*_x_to_y, c_bool, _data),
+    "miopenLRNBackward": (*_dy_to_dx, _data),
 }
 
 _ACTIVATION: Signatures = {
     **_lifetime("ActivationDescriptor"),
     "miopenSetActivationDescriptor": (_object, _enum, *_activation_parameters),
     "miopenActivationForward": _x_to_y,
+    "miopenActivationBackward": _dy_to_dx,
 }
 
-SIGNATURES = _BASICS | _CONVOLUTION | _FUSION | _BATCH_NORM | _POOLING | _ACTIVATION
+_steps = (_object, _object, c_int)  # handle, network, number of steps
+_rnn_forward = (*_steps, *_sequence, *_tensor * 3, *_sequence, *_tensor * 2, *_workspace)
+_RNN: Signatures = {
+    **_lifetime("RNNDescriptor"),
+    "miopenSetRNNDescriptor": (_object, c_int, c_int, *(_enum,) * 6),
+    "miopenGetRNNWorkspaceSize": (*_steps, POINTER(_object), _size_out),
+    "miopenGetRNNTrainingReserveSize": (*_steps, POINTER(_object), _size_out),
+    "miopenRNNForwardInference": _rnn_forward,
+    "miopenRNNForwardTraining": (*_rnn_forward, *_workspace),
+    "miopenRNNBackwardData": (
+        *(*_steps, *_sequence * 2, *_tensor * 5),
+        *(*_sequence, *_tensor * 2, *_workspace * 2),
+    ),
+    "miopenRNNBackwardWeights": (
+        *(*_steps, *_sequence, *_tensor, *_sequence),
+        *(*_tensor, *_workspace * 2),
+    ),
+}
+
+_targets = (_ints,) * 3  # labels, label lengths and input lengths, on the host
+_CTC: Signatures = {
+    **_lifetime("CTCLossDescriptor"),
+    "miopenSetCTCLossDescriptor": (_object, _enum, c_int, c_bool),
+    "miopenGetCTCLossWorkspaceSize": (*(_object,) * 3, *_targets, _enum, _object, _size_out),
+    "miopenCTCLoss": (_object, *_tensor, *_targets, _data, *_tensor, _enum, _object, *_workspace),
+}
+
+SIGNATURES = _BASICS | _CONVOLUTION | _FUSION | _BATCH_NORM | _POOLING | _LRN | _ACTIVATION
+SIGNATURES |= _RNN | _CTC

@@ -1,28 +1,23 @@
 """MIOpen's batch normalisation, alone or fused with an activation."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 
 from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem, parameter_shape
 from dnnbackend.ops.problem import Feature
-from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 from dnnbackend.rocm.activation import Function, translate
 from dnnbackend.rocm.api import ONE, ZERO, BatchNormMode
+from dnnbackend.rocm.batch_norm_faults import is_faulty
 from dnnbackend.rocm.fusion_plan import FusionPlan
 from dnnbackend.rocm.handle import Handle
-from dnnbackend.rocm.tensors import KERNEL_TYPES, describe
-from dnnbackend.runtime.spec import Shape, TensorSpec
+from dnnbackend.rocm.tensors import KERNEL_TYPES, as_4d, describe
+from dnnbackend.runtime.spec import TensorSpec
 
 # Not channels-last, which depends on MIOpen's version and build, and which its fusion misreads.
 # Not in place, because the kernels declare x and y `restrict`.
 _HANDLES = frozenset({Feature.PER_ACTIVATION, Feature.ACTIVATION})
-
-
-def _as_4d(shape: Shape) -> Shape:
-    """Batch norm treats all positions alike, however they are arranged."""
-    return (*shape[:2], math.prod(shape[2:-1]), math.prod(shape[2:][-1:]))
 
 
 def describe_parameters(
@@ -30,37 +25,75 @@ def describe_parameters(
 ) -> tuple[BatchNormMode, Owned]:
     """The mode, and the one descriptor of scale, offset, mean and variance."""
     mode = BatchNormMode.SPATIAL if scale.size == data.shape[1] else BatchNormMode.PER_ACTIVATION
-    return mode, describe(handle, _as_4d(parameter_shape(scale, data)), scale.dtype)
+    return mode, describe(handle, as_4d(parameter_shape(scale, data)), scale.dtype)
 
 
-def _inference(handle: Handle, problem: BatchNormProblem) -> Launch:
-    data = describe(handle, _as_4d(problem.x.shape), problem.dtype)
+def _pointers(call: Call, *names: str) -> list[int | None]:
+    tensors = (getattr(call, name) for name in names)
+    return [None if tensor is None else tensor.pointer for tensor in tensors]
+
+
+def _plain(handle: Handle, problem: BatchNormProblem) -> Launch:
+    miopen, epsilon = handle.miopen, problem.epsilon
+    data = describe(handle, as_4d(problem.x.shape), problem.dtype)
     mode, parameters = describe_parameters(handle, problem.scale, problem.x)
 
-    def enqueue(call: Call) -> None:
-        x, y = (data, call.x.pointer), (data, call.y.pointer)
-        pointers = [getattr(call, name).pointer for name in NORM_OPERANDS]
-        handle.miopen.miopenBatchNormalizationForwardInference(
-            handle, mode, ONE, ZERO, *x, *y, parameters, *pointers, problem.epsilon
+    def inference(call: Call) -> None:
+        miopen.miopenBatchNormalizationForwardInference(
+            *(handle, mode, ONE, ZERO, data, call.x.pointer, data, call.y.pointer),
+            *(parameters, *_pointers(call, *NORM_OPERANDS), epsilon),
         )
 
-    return handle.rehearsed(problem, enqueue)
+    def training(call: Call) -> None:
+        miopen.miopenBatchNormalizationForwardTraining(
+            *(handle, mode, ONE, ZERO, data, call.x.pointer, data, call.y.pointer),
+            *(parameters, *_pointers(call, "scale", "offset")),
+            *(call.factor, *_pointers(call, "mean", "variance")),
+            *(epsilon, *_pointers(call, "saved_mean", "saved_inv_std")),
+        )
+
+    def backward(call: Call) -> None:
+        miopen.miopenBatchNormalizationBackward(
+            *(handle, mode, ONE, ZERO, ONE, ZERO),
+            *(data, call.x.pointer, data, call.dy.pointer, data, call.dx.pointer),
+            *(parameters, *_pointers(call, "scale", "dscale", "doffset")),
+            *(epsilon, *_pointers(call, "saved_mean", "saved_inv_std")),
+        )
+
+    passes = {"inference": inference, "training": training, "backward": backward}
+    return handle.rehearsed(problem, passes[problem.kind])
 
 
-def _fused_inference(handle: Handle, problem: BatchNormProblem, function: Function) -> Launch:
-    data = describe(handle, _as_4d(problem.x.shape), problem.dtype)
-    plan = FusionPlan(handle, data, data)
-    plan.normalise(*describe_parameters(handle, problem.scale, problem.x), problem.epsilon)
+def _fused(handle: Handle, problem: BatchNormProblem, function: Function) -> Launch:
+    data = describe(handle, as_4d(problem.x.shape), problem.dtype)
+    mode, parameters = describe_parameters(handle, problem.scale, problem.x)
+    plan = FusionPlan(handle, data, data, function.backward)
+    if problem.kind == "inference":
+        plan.normalise(mode, parameters, problem.epsilon)
+    elif problem.kind == "training":
+        plan.normalise_by_batch(mode, problem.epsilon)
+    else:
+        plan.normalise_backward(mode)
     plan.activate(function)
     return plan.compile(problem)
 
 
+def _has_fusion_operands(problem: BatchNormProblem) -> bool:
+    """The fused kernels use these whether or not they are given."""
+    needed = {"training": ["mean"], "backward": ["y", "saved_mean"]}.get(problem.kind, [])
+    return all(name in problem.operands for name in needed)
+
+
 def runners(handle: Handle, problem: BatchNormProblem) -> Iterator[Runner]:
-    if problem.kind != "inference" or problem.dtype not in KERNEL_TYPES:
+    if problem.dtype not in KERNEL_TYPES or is_faulty(problem):
         return
+    backward = problem.kind == "backward"
+    takes_variance = problem.kind == "training" or (backward and problem.saved_mean is None)
+    traits = [Trait.ONE_PASS_VARIANCE] if takes_variance else []
     runner = partial(Runner, handles=_HANDLES, deterministic=True)
+    function = translate(problem.activation, problem.dtype, backward)
     if not problem.activation:
-        yield runner("miopen", prepare=partial(_inference, handle, problem))
-    elif function := translate(problem.activation, problem.dtype):
-        prepare = partial(_fused_inference, handle, problem, function)
-        yield runner("fusion_na", prepare=prepare, traits=function.traits)
+        yield runner("miopen", prepare=partial(_plain, handle, problem), traits=traits)
+    elif function and _has_fusion_operands(problem):
+        prepare = partial(_fused, handle, problem, function)
+        yield runner("fusion_na", prepare=prepare, traits=traits + function.traits)

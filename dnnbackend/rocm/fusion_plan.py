@@ -11,16 +11,25 @@ from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.rocm.activation import Function
 from dnnbackend.rocm.api import ONE, ZERO, BatchNormMode, FusionDirection, Status
 from dnnbackend.rocm.handle import Handle
+from dnnbackend.runtime.tensor import Tensor
+
+_Argument = str | float | None  # a string names an operand or a launch value
+
+
+def _value(call: Call, argument: _Argument) -> object:
+    value = getattr(call, argument) if isinstance(argument, str) else argument
+    return value.pointer if isinstance(value, Tensor) else value
 
 
 class FusionPlan:
-    """Add the operations in order, then compile. The launch takes `x` to `y`."""
+    """Add the operations in order, then compile. The launch takes `x` to `y`, or `dy` to `dx`."""
 
-    def __init__(self, handle: Handle, x: Owned, y: Owned) -> None:
+    def __init__(self, handle: Handle, x: Owned, y: Owned, backward: bool = False) -> None:
         self._handle, self._x, self._y = handle, x, y
+        self._ends = ("dy", "dx") if backward else ("x", "y")
         self._plan = handle.create("FusionPlan", FusionDirection.VERTICAL_FUSION, x)
         self._arguments = handle.create("OperatorArgs")
-        self._setters: list[tuple[Callable[..., None], Sequence[str], Sequence[float]]] = []
+        self._setters: list[tuple[Callable[..., None], Sequence[_Argument]]] = []
         self._settings: list[object] = []  # descriptors that the plan may point to
 
     def _add(
@@ -28,14 +37,13 @@ class FusionPlan:
         create: Callable[..., None],
         settings: Sequence[object],
         set_arguments: Callable[..., None],
-        operands: Sequence[str] = (),
-        constants: Sequence[float] = (),
+        arguments: Sequence[_Argument],
     ) -> None:
         operation = ctypes.c_void_p()  # it belongs to the plan
         create(self._plan, operation, *settings)
         self._settings += settings
         setter = partial(set_arguments, self._arguments, operation, ONE, ZERO)
-        self._setters.append((setter, operands, constants))
+        self._setters.append((setter, arguments))
 
     def convolve(self, conv: Owned, w: Owned) -> None:
         miopen = self._handle.miopen
@@ -55,18 +63,36 @@ class FusionPlan:
             miopen.miopenCreateOpBatchNormInference,
             [mode, parameters],
             miopen.miopenSetOpArgsBatchNormInference,
-            ["scale", "offset", "mean", "variance"],
-            [epsilon],
+            ["scale", "offset", "mean", "variance", epsilon],
+        )
+
+    def normalise_by_batch(self, mode: BatchNormMode, epsilon: float) -> None:
+        miopen = self._handle.miopen
+        statistics = "saved_mean", "saved_inv_std", "mean", "variance"
+        self._add(
+            miopen.miopenCreateOpBatchNormForward,
+            [mode, True],
+            miopen.miopenSetOpArgsBatchNormForward,
+            ["scale", "offset", *statistics, "factor", epsilon],
+        )
+
+    def normalise_backward(self, mode: BatchNormMode) -> None:
+        miopen = self._handle.miopen
+        self._add(
+            miopen.miopenCreateOpBatchNormBackward,
+            [mode],
+            miopen.miopenSetOpArgsBatchNormBackward,
+            ["x", "scale", "offset", "dscale", "doffset", "saved_mean", "saved_inv_std"],
         )
 
     def activate(self, function: Function) -> None:
         miopen = self._handle.miopen
-        self._add(
-            miopen.miopenCreateOpActivationForward,
-            [function.mode],
-            miopen.miopenSetOpArgsActivForward,
-            constants=function.parameters,
-        )
+        create, setter = miopen.miopenCreateOpActivationForward, miopen.miopenSetOpArgsActivForward
+        operands: list[_Argument] = []
+        if function.backward:
+            create = miopen.miopenCreateOpActivationBackward
+            setter, operands = miopen.miopenSetOpArgsActivBackward, ["y", None]
+        self._add(create, [function.mode], setter, [*operands, *function.parameters])
 
     def compile(self, problem: Problem) -> Launch:
         """Raises `UnsupportedError` if MIOpen has no kernel for the chain."""
@@ -82,9 +108,9 @@ class FusionPlan:
 
     def _enqueue(self, call: Call) -> None:
         # Threads can share the arguments, because the handle's lock is held here.
-        for setter, operands, constants in self._setters:
-            setter(*[getattr(call, name).pointer for name in operands], *constants)
-        x, y = (self._x, call.x.pointer), (self._y, call.y.pointer)
+        for setter, arguments in self._setters:
+            setter(*[_value(call, argument) for argument in arguments])
+        source, result = (_value(call, name) for name in self._ends)
         self._handle.miopen.miopenExecuteFusionPlan(
-            self._handle, self._plan, *x, *y, self._arguments
+            self._handle, self._plan, self._x, source, self._y, result, self._arguments
         )

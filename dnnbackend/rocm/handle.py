@@ -63,6 +63,13 @@ class Handle:
             self._switch_to(self.device.default_stream)
             yield
 
+    @contextlib.contextmanager
+    def on(self, stream: Stream) -> Iterator[None]:
+        """For work that is enqueued in the midst of a longer launch."""
+        with self._lock:
+            self._switch_to(stream)
+            yield
+
     def launch(self, enqueue: Launch) -> Launch:
         """A launch that calls `enqueue` with the handle on the call's stream."""
 
@@ -83,7 +90,8 @@ class Handle:
         with contextlib.suppress(OutOfMemoryError):
             spares = {name: device.empty(spec) for name, spec in specs.items()}
             with self.planning():
-                enqueue(Call(**spares, stream=device.default_stream))
+                given = {**dict.fromkeys(problem.signature.inputs), **spares}
+                enqueue(Call(**given, **problem.launch_values({}), stream=device.default_stream))
         return self.launch(enqueue)
 
 

@@ -8,12 +8,30 @@ from dnnbackend.gpu.support import GpuSupport
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.pooling import PoolingProblem
-from dnnbackend.planning.runner import Runner
-from dnnbackend.rocm import activation, batch_norm, convolution, fused_convolution, install, pooling
+from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.planning.runner import DEVIATIONS, Runner
+from dnnbackend.rocm import (
+    activation,
+    batch_norm,
+    convolution,
+    ctc,
+    fused_convolution,
+    install,
+    lrn,
+    pooling,
+    rnn,
+)
 from dnnbackend.rocm.device import DRIVER_FILE, HipDevice
 from dnnbackend.rocm.handle import Handle
+
+
+def _exact_first(*runners: Runner) -> list[Runner]:
+    """Those that deviate from our semantics go last."""
+    return sorted(runners, key=lambda runner: not DEVIATIONS.isdisjoint(runner.traits))
 
 
 class MIOpenSupport(GpuSupport):
@@ -60,8 +78,11 @@ class MIOpenSupport(GpuSupport):
         yield from super().fused_convolution_runners(problem)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:
-        yield from batch_norm.runners(self.handle, problem)
-        yield from super().batch_norm_runners(problem)
+        ours = super().batch_norm_runners(problem)
+        yield from _exact_first(*batch_norm.runners(self.handle, problem), *ours)
+
+    def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
+        yield from _exact_first(*lrn.runners(self.handle, problem), *super().lrn_runners(problem))
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
         yield from pooling.runners(self.handle, problem)
@@ -71,3 +92,12 @@ class MIOpenSupport(GpuSupport):
         # Ours is first: it keeps NaN, and one compiled kernel serves every shape.
         yield from super().activation_runners(problem)
         yield from activation.runners(self.handle, problem)
+
+    def ctc_runners(self, problem: CtcProblem) -> Iterable[Runner]:
+        # Ours is first: MIOpen's waits for the stream, and compiles for nearly every batch.
+        yield from super().ctc_runners(problem)
+        yield from ctc.runners(self.handle, problem)
+
+    def rnn_runners(self, problem: RnnProblem) -> Iterable[Runner]:
+        yield from rnn.runners(self.handle, problem)
+        yield from super().rnn_runners(problem)

@@ -1,10 +1,12 @@
 """Describes tensors to MIOpen."""
 
+import math
+
 from dnnbackend.gpu.library import Owned, c_ints
 from dnnbackend.rocm.api import DataType, TensorLayout
 from dnnbackend.rocm.handle import Handle
 from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32, int8, int32
-from dnnbackend.runtime.spec import Layout, Shape
+from dnnbackend.runtime.spec import Layout, Shape, TensorSpec
 
 DATA_TYPES = {
     float16: DataType.HALF,
@@ -24,6 +26,11 @@ _LAYOUTS = {
 }
 
 
+def as_4d(shape: Shape) -> Shape:
+    """For operations that treat all positions alike, however they are arranged."""
+    return (*shape[:2], math.prod(shape[2:-1]), math.prod(shape[2:][-1:]))
+
+
 def describe(
     handle: Handle, shape: Shape, dtype: DType, layout: Layout = Layout.CHANNELS_FIRST
 ) -> Owned:
@@ -35,5 +42,14 @@ def describe(
     descriptor = handle.create("TensorDescriptor")
     handle.miopen.miopenSetNdTensorDescriptorWithLayout(
         descriptor, DATA_TYPES[dtype], _LAYOUTS[len(shape), layout], c_ints(shape), len(shape)
+    )
+    return descriptor
+
+
+def describe_array(handle: Handle, shape: Shape, dtype: DType) -> Owned:
+    """A row-major tensor that is no image, of any rank."""
+    descriptor, strides = handle.create("TensorDescriptor"), TensorSpec(shape, dtype).strides
+    handle.miopen.miopenSetTensorDescriptor(
+        descriptor, DATA_TYPES[dtype], len(shape), c_ints(shape), c_ints(strides)
     )
     return descriptor
