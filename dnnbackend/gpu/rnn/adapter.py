@@ -1,12 +1,14 @@
 """Stages a call's operands for a `VendorRnn`, and its results back."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import attrs
 import numpy
 
 from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.rows import RowKernels
 from dnnbackend.gpu.rnn.tables import batch_tables, parameter_table
 from dnnbackend.gpu.rnn.vendor import Pointers, VendorRnn
@@ -15,6 +17,7 @@ from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnDescriptor
 from dnnbackend.planning.runner import Call, Runner
 from dnnbackend.runtime.regions import Regions
+from dnnbackend.runtime.tensor import Tensor
 
 _STATES_IN = ("h0", "c0", "dh", "dc")
 _STATES_OUT = ("h", "c", "dh0", "dc0")
@@ -42,7 +45,11 @@ class _Adapter:
     """What is fixed with the plan: the segments, and where everything lies in scratch."""
 
     def __init__(
-        self, device: GpuDevice, problem: RnnProblem, build: Callable[[RnnDescriptor], VendorRnn]
+        self,
+        device: GpuDevice,
+        problem: RnnProblem,
+        build: Callable[[RnnDescriptor], VendorRnn],
+        max_batch: int,
     ) -> None:
         descriptors = _segment_descriptors(problem)
         distinct = {rnn: _Segment(device, rnn, build(rnn)) for rnn in dict.fromkeys(descriptors)}
@@ -52,12 +59,16 @@ class _Adapter:
         self.stack = descriptors[0].num_layers * problem.rnn.directions
         vendors = [segment.vendor for segment in self.segments]
 
-        kept = Regions()
-        self.kept_reserves = [kept.add(vendor.reserve_bytes).offset for vendor in vendors]
-        self.kept_outputs = [kept.add(problem.y.nbytes).offset for _ in vendors[1:]]
-        self.reserve_bytes = kept.nbytes
-
         steps, batch, _ = problem.x.shape
+        self.max_batch, self.slices = max_batch, -(-batch // max_batch)
+
+        kept, reserve = Regions(), Regions()
+        self.kept_reserves = [kept.add(vendor.reserve_bytes).offset for vendor in vendors]
+        output = problem.y.nbytes // batch * max_batch
+        self.kept_outputs = [kept.add(output).offset for _ in vendors[1:]]
+        self.kept_slices = [reserve.add(kept.nbytes).offset for _ in range(self.slices)]
+        self.reserve_bytes = reserve.nbytes
+
         sequence = max(problem.x.nbytes, problem.y.nbytes)
         parameters = max(vendor.parameter_count for vendor in vendors) * self.itemsize
         sizes = {"workspace": max(vendor.workspace_bytes for vendor in vendors)}
@@ -66,6 +77,10 @@ class _Adapter:
         if problem.kind == "backward":
             sizes |= {"dparams": parameters, "dx": sequence, "dy": sequence}
             sizes |= {"reserve": self.whole(max(vendor.reserve_bytes for vendor in vendors))}
+        if problem.dparams and self.slices > 1:
+            sizes["share"] = problem.dparams.nbytes
+            terms = dict.fromkeys(["dparams", "share"], problem.dparams)
+            self.add = pointwise(device, "sum = dparams + share;", {"sum": problem.dparams}, terms)
         for name in problem.operands.keys() & {*_STATES_IN, *_STATES_OUT}:
             sizes[name] = problem.operands[name].nbytes // len(vendors)
         scratch = Regions()
@@ -78,23 +93,29 @@ class _Adapter:
         return -(-nbytes // self.itemsize) * self.itemsize
 
     def __call__(self, call: Call) -> None:
-        launch = _Launch(self, call)
-        (launch.backward if self.problem.kind == "backward" else launch.forward)()
+        for number in range(self.slices):
+            launch = _Launch(self, call, number)
+            (launch.backward if self.problem.kind == "backward" else launch.forward)()
 
 
 class _Launch:
-    """One call. Where every sequence is whole and there is one segment, only parameters move."""
+    """One slice of a call's batch, which is most often all of it.
 
-    def __init__(self, adapter: _Adapter, call: Call) -> None:
+    The first slice writes every result, as if the other sequences were empty. Later ones fill in
+    their part. With one slice, one segment and whole sequences, only the parameters move.
+    """
+
+    def __init__(self, adapter: _Adapter, call: Call, number: int) -> None:
         self.adapter, self.problem, self.rows = adapter, adapter.problem, adapter.rows
-        self.call, self.stream = call, call.stream
+        self.call, self.stream, self.is_first = call, call.stream, number == 0
         self.at = {name: call.scratch.pointer + offset for name, offset in adapter.offsets.items()}
-        self.kept = call.reserve.memory.pointer if call.reserve else 0
+        self.kept = call.reserve.memory.pointer + adapter.kept_slices[number] if call.reserve else 0
         steps, batch, _ = self.problem.x.shape
-        self.staged = len(adapter.segments) > 1 or call.lengths.min() < steps
+        lengths = numpy.where(numpy.arange(batch) // adapter.max_batch == number, call.lengths, 0)
+        self.staged = len(adapter.segments) > 1 or lengths.min() < steps
         self.batch_sizes = [batch] * steps
         if self.staged:
-            self.batch_sizes, sequences, states = batch_tables(call.lengths, steps, adapter.stack)
+            self.batch_sizes, sequences, states = batch_tables(lengths, steps, adapter.stack)
             tables = [*sequences, *states]
             joined = numpy.concatenate(tables)
             adapter.device.raw_upload(
@@ -126,9 +147,8 @@ class _Launch:
 
     def unpack(self, name: str, source: int) -> None:
         if self.staged:
-            self.rows.gather(
-                self.stream, self.ours(name), source, *self.unpack_sequence, self.width(name)
-            )
+            rows = *self.unpack_sequence, self.width(name), 0 if self.is_first else self.ours(name)
+            self.rows.gather(self.stream, self.ours(name), source, *rows)
 
     def dropped(self, to: int, source: int, index: int) -> int:
         """Applies the mask that lies before segment `index`."""
@@ -141,9 +161,9 @@ class _Launch:
         self.rows.drop_out(self.stream, to, source, table, count, self.width("y"), *mask)
         return to
 
-    def parameters(self, name: str, index: int) -> int:
+    def parameters(self, flat: int, index: int) -> int:
         before = sum(segment.rnn.parameter_count for segment in self.adapter.segments[:index])
-        return self.ours(name) + before * self.adapter.itemsize
+        return flat + before * self.adapter.itemsize
 
     def enter(self, index: int) -> Pointers:
         """Stages a segment's parameters, states and input."""
@@ -151,7 +171,8 @@ class _Launch:
         for table in segment.pack, segment.unpack:
             table.memory.before_read(self.stream)
         rows = segment.pack.pointer, segment.pack.shape[0], segment.width
-        self.rows.gather(self.stream, self.at["params"], self.parameters("params", index), *rows)
+        params = self.parameters(self.ours("params"), index)
+        self.rows.gather(self.stream, self.at["params"], params, *rows)
         pointers = Pointers(self.at["params"], self.at["workspace"])
         for name in self.problem.operands.keys() & {*_STATES_IN, *_STATES_OUT}:
             setattr(pointers, name, self.at[name] if self.staged else self.ours(name))
@@ -173,7 +194,8 @@ class _Launch:
         """Gives each state back. An empty sequence's is the one that it came with."""
         for name, given in states:
             if self.staged and name in self.problem.operands:
-                rows = *self.unpack_state, self.width(name), self.ours(given, index)
+                others = self.ours(given if self.is_first else name, index)
+                rows = *self.unpack_state, self.width(name), others
                 self.rows.gather(self.stream, self.ours(name, index), self.at[name], *rows)
 
     def forward(self) -> None:
@@ -189,6 +211,7 @@ class _Launch:
 
     def backward(self) -> None:
         adapter, rows, stream, dy = self.adapter, self.rows, self.stream, self.packed("dy")
+        dparams = self.ours("dparams") if self.is_first else self.at["share"]
         for index, segment in reversed(list(enumerate(adapter.segments))):
             vendor, pointers = segment.vendor, self.enter(index)
             pointers.y, pointers.dy = pointers.y or self.packed("y"), dy
@@ -200,11 +223,15 @@ class _Launch:
             if self.batch_sizes:
                 vendor.backward(stream, self.batch_sizes, pointers)
             table = segment.unpack.pointer, segment.unpack.shape[0], segment.width
-            rows.gather(stream, self.parameters("dparams", index), pointers.dparams, *table)
+            rows.gather(stream, self.parameters(dparams, index), pointers.dparams, *table)
             self.leave(index, [("dh0", "dh"), ("dc0", "dc")])
             if index:
                 dy = self.dropped(self.at["dy"], pointers.dx, index)
         self.unpack("dx", self.at["dx"])
+        if not self.is_first:
+            total = self.call.dparams
+            share = Tensor(self.call.scratch.memory, total.spec, dparams)
+            adapter.add(Call(sum=total, dparams=total, share=share, stream=stream))
 
 
 def rnn_runner(
@@ -213,14 +240,19 @@ def rnn_runner(
     name: str,
     build: Callable[[RnnDescriptor], VendorRnn],
     handles: Iterable[Feature],
+    max_batch: int | None = None,
     **properties: Any,
 ) -> Runner:
-    """`build` may raise `UnsupportedError`. `properties` are the runner's, such as its traits."""
+    """`build` may raise `UnsupportedError`. `properties` are the runner's, such as its traits.
+
+    With `max_batch`, the vendor gets that many sequences at a time, and needs room for no more.
+    """
+    runner = partial(Runner, name, handles={*handles, Feature.DROPOUT}, **properties)
 
     def prepare() -> Runner:
-        adapter = _Adapter(device, problem, build)
-        sizes = {"scratch_bytes": adapter.scratch_bytes, "reserve_bytes": adapter.reserve_bytes}
-        return attrs.evolve(runner, launch=adapter, prepare=None, **sizes)  # type: ignore[arg-type]
+        adapter = _Adapter(device, problem, build, max_batch or problem.x.shape[1])
+        return runner(
+            launch=adapter, scratch_bytes=adapter.scratch_bytes, reserve_bytes=adapter.reserve_bytes
+        )
 
-    runner = Runner(name, prepare=prepare, handles={*handles, Feature.DROPOUT}, **properties)
-    return runner
+    return runner(prepare=prepare)
