@@ -14,9 +14,13 @@ def test_every_runner_agrees_with_the_oracle(support, operation):
     def agrees(case):
         checked = check(support, case)
         if not checked:
-            # An unsupported case is no pass, and only this gap is expected.
-            gap = support.name == "rocm" and case.problem.dtype == float64
-            assert gap or (case.data == "non_finite" and support.runners(case.problem)), case
+            # An unsupported case is no pass, and only these gaps are expected.
+            problem = case.problem
+            needs_miopen = "convolve" in operation or "rnn" in operation
+            gap = support.name == "rocm" and (
+                (needs_miopen and problem.dtype == float64) or "projection" in problem.features
+            )
+            assert gap or (case.data == "non_finite" and support.runners(problem)), case
             assume(False)
 
     agrees()

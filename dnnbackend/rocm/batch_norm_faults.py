@@ -19,6 +19,15 @@ def _vectors_cross_channels(problem: BatchNormProblem, plane: int) -> bool:
     return reads_vectors and plane % 4 != 0
 
 
+def _overruns_its_stash(problem: BatchNormProblem, plane: int) -> bool:
+    """With several kernels, each 1024 positions keep partial sums in their part of the output.
+
+    A plane's last part may be too short for them, and float16 too narrow.
+    """
+    many_samples = problem.kind == "training" and problem.x.shape[0] > 768
+    return problem.count >= 2**25 or (many_samples and plane > 1024)
+
+
 def is_faulty(problem: BatchNormProblem) -> bool:
     backward, plane = problem.kind == "backward", math.prod(problem.x.shape[2:])
     if problem.kind == "inference":
@@ -26,5 +35,8 @@ def is_faulty(problem: BatchNormProblem) -> bool:
     if Feature.PER_ACTIVATION in problem.features:
         # This fusion's kernel does not compile, and MIOpen prints the compiler's errors.
         return backward and bool(problem.activation)
-    recomputes_wrongly = backward and problem.saved_mean is None and plane >= _LARGE_PLANE
-    return recomputes_wrongly or _vectors_cross_channels(problem, plane)
+    if backward and problem.activation and 512 < plane < 1024:
+        return True  # its sums take the block's size, which follows the plane's, for a power of 2
+    if backward and problem.saved_mean is None and plane >= _LARGE_PLANE:
+        return True  # it recomputes the statistics wrongly
+    return _vectors_cross_channels(problem, plane) or _overruns_its_stash(problem, plane)

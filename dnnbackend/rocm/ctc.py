@@ -2,9 +2,9 @@
 
 import ctypes
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
-import attrs
 import numpy
 
 from dnnbackend.errors import LibraryError, UnsupportedError
@@ -18,7 +18,7 @@ from dnnbackend.rocm.tensors import DATA_TYPES, describe_array
 from dnnbackend.runtime.dtypes import Array, float32
 
 
-def host_arrays(targets: CtcTargets) -> list[Any]:
+def _host_arrays(targets: CtcTargets) -> list[Any]:
     arrays = targets.labels, targets.label_lengths, targets.input_lengths
     return [numpy.ctypeslib.as_ctypes(numpy.array(each, numpy.int32)) for each in arrays]
 
@@ -46,7 +46,7 @@ class Ctc:
         steps, batch, _ = self._problem.logits.shape
         label = numpy.arange(max(longest, 1)) % 2  # feasible, as it has no repeats
         lengths = numpy.full(batch, len(label)), numpy.full(batch, steps)
-        targets = host_arrays(CtcTargets(numpy.tile(label, batch), *lengths))
+        targets = _host_arrays(CtcTargets(numpy.tile(label, batch), *lengths))
         handle, logits, size = self._handle, self._logits, ctypes.c_size_t()
         handle.miopen.miopenGetCTCLossWorkspaceSize(
             handle, logits, logits, *targets, CTCLossAlgo.DETERMINISTIC, self._descriptor, size
@@ -62,7 +62,7 @@ class Ctc:
         call.stream.synchronize()
         with self._handle.on(call.stream):
             self._handle.miopen.miopenCTCLoss(
-                *(self._handle, self._logits, call.logits.pointer, *host_arrays(targets)),
+                *(self._handle, self._logits, call.logits.pointer, *_host_arrays(targets)),
                 *(call.loss.pointer, self._logits, call.gradient.pointer),
                 *(CTCLossAlgo.DETERMINISTIC, self._descriptor),
                 *(call.scratch.pointer, call.scratch.nbytes),
@@ -76,24 +76,24 @@ class Ctc:
         self._finish(call, done=taken)
 
 
+# It sums gradients with atomics, whatever its algorithm is called. Its maxima skip NaN.
+_runner = partial(Runner, "miopen", deterministic=False, traits=[Trait.NON_FINITE])
+
+
+def _prepare(handle: Handle, problem: CtcProblem) -> Runner:
+    ctc = Ctc(handle, problem)
+    try:
+        most = ctc.scratch_bytes(longest=problem.logits.shape[0])
+    except LibraryError as error:
+        if error.status != Status.BAD_PARM:
+            raise
+        raise UnsupportedError("its workspace may exceed the device's memory") from error
+    if most // float32.itemsize >= INDEX_LIMIT:
+        raise UnsupportedError("its workspace may exceed what MIOpen's 32 bits can count")
+    return _runner(ctc, scratch_bytes=most, scratch_for=ctc.scratch_for)
+
+
 def runners(handle: Handle, problem: CtcProblem) -> Iterator[Runner]:
-    steps, _, classes = problem.logits.shape
-
-    def prepare() -> Runner:
-        ctc = Ctc(handle, problem)
-        try:
-            most = ctc.scratch_bytes(longest=steps)
-        except LibraryError as error:
-            if error.status != Status.BAD_PARM:
-                raise
-            raise UnsupportedError("its workspace may exceed the device's memory") from error
-        if most // float32.itemsize >= INDEX_LIMIT:
-            raise UnsupportedError("its workspace may exceed what MIOpen's 32 bits can count")
-        sizes: dict[str, Any] = {"scratch_bytes": most, "scratch_for": ctc.scratch_for}
-        return attrs.evolve(runner, launch=ctc, prepare=None, **sizes)
-
-    # It sums gradients with atomics, whatever its algorithm is called. Its maxima skip NaN.
-    runner = Runner("miopen", prepare=prepare, traits=[Trait.NON_FINITE])
-    # Not float16, in which it would keep its scores.
-    if problem.dtype == float32 and classes > 1:
-        yield runner
+    # Not float16, in which it would keep its scores. A stand-in needs a class besides the blank.
+    if problem.dtype == float32 and problem.logits.shape[2] > 1:
+        yield _runner(prepare=partial(_prepare, handle, problem))

@@ -1,6 +1,7 @@
 """MIOpen's recurrent networks, behind the adapter that both GPU backends share."""
 
 import contextlib
+import copy
 import ctypes
 import functools
 import itertools
@@ -28,6 +29,14 @@ _HANDLES = frozenset({Feature.BIDIRECTIONAL, Feature.SKIP_INPUT})
 # MIOpen's position for each of our gates.
 _GATE_ORDER: dict[str, Sequence[int]] = {RnnCell.LSTM: (0, 1, 3, 2), RnnCell.GRU: (1, 0, 2)}
 _CACHED_BATCH_SIZES = 1024
+# The kernel that adds biases has a block for each row, along an axis where some GPUs count 16 bits.
+_MAX_ROWS = 2**16
+_REHEARSED_ROWS = 2**12
+
+
+def _max_batch(problem: RnnProblem) -> int:
+    steps, batch, _ = problem.x.shape
+    return min(batch, _MAX_ROWS // steps)
 
 
 class _Step(NamedTuple):
@@ -90,16 +99,24 @@ class MIOpenRnn:
         self._step = functools.lru_cache(_CACHED_BATCH_SIZES)(
             functools.partial(_describe_step, handle, rnn)
         )
-        steps, batch, _ = problem.x.shape
-        full, miopen = [batch] * steps, handle.miopen
+        steps, batch = problem.x.shape[0], _max_batch(problem)
+        if not batch:
+            raise UnsupportedError(f"MIOpen is not safe with more than {_MAX_ROWS:,} steps")
         self.parameter_count = rnn.parameter_count
-        self.workspace_bytes = self._size("workspace", miopen.miopenGetRNNWorkspaceSize, full)
-        self.reserve_bytes = 0
-        if problem.kind != "inference":
-            self.reserve_bytes = self._size("reserve", miopen.miopenGetRNNTrainingReserveSize, full)
+        self._make_room(problem, [batch] * steps)
         state = rnn.num_layers * rnn.directions, batch, rnn.hidden_size
         self._zeros = None if problem.h0 else handle.device.to_device(numpy.zeros(state, float32))
-        self._rehearse(problem, full)
+        copy.copy(self)._rehearse(problem, [batch] * min(steps, 2 + _REHEARSED_ROWS // batch))
+
+    def _make_room(self, problem: RnnProblem, batch_sizes: Sequence[int]) -> None:
+        miopen = self._handle.miopen
+        self.workspace_bytes = self._size(
+            "workspace", miopen.miopenGetRNNWorkspaceSize, batch_sizes
+        )
+        self.reserve_bytes = 0
+        if problem.kind != "inference":
+            query = miopen.miopenGetRNNTrainingReserveSize
+            self.reserve_bytes = self._size("reserve", query, batch_sizes)
 
     def _h0(self, stream: Stream, pointers: Pointers) -> int:
         """Given none, MIOpen leaves b_hh out of the first step."""
@@ -123,7 +140,8 @@ class MIOpenRnn:
         return size.value
 
     def _rehearse(self, problem: RnnProblem, batch_sizes: Sequence[int]) -> None:
-        """Compiles what whole sequences need. No result is read, so one buffer is every operand."""
+        """Compiles the kernels of a step. No result is read, so one buffer is every operand."""
+        self._make_room(problem, batch_sizes)
         device, sizes = self._handle.device, [spec.nbytes for spec in problem.operands.values()]
         spec = TensorSpec([max(self.workspace_bytes, self.reserve_bytes, *sizes)], uint8)
         with contextlib.suppress(OutOfMemoryError):  # then the first launch compiles instead
@@ -172,4 +190,12 @@ def runners(handle: Handle, problem: RnnProblem) -> Iterator[Runner]:
     # Not float16, in which MIOpen rounds the partial sums of gates and gradients.
     if problem.dtype == float32:
         build = functools.partial(MIOpenRnn, handle, problem)
-        yield rnn_runner(handle.device, problem, "miopen", build, _HANDLES, deterministic=True)
+        yield rnn_runner(
+            handle.device,
+            problem,
+            "miopen",
+            build,
+            _HANDLES,
+            _max_batch(problem),
+            deterministic=True,
+        )

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.backend("rocm")
 SCALARS = {
     "bool": ctypes.c_bool,
     "int": ctypes.c_int,
+    "unsigned int": ctypes.c_uint,
     "float": ctypes.c_float,
     "double": ctypes.c_double,
     "size_t": ctypes.c_size_t,

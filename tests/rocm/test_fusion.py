@@ -28,7 +28,8 @@ def fusion(support, mode, activation="relu", parameters=(8,), dtype="float32", *
 @pytest.mark.parametrize("mode", MODES)
 def test_miopens_plan_is_chosen_and_right(support, mode):
     problem = fusion(support, mode)
-    assert support.plan(problem).algorithm == f"fusion_{mode}"
+    # MIOpen's ReLU deviates, and without a convolution our own kernel fuses as much.
+    assert support.plan(problem).algorithm == ("kernel" if mode == "na" else f"fusion_{mode}")
     for data in Data.NORMAL, Data.INTEGERS:
         assert f"fusion_{mode}" in right_runners(support, problem, data)
 
@@ -37,7 +38,7 @@ def test_miopens_plan_is_chosen_and_right(support, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_a_fusion_is_one_kernel(support, mode):
     problem = fusion(support, mode)
-    plan, operands = support.plan(problem), ones(support, problem)
+    plan, operands = support.plan(problem, algorithm=f"fusion_{mode}"), ones(support, problem)
     before = control.counters().launches
     plan(*operands)
     assert control.counters().launches == before + 1

@@ -1,14 +1,14 @@
 """Drawn problems that MIOpen takes as they are, which the general strategies seldom reach."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dnnbackend as dnn
 from dnnbackend.conformance import strategies
 from dnnbackend.conformance.case import Data
 from dnnbackend.rocm.activation import translate
-from tests.rocm.helpers import norm, right_runners, spec
+from tests.rocm.helpers import batch_norm_passes, norm, pooling_passes, right_runners, spec
 
 pytestmark = pytest.mark.backend("rocm")
 
@@ -66,6 +66,80 @@ def test_batch_norm(support):
             assert "miopen" in ran
         elif translate(problem.activation, x.dtype):
             assert "fusion_na" in ran
+
+    agrees()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(
+    ("shape", "activation"),
+    [
+        ((3, 2, 5, 3), "relu"),
+        ((1, 2), "relu"),
+        ((70, 2, 13, 16), None),
+        ((3, 2, 28, 28), None),
+        ((2, 2, 4, 16, 16), "relu"),
+        ((2, 2, 66, 66), None),
+    ],
+    ids=str,
+)
+def test_each_of_the_spatial_training_kernels(support, shape, dtype, activation):
+    for problem in batch_norm_passes(support, spec(*shape, dtype=dtype), norm(2), activation):
+        assert ("fusion_na" if activation else "miopen") in right_runners(support, problem)
+
+
+def test_per_activation_training(support):
+    x, parameters = spec(5, 2, 3, 3), norm(2, 3, 3)
+    for problem in batch_norm_passes(support, x, parameters):
+        assert "miopen" in right_runners(support, problem)
+    training, _ = batch_norm_passes(support, x, parameters, "tanh")
+    assert "fusion_na" in right_runners(support, training)
+
+
+@pytest.mark.parametrize("mode", ["sigmoid", "tanh", "leaky_relu", "elu", "softplus"])
+def test_each_slope_alone_and_fused(support, mode):
+    x = spec(3, 2, 5, 3)
+    assert "miopen" in right_runners(support, support.problem("activate_backward", x, x, x, mode))
+    assert "fusion_na" in right_runners(support, batch_norm_passes(support, x, norm(2), mode)[1])
+
+
+def test_miopen_is_first_for_batch_norm_unless_it_deviates(support):
+    x = spec(3, 2, 5, 3)
+    training, backward = batch_norm_passes(support, x, norm(2))
+    unsaved = support.problem("batch_norm_backward", x, x, norm(2))
+    chosen = [support.plan(problem).algorithm for problem in (training, backward, unsaved)]
+    assert chosen == ["kernel", "miopen", "kernel"]
+    assert "miopen" in right_runners(support, unsaved)
+    assert support.plan(unsaved, algorithm="miopen").traits == {"one_pass_variance"}
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "shape"),
+    [
+        ("cross_channel", 5, (2, 40, 3, 5)),
+        ("cross_channel", 4, (2, 3, 2, 3, 4)),
+        ("within_channel", 3, (2, 2, 19, 21)),
+        ("within_channel", 4, (1, 2, 3, 7)),
+    ],
+)
+def test_lrn(support, mode, size, shape):
+    x, lrn = spec(*shape), dnn.LrnDescriptor(size, alpha=3e-3, mode=mode)
+    assert "miopen" in right_runners(support, support.problem("lrn", x, lrn))
+    assert "miopen" in right_runners(support, support.problem("lrn_backward", x, x, x, lrn))
+
+
+def test_pooling_with_gradients(support):
+    plain = strategies.pooling_shapes().filter(
+        lambda drawn: drawn[0][0] and len(drawn[0]) > 3 and not drawn[1].ceil_mode
+    )
+
+    @settings(max_examples=settings().max_examples // 2)
+    @given(plain, kernel_types, finite_data)
+    def agrees(shapes, dtype, data):
+        for problem in pooling_passes(support, spec(*shapes[0], dtype=dtype), shapes[1]):
+            assert right_runners(support, problem, data)
+            if "asymmetric" not in problem.features and dtype == "float32":
+                assert support.plan(problem).algorithm == "miopen"
 
     agrees()
 
