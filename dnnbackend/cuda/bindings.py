@@ -1,14 +1,31 @@
 """The functions that we call in cuDNN, and the errors that they give."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from ctypes import (
+    POINTER,
+    c_char_p,
+    c_double,
+    c_float,
+    c_int,
+    c_int64,
+    c_size_t,
+    c_uint,
+    c_ulonglong,
+    c_void_p,
+)
 from typing import Any
 
 from dnnbackend.cuda.enums import Status
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.library import Library
 
-_OUT, _INTS = POINTER(c_void_p), POINTER(c_int)
+_OUT, _INTS, _SIZE = POINTER(c_void_p), POINTER(c_int), POINTER(c_size_t)
+_KINDS = "Tensor", "Activation", "Pooling", "Dropout", "RNN", "RNNData", "CTCLoss"
+
+# Runs of arguments that several functions share.
+_SPACE = c_size_t, c_void_p  # a buffer's size and address
+_NORM = c_void_p, c_int, c_int  # the handle, the mode, and what is fused
+_NORM_END = c_double, *[c_void_p] * 3, *[c_void_p, c_size_t] * 2  # from epsilon on
 
 # The argument types of the functions that return a status.
 SIGNATURES: dict[str, list[Any]] = {
@@ -23,14 +40,42 @@ SIGNATURES: dict[str, list[Any]] = {
     "cudnnBackendFinalize": [c_void_p],
     "cudnnBackendExecute": [c_void_p, c_void_p, c_void_p],
     # The legacy API
-    "cudnnCreateTensorDescriptor": [_OUT],
-    "cudnnDestroyTensorDescriptor": [c_void_p],
+    **{f"cudnnCreate{kind}Descriptor": [_OUT] for kind in _KINDS},
+    **{f"cudnnDestroy{kind}Descriptor": [c_void_p] for kind in _KINDS},
     "cudnnSetTensorNdDescriptor": [c_void_p, c_int, c_int, _INTS, _INTS],
-    "cudnnCreatePoolingDescriptor": [_OUT],
-    "cudnnDestroyPoolingDescriptor": [c_void_p],
+    # Pooling
     "cudnnSetPoolingNdDescriptor": [c_void_p, c_int, c_int, c_int, _INTS, _INTS, _INTS],
     "cudnnPoolingForward": [c_void_p] * 8,
+    "cudnnPoolingBackward": [c_void_p] * 12,
+    # Batch norm
+    "cudnnSetActivationDescriptor": [c_void_p, c_int, c_int, c_double],
     "cudnnBatchNormalizationForwardInference": [c_void_p, c_int, *[c_void_p] * 11, c_double],
+    "cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize": [*_NORM, *[c_void_p] * 5, _SIZE],
+    "cudnnGetBatchNormalizationBackwardExWorkspaceSize": [*_NORM, *[c_void_p] * 7, _SIZE],
+    "cudnnGetBatchNormalizationTrainingExReserveSpaceSize": [*_NORM, c_void_p, c_void_p, _SIZE],
+    "cudnnBatchNormalizationForwardTrainingEx": [
+        *_NORM,
+        *[c_void_p] * 11,
+        c_double,
+        c_void_p,
+        c_void_p,
+        *_NORM_END,
+    ],
+    "cudnnBatchNormalizationBackwardEx": [*_NORM, *[c_void_p] * 19, *_NORM_END],
+    # RNN
+    "cudnnSetDropoutDescriptor": [c_void_p, c_void_p, c_float, c_void_p, c_size_t, c_ulonglong],
+    "cudnnSetRNNDescriptor_v8": [c_void_p, *[c_int] * 12, c_void_p, c_uint],
+    "cudnnSetRNNDataDescriptor": [c_void_p, *[c_int] * 5, _INTS, c_void_p],
+    "cudnnGetRNNWeightSpaceSize": [c_void_p, c_void_p, _SIZE],
+    "cudnnGetRNNWeightParams": [c_void_p, c_void_p, c_int, *_SPACE, c_int, *[c_void_p, _OUT] * 2],
+    "cudnnGetRNNTempSpaceSizes": [c_void_p, c_void_p, c_int, c_void_p, _SIZE, _SIZE],
+    "cudnnRNNForward": [c_void_p, c_void_p, c_int, _INTS, *[c_void_p] * 10, *_SPACE * 3],
+    "cudnnRNNBackwardData_v8": [c_void_p, c_void_p, _INTS, *[c_void_p] * 13, *_SPACE * 3],
+    "cudnnRNNBackwardWeights_v8": [c_void_p, c_void_p, c_int, _INTS, *[c_void_p] * 6, *_SPACE * 3],
+    # CTC
+    "cudnnSetCTCLossDescriptor_v9": [c_void_p, *[c_int] * 4],
+    "cudnnGetCTCLossWorkspaceSize_v8": [c_void_p, c_int, *[c_void_p] * 3, _SIZE],
+    "cudnnCTCLoss_v8": [c_void_p, c_int, *[c_void_p] * 3, *[_INTS] * 3, *[c_void_p] * 3, *_SPACE],
 }
 
 # The result and argument types of the others.

@@ -70,15 +70,113 @@ class NanPropagation(IntEnum):
 class PoolingMode(IntEnum):
     """CUDNN_POOLING_*"""
 
-    MAX = 0
     AVERAGE_COUNT_INCLUDE_PADDING = 1
     AVERAGE_COUNT_EXCLUDE_PADDING = 2
+    MAX_DETERMINISTIC = 3
 
 
 class BatchNormMode(IntEnum):
     """CUDNN_BATCHNORM_*"""
 
+    PER_ACTIVATION = 0
     SPATIAL = 1
+    SPATIAL_PERSISTENT = 2
+
+
+class BatchNormOps(IntEnum):
+    """CUDNN_BATCHNORM_OPS_*"""
+
+    BN = 0
+    BN_ACTIVATION = 1
+    BN_ADD_ACTIVATION = 2
+
+
+class ActivationMode(IntEnum):
+    """CUDNN_ACTIVATION_*"""
+
+    RELU = 1
+
+
+class MathType(IntEnum):
+    """CUDNN_*_MATH"""
+
+    DEFAULT = 0
+    TENSOR_OP = 1
+    FMA = 3
+
+
+class RnnAlgorithm(IntEnum):
+    """CUDNN_RNN_ALGO_*"""
+
+    STANDARD = 0
+    PERSIST_STATIC = 1
+
+
+class RnnMode(IntEnum):
+    """CUDNN_*"""
+
+    RNN_RELU = 0
+    RNN_TANH = 1
+    LSTM = 2
+    GRU = 3
+
+
+class RnnBias(IntEnum):
+    """CUDNN_RNN_*_BIAS"""
+
+    NO = 0
+    DOUBLE = 2
+
+
+class RnnDirection(IntEnum):
+    """CUDNN_*"""
+
+    UNIDIRECTIONAL = 0
+    BIDIRECTIONAL = 1
+
+
+class RnnInput(IntEnum):
+    """CUDNN_*_INPUT"""
+
+    LINEAR = 0
+    SKIP = 1
+
+
+class RnnLayout(IntEnum):
+    """CUDNN_RNN_DATA_LAYOUT_*"""
+
+    SEQ_MAJOR_PACKED = 1
+
+
+class ForwardMode(IntEnum):
+    """CUDNN_FWD_MODE_*"""
+
+    INFERENCE = 0
+    TRAINING = 1
+
+
+class WeightGradientMode(IntEnum):
+    """CUDNN_WGRAD_MODE_*"""
+
+    ADD = 0
+
+
+class CtcAlgorithm(IntEnum):
+    """CUDNN_CTC_LOSS_ALGO_*"""
+
+    DETERMINISTIC = 0
+
+
+class CtcGradientMode(IntEnum):
+    """CUDNN_CTC_*_OOB_GRADIENTS"""
+
+    ZERO = 0
+
+
+class LossNormalization(IntEnum):
+    """CUDNN_LOSS_NORMALIZATION_*"""
+
+    SOFTMAX = 1
 
 
 class Status(IntEnum):

@@ -1,6 +1,7 @@
 """The descriptors of cuDNN's legacy API, which has a function for each operation."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 from dnnbackend.cuda.bindings import Cudnn
@@ -8,8 +9,9 @@ from dnnbackend.cuda.enums import DATA_TYPES
 from dnnbackend.cuda.operands import scalar, strides_of
 from dnnbackend.gpu.library import Owned, c_ints
 from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.runtime.dtypes import DType
-from dnnbackend.runtime.spec import Shape
+from dnnbackend.runtime.spec import Layout, Shape, TensorSpec, packed_strides
 
 
 def descriptor(cudnn: Cudnn, kind: str) -> Owned:
@@ -18,13 +20,37 @@ def descriptor(cudnn: Cudnn, kind: str) -> Owned:
     return Owned(f"cudnn {kind.lower()} descriptor", create, destroy)
 
 
+def array(cudnn: Cudnn, spec: TensorSpec) -> Owned:
+    return _tensor(cudnn, spec.dtype, spec.shape, packed_strides(spec.shape, Layout.CHANNELS_FIRST))
+
+
 def tensor(cudnn: Cudnn, problem: Problem, name: str, shape: Shape | None = None) -> Owned:
     """A packed operand, in its own shape or one with more axes of size 1."""
-    spec, result = problem.operands[name], descriptor(cudnn, "Tensor")
+    spec = problem.operands[name]
     shape = shape or spec.shape
-    sizes, strides = c_ints(shape), c_ints(strides_of(shape, problem))
-    cudnn.cudnnSetTensorNdDescriptor(result, DATA_TYPES[spec.dtype], len(shape), sizes, strides)
+    return _tensor(cudnn, spec.dtype, shape, strides_of(shape, problem))
+
+
+def _tensor(cudnn: Cudnn, dtype: DType, shape: Shape, strides: Shape) -> Owned:
+    result, axes = descriptor(cudnn, "Tensor"), (len(shape), c_ints(shape), c_ints(strides))
+    cudnn.cudnnSetTensorNdDescriptor(result, DATA_TYPES[dtype], *axes)
     return result
+
+
+def size(query: Callable[..., None], *arguments: Any) -> int:
+    """The number of bytes that a function gives through its last argument."""
+    query(*arguments, result := ctypes.c_size_t())
+    return result.value
+
+
+def runner(prepare: Callable[[], tuple[Launch, int]], **properties: Any) -> Runner:
+    """For a function whose scratch size, which `prepare` gives with the launch, cuDNN decides."""
+
+    def prepared() -> Runner:
+        launch, scratch_bytes = prepare()
+        return Runner("cudnn", launch, scratch_bytes=scratch_bytes, **properties)
+
+    return Runner("cudnn", prepare=prepared, **properties)
 
 
 def overwriting(data: DType) -> tuple[Any, Any]:

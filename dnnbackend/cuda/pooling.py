@@ -12,13 +12,13 @@ from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 
 _HANDLES = frozenset({Feature.PADDING, Feature.STRIDE, Feature.CHANNELS_LAST})
 _MODES = {
-    PoolingMode.MAX: enums.PoolingMode.MAX,
+    PoolingMode.MAX: enums.PoolingMode.MAX_DETERMINISTIC,
     PoolingMode.AVERAGE: enums.PoolingMode.AVERAGE_COUNT_EXCLUDE_PADDING,
     PoolingMode.AVERAGE_INCLUSIVE: enums.PoolingMode.AVERAGE_COUNT_INCLUDE_PADDING,
 }
 
 
-def _forward(handle: Handle, problem: PoolingProblem) -> Launch:
+def _prepare(handle: Handle, problem: PoolingProblem) -> Launch:
     cudnn, pooling = handle.cudnn, problem.pooling
     with handle.planning():
         cudnn.cudnnSetPoolingNdDescriptor(
@@ -31,25 +31,35 @@ def _forward(handle: Handle, problem: PoolingProblem) -> Launch:
             c_ints(pooling.stride),
         )
         x, y = legacy.tensor(cudnn, problem, "x"), legacy.tensor(cudnn, problem, "y")
-    function, (one, zero) = cudnn.cudnnPoolingForward, legacy.overwriting(problem.dtype)
+    one, zero = legacy.overwriting(problem.dtype)
 
-    def launch(call: Call) -> None:
-        handle.enqueue(
-            call.stream, function, window, one, x, call.x.pointer, zero, y, call.y.pointer
-        )
+    def forward(call: Call) -> None:
+        operands = one, x, call.x.pointer, zero, y, call.y.pointer
+        handle.enqueue(call.stream, cudnn.cudnnPoolingForward, window, *operands)
 
-    return launch
+    def backward(call: Call) -> None:
+        inputs = y, call.y.pointer, y, call.dy.pointer, x, call.x.pointer
+        operands = one, *inputs, zero, x, call.dx.pointer
+        handle.enqueue(call.stream, cudnn.cudnnPoolingBackward, window, *operands)
+
+    return backward if problem.kind == "backward" else forward
 
 
 def beats_our_kernel(problem: PoolingProblem) -> bool:
-    """Channels-first averages are a quarter faster. Maxima tie, and channels-last is far slower."""
+    """Channels-first averages are faster. Maxima tie at best, and so does channels-last."""
     return problem.pooling.mode != PoolingMode.MAX and Feature.CHANNELS_LAST not in problem.features
 
 
 def runners(handle: Handle, problem: PoolingProblem) -> Iterator[Runner]:
-    plain = problem.kind == "forward" and problem.output_names == ("y",)
-    if plain and problem.x.rank > 3 and problem.features <= _HANDLES:
-        prepare = partial(_forward, handle, problem)
+    if problem.x.rank > 3 and problem.features <= _HANDLES:
+        prepare = partial(_prepare, handle, problem)
         # A window that is all -inf gives the lowest finite number.
         traits = [Trait.NON_FINITE] if problem.pooling.mode == PoolingMode.MAX else []
-        yield Runner("cudnn", prepare=prepare, handles=_HANDLES, deterministic=True, traits=traits)
+        yield Runner(
+            "cudnn",
+            prepare=prepare,
+            handles=_HANDLES,
+            deterministic=True,
+            traits=traits,
+            last_resort=problem.lacks_indices,  # recomputing the indices is faster
+        )

@@ -20,6 +20,10 @@ FUNCTIONS = {**{name: (ctypes.c_int, types) for name, types in SIGNATURES.items(
 PLAIN_TYPES = {
     "void": None,
     "int": ctypes.c_int,
+    "unsigned": ctypes.c_uint,
+    "int32_t": ctypes.c_int32,
+    "uint32_t": ctypes.c_uint32,
+    "uint64_t": ctypes.c_ulonglong,
     "int64_t": ctypes.c_int64,
     "size_t": ctypes.c_size_t,
     "float": ctypes.c_float,
@@ -45,7 +49,9 @@ def header(library):
 
 def c_type(declaration, header):
     """The ctypes type of a parameter or result, such as `int dimA[]`."""
-    name = declaration.replace("*", " ").split()[0]
+    name = declaration.replace("unsigned long long", "uint64_t").replace("*", " ").split()[0]
+    if "**" in declaration:
+        return ctypes.POINTER(ctypes.c_void_p)
     is_pointer = "*" in declaration or "[" in declaration
     if is_pointer and name in ("void", "char"):
         return ctypes.c_void_p if name == "void" else ctypes.c_char_p
