@@ -1,4 +1,4 @@
-"""Batch normalisation through the legacy API."""
+"""Batch-norm inference through the legacy API."""
 
 import operator
 from collections.abc import Iterator
@@ -36,6 +36,6 @@ def _inference(handle: Handle, problem: BatchNormProblem) -> Launch:
 
 def runners(handle: Handle, problem: BatchNormProblem) -> Iterator[Runner]:
     fits = problem.x.rank > 3 and problem.x.shape[0] <= _LARGEST_BATCH
-    if problem.kind == "inference" and fits and problem.features <= _HANDLES:
+    if fits and problem.features <= _HANDLES:
         prepare = partial(_inference, handle, problem)
         yield Runner("cudnn", prepare=prepare, handles=_HANDLES, deterministic=True)

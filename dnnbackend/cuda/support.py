@@ -1,11 +1,19 @@
 """`DnnSupport` on cuDNN."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 
 from dnnbackend.config import Config
-from dnnbackend.cuda import batch_norm, convolution, fused_convolution, pooling
+from dnnbackend.cuda import (
+    batch_norm,
+    batch_norm_training,
+    convolution,
+    ctc,
+    fused_convolution,
+    pooling,
+    rnn,
+)
 from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.cuda.loader import load_cudnn
@@ -14,10 +22,16 @@ from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.support import GpuSupport
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.allocator import Allocator
+
+
+def _ranked(ours: Iterable[Runner], cudnns: Iterable[Runner], cudnn_wins: bool) -> Iterator[Runner]:
+    return chain(cudnns, ours) if cudnn_wins else chain(ours, cudnns)
 
 
 class CudnnSupport(GpuSupport):
@@ -65,10 +79,20 @@ class CudnnSupport(GpuSupport):
         yield from super().fused_convolution_runners(problem)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterator[Runner]:
-        yield from super().batch_norm_runners(problem)  # faster than cuDNN in both layouts
-        yield from batch_norm.runners(self._selector.handle, problem)
+        ours = super().batch_norm_runners(problem)
+        if problem.kind == "inference":  # ours is faster in both layouts
+            return chain(ours, batch_norm.runners(self._selector.handle, problem))
+        cudnns = batch_norm_training.runners(self._selector.handle, problem)
+        return _ranked(ours, cudnns, batch_norm_training.beats_our_kernel(problem))
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterator[Runner]:
         ours = super().pooling_runners(problem)
         cudnns = pooling.runners(self._selector.handle, problem)
-        return chain(cudnns, ours) if pooling.beats_our_kernel(problem) else chain(ours, cudnns)
+        return _ranked(ours, cudnns, pooling.beats_our_kernel(problem))
+
+    def ctc_runners(self, problem: CtcProblem) -> Iterator[Runner]:
+        yield from super().ctc_runners(problem)  # faster than cuDNN
+        yield from ctc.runners(self._selector.handle, problem)
+
+    def rnn_runners(self, problem: RnnProblem) -> Iterator[Runner]:
+        return rnn.runners(self._selector.handle, problem)

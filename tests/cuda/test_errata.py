@@ -1,5 +1,7 @@
 """For each fault of cuDNN's, a problem that shows it unless it is routed around."""
 
+from ctypes import c_double, c_int, c_uint, c_void_p
+
 import numpy
 import pytest
 
@@ -7,6 +9,8 @@ import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
+from dnnbackend.cuda import legacy
+from dnnbackend.gpu.library import Library
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -58,3 +62,37 @@ def test_without_deviations_a_nan_stays_in_its_group(support):
 def test_the_default_maximum_keeps_minus_infinity(support):
     x = support.device.to_device(numpy.full((1, 2, 4, 4), -numpy.inf, "float32"))
     assert numpy.isneginf(support.pool(x, dnn.PoolingDescriptor("max", 2)).numpy()).all()
+
+
+def test_cudnns_lrn_is_spoiled_by_a_large_value_outside_the_window(support, handle):
+    """It slides one sum along the channels. That is why it has no runner."""
+    spike = numpy.ones((1, 12, 1, 2), "float32")
+    spike[0, 1] = 1e4
+    x = support.device.to_device(spike)
+    y = support.lrn(x, dnn.LrnDescriptor(3, alpha=1, beta=1))
+    assert y.numpy()[0, 8] == pytest.approx(0.5)
+
+    signatures = {
+        "cudnnCreateLRNDescriptor": [c_void_p],
+        "cudnnDestroyLRNDescriptor": [c_void_p],
+        "cudnnSetLRNDescriptor": [c_void_p, c_uint, *[c_double] * 3],
+        "cudnnLRNCrossChannelForward": [c_void_p, c_void_p, c_int, *[c_void_p] * 6],
+    }
+    library = Library(handle.cudnn.dll, signatures, dnn.LibraryError)
+    library.cudnnSetLRNDescriptor(window := legacy.descriptor(library, "LRN"), 3, 1, 1, 1)
+    data, (one, zero) = legacy.array(handle.cudnn, x.spec), legacy.overwriting(x.dtype)
+    arguments = window, 0, one, data, x.pointer, zero, data, y.pointer
+    handle.enqueue(support.device.default_stream, library.cudnnLRNCrossChannelForward, *arguments)
+    assert (y.numpy()[0, 8] > 0.6).all()
+
+
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+@pytest.mark.parametrize("mode", ["max", "average"])
+def test_pooling_backward_is_right_on_ties(support, mode, layout):
+    pooling, shape = dnn.PoolingDescriptor(mode, 3, 2, 1), (2, 8, 14, 14)
+    x, y = (
+        dnn.TensorSpec.packed(s, "float16", layout) for s in (shape, pooling.output_shape(shape))
+    )
+    problem = support.problem("pool_backward", x, y, y, pooling)
+    assert "cudnn" in check(support, Case(problem, data=Data.INTEGERS))
+    assert not support.plan(problem).traits

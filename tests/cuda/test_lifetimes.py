@@ -8,6 +8,7 @@ import pytest
 
 import dnnbackend as dnn
 from dnnbackend.cuda.execution import PACKS_PER_PLAN
+from dnnbackend.cuda.rnn.network import BATCHES_KEPT
 from dnnbackend.gpu.library import live_objects
 
 pytestmark = pytest.mark.backend("cuda")
@@ -25,6 +26,14 @@ def alive():
     return +live_objects
 
 
+def run_gru(support, lengths, steps=3):
+    gru = dnn.RnnDescriptor("gru", 8, 8)
+    shapes = (steps, 2, 8), gru.parameter_count
+    x, params = (support.device.to_device(numpy.zeros(shape, "float16")) for shape in shapes)
+    forward = support.rnn_forward(x, params, gru, lengths=lengths, training=True)
+    support.rnn_backward(x, params, gru, forward, x)
+
+
 def test_close_frees_every_descriptor_and_the_handle(support):
     before = alive()
     with type(support)() as own:
@@ -33,6 +42,13 @@ def test_close_frees_every_descriptor_and_the_handle(support):
         own.convolve_backward_data(x, w, CONV, x.shape)
         own.pool(x, dnn.PoolingDescriptor("average", 2), algorithm="cudnn")
         own.batch_norm_inference(x, dnn.BatchNorm(*[channel] * 4), algorithm="cudnn")
+        half = own.transform(x, dtype="float16", layout="channels_last")
+        norm = dnn.BatchNorm(channel, channel)
+        y, *saved = own.batch_norm_training(half, norm, activation="relu", algorithm="cudnn")
+        own.batch_norm_backward(half, y, norm, *saved, algorithm="cudnn")
+        own.ctc_loss(ones(own, 3, 1, 2), [1], [1], [3], algorithm="cudnn")
+        run_gru(own, lengths=[3, 1])
+        run_gru(own, lengths=None)
         assert (alive() - before)["cudnn handle"] == 1
     assert alive() == before
 
@@ -55,6 +71,16 @@ def test_ever_new_addresses_keep_a_bounded_number_of_packs(support):
     results = [support.convolve(x, w, CONV) for _ in range(count)]
     assert alive().total() - before <= PACKS_PER_PLAN
     assert all((y.numpy() == 8).all() for y in results)
+
+
+def test_ever_new_lengths_keep_a_bounded_number_of_descriptors(support):
+    steps = 3 * BATCHES_KEPT
+    counts = []
+    for length in range(1, steps):
+        run_gru(support, [length, 1], steps)
+        if length in (BATCHES_KEPT, steps - 1):
+            counts.append(alive())
+    assert counts[0] == counts[1]
 
 
 def test_threads_share_a_support_each_on_its_own_stream(support):

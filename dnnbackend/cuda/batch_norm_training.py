@@ -1,0 +1,143 @@
+"""Batch-norm training and backward through the legacy API's Ex functions."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from dnnbackend.cuda import legacy
+from dnnbackend.cuda.enums import ActivationMode, BatchNormMode, BatchNormOps, NanPropagation
+from dnnbackend.cuda.handle import Handle
+from dnnbackend.errors import UnsupportedError
+from dnnbackend.ops.activation import Activation
+from dnnbackend.ops.batch_norm import BatchNormProblem, parameter_shape
+from dnnbackend.ops.problem import Feature
+from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.runtime.dtypes import float16
+from dnnbackend.runtime.regions import Regions
+from dnnbackend.runtime.spec import Layout, TensorSpec
+
+_CHANNELS_TO_FILL_A_GPU = 128  # the spatial mode does not spread a channel over the GPU
+
+
+def _pointers(call: Call, *names: str) -> list[int]:
+    """Null for an absent operand."""
+    operands = vars(call)
+    return [0 if operands[name] is None else operands[name].pointer for name in names]
+
+
+def _mode(problem: BatchNormProblem) -> BatchNormMode:
+    if Feature.PER_ACTIVATION in problem.features:
+        return BatchNormMode.PER_ACTIVATION
+    # Channels-last data is 35 times slower in the plain spatial mode.
+    last = problem.x.is_packed(Layout.CHANNELS_LAST)
+    return BatchNormMode.SPATIAL_PERSISTENT if last else BatchNormMode.SPATIAL
+
+
+class _Descriptors:
+    """What both passes tell cuDNN. It wants None for the parts that are not fused."""
+
+    def __init__(self, handle: Handle, problem: BatchNormProblem) -> None:
+        cudnn, ops = handle.cudnn, BatchNormOps.BN
+        shape = parameter_shape(problem.scale, problem.x)
+        if Feature.PER_ACTIVATION in problem.features:  # which cuDNN has only channels-first
+            self.data = legacy.array(cudnn, problem.x)
+            self.parameter = legacy.array(cudnn, TensorSpec(shape, problem.scale.dtype))
+        else:
+            self.data = legacy.tensor(cudnn, problem, "x")
+            self.parameter = legacy.tensor(cudnn, problem, "scale", shape)
+        self.side = self.data if problem.side_input else None
+        self.relu = None
+        if problem.activation:
+            ops = BatchNormOps.BN_ADD_ACTIVATION if self.side else BatchNormOps.BN_ACTIVATION
+            self.relu = legacy.descriptor(cudnn, "Activation")
+            nan = NanPropagation.PROPAGATE_NAN
+            cudnn.cudnnSetActivationDescriptor(self.relu, ActivationMode.RELU, nan, 0)
+        self.modes = _mode(problem), ops
+        query = cudnn.cudnnGetBatchNormalizationTrainingExReserveSpaceSize
+        self.reserve_bytes = legacy.size(query, handle, *self.modes, self.relu, self.data)
+
+
+def _training(handle: Handle, problem: BatchNormProblem) -> tuple[Launch, int]:
+    cudnn = handle.cudnn
+    with handle.planning():
+        given = _Descriptors(handle, problem)
+        data, side, parameter, relu = given.data, given.side, given.parameter, given.relu
+        query = cudnn.cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize
+        work_bytes = legacy.size(query, handle, *given.modes, data, side, data, parameter, relu)
+    regions = Regions()
+    regions.add(work_bytes)
+    reserve_offset = regions.add(given.reserve_bytes).offset  # no backward pass reads it
+    settings = *given.modes, *legacy.overwriting(problem.dtype)
+    function = cudnn.cudnnBatchNormalizationForwardTrainingEx
+
+    def launch(call: Call) -> None:
+        x, z, y, scale, offset = _pointers(call, "x", "side_input", "y", "scale", "offset")
+        operands = data, x, side, z, data, y, parameter, scale, offset
+        running = call.factor, *_pointers(call, "mean", "variance")
+        saved = problem.epsilon, *_pointers(call, "saved_mean", "saved_inv_std")
+        scratch = call.scratch.pointer
+        spaces = scratch, work_bytes, scratch + reserve_offset, given.reserve_bytes
+        handle.enqueue(call.stream, function, *settings, *operands, *running, *saved, relu, *spaces)
+
+    return launch, regions.nbytes
+
+
+def _backward(handle: Handle, problem: BatchNormProblem) -> tuple[Launch, int]:
+    cudnn = handle.cudnn
+    with handle.planning():
+        given = _Descriptors(handle, problem)
+        data, side, parameter, relu = given.data, given.side, given.parameter, given.relu
+        query = cudnn.cudnnGetBatchNormalizationBackwardExWorkspaceSize
+        described = data, data, data, side, data, parameter, relu
+        work_bytes = legacy.size(query, handle, *given.modes, *described)
+    if given.reserve_bytes:
+        raise UnsupportedError("it needs a reserve from cuDNN's own forward pass")
+    settings = *given.modes, *legacy.overwriting(problem.dtype) * 2
+    function = cudnn.cudnnBatchNormalizationBackwardEx
+
+    def launch(call: Call) -> None:
+        x, y, dy, dside, dx = _pointers(call, "x", "y", "dy", "dside", "dx")
+        images = data, x, data, y, data, dy, side, dside, data, dx
+        parameters = parameter, *_pointers(call, "scale", "offset", "dscale", "doffset")
+        saved = problem.epsilon, *_pointers(call, "saved_mean", "saved_inv_std")
+        spaces = call.scratch.pointer, work_bytes, None, 0
+        handle.enqueue(
+            call.stream, function, *settings, *images, *parameters, *saved, relu, *spaces
+        )
+
+    return launch, work_bytes
+
+
+def _fuses(problem: BatchNormProblem) -> bool:
+    """cuDNN reports what it cannot fuse only at the launch."""
+    return (
+        problem.activation == Activation("relu")
+        and problem.dtype == float16
+        and _mode(problem) == BatchNormMode.SPATIAL_PERSISTENT
+        and problem.x.shape[1] % 4 == 0
+        and None not in (problem.y, problem.saved_mean)
+    )
+
+
+def _handles(problem: BatchNormProblem) -> set[Feature]:
+    if Feature.PER_ACTIVATION in problem.features:
+        return {Feature.PER_ACTIVATION}
+    fusions = {Feature.ACTIVATION, Feature.SIDE_INPUT} if _fuses(problem) else set()
+    return {Feature.CHANNELS_LAST, *fusions}
+
+
+def beats_our_kernel(problem: BatchNormProblem) -> bool:
+    """Where it does, it is about three times faster. Elsewhere it can be twenty times slower."""
+    match _mode(problem):
+        case BatchNormMode.SPATIAL_PERSISTENT:
+            return problem.saved_mean is not None
+        case BatchNormMode.SPATIAL:
+            return problem.x.shape[1] >= _CHANNELS_TO_FILL_A_GPU
+        case _:
+            return False
+
+
+def runners(handle: Handle, problem: BatchNormProblem) -> Iterator[Runner]:
+    # With one value for each statistic, the running variance would be divided by zero.
+    if problem.x.rank > 3 and problem.count > 1:
+        prepare = partial(_training if problem.kind == "training" else _backward, handle, problem)
+        yield legacy.runner(prepare, handles=_handles(problem), deterministic=True)
