@@ -1,0 +1,58 @@
+"""What several test files share."""
+
+import numpy as np
+
+import dnnbackend as dnn
+from dnnbackend.conformance.check import oracle_inputs
+from dnnbackend.reference.formulas import evaluate
+
+
+def put(support, values, shape=None, dtype="float32", layout=None):
+    """A tensor of these values, in `shape` if given. One value fills it."""
+    array = np.asarray(values, np.float64)
+    if shape is not None:
+        array = np.full(shape, array) if array.ndim == 0 else array.reshape(shape)
+    return support.device.to_device(array, dtype=dtype, layout=layout)
+
+
+def get(tensor):
+    return tensor.numpy().astype(np.float64)
+
+
+def spec(*shape, dtype="float32", layout="channels_first"):
+    return dnn.TensorSpec.packed(shape, dtype, layout)
+
+
+def randn(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def unit_norm(support, shape, epsilon=1e-5):
+    """Scale 1, offset 0, mean 0 and variance 1."""
+    return dnn.BatchNorm(*(put(support, value, shape) for value in (1, 0, 0, 1)), epsilon)
+
+
+def oracle(case):
+    """The oracle's inputs, in float64, and its results."""
+    arrays = {n: a if n == "indices" else a.astype(np.float64) for n, a in case.arrays().items()}
+    given = oracle_inputs(case, arrays)
+    return given, evaluate(case.problem, given)
+
+
+class Ledger(dnn.Allocator):
+    """Counts what it lends, and refuses what `refuses(nbytes, how many were asked before)` says."""
+
+    def __init__(self, device, refuses=lambda nbytes, asked: False):
+        self.device, self.refuses, self.asked, self.lent = device, refuses, [], {}
+
+    def allocate(self, nbytes, stream):
+        self.asked.append(nbytes)
+        if self.refuses(nbytes, len(self.asked) - 1):
+            raise dnn.OutOfMemoryError(nbytes)
+        pointer = self.device.allocator.allocate(nbytes, stream)
+        self.lent[pointer] = nbytes
+        return pointer
+
+    def deallocate(self, pointer, nbytes, stream):
+        assert self.lent.pop(pointer) == nbytes
+        self.device.allocator.deallocate(pointer, nbytes, stream)
