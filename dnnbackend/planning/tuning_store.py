@@ -1,0 +1,169 @@
+"""Keeps tuning records between processes: a folder with one JSON file for each.
+
+There are no locks. A file is written under a private name and renamed into place, so a reader
+sees a whole record or none, on NFS too.
+"""
+
+import contextlib
+import json
+import os
+import stat
+import threading
+import uuid
+import warnings
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.planning.tuning_record import (
+    EXPORT_FORMAT,
+    FORMAT_VERSION,
+    NewerFormatError,
+    TuningRecord,
+    check_format,
+    digest,
+)
+
+_RECORD_NAMES = "[0-9a-f]" * 32 + ".json"
+_MAX_RECORD_BYTES = 1 << 20
+_MAX_EXPORT_BYTES = 1 << 30
+_MAX_UNSAVED = 4096
+_UNREADABLE = (OSError, ValueError, RecursionError)
+
+
+class TuningStoreWarning(RuntimeWarning):
+    """The store cannot be read or written. Results stay right; only tuning is lost."""
+
+
+def default_folder() -> Path:
+    return platformdirs.user_cache_path("dnnbackend") / "tuning"
+
+
+def _read_json(path: Path, limit: int) -> Any:
+    # Opening a pipe that lies in the folder would otherwise wait for ever.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
+        if not stat.S_ISREG(status.st_mode) or status.st_size > limit:
+            raise ValueError(f"it is not a plain file of at most {limit:,} bytes")
+        return json.loads(file.read())
+
+
+def _write_json(path: Path, document: Any) -> None:
+    private = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with open(private, "x", encoding="utf-8") as file:
+            file.write(json.dumps(document, indent=1) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(private, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            private.unlink()
+        raise
+
+
+class TuningStore:
+    """The records in `folder`, by default in the user's cache. It is made on the first write."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder = default_folder() if folder is None else Path(folder).absolute()
+        self._unsaved: dict[Path, TuningRecord] = {}
+        self._lock = threading.Lock()
+        self._warned = False
+
+    def __repr__(self) -> str:
+        return f"TuningStore({str(self.folder)!r})"
+
+    def _path(self, key: Any) -> Path:
+        return self.folder / f"{digest(key)}.json"
+
+    def _warn(self, action: str, path: Path, error: Exception) -> None:
+        with self._lock:
+            warned, self._warned = self._warned, True
+        if not warned:
+            reason = getattr(error, "strerror", None) or error
+            message = f"cannot {action} the tuning record {path}: {reason}; going on without it"
+            warnings.warn(message, TuningStoreWarning, stacklevel=2)
+
+    def _read(self, path: Path) -> TuningRecord:
+        record = TuningRecord.from_json(_read_json(path, _MAX_RECORD_BYTES))
+        if path != self._path(record.key):
+            raise ValueError("it is the record of another problem")
+        return record
+
+    def _try_read(self, path: Path) -> TuningRecord | None:
+        try:
+            return self._read(path)
+        except FileNotFoundError:
+            pass
+        except _UNREADABLE as error:
+            self._warn("read", path, error)
+        return None
+
+    def _write(self, record: TuningRecord) -> None:
+        """Replaces an older or damaged record, but not one that a newer release wrote."""
+        path = self._path(record.key)
+        try:
+            self._read(path)
+        except NewerFormatError:
+            raise
+        except _UNREADABLE:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        _write_json(path, record.to_json())
+        self._unsaved.pop(path, None)
+
+    def get(self, key: Any) -> TuningRecord | None:
+        path = self._path(key)
+        return self._unsaved.get(path) or self._try_read(path)
+
+    def put(self, record: TuningRecord) -> None:
+        """What cannot be written is kept in memory, so that this process does not tune again."""
+        try:
+            self._write(record)
+        except (OSError, NewerFormatError) as error:
+            with self._lock:
+                self._unsaved[self._path(record.key)] = record
+                if len(self._unsaved) > _MAX_UNSAVED:
+                    del self._unsaved[next(iter(self._unsaved))]
+            self._warn("write", self._path(record.key), error)
+
+    def records(self) -> list[TuningRecord]:
+        """All that can be read, for every device and library."""
+        found = {path: self._try_read(path) for path in sorted(self.folder.glob(_RECORD_NAMES))}
+        return [record for record in {**found, **self._unsaved}.values() if record]
+
+    def export_to(self, path: str | os.PathLike[str]) -> int:
+        """Writes every record to one file, and says how many there are."""
+        records = [record.to_json() for record in self.records()]
+        document = {"format": EXPORT_FORMAT, "version": FORMAT_VERSION, "records": records}
+        try:
+            _write_json(Path(path), document)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise InvalidArgumentError(f"cannot export to {path}: {reason}") from error
+        return len(records)
+
+    def import_from(self, path: str | os.PathLike[str]) -> int:
+        """Adds the records of an export, and says how many. A bad file changes nothing."""
+        try:
+            document = _read_json(Path(path), _MAX_EXPORT_BYTES)
+            check_format(document, EXPORT_FORMAT)
+            if not isinstance(document.get("records"), list):
+                raise ValueError("it has no list of records")
+            records = [TuningRecord.from_json(each) for each in document["records"]]
+        except _UNREADABLE as error:
+            raise InvalidArgumentError(f"cannot import {path}: {error}") from error
+        for record in records:
+            self.put(record)
+        return len(records)
+
+    def clear(self) -> None:
+        """Deletes the records, and what killed writers left. Other files in the folder stay."""
+        self._unsaved.clear()
+        for path in (
+            *self.folder.glob(_RECORD_NAMES),
+            *self.folder.glob(f".{_RECORD_NAMES}.*.tmp"),
+        ):
+            path.unlink(missing_ok=True)
