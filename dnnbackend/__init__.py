@@ -20,7 +20,9 @@ from dnnbackend.ops.problem import Feature, Problem
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.ops.tensor import ElementwiseOperation
 from dnnbackend.planning.plan import Plan
+from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.planning.runner import Call, Runner, Trait
+from dnnbackend.planning.tuning_store import TuningStore, TuningStoreWarning
 from dnnbackend.registry import get_backend, list_backends, register_backend
 from dnnbackend.runtime.allocator import Allocator, CachingAllocator
 from dnnbackend.runtime.device import Device
@@ -61,6 +63,7 @@ __all__ = [
     "PoolingDescriptor",
     "PoolingMode",
     "Problem",
+    "ProfileResult",
     "RnnCell",
     "RnnDescriptor",
     "Runner",
@@ -68,6 +71,8 @@ __all__ = [
     "Tensor",
     "TensorSpec",
     "Trait",
+    "TuningStore",
+    "TuningStoreWarning",
     "UnsupportedError",
     "get_backend",
     "list_backends",

@@ -18,10 +18,10 @@ _Kind = TypeVar("_Kind")
 
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The end of an error message: the nearest valid choice, or all of them."""
-    names = [str(choice) for choice in choices]
+    names = {str(choice).lower(): str(choice) for choice in choices}
     nearest = difflib.get_close_matches(str(word).lower(), names, n=1)
-    listed = f"choose from {', '.join(names)}"
-    return f"did you mean {nearest[0]!r}? ({listed})" if nearest else listed
+    listed = f"choose from {', '.join(names.values())}"
+    return f"did you mean {names[nearest[0]]!r}? ({listed})" if nearest else listed
 
 
 def as_choice(name: str, value: object, kind: type[_Choice]) -> _Choice:

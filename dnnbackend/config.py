@@ -19,6 +19,7 @@ PREFIX = "DNNBACKEND_"
 # Variables with our prefix that are not fields.
 _OTHER_VARIABLES = ("CONFIG", "CUDNN_LIBRARY", "MIOPEN_LIBRARY")
 
+_MODES = ("immediate", "find")
 _FLAGS = {
     **dict.fromkeys(["true", "1", "on", "yes"], True),
     **dict.fromkeys(["false", "0", "off", "no"], False),
@@ -51,8 +52,8 @@ def _size(value: object) -> int:
     if not match:
         raise ValueError("give a number of bytes, or a size such as '512MiB'")
     if match[2] not in _UNITS:
-        units = ["B", "kB", "KiB", "MB", "MiB", "GB", "GiB", "TB", "TiB"]
-        raise ValueError(f"the unit is unknown; {suggest(match[2].upper() + 'iB', units)}")
+        units = ["B", "KiB", "MiB", "GiB", "TiB", "kB", "MB", "GB", "TB"]
+        raise ValueError(f"the unit is unknown; {suggest(match[2], units)}")
     return int(Decimal(match[1].replace("_", "")) * _UNITS[match[2]])
 
 
@@ -69,6 +70,25 @@ def _backend(value: object) -> str | tuple[str, ...]:
     if not names:
         raise ValueError("name at least one backend, or 'auto'")
     return names[0] if len(names) == 1 else names
+
+
+def _mode(value: object) -> str:
+    if _word(value) not in _MODES:
+        raise ValueError(suggest(value, _MODES))
+    return _word(value)
+
+
+def _seconds(value: object) -> float:
+    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e[-+]?[0-9]{1,2})?)\s*(ms|s|min|)", _word(value))
+    if not match:
+        raise ValueError("give seconds, or a time such as '500ms' or '2min'")
+    return float(match[1]) * {"ms": 1e-3, "min": 60}.get(match[2], 1)
+
+
+def _folder(value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
+        raise ValueError("give the path of a folder")
+    return Path(os.path.expanduser(value))
 
 
 def _optional(parse: Callable[[object], object]) -> Callable[[object], object]:
@@ -94,6 +114,10 @@ class Config:
 
     backend: str | tuple[str, ...] = _setting(_backend, "auto")
     device: int = _setting(_count, 0)
+    algorithm_mode: str = _setting(_mode, "immediate")
+    exhaustive_search: bool = _setting(_flag, False)
+    best_algorithm_only: bool = _setting(_flag, False)
+    find_time_limit: float | None = _setting(_optional(_seconds), 10.0)
     denied_algorithms: tuple[str, ...] = _setting(_names, ())
     scratch_limit: int | None = _setting(_optional(_size), None)
     deterministic: bool = _setting(_flag, False)
@@ -102,6 +126,8 @@ class Config:
     pooling_cache: bool = _setting(_flag, True)
     pooling_cache_bytes: int = _setting(_size, 256 << 20)
     pooling_cache_entries: int = _setting(_count, 1000)
+    tuning_dir: Path | None = _setting(_optional(_folder), None)  # None is the user's cache folder
+    host_fallback: bool = _setting(_flag, False)
 
     def __init__(self, **settings: Any) -> None:
         fields = attrs.fields_dict(Config)
@@ -140,6 +166,16 @@ def _from_variables() -> Iterator[tuple[str, Any, str]]:
             yield key.lower(), value, f"the variable {variable}"
 
 
+def _with_quotes(line: str) -> str:
+    """Lets a file say `True` or `512 MiB`, as a variable would. Keys lose their letter case."""
+    match = re.fullmatch(r"\s*([\w-]+)\s*=\s*(.*)", line)
+    if not match:
+        return line
+    key, value = match[1].lower().replace("-", "_"), match[2]
+    bare = re.fullmatch(r"([^\s'\"\[{#][^'#]*?)\s*(#.*)?", value)
+    return f"{key} = '{bare[1]}'" if bare else f"{key} = {value}"
+
+
 def _from_file() -> Iterator[tuple[str, Any, str]]:
     named = _unquoted(os.environ.get(PREFIX + "CONFIG", ""))
     path = Path(os.path.expanduser(named or FILE_NAME))
@@ -148,11 +184,14 @@ def _from_file() -> Iterator[tuple[str, Any, str]]:
     try:
         data = path.read_bytes()
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        table = tomllib.loads(
-            "\n".join(data.decode("utf-16" if wide else "utf-8-sig").splitlines())
-        )
+        lines = data.decode("utf-16" if wide else "utf-8-sig").splitlines()
+        table = tomllib.loads("\n".join(map(_with_quotes, lines)))
     except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
         origin = f" (named by {PREFIX}CONFIG)" if named else ""
         raise ConfigError(f"cannot read {path}{origin}: {error}") from None
     for key, value in table.items():
-        yield key.lower().replace("-", "_"), value, str(path.absolute())
+        if key == "tuning_dir" and isinstance(value, str) and _word(value) not in ("", "none"):
+            value = path.absolute().parent / os.path.expanduser(
+                value
+            )  # as the file's author sees it
+        yield key, value, str(path.absolute())

@@ -1,15 +1,19 @@
 """Finds backends by name. This is the only module that names the built-in ones."""
 
+import functools
 import importlib.metadata
 import pkgutil
 import warnings
 from collections.abc import Iterator
 
+import attrs
+
 from dnnbackend.arguments import as_instance, suggest
-from dnnbackend.config import Config
+from dnnbackend.config import Config, read_settings
 from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.support import DnnSupport
+from dnnbackend.support.backend import Backend
 
 ENTRY_POINT_GROUP = "dnnbackend.backends"
 
@@ -44,10 +48,7 @@ def list_backends() -> list[str]:
 
 
 def _load(name: str) -> type[DnnSupport]:
-    sources = _sources()
-    if name not in sources and ":" not in name:
-        raise ConfigError(f"backend cannot be {name!r}; {suggest(name, [*sources, 'auto'])}")
-    source = sources.get(name, name)
+    source = _sources().get(name, name)
     try:
         found = pkgutil.resolve_name(source) if isinstance(source, str) else source
     except Exception as error:  # whatever a plug-in raises while it is imported
@@ -77,12 +78,18 @@ def get_backend(
 
     Results and scratch come from `allocator`, by default the device's caching one.
     """
-    config = Config.load() if config is None else as_instance("config", config, Config)
-    wanted = config.backend if name is None else Config(backend=name).backend
-    names = [wanted] if isinstance(wanted, str) else list(wanted)
+    source = "the arguments"
+    if config is None:
+        settings = read_settings({} if name is None else {"backend": name})
+        config = Config(**{key: value for key, (value, _) in settings.items()})
+        source = settings.get("backend", (None, source))[1]
+    elif name is not None:
+        config = Config(**attrs.asdict(as_instance("config", config, Config)) | {"backend": name})
+    wanted = as_instance("config", config, Config).backend
+    names, known = [wanted] if isinstance(wanted, str) else wanted, [*_sources(), "auto"]
     for each in names:  # a misspelt name is an error even behind a usable one
-        if each not in ("auto", *_sources()) and ":" not in each:
-            _load(each)
+        if each not in known and ":" not in each:
+            raise ConfigError(f"in {source}: backend cannot be {each!r}; {suggest(each, known)}")
     failures = {}
     for each in names:
         for label, backend in _by_priority() if each == "auto" else [(each, None)]:
@@ -96,3 +103,6 @@ def get_backend(
     reasons = "\n".join(f"{label}: {error}" for label, error in failures.items())
     cause = next(iter(failures.values()))
     raise BackendUnavailableError(f"no backend is usable\n{reasons}") from cause
+
+
+Backend.open_host = functools.cache(lambda: _load("reference")())

@@ -41,6 +41,9 @@ class Case:
             f"seed={self.seed}, reuses={self.reuses}"
         )
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))  # hypothesis would spell out every field of every spec
+
     def arrays(self) -> dict[str, Array]:
         """The contents of every operand that is read."""
         problem, rng = self.problem, numpy.random.default_rng(self.seed)

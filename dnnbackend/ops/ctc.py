@@ -66,6 +66,16 @@ class CtcProblem(Problem):
     blank: int = 0
     zero_infeasible: bool = False
 
+    def sample_values(self) -> dict[str, Any]:
+        steps, batch, classes = self.logits.shape
+        symbols = numpy.delete(numpy.arange(classes), self.blank)
+        length = steps // 4 if len(symbols) else 0
+        return {
+            "labels": numpy.resize(symbols, (batch, length)),
+            "label_lengths": [length] * batch,
+            "input_lengths": [steps] * batch,
+        }
+
     def launch_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         refuse_others(self, given, ("labels", "label_lengths", "input_lengths"))
         steps, batch, classes = self.logits.shape

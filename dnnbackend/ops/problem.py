@@ -196,12 +196,21 @@ class Problem:
             raise InvalidArgumentError(f"{name} must be 1: the problem was stated without one")
         return values
 
+    def sample_values(self) -> dict[str, Any]:
+        """Typical arguments for `launch_values`, to time the problem with."""
+        return dict.fromkeys(self.scaled, 0.5)
+
+    @property
+    def _shares_its_method(self) -> bool:
+        return list(getattr(self, "SIGNATURES", {}).values()).count(self.signature) > 1
+
     def _settings(self) -> Iterator[str]:
         for field in attrs.fields(type(self)):
             value = getattr(self, field.name)
-            plain = (
-                field.name in ("kind", "parts") or value is None or isinstance(value, TensorSpec)
+            implied = field.name == "parts" or (
+                field.name == "kind" and not self._shares_its_method
             )
+            plain = implied or value is None or isinstance(value, TensorSpec)
             if not plain and value != field.default:
                 shown = sorted(value) if isinstance(value, frozenset) else value
                 yield f"{field.name}={shown}"

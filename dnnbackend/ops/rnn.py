@@ -128,6 +128,10 @@ class RnnProblem(Problem):
         steps, batch, _ = self.x.shape
         return (4 if self.kind == "backward" else 2) * steps * batch * self.params.size
 
+    def sample_values(self) -> dict[str, Any]:
+        """A backward pass cannot do without a real reserve."""
+        return {} if self.kind == "backward" else {"dropout_state": DropoutState(0)}
+
     def launch_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         if self.kind == "backward":
             refuse_others(self, given, ("reserve",))

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+import copy
+import logging
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import attrs
 
+from dnnbackend.arguments import as_int
 from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import Origin, Reserve, RnnResult
 from dnnbackend.planning.operands import check_writes
-from dnnbackend.planning.runner import Call, Launch, Runner, Trait
+from dnnbackend.planning.profiling import SAMPLES, Bench, ProfileResult
+from dnnbackend.planning.runner import Call, Launch, Runner, Trait, blank_call
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.dtypes import uint8
 from dnnbackend.runtime.memory import DeviceMemory
@@ -24,25 +28,28 @@ if TYPE_CHECKING:
 
 Scratch = Allocator | Tensor | None
 
+log = logging.getLogger("dnnbackend")
+
+
+class Choice(NamedTuple):
+    """How a plan's runner was chosen."""
+
+    basis: str
+    pinned: bool
+    seconds: float | None = None
+    passed_over: Callable[[], Mapping[str, str]] = dict  # worked out only if someone asks
+
 
 class Plan:
     """Call it with the problem's inputs, and then its outputs unless they are to be allocated."""
 
-    def __init__(
-        self,
-        planner: Planner,
-        problem: Problem,
-        runner: Runner,
-        passed_over: Mapping[str, str],
-        pinned: bool,
-    ) -> None:
+    def __init__(self, planner: Planner, problem: Problem, runner: Runner, choice: Choice) -> None:
         self.problem = problem
         self.algorithm = runner.name
         self.scratch_bytes = runner.scratch_bytes
         self.deterministic = runner.deterministic
         self.traits = cast(frozenset[Trait], runner.traits)
         self.steps = runner.steps
-        self.passed_over = passed_over
         self.launch = planner.device.bound(cast(Launch, runner.launch))
         self.reserve_bytes = runner.reserve_bytes
         self.scratch_for = runner.scratch_for
@@ -52,13 +59,9 @@ class Plan:
             if type(step.problem) is type(problem):
                 self.origin = step.origin
         self.scratch_spec = TensorSpec((runner.scratch_bytes,), uint8)
-        names = problem.signature.inputs + problem.signature.outputs
-        self.blank_call: dict[str, Any] = {
-            **{name: None for name in names if name not in problem.operands},
-            "scratch": Tensor(DeviceMemory(planner.device, 0, 0), TensorSpec((0,), uint8), 0),
-        }
+        self.blank_call = blank_call(problem, planner.device)
         self._planner = planner
-        self._pinned = pinned
+        self._choice = choice
         self._reads = [name for name in problem.input_names if name not in problem.updated]
         self._outputs = [(name, problem.operands[name]) for name in problem.output_names]
         self._result = problem.signature.result
@@ -95,7 +98,11 @@ class Plan:
     ) -> Any:
         """Launches on operands and values that are known to match the problem."""
         planner, problem = self._planner, self.problem
-        stream = planner.device.resolve_stream(stream)
+        stream = (
+            planner.device.default_stream
+            if stream is None
+            else planner.device.resolve_stream(stream)
+        )
         if has_outputs or self._updated:
             if not has_outputs and self._updated[0] in problem.output_names:
                 raise InvalidArgumentError("accumulate needs out=, the tensor to add to")
@@ -103,14 +110,17 @@ class Plan:
                 problem, fields, self._written if has_outputs else self._updated
             )
             if in_place and not problem.in_place:
-                algorithm = self.algorithm if self._pinned else None
+                algorithm = self.algorithm if self._choice.pinned else None
                 plan = planner.plan(attrs.evolve(problem, in_place=True), algorithm)
                 return plan.run(fields, has_outputs, stream, scratch)
         if scratch is not None:
             self._check_scratch(scratch, fields)
 
-        call = Call(**{**self.blank_call, **fields}, stream=stream)
+        call = Call()
         given = vars(call)
+        given |= self.blank_call
+        given |= fields
+        call.stream = stream
         if not has_outputs:
             for name, spec in self._outputs:
                 if spec.is_plain:
@@ -141,9 +151,10 @@ class Plan:
             spec = self.scratch_spec_for(given)
             try:
                 borrowed = DeviceMemory.allocate(allocator, spec.nbytes, stream)
-            except OutOfMemoryError:
+            except OutOfMemoryError as error:
                 if (leaner := self._leaner()) is None:
                     raise
+                log.info("%s; %s serves in place of %s", error, leaner.algorithm, self.algorithm)
                 return leaner._enqueue(call, scratch)
             call.scratch = Tensor(borrowed, spec, borrowed.pointer)
         try:
@@ -172,10 +183,10 @@ class Plan:
 
     def _leaner(self) -> Plan | None:
         """The next plan that needs less scratch, if the caller lets the algorithm change."""
-        if self._pinned or self._planner.config.deterministic:
+        if self._choice.pinned or self._planner.config.deterministic:
             return None
         try:
-            return self._planner.plan(self.problem, scratch_limit=self.scratch_bytes - 1)
+            return self._planner.plan_within(self.problem, self.scratch_bytes - 1)
         except UnsupportedError:
             return None
 
@@ -195,11 +206,26 @@ class Plan:
             if name in fields and scratch.overlaps(fields[name]):
                 raise InvalidArgumentError(f"scratch overlaps {name}")
 
+    def profile(self, *, samples: int = SAMPLES, **values: Any) -> ProfileResult:
+        """Times launches on private buffers, with these launch values or with made-up ones."""
+        samples = as_int("samples", samples, 1)
+        with Bench(self.problem, self._planner.device, self._planner.allocator, values) as bench:
+            pinned = copy.copy(self)  # short of scratch, another runner would be timed
+            pinned._choice = Choice("timing", True)
+            return bench.profile(pinned, samples=samples)
+
+    @property
+    def passed_over(self) -> Mapping[str, str]:
+        """Why each other candidate was not chosen."""
+        return self._choice.passed_over()
+
     def explain(self) -> str:
         """What was chosen, what was passed over and why, and the steps of a lowering."""
+        choice = self._choice
         notes = [f"{self.scratch_bytes:,} bytes of scratch", *sorted(self.traits)]
-        notes += ["deterministic"] * self.deterministic + ["pinned"] * self._pinned
-        lines = [str(self.problem), f"  runs {self.algorithm} ({', '.join(notes)})"]
+        notes += ["deterministic"] * self.deterministic
+        notes += [] if choice.seconds is None else [f"{choice.seconds * 1e6:,.1f} us"]
+        lines = [str(self.problem), f"  runs {self.algorithm} ({', '.join(notes)}): {choice.basis}"]
         lines += [f"  passed over {name}: {reason}" for name, reason in self.passed_over.items()]
         for number, step in enumerate(self.steps, 1):
             lines.append(f"  step {number}: " + step.explain().replace("\n", "\n  "))

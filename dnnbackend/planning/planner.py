@@ -1,23 +1,30 @@
-"""Chooses among a backend's runners and the lowerings, and remembers the choice."""
+"""Chooses among the candidates, by their ranking or by timing them, and remembers the choice."""
 
-import fnmatch
+import contextlib
 import functools
+import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator
+import math
+import threading
+import time
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import attrs
 
 from dnnbackend.arguments import as_instance, suggest
 from dnnbackend.config import Config
-from dnnbackend.errors import InvalidArgumentError, LibraryError, UnsupportedError
-from dnnbackend.ops.problem import ALL_FEATURES, Problem
+from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
+from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
-from dnnbackend.planning.host_copies import host_copy_runners
-from dnnbackend.planning.lowerings import lowerings
-from dnnbackend.planning.lowerings.general import zero_outputs
-from dnnbackend.planning.plan import Plan
-from dnnbackend.planning.recipe import Recipe
-from dnnbackend.planning.runner import DEVIATIONS, Runner, Trait
+from dnnbackend.planning import host_fallback
+from dnnbackend.planning.candidates import Candidate, Candidates, Request, with_steps
+from dnnbackend.planning.plan import Choice, Plan
+from dnnbackend.planning.profiling import Bench, ProfileResult
+from dnnbackend.planning.runner import Call, Runner
+from dnnbackend.planning.tuning_record import TuningRecord, tuning_key
+from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 
@@ -25,49 +32,88 @@ PLAN_CACHE_ENTRIES = 1024
 
 log = logging.getLogger("dnnbackend")
 
+# Two searches at once would spoil each other's timings, and might repeat the work.
+_tuning = threading.RLock()
 
-@attrs.frozen
-class _Request:
-    problem: Problem
-    scratch_limit: int | None
-    algorithm: str | None = None
-    first_stage: int = 0
-    is_step: bool = False
+
+class Source(Protocol):
+    """What the planner needs of a backend."""
+
+    config: Config
+    device: Device
+    allocator: Allocator
+    tuning_store: TuningStore
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> str: ...
+
+    def offered_runners(self, problem: Problem) -> Iterable[Runner]: ...
+
+    def search(self, problem: Problem, call: Call, exhaustive: bool) -> None: ...
+
+    def plan_on_host(self, problem: Problem) -> Plan: ...
+
+
+class _Ranking(NamedTuple):
+    candidates: Iterable[Candidate]
+    basis: str
+    times: Mapping[str, float] = {}
 
 
 class Planner:
-    def __init__(
-        self,
-        backend: str,
-        hook: Callable[[Problem], Iterable[Runner]],
-        device: Device,
-        config: Config,
-        allocator: Allocator,
-    ) -> None:
-        self.backend = backend
-        self.device = device
-        self.config = config
-        self.allocator = allocator
-        self._hook = hook
-        self._cached = functools.lru_cache(PLAN_CACHE_ENTRIES)(device.bound(self._choose))
+    def __init__(self, source: Source) -> None:
+        self.backend, self.config = source.name, source.config
+        self.device, self.allocator = source.device, source.allocator
+        self._source = source
+        self._candidates = Candidates(
+            self.backend, source.offered_runners, self.device, self.config
+        )
+        self._cached = functools.lru_cache(PLAN_CACHE_ENTRIES)(self.device.bound(self._choose))
 
-    def plan(
-        self, problem: Problem, algorithm: str | None = None, scratch_limit: int | None = None
-    ) -> Plan:
+    def _request(self, problem: Problem, algorithm: str | None = None) -> Request:
+        tunes = self.config.algorithm_mode == "find"
+        return Request(problem, self.config.scratch_limit, algorithm, tunes)
+
+    def plan(self, problem: Problem, algorithm: str | None = None) -> Plan:
         if algorithm is not None:
             as_instance("algorithm", algorithm, str)
-        limit = self.config.scratch_limit if scratch_limit is None else scratch_limit
-        return self._plan(_Request(problem, limit, algorithm))
+        return self._plan(self._request(problem, algorithm))
+
+    def plan_within(self, problem: Problem, scratch_limit: int) -> Plan:
+        """For a call that is short of memory, and so must not start tuning."""
+        return self._plan(Request(problem, scratch_limit))
 
     def runners(self, problem: Problem) -> list[Runner]:
         """The choices in order of preference. Nothing is compiled, so one may yet refuse."""
-        request = _Request(problem, self.config.scratch_limit)
-        return self.device.bound(lambda: list(self._feasible(request)))()
+        request = self._request(problem)
+        winner = self._plan(request).algorithm if self.config.best_algorithm_only else None
+
+        def listed() -> list[Runner]:
+            ranked = self._rank(attrs.evolve(request, tunes=False)).candidates
+            wanted = (each for each in ranked if winner in (None, each.runner.name))
+            estimates = (self._candidates.estimate(each, request) for each in wanted)
+            runners = [each for each in estimates if isinstance(each, Runner)]
+            return runners or [each.runner for each in self._fallback(request)]
+
+        return self.device.bound(listed)()
+
+    def find(self, problem: Problem, values: Mapping[str, Any]) -> list[ProfileResult]:
+        request = attrs.evolve(self._request(problem), tunes=True)
+        with _tuning:
+            results = self.device.bound(self._find)(request, values)
+        if not results:
+            results = [self._plan(self._request(problem)).profile(**values)]
+        return results[:1] if self.config.best_algorithm_only else results
 
     def clear(self) -> None:
         self._cached.cache_clear()
 
-    def _plan(self, request: _Request) -> Plan:
+    # Choosing
+
+    def _plan(self, request: Request) -> Plan:
         try:
             outcome = self._cached(request)
         except LibraryError as error:
@@ -77,136 +123,157 @@ class Planner:
             raise UnsupportedError(outcome)
         return outcome
 
-    def _choose(self, request: _Request) -> Plan | str:
+    def _choose(self, request: Request) -> Plan | str:
         """The plan, or why there is none: a refusal is worth remembering too."""
         problem = request.problem
         pinned = None if problem.is_empty else request.algorithm
-        passed_over: dict[str, str] = {}
+        ranking = (
+            _Ranking(self._candidates.all(request), "pinned") if pinned else self._rank(request)
+        )
+        refused: dict[str, str] = {}
         others = []
-        for runner, _ in self._candidates(request):
-            if pinned not in (None, runner.name):
-                others.append(runner.name)
+        for candidate in itertools.chain(ranking.candidates, self._fallback(request)):
+            name = candidate.runner.name
+            if pinned not in (None, name):
+                others.append(name)
                 continue
             try:
-                self._check(runner, request)
-                self._check(runner := runner.prepared(), request)
+                runner = self._prepared(candidate, request)
             except UnsupportedError as error:
-                passed_over[runner.name] = str(error).partition("\n")[0]
+                refused[name] = str(error).partition("\n")[0]
                 continue
-            plan = Plan(self, problem, runner, passed_over, pinned is not None)
+            if name == host_fallback.NAME:
+                message = f"the {self.backend} backend cannot run {problem}; it runs on the host"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            reasons = functools.partial(self._reasons, request, name, refused, ranking.times)
+            choice = Choice(ranking.basis, pinned is not None, ranking.times.get(name), reasons)
+            plan = Plan(self, problem, runner, choice)
             if not request.is_step and log.isEnabledFor(logging.INFO):
                 log.info("%s planned %s", self.backend, plan.explain())
             return plan
-        if pinned is not None and not passed_over and others:
+        if pinned is not None and not refused and others:
             raise InvalidArgumentError(
                 f"algorithm {pinned!r} is not offered for {problem}; {suggest(pinned, others)}"
             )
-        reasons = "".join(f"\n  {name}: {reason}" for name, reason in passed_over.items())
-        return f"the {self.backend} backend cannot run {problem}{reasons}"
+        listed = "".join(f"\n  {name}: {reason}" for name, reason in refused.items())
+        return f"the {self.backend} backend cannot run {problem}{listed}"
 
-    def _check(self, runner: Runner, request: _Request) -> None:
-        if reason := self._objection(runner, request):
-            raise UnsupportedError(reason)
+    def _fallback(self, request: Request) -> list[Candidate]:
+        problem = request.problem
+        allowed = self.config.host_fallback and not request.is_step
+        short_of_memory = request.scratch_limit != self.config.scratch_limit
+        if (
+            allowed
+            and not short_of_memory
+            and self._candidates.may_follow(problem, host_fallback.NAME)
+        ):
+            return [Candidate(host_fallback.fallback_runner(problem, self._source.plan_on_host))]
+        return []
 
-    def _objection(self, runner: Runner, request: _Request) -> str | None:
-        config, traits = self.config, frozenset(runner.traits)
-        if missing := request.problem.features.difference(runner.handles):
-            return f"does not handle {', '.join(sorted(missing))}"
-        for pattern in config.denied_algorithms:
-            if fnmatch.fnmatchcase(runner.name.lower(), pattern.lower()):
-                return f"denied_algorithms has {pattern!r}"
-        if config.deterministic and not runner.deterministic:
-            return "is not deterministic"
-        if Trait.TF32 in traits and not config.allow_tf32:
-            return "uses TF32, and allow_tf32 is off"
-        if (deviations := traits & DEVIATIONS) and not config.allow_deviations:
-            return f"deviates ({', '.join(sorted(deviations))}), and allow_deviations is off"
-        if request.scratch_limit is not None and runner.scratch_bytes > request.scratch_limit:
-            return (
-                f"needs {runner.scratch_bytes:,} bytes of scratch, over {request.scratch_limit:,}"
-            )
-        return None
-
-    def _candidates(self, request: _Request) -> Iterator[tuple[Runner, list[_Request]]]:
-        """The backend's runners and then the lowerings, each with the requests of its steps."""
-        problem, alignment = request.problem, self.device.alignment
-        if problem.is_empty:
-            zero_outputs(recipe := Recipe(problem, alignment))
-            yield self._lowered("empty", recipe, request, 0)
-            return
-        last_resorts = []
-        origin = problem.origin if isinstance(problem, RnnProblem) else None
-        for runner in self._hook(problem):
-            if origin not in (None, (self.backend, runner.name, problem.dtype)):
-                continue  # only the runner that wrote a reserve can read it
-            if runner.last_resort:
-                last_resorts.append(runner)
-            else:
-                yield runner, []
-        if request.is_step and self.device.is_host:
-            yield from ((runner, []) for runner in host_copy_runners(problem))
-        for name, recipe, next_stage in lowerings(problem, alignment, request.first_stage):
-            yield self._lowered(name, recipe, request, next_stage)
-        yield from ((runner, []) for runner in last_resorts)
-
-    def _lowered(
-        self, name: str, recipe: Recipe, request: _Request, next_stage: int
-    ) -> tuple[Runner, list[_Request]]:
-        limit = request.scratch_limit
-        steps = [
-            _Request(
-                step.problem,
-                None if limit is None else limit - recipe.temporary_bytes,
-                first_stage=next_stage if type(step.problem) is type(request.problem) else 0,
-                is_step=True,
-            )
-            for step in recipe.steps
-        ]
-
-        def prepare() -> Runner:
-            # Looking first spares compiling the early steps of a lowering that cannot finish.
-            for step in steps:
-                if next(self._feasible(step), None) is None:
-                    raise UnsupportedError(f"nothing runs its step {step.problem}")
-            plans = tuple(self._plan(step) for step in steps)
-            return attrs.evolve(
-                _summed(runner, plans),
-                launch=recipe.launch(plans),
-                prepare=None,
+    def _prepared(self, candidate: Candidate, request: Request) -> Runner:
+        if candidate.runner.name == host_fallback.NAME:  # it has a setting of its own
+            return candidate.runner.prepared()
+        # Looking first spares compiling the early steps of a lowering that cannot finish.
+        if isinstance(estimate := self._candidates.estimate(candidate, request), str):
+            raise UnsupportedError(estimate)
+        if candidate.recipe is None:
+            runner = candidate.runner.prepared()
+        else:
+            plans = tuple(self._plan(step) for step in candidate.steps)
+            runner = attrs.evolve(
+                with_steps(candidate.runner, plans),
+                launch=candidate.recipe.launch(plans),
+                scratch_for=candidate.recipe.scratch_for(plans),
                 steps=plans,
-                scratch_for=recipe.scratch_for(plans),
             )
+        if reason := self._candidates.objection(runner, request):
+            raise UnsupportedError(reason)
+        return runner
 
-        runner = Runner(
-            name,
-            prepare=prepare,
-            scratch_bytes=recipe.temporary_bytes,
-            handles=ALL_FEATURES,
-            deterministic=True,
+    def _reasons(
+        self, request: Request, chosen: str, refused: Mapping[str, str], times: Mapping[str, float]
+    ) -> dict[str, str]:
+        """Why each other candidate was passed over. Choosing never looked past the winner."""
+        reasons = dict(refused)
+        if request.algorithm is None and not request.is_step:
+            for runner, *_ in self.device.bound(list)(self._candidates.all(request)):
+                timed = (
+                    f"takes {times[runner.name] * 1e6:,.1f} us" if runner.name in times else None
+                )
+                reason = self._candidates.objection(runner, request) or timed or "ranks lower"
+                reasons.setdefault(runner.name, reason)
+            reasons.pop(chosen, None)
+        return reasons
+
+    # Ranking
+
+    def _key(self, problem: Problem) -> Any:
+        return tuning_key(
+            problem, self.backend, self._source.version, self.device.name, self.config
         )
-        return runner, steps
 
-    def _feasible(self, request: _Request) -> Iterator[Runner]:
-        """The candidates that meet the settings, and whose steps all have such a candidate."""
-        for runner, steps in self._candidates(request):
-            if self._objection(runner, request):
-                continue
-            firsts = []
-            for step in steps:
-                if (first := next(self._feasible(step), None)) is None:
-                    break
-                firsts.append(first)
-            else:
-                yield _summed(runner, firsts) if steps else runner
+    def _names(self, request: Request) -> set[str]:
+        return {runner.name for _, runner in self._candidates.feasible(request)}
 
+    def _stored(self, request: Request) -> TuningRecord | None:
+        """A record holds while it names one candidate that is on offer, and has seen them all."""
+        record = self._source.tuning_store.get(self._key(request.problem))
+        if record is None or (request.tunes and self.config.exhaustive_search > record.exhaustive):
+            return None
+        names = self._names(request)
+        timed = any(result.algorithm in names for result in record.results)
+        return record if timed and names <= record.candidates else None
 
-def _summed(lowering: Runner, steps: Iterable[Runner | Plan]) -> Runner:
-    """A lowering with the needs and properties of its steps."""
-    steps = list(steps)
-    return attrs.evolve(
-        lowering,
-        scratch_bytes=lowering.scratch_bytes + max((s.scratch_bytes for s in steps), default=0),
-        reserve_bytes=max((step.reserve_bytes for step in steps), default=0),
-        deterministic=all(step.deterministic for step in steps),
-        traits=[trait for step in steps for trait in step.traits],
-    )
+    def _rank(self, request: Request) -> _Ranking:
+        problem, basis = request.problem, "the fastest in the tuning store"
+        # An RNN's backward pass has no choice but its forward's algorithm.
+        tunes = request.tunes and not (isinstance(problem, RnnProblem) and problem.origin)
+        with _tuning if tunes else contextlib.nullcontext():
+            record = self._stored(request)
+            results = list(record.results) if record else []
+            if tunes and not record:
+                try:
+                    results, basis = self._find(request, {}), "the fastest found"
+                except OutOfMemoryError as error:
+                    log.warning("%s cannot time %s: %s", self.backend, problem, error)
+        if not results:
+            return _Ranking(self._candidates.all(request), "the first in the backend's ranking")
+        times = {result.algorithm: result.time for result in results}
+        ranked = sorted(
+            self._candidates.all(request), key=lambda c: times.get(c.runner.name, math.inf)
+        )
+        return _Ranking(ranked, basis, times)
+
+    def _find(self, request: Request, values: Mapping[str, Any]) -> list[ProfileResult]:
+        """Times the candidates and stores the results. A lone candidate needs neither."""
+        problem, config, names = request.problem, self.config, self._names(request)
+        if len(names) < 2:
+            return []
+        limit = math.inf if config.find_time_limit is None else config.find_time_limit
+        deadline = time.monotonic() + limit
+        results: list[ProfileResult] = []
+        had_memory = True
+        with Bench(problem, self.device, self.allocator, values) as bench:
+            self._source.search(problem, bench.call(), config.exhaustive_search)
+            for candidate, _ in list(self._candidates.feasible(request)):
+                names.add(name := candidate.runner.name)  # a search may add to the list
+                if results and time.monotonic() >= deadline:
+                    continue
+                try:
+                    plan = Plan(
+                        self, problem, self._prepared(candidate, request), Choice("timing", True)
+                    )
+                    best = min((result.time for result in results), default=math.inf)
+                    results.append(bench.profile(plan, best, deadline))
+                except (UnsupportedError, OutOfMemoryError, LibraryError) as error:
+                    had_memory = had_memory and not isinstance(error, OutOfMemoryError)
+                    level = logging.WARNING if isinstance(error, LibraryError) else logging.DEBUG
+                    log.log(level, "%s cannot time %s: %s", self.backend, name, error)
+        results.sort(key=lambda result: result.time)
+        # A winner for want of memory would go on winning when there is plenty.
+        if results and had_memory:
+            key, exhaustive = self._key(problem), config.exhaustive_search
+            self._source.tuning_store.put(
+                TuningRecord(key, tuple(results), frozenset(names), exhaustive)
+            )
+        return results

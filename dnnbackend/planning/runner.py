@@ -11,7 +11,11 @@ import attrs
 
 from dnnbackend.arguments import as_choice, as_flag, as_instance, as_int, checked
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.problem import Feature, Problem
+from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.dtypes import uint8
+from dnnbackend.runtime.memory import DeviceMemory
+from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor
 
@@ -30,6 +34,13 @@ class Call(SimpleNamespace):
 
 
 Launch = Callable[[Call], None]
+
+
+def blank_call(problem: Problem, device: Device) -> dict[str, Any]:
+    """The attributes of a call that has no scratch, for the operands that are absent."""
+    names = problem.signature.inputs + problem.signature.outputs
+    scratch = Tensor(DeviceMemory(device, 0, 0), TensorSpec((0,), uint8), 0)
+    return {**{name: None for name in names if name not in problem.operands}, "scratch": scratch}
 
 
 class Trait(StrEnum):

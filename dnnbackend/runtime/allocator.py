@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import threading
+import weakref
 from typing import TYPE_CHECKING
 
 from dnnbackend.errors import OutOfMemoryError
@@ -37,6 +38,12 @@ def _block_size(nbytes: int) -> int:
     return -(-nbytes // step) * step
 
 
+def _free_all(device: Device, idle: dict[tuple[int, int], list[int]]) -> None:
+    for blocks in idle.values():
+        for pointer in blocks:
+            device.raw_free(pointer)
+
+
 class CachingAllocator(Allocator):
     """Keeps freed blocks for the stream that freed them, so a steady loop never allocates."""
 
@@ -48,6 +55,8 @@ class CachingAllocator(Allocator):
         self.current_bytes = 0
         self.peak_bytes = 0
         self.cached_bytes = 0
+        device.register_pool(self)
+        weakref.finalize(self, _free_all, device, self._idle).atexit = False
 
     def allocate(self, nbytes: int, stream: Stream) -> int:
         size = _block_size(nbytes)
@@ -69,6 +78,9 @@ class CachingAllocator(Allocator):
             self.cached_bytes += size
             self._idle.setdefault((stream.serial, size), []).append(pointer)
 
+    def reset_peak(self) -> None:
+        self.peak_bytes = self.current_bytes
+
     def trim(self, stream_serial: int | None = None) -> None:
         """Returns cached blocks to the device: all of them, or one stream's."""
         with self._lock:
@@ -81,10 +93,6 @@ class CachingAllocator(Allocator):
     def _new_block(self, size: int, asked: int) -> int:
         # Ever-changing shapes would otherwise leave blocks of every size behind.
         if self.cached_bytes > max(_IDLE_FLOOR, 3 * self.peak_bytes):
-            self.trim()
-        try:
-            return self._device.raw_allocate(size)
-        except OutOfMemoryError:
             self.trim()
         try:
             return self._device.raw_allocate(size)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy
 
@@ -18,6 +19,10 @@ from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor, array_at
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class Cache(Protocol):
+    def clear(self) -> None: ...
 
 
 def _host_buffer(spec: TensorSpec) -> Array:
@@ -46,11 +51,33 @@ class Device(abc.ABC):
         self.platform = platform
         self.ordinal = ordinal
         self.name = name
+        self._caches: list[weakref.ref[Cache]] = []
+        self._pools: list[weakref.ref[CachingAllocator]] = []
         self.allocator = CachingAllocator(self)
         self.default_stream = self.create_stream()
 
     def __repr__(self) -> str:
         return f"{self.platform}:{self.ordinal}"
+
+    # Memory that can be given up
+
+    def register_cache(self, cache: Cache) -> None:
+        self._caches.append(weakref.ref(cache, self._caches.remove))
+
+    def register_pool(self, pool: CachingAllocator) -> None:
+        self._pools.append(weakref.ref(pool, self._pools.remove))
+
+    def trim_pools(self, stream_serial: int | None = None) -> None:
+        for reference in self._pools.copy():
+            if pool := reference():
+                pool.trim(stream_serial)
+
+    def free_caches(self) -> None:
+        """Frees all that is kept only for speed. An allocation that fails does this and retries."""
+        for reference in self._caches.copy():
+            if cache := reference():
+                cache.clear()
+        self.trim_pools()
 
     # Streams
 

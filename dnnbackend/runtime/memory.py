@@ -16,6 +16,16 @@ if TYPE_CHECKING:
 _ordering = threading.RLock()
 
 
+def _allocate_again(allocator: Allocator, nbytes: int, stream: Stream) -> int:
+    stream.device.free_caches()
+    try:
+        if pointer := allocator.allocate(nbytes, stream):
+            return pointer
+    except MemoryError as error:
+        raise OutOfMemoryError(nbytes, str(stream.device)) from error
+    raise OutOfMemoryError(nbytes, str(stream.device))
+
+
 class DeviceMemory:
     """`nbytes` at `pointer`: from an allocator, which gets them back, or borrowed from `owner`.
 
@@ -61,9 +71,12 @@ class DeviceMemory:
         device = stream.device
         if not nbytes:
             return DeviceMemory(device, 0, 0)
-        pointer = allocator.allocate(nbytes, stream)
+        try:
+            pointer = allocator.allocate(nbytes, stream)
+        except MemoryError:
+            pointer = 0
         if not pointer:
-            raise OutOfMemoryError(nbytes, str(device))
+            pointer = _allocate_again(allocator, nbytes, stream)
         memory = DeviceMemory(device, pointer, nbytes)
         memory._allocator = allocator
         # The block's last tenant may still have work queued there, so this counts as a write.

@@ -41,7 +41,7 @@ class Event:
 def _retire(device: Device, handle: int, serial: int, owned: bool) -> None:
     if owned:
         device.raw_stream_synchronize(handle)
-    device.allocator.trim(serial)
+    device.trim_pools(serial)
     if owned:
         device.raw_stream_destroy(handle)
 

@@ -26,7 +26,9 @@ from dnnbackend.planning.dispatch import Dispatcher
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import Planner
 from dnnbackend.planning.pooling_cache import PoolingCache
-from dnnbackend.planning.runner import Runner
+from dnnbackend.planning.profiling import ProfileResult
+from dnnbackend.planning.runner import Call, Runner
+from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.host import HOST
@@ -41,6 +43,7 @@ class Backend:
     name: ClassVar[str] = "unnamed"
     priority: ClassVar[int] = -1  # "auto" tries the highest first; the reference has 0
     OPERATIONS: ClassVar[tuple[str, ...]] = ()
+    open_host: ClassVar[Callable[[], "Backend"]]  # the registry supplies it
 
     def __init__(self, config: Config | None = None, *, allocator: Allocator | None = None) -> None:
         config = Config() if config is None else as_instance("config", config, Config)
@@ -48,13 +51,14 @@ class Backend:
             as_instance("allocator", allocator, Allocator)  # type: ignore[type-abstract]
         self.device = self.open_device(config.device)
         self.allocator = self.device.allocator if allocator is None else allocator
+        self.tuning_store = TuningStore(config.tuning_dir)
         self._configure(config)
 
     def _configure(self, config: Config) -> None:
         self.config = config
         self.pooling_cache = PoolingCache(config)
-        planner = Planner(self.name, self._hook, self.device, config, self.allocator)
-        self._dispatcher: Dispatcher | None = Dispatcher(planner)
+        self.device.register_cache(self.pooling_cache)
+        self._dispatcher: Dispatcher | None = Dispatcher(Planner(self))
         self._run: Callable[..., Tensor] = self._dispatcher.run
 
     def with_config(self, **changes: Any) -> Self:
@@ -64,6 +68,8 @@ class Backend:
         if (config.backend, config.device) != (self.config.backend, self.config.device):
             raise ConfigError("with_config cannot change backend or device; call get_backend")
         other = copy.copy(self)
+        if config.tuning_dir != self.config.tuning_dir:
+            other.tuning_store = TuningStore(config.tuning_dir)
         other._configure(config)
         return other
 
@@ -122,6 +128,20 @@ class Backend:
         """The algorithms and lowerings that the settings allow, best guess first."""
         return self._open().planner.runners(as_instance("problem", problem, Problem))
 
+    def find(self, problem: Problem, **values: Any) -> list[ProfileResult]:
+        """Times the runners on private buffers, fastest first, and stores the results.
+
+        `values` are launch values, such as an RNN's lengths. By default they are made up.
+        """
+        dispatcher = self._open()
+        results = dispatcher.planner.find(as_instance("problem", problem, Problem), values)
+        dispatcher.clear()  # later calls take the winner
+        return results
+
+    def plan_on_host(self, problem: Problem) -> Plan:
+        """The plan that `host_fallback` runs."""
+        return Backend.open_host().plan(problem)
+
     # What a backend supplies. Each `_runners` hook gives its best guess first.
 
     @classmethod
@@ -143,8 +163,15 @@ class Backend:
         """The name and version of the library that computes."""
         return self.name
 
-    def _hook(self, problem: Problem) -> Iterable[Runner]:
-        return getattr(self, f"{problem.FAMILY}_runners")(problem) or ()
+    def search(self, problem: Problem, call: Call, exhaustive: bool) -> None:
+        """Runs the library's own tuning, before find mode times the runners.
+
+        The call's operands are private, and may be overwritten. Memory comes from `self.allocator`.
+        """
+
+    def offered_runners(self, problem: Problem) -> Iterable[Runner]:
+        """What the hook of the problem's family gives. A closed backend has nothing to offer."""
+        return (self._dispatcher and getattr(self, f"{problem.FAMILY}_runners")(problem)) or ()
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
         return ()

@@ -43,6 +43,9 @@ from dnnbackend.support.backend import Backend
 Operand = Any  # a Tensor, or whatever the device's `as_tensor` takes
 
 _NO_NORM = dict.fromkeys(NORM_OPERANDS)
+_ONE = 1.0
+_UNSCALED = {"conv_scale": _ONE, "side_scale": _ONE}
+_NO_NAMES: frozenset[str] = frozenset()
 
 
 class Options(TypedDict, total=False):
@@ -138,21 +141,22 @@ class DnnSupport(Backend):
         bias: Operand = None,
         batch_norm: BatchNorm | None = None,
         side_input: Operand = None,
-        conv_scale: float = 1.0,
-        side_scale: float = 1.0,
+        conv_scale: float = _ONE,
+        side_scale: float = _ONE,
         activation: ActivationLike = None,
         **options: Unpack[Options],
     ) -> Tensor:
         """`activation(batch_norm(conv_scale * conv + bias) + side_scale * side_input)`."""
-        if side_input is None and side_scale == 0:  # StreamExecutor's way to say "no side input"
-            side_scale = 1.0
-        scales = {
-            "conv_scale": as_finite("conv_scale", conv_scale),
-            "side_scale": as_finite("side_scale", side_scale),
-        }
+        scales, scaled = _UNSCALED, _NO_NAMES
+        if conv_scale is not _ONE or side_scale is not _ONE:  # the usual call checks nothing
+            scales = {"conv_scale": conv_scale, "side_scale": side_scale}
+            scales = {name: as_finite(name, value) for name, value in scales.items()}
+            if side_input is None and not side_scale:  # StreamExecutor's "no side input"
+                scales["side_scale"] = 1.0
+            scaled = scaled_names(scales)
         norm = _NO_NORM if batch_norm is None else _norm_operands("batch_norm", batch_norm)
         inputs = {"x": x, "w": w, "bias": bias, **norm, "side_input": side_input}
-        settings = conv, batch_norm and batch_norm.epsilon, activation, scaled_names(scales)
+        settings = conv, batch_norm and batch_norm.epsilon, activation, scaled
         return self._run(fused_convolution.fused_convolve, inputs, settings, scales, **options)
 
     def separable_convolve(
