@@ -4,6 +4,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dnnbackend as dnn
+from dnnbackend.planning import tuning_store
+from tests.backends import CLOCK
 
 BACKENDS = ("reference", "rocm", "cuda")
 
@@ -49,6 +51,16 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if backend_of(item) in chosen]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_tuning_folder(tmp_path_factory):
+    """Tests neither read nor fill the user's own store, in child processes either."""
+    folder = tmp_path_factory.mktemp("tuning")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tuning_store, "default_folder", lambda: folder)
+        patch.setenv("DNNBACKEND_TUNING_DIR", str(folder))
+        yield
+
+
 @functools.cache
 def _open(name):
     try:
@@ -70,3 +82,10 @@ def support(request):
 @pytest.fixture
 def reference():
     return dnn.get_backend("reference", config=dnn.Config())
+
+
+@pytest.fixture
+def scripted_time(monkeypatch):
+    """Time passes only as the runners of `tests.backends.Scripted` say."""
+    for module in "runtime.host", "planning.planner", "planning.profiling":
+        monkeypatch.setattr(f"dnnbackend.{module}.time", CLOCK)
