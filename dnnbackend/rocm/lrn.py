@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from dnnbackend.ops.lrn import LrnProblem
+from dnnbackend.ops.lrn import LrnMode, LrnProblem
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 from dnnbackend.rocm import api
 from dnnbackend.rocm.api import ONE, ZERO
@@ -49,11 +49,17 @@ def _prepare(handle: Handle, problem: LrnProblem) -> Launch:
     return handle.rehearsed(problem, enqueue, _scratch_bytes(problem))
 
 
+def _reads_past_the_channels(problem: LrnProblem) -> bool:
+    """The backward kernel loads a whole window of channels before it looks how many there are."""
+    across = problem.kind == "backward" and problem.lrn.mode == LrnMode.CROSS_CHANNEL
+    return across and problem.x.shape[1] < problem.lrn.size
+
+
 def runners(handle: Handle, problem: LrnProblem) -> Iterator[Runner]:
     lrn = problem.lrn
     # Not float16, in which it would sum the squares.
     fits = problem.dtype == float32 and lrn.size <= _MAX_SIZE and lrn.bias >= _MIN_BIAS
-    if fits and lrn.weight <= _MAX_WEIGHT * lrn.bias:
+    if fits and lrn.weight <= _MAX_WEIGHT * lrn.bias and not _reads_past_the_channels(problem):
         yield Runner(
             "miopen",
             prepare=partial(_prepare, handle, problem),

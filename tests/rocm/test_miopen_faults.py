@@ -120,6 +120,13 @@ def test_a_window_without_a_finite_value_gets_index_0(support, filler, rank):
         assert strict.pool_training(x, pooling).reserve.numpy().ravel().tolist() == [1, 2, 4]
 
 
+def test_lrn_backward_reads_past_a_few_channels(support):
+    x = spec(2, 1, 7, 6)
+    ran = right_runners(support, support.problem("lrn_backward", x, x, x, dnn.LrnDescriptor(3)))
+    assert "kernel" in ran
+    assert "miopen" not in ran
+
+
 def test_lrn_sums_keep_the_rounding_of_earlier_windows(support):
     problem = support.problem("lrn", spec(2, 64, 4, 4), dnn.LrnDescriptor(3, alpha=3))
     ran = right_runners(support, problem)

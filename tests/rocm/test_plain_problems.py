@@ -117,7 +117,7 @@ def test_miopen_is_first_for_batch_norm_unless_it_deviates(support):
     ("mode", "size", "shape"),
     [
         ("cross_channel", 5, (2, 40, 3, 5)),
-        ("cross_channel", 4, (2, 3, 2, 3, 4)),
+        ("cross_channel", 4, (2, 4, 2, 3, 4)),
         ("within_channel", 3, (2, 2, 19, 21)),
         ("within_channel", 4, (1, 2, 3, 7)),
     ],
