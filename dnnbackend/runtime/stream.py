@@ -53,10 +53,14 @@ class Stream:
         self.device = device
         self.handle = handle
         self.serial = next(_serials)  # unlike a handle, never used again
-        self.closed = False
         self._owner = owner
         self._retire = weakref.finalize(self, _retire, device, handle, self.serial, owned)
         self._retire.atexit = False
+
+    @property
+    def closed(self) -> bool:
+        """Also for one that the garbage collector retired before the memory that it last used."""
+        return not self._retire.alive
 
     def check_usable(self, device: Device) -> None:
         if self.device is not device:
@@ -89,7 +93,6 @@ class Stream:
         if self is self.device.default_stream:
             raise InvalidArgumentError("the device's default stream cannot be closed")
         self.synchronize()
-        self.closed = True
         self._retire()
 
     def __enter__(self) -> Self:

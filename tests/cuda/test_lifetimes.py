@@ -83,6 +83,18 @@ def test_ever_new_lengths_keep_a_bounded_number_of_descriptors(support):
     assert counts[0] == counts[1]
 
 
+def test_a_stream_and_its_tensors_may_be_collected_in_one_cycle(support):
+    allocator = support.device.allocator
+    x = ones(support, 8)
+    gc.collect()
+    before = allocator.current_bytes
+    cycle = [support.activate(x, "abs", stream=support.device.create_stream())]
+    cycle += [support.activate(cycle[0], "abs"), cycle]
+    del cycle, x  # x would keep the stream alive
+    gc.collect()
+    assert allocator.current_bytes < before
+
+
 def test_threads_share_a_support_each_on_its_own_stream(support):
     w = ones(support, 8, 8, 1, 1)
 
