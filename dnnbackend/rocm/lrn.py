@@ -18,6 +18,8 @@ _MIN_BIAS = 1e-30
 # Its sums slide: each adds a square and takes one away, so rounding errors outlive their window.
 # They stay small only where the bias outweighs the sum, as it does in AlexNet and GoogLeNet.
 _MAX_WEIGHT = 1e-3
+# Across channels, backward slides a sum that no bias outweighs, least of all in a short window.
+_MAX_BACKWARD_ALPHA = 1e-4
 
 
 def _scratch_bytes(problem: LrnProblem) -> int:
@@ -49,17 +51,19 @@ def _prepare(handle: Handle, problem: LrnProblem) -> Launch:
     return handle.rehearsed(problem, enqueue, _scratch_bytes(problem))
 
 
-def _reads_past_the_channels(problem: LrnProblem) -> bool:
-    """The backward kernel loads a whole window of channels before it looks how many there are."""
-    across = problem.kind == "backward" and problem.lrn.mode == LrnMode.CROSS_CHANNEL
-    return across and problem.x.shape[1] < problem.lrn.size
+def _is_right(problem: LrnProblem) -> bool:
+    lrn = problem.lrn
+    if problem.kind == "backward" and lrn.mode == LrnMode.CROSS_CHANNEL:
+        # This kernel loads a whole window of channels before it looks how many there are.
+        return 3 <= lrn.size <= problem.x.shape[1] and lrn.alpha <= _MAX_BACKWARD_ALPHA * lrn.bias
+    return lrn.weight <= _MAX_WEIGHT * lrn.bias
 
 
 def runners(handle: Handle, problem: LrnProblem) -> Iterator[Runner]:
     lrn = problem.lrn
     # Not float16, in which it would sum the squares.
     fits = problem.dtype == float32 and lrn.size <= _MAX_SIZE and lrn.bias >= _MIN_BIAS
-    if fits and lrn.weight <= _MAX_WEIGHT * lrn.bias and not _reads_past_the_channels(problem):
+    if fits and _is_right(problem):
         yield Runner(
             "miopen",
             prepare=partial(_prepare, handle, problem),

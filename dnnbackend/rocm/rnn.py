@@ -5,6 +5,7 @@ import copy
 import ctypes
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -35,8 +36,10 @@ _REHEARSED_ROWS = 2**12
 
 
 def _max_batch(problem: RnnProblem) -> int:
+    """Slices are even, because each gets the room of the largest."""
     steps, batch, _ = problem.x.shape
-    return min(batch, _MAX_ROWS // steps)
+    slices = math.ceil(batch / max(_MAX_ROWS // steps, 1))
+    return math.ceil(batch / slices)
 
 
 class _Step(NamedTuple):
@@ -100,7 +103,7 @@ class MIOpenRnn:
             functools.partial(_describe_step, handle, rnn)
         )
         steps, batch = problem.x.shape[0], _max_batch(problem)
-        if not batch:
+        if steps > _MAX_ROWS:
             raise UnsupportedError(f"MIOpen is not safe with more than {_MAX_ROWS:,} steps")
         self.parameter_count = rnn.parameter_count
         self._make_room(problem, [batch] * steps)

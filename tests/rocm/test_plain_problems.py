@@ -123,7 +123,7 @@ def test_miopen_is_first_for_batch_norm_unless_it_deviates(support):
     ],
 )
 def test_lrn(support, mode, size, shape):
-    x, lrn = spec(*shape), dnn.LrnDescriptor(size, alpha=3e-3, mode=mode)
+    x, lrn = spec(*shape), dnn.LrnDescriptor(size, mode=mode)
     assert "miopen" in right_runners(support, support.problem("lrn", x, lrn))
     assert "miopen" in right_runners(support, support.problem("lrn_backward", x, x, x, lrn))
 
