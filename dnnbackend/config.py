@@ -166,6 +166,12 @@ def _from_variables() -> Iterator[tuple[str, Any, str]]:
             yield key.lower(), value, f"the variable {variable}"
 
 
+def decoded(data: bytes) -> str:
+    """A text file as editors save it: UTF-8, with or without a BOM, or UTF-16."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if wide else "utf-8-sig")
+
+
 def _with_quotes(line: str) -> str:
     """Lets a file say `True` or `512 MiB`, as a variable would. Keys lose their letter case."""
     match = re.fullmatch(r"\s*([\w-]+)\s*=\s*(.*)", line)
@@ -182,9 +188,7 @@ def _from_file() -> Iterator[tuple[str, Any, str]]:
     if not named and not os.path.exists(path):
         return
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        lines = data.decode("utf-16" if wide else "utf-8-sig").splitlines()
+        lines = decoded(path.read_bytes()).splitlines()
         table = tomllib.loads("\n".join(map(_with_quotes, lines)))
     except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
         origin = f" (named by {PREFIX}CONFIG)" if named else ""

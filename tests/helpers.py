@@ -4,7 +4,11 @@ import numpy as np
 
 import dnnbackend as dnn
 from dnnbackend.conformance.check import oracle_inputs
+from dnnbackend.conformance.strategies import Scope, cases
 from dnnbackend.reference.formulas import evaluate
+
+SMALL = Scope(without=frozenset({"thin"}))
+CASES = {operation: cases(operation, SMALL) for operation in dnn.DnnSupport.OPERATIONS}
 
 
 def put(support, values, shape=None, dtype="float32", layout=None):

@@ -15,11 +15,10 @@ import dnnbackend as dnn
 from dnnbackend.conformance.bounds import allowed
 from dnnbackend.conformance.check import compare, oracle_inputs, trials
 from dnnbackend.conformance.fenced import Fenced
-from dnnbackend.conformance.strategies import CASES
 from dnnbackend.gpu.library import live_objects
 from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES
 from dnnbackend.reference.formulas import evaluate
-from tests.helpers import Ledger, get, put, randn, unit_norm
+from tests.helpers import CASES, Ledger, get, put, randn, unit_norm
 from tests.hipsim import control
 
 CONV = dnn.ConvolutionDescriptor(padding=1)

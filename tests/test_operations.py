@@ -7,14 +7,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnbackend as dnn
-from dnnbackend.conformance.strategies import CASES
 from tests.helpers import get, put, randn, spec, unit_norm
 
 PADDED = dnn.ConvolutionDescriptor(padding=1)
-
-
-def test_every_operation_has_a_property_test():
-    assert set(dnn.DnnSupport.OPERATIONS) <= set(CASES)
 
 
 def test_results_follow_the_layout_of_x_or_dy(support):

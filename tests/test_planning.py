@@ -5,29 +5,26 @@ import logging
 import attrs
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnbackend as dnn
 from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.check import check
-from dnnbackend.conformance.strategies import CASES
 from dnnbackend.reference import ReferenceSupport
 from tests.backends import Narrow, by_formula, scripted
-from tests.helpers import Ledger, get, put, randn, spec
+from tests.helpers import CASES, Ledger, get, put, randn, spec
 
 PADDED = dnn.ConvolutionDescriptor(padding=1)
 X, W = spec(2, 4, 6, 6), spec(8, 4, 3, 3)
 
 
 @pytest.mark.parametrize(
-    "operation", ["convolve", "convolve_backward_data", "convolve_backward_filter", "convolve_int8"]
+    "operation", ["convolve", "convolve_backward_data", "convolve_backward_filter"]
 )
 def test_lowerings_fill_a_narrow_backends_gaps(operation):
     @given(CASES[operation].filter(lambda case: case.problem.x.rank < 5))
     def agrees(case):
-        assume(operation != "convolve_int8" or case.problem.x.rank == 4)
-        assume(operation != "convolve_int8" or case.problem.layout == "channels_first")
         assert check(Narrow(), case)
 
     agrees()

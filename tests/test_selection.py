@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnbackend as dnn
-from dnnbackend.conformance.check import Trial, run, trials
-from dnnbackend.conformance.strategies import CASES
+from dnnbackend.conformance.check import check
 from tests.backends import Scripted
 from tests.backends import scripted as any_scripted
-from tests.helpers import Ledger, get, put, randn, spec, unit_norm
+from tests.helpers import CASES, Ledger, get, put, randn, spec, unit_norm
 
 X = np.array([-1.0, 2.0])
 MODES = ["immediate", "find"]
@@ -207,13 +206,8 @@ class TestOnEveryBackend:
         @settings(max_examples=max(settings().max_examples // 10, 2))
         @given(CASES[operation])
         def repeats(case):
-            for trial in trials(support, case, case.arrays()):
-                assert trial.plan.deterministic
-                values = trial.values if "reserve" in trial.values else case.fresh_values()
-                again = Trial(trial.plan, trial.arrays, values)
-                first, second = (run(support, each, case.reuses)[0] for each in (trial, again))
-                for name in first.keys() - {"scratch"}:
-                    assert first[name].tobytes() == second[name].tobytes()
+            assert all(runner.deterministic for runner in support.runners(case.problem))
+            check(support, case)  # which runs each deterministic runner twice
 
         repeats()
 

@@ -1,1 +1,17 @@
-"""Holds a backend's runners to the oracle, on problems that hypothesis draws."""
+"""The conformance suite: holds a backend's runners to the oracle. See docs/conformance.md."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dnnbackend.conformance.testing import ConformanceSuite
+
+__all__ = ["ConformanceSuite"]
+
+
+def __getattr__(name: str) -> Any:
+    # The command line verifies with this package's bounds, and must not need pytest for that.
+    if name == "ConformanceSuite":
+        from dnnbackend.conformance.testing import ConformanceSuite
+
+        return ConformanceSuite
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -25,6 +25,7 @@ class Data(StrEnum):
     NORMAL = "normal"
     INTEGERS = "integers"  # so small that sums are exact in any order, and full of ties
     NON_FINITE = "non_finite"  # normal, with NaN and infinities in the first operand
+    LARGE_MEAN = "large_mean"  # the first operand lies far from zero, with a small spread
 
 
 @attrs.frozen
@@ -114,6 +115,8 @@ class Case:
             )
             share = min(0.3, 1 / terms(self.problem))
             values = numpy.where(rng.random(shape) < share, rng.choice(odd, shape), values)
+        if self.data == Data.LARGE_MEAN and name == self.problem.input_names[0]:
+            values += 1000 if spec.dtype.itemsize > 2 else 50
         array = numpy.empty(spec.shape, spec.dtype)
         store(array, numpy.asarray(values))
         return array

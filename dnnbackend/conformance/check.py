@@ -1,34 +1,31 @@
-"""Runs one case on every runner that a backend offers, and compares with the oracle."""
+"""Runs one case on every runner that a backend offers, and judges each result."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
-import numpy
 
+from dnnbackend.conformance import adjoint
 from dnnbackend.conformance.bounds import allowed
 from dnnbackend.conformance.case import Case, Data, forward_of
+from dnnbackend.conformance.compare import WrongValue, compare
+from dnnbackend.conformance.deviations import Deviation, algorithms
 from dnnbackend.conformance.fenced import Fenced
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.planning import host_copies, host_fallback
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.runner import Trait
 from dnnbackend.reference.formulas import evaluate
-from dnnbackend.runtime.dtypes import FLOATS, Array, float64, store
+from dnnbackend.runtime.dtypes import Array
 from dnnbackend.support import DnnSupport
 
-_SPREAD_NAN = {Trait.NON_FINITE, Trait.WINOGRAD, Trait.FFT}
+__all__ = ["check", "compare", "oracle_inputs"]
 
-
-def plans(support: DnnSupport, problem: Problem) -> Iterator[Plan]:
-    """A plan for each runner, but for those that refuse when they are compiled."""
-    for runner in support.runners(problem):
-        try:
-            yield support.plan(problem, algorithm=runner.name)
-        except UnsupportedError:
-            continue
+_SPREAD_NAN = frozenset({Trait.NON_FINITE, Trait.WINOGRAD, Trait.FFT})
+_THE_CORES_OWN = ("empty", host_copies.NAME, host_fallback.NAME)
 
 
 class Trial(NamedTuple):
@@ -37,6 +34,25 @@ class Trial(NamedTuple):
     plan: Plan
     arrays: Mapping[str, Array]
     values: Mapping[str, Any]
+
+
+class Verdict(NamedTuple):
+    algorithm: str
+    error: float  # the worst, as a fraction of its bound
+    deviation: str | None  # what excuses a wrong value
+    by_backend: bool  # False where the core did all the work
+
+
+def plans(support: DnnSupport, problem: Problem) -> Iterator[Plan]:
+    """A plan for each runner, but for those that refuse when they are compiled."""
+    names = [runner.name for runner in support.runners(problem)]
+    if len(set(names)) < len(names):
+        raise AssertionError(f"two runners have one name, so one cannot be reached: {names}")
+    for name in names:
+        try:
+            yield support.plan(problem, algorithm=name)
+        except UnsupportedError:
+            continue
 
 
 def trials(support: DnnSupport, case: Case, arrays: Mapping[str, Array]) -> Iterator[Trial]:
@@ -59,85 +75,133 @@ def oracle_inputs(case: Case, arrays: Mapping[str, Array]) -> dict[str, Any]:
     return {**arrays, **values}
 
 
-def check(support: DnnSupport, case: Case) -> dict[str, float]:
-    """Each runner's worst error as a fraction of its bound; empty if the case is unsupported.
-
-    Raises AssertionError when a runner is wrong.
-    """
-    arrays = case.arrays()
-    given = oracle_inputs(case, arrays)
-    expected = evaluate(case.problem, given)
-    bounds_for = functools.cache(functools.partial(allowed, case, given, expected))
-    ratios = {}
-    for trial in trials(support, case, arrays):
-        plan = trial.plan
-        if case.data == Data.NON_FINITE and plan.traits & _SPREAD_NAN:
-            continue
-        try:
-            results, bounds = run(support, trial, case.reuses)[0], bounds_for(plan.traits)
-            errors = [
-                compare(name, results[name], expected[name], bounds[name]) for name in expected
-            ]
-        except AssertionError as error:
-            raise AssertionError(f"{error}\n{case!r}\n{plan.explain()}") from None
-        ratios[plan.algorithm] = max(errors)
-    return ratios
-
-
 def run(
     support: DnnSupport, trial: Trial, reuses: str | None = None
 ) -> tuple[dict[str, Array], Any]:
     """Launches on fenced operands and scratch. Gives what was written, and what was returned."""
     (plan, arrays, values), device = trial, support.device
-    problem = plan.problem
-    read = (*problem.input_names, *problem.updated)
+    problem, stream = plan.problem, _side_stream(device)
+    read, written = (
+        (*problem.input_names, *problem.updated),
+        (*problem.output_names, *problem.updated),
+    )
+    scratch = Fenced(device, plan.scratch_spec)
     operands = {
-        name: Fenced(device, spec, arrays[name] if name in read else None)
+        name: Fenced(device, spec, arrays[name] if name in read else None, stream)
         for name, spec in problem.operands.items()
     }
     if reuses:
         operands[problem.output_names[0]] = operands[reuses]
-    scratch = Fenced(device, plan.scratch_spec)
-    returned = plan(*(each.tensor for each in operands.values()), scratch=scratch.tensor, **values)
+    tensors = [each.tensor for each in operands.values()]
+    returned = plan(*tensors, stream=stream, scratch=scratch.tensor, **values)
     results = {}
-    for name, operand in {**operands, "scratch": scratch}.items():
-        if name in (*problem.output_names, *problem.updated, "scratch"):
-            results[name], intact = operand.read()
-            if not intact:
-                raise AssertionError(f"memory around {name} was overwritten")
-        elif name != reuses and not operand.is_unchanged():
+    for name in written:
+        results[name], intact = operands[name].read()
+        if not intact:
+            raise AssertionError(f"memory around {name} was overwritten")
+    for name in operands.keys() - {*written, reuses}:
+        if not operands[name].is_unchanged():
             raise AssertionError(f"the input {name} was changed")
-    if plan.scratch_for:
-        needed = plan.scratch_for(problem.launch_values(values))
-        if not scratch.is_unchanged(needed):
-            raise AssertionError(f"scratch was written past the {needed} bytes of scratch_for")
+    needed = (
+        plan.scratch_for(problem.launch_values(values)) if plan.scratch_for else plan.scratch_bytes
+    )
+    stream.synchronize()
+    if not (scratch.read()[1] and scratch.is_unchanged(needed)):
+        raise AssertionError(f"memory around the {needed} bytes of scratch was overwritten")
     return results, returned
 
 
-def _rounded(values: Any, like: Array) -> Array:
-    result = numpy.empty_like(like)
-    store(result, numpy.asarray(values))
-    return result.astype(float64)
+@functools.cache
+def _side_stream(device: Any) -> Any:
+    """Not the default stream, which is where a launch that ignores `call.stream` tends to go."""
+    return device.create_stream()
 
 
-def compare(name: str, got: Array, expected: Array, bound: Array) -> float:
-    """The worst error as a fraction of its bound, or AssertionError if that is over 1."""
-    with numpy.errstate(all="ignore"):
-        wide = got.astype(float64)
-        # Rounding, saturation and overflow may take a value anywhere that they take its bounds.
-        low, high = _rounded(expected - bound, got), _rounded(expected + bound, got)
-        same = (wide == _rounded(expected, got)) | (numpy.isnan(wide) & numpy.isnan(expected))
-        ratio = numpy.where(same, 0, abs(wide - expected) / bound)
-        reachable = (low <= wide) & (wide <= high) & ((got.dtype not in FLOATS) | numpy.isinf(wide))
-        undecided = numpy.isinf(bound) & ~numpy.isinf(expected)
-        ratio = numpy.where(
-            reachable | undecided, 0, numpy.where(numpy.isnan(ratio), numpy.inf, ratio)
+class _Judge:
+    """The oracle's view of one case."""
+
+    def __init__(self, support: DnnSupport, case: Case, arrays: Mapping[str, Array]) -> None:
+        self.support, self.case, self.arrays = support, case, arrays
+        given = oracle_inputs(case, arrays)
+        self.expected = evaluate(case.problem, given)
+        self.bounds = functools.cache(functools.partial(allowed, case, given, self.expected))
+
+    def error(self, results: Mapping[str, Array], traits: frozenset[Trait]) -> float:
+        bounds = self.bounds(traits)
+        return max(
+            compare(name, results[name], want, bounds[name]) for name, want in self.expected.items()
         )
-    worst = float(ratio.max(initial=0))
-    if worst > 1:
-        at = tuple(int(i) for i in numpy.unravel_index(ratio.argmax(), ratio.shape))
-        raise AssertionError(
-            f"{name}{list(at)} is {wide[at]}, not {expected[at]} within {bound[at]:.3g}; "
-            f"{(ratio > 1).sum()} of {ratio.size} elements are wrong"
-        )
-    return worst
+
+    def verdict(self, trial: Trial, deviations: Sequence[Deviation]) -> Verdict:
+        plan, case = trial.plan, self.case
+        results = run(self.support, trial, case.reuses)[0]
+        if plan.deterministic:
+            values = trial.values if "reserve" in trial.values else case.fresh_values()
+            again = run(self.support, trial._replace(values=values), case.reuses)[0]
+            for name in (
+                name for name in results if results[name].tobytes() != again[name].tobytes()
+            ):
+                raise AssertionError(f"{name} changed in a second run of a deterministic runner")
+        error, excuse = 0.0, None
+        try:
+            error = self.error(results, plan.traits - {Trait.ONE_PASS_VARIANCE})
+            self._check_adjoint(plan, results)
+        except WrongValue:
+            if (excuse := self._excuse(plan, results, deviations)) is None:
+                raise
+        leaves = [name for name in algorithms(plan, leaves_only=True) if name not in _THE_CORES_OWN]
+        return Verdict(plan.algorithm, error, excuse, bool(leaves))
+
+    def _excuse(
+        self, plan: Plan, results: Mapping[str, Array], deviations: Sequence[Deviation]
+    ) -> str | None:
+        for deviation in deviations:
+            if deviation.covers(self.case, plan):
+                return deviation.reason
+        if self.case.data == Data.NON_FINITE and plan.traits & _SPREAD_NAN:
+            return f"trait {min(plan.traits & _SPREAD_NAN)}: wrong on NaN or infinity"
+        if Trait.ONE_PASS_VARIANCE in plan.traits:
+            self.error(results, plan.traits)  # the trait has a bound of its own
+            return f"trait {Trait.ONE_PASS_VARIANCE}: loses digits under a large mean"
+        return None
+
+    @functools.cached_property
+    def _forward(self) -> tuple[Mapping[str, Array], Mapping[str, Array]] | None:
+        """The backend's own forward pass, if it is right and this is a linear gradient."""
+        if (stated := adjoint.forward_case(self.case, self.arrays)) is None:
+            return None
+        case, arrays = stated
+        try:
+            plan = self.support.plan(case.problem)
+            results = run(self.support, Trial(plan, arrays, {}))[0]
+            (judge := _Judge(self.support, case, arrays)).error(results, plan.traits)
+        except (UnsupportedError, WrongValue):  # the forward's own cases report that
+            return None
+        return {**arrays, **results}, judge.bounds(plan.traits)
+
+    def _check_adjoint(self, plan: Plan, results: Mapping[str, Array]) -> None:
+        if self._forward is not None:
+            backward = {**self.arrays, **results}, self.bounds(plan.traits)
+            if message := adjoint.mismatch(self.case.problem, backward, self._forward):
+                raise WrongValue(message)
+
+
+def judge(support: DnnSupport, case: Case, deviations: Sequence[Deviation] = ()) -> list[Verdict]:
+    """A verdict for each runner, so none if the case is unsupported; or AssertionError."""
+    arrays, verdicts = case.arrays(), []
+    examiner = functools.cache(lambda: _Judge(support, case, arrays))
+    for trial in trials(support, case, arrays):
+        try:
+            verdicts.append(examiner().verdict(trial, deviations))
+        except AssertionError as error:
+            steps = " > ".join(dict.fromkeys(algorithms(trial.plan)))
+            raise AssertionError(f"{steps}: {error}\nin {case!r}") from None
+    return verdicts
+
+
+def check(support: DnnSupport, case: Case) -> dict[str, float]:
+    """For each runner that is right, its worst error as a fraction of its bound.
+
+    A wrong runner raises AssertionError, unless its traits declare the deviation.
+    """
+    return {each.algorithm: each.error for each in judge(support, case) if not each.deviation}

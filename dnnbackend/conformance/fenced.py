@@ -5,25 +5,39 @@ import numpy
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor, array_at
 
-_GUARD_BYTES = 256
+_GUARD_BYTES = 1024
 _POISON = 0xFF  # NaN in every float type
 
 
 class Fenced:
-    """A tensor whose guard bytes and gaps are poison, as are its elements unless given."""
+    """A tensor whose guard bytes and gaps are poison, as are its elements unless given.
 
-    def __init__(self, device: Device, spec: TensorSpec, values: Array | None = None) -> None:
+    Given elements arrive in `stream`'s order, so work on another stream may still find poison.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        spec: TensorSpec,
+        values: Array | None = None,
+        stream: Stream | None = None,
+    ) -> None:
         low, high = spec.extent
         self._spec = spec
         self._start = _GUARD_BYTES - low // _GUARD_BYTES * _GUARD_BYTES
         self._start += 0 if spec.aligned else spec.dtype.itemsize
         self._before = numpy.full(self._start + high + _GUARD_BYTES, _POISON, numpy.uint8)
+        self._block = device.to_device(self._before)
+        self._stream = device.resolve_stream(stream)
+        self.tensor = Tensor(self._block.memory, spec, self._block.pointer + self._start)
         if values is not None:
             self._elements(self._before)[...] = values
-        self._block = device.to_device(self._before)
-        self.tensor = Tensor(self._block.memory, spec, self._block.pointer + self._start)
+            self._block.memory.before_write(self._stream)
+            source = self._before.ctypes.data, self._before.nbytes
+            device.raw_upload(self._block.pointer, *source, self._stream.handle)
 
     def _elements(self, block: Array) -> Array:
         return array_at(block.ctypes.data + self._start, self._spec, block)

@@ -20,7 +20,7 @@ LONGEST_LABEL = 255  # of the deterministic algorithm
 _INTS = ctypes.POINTER(ctypes.c_int)
 
 # cuDNN works from float32 probabilities, and one that underflows makes the loss infinite.
-_runner = partial(Runner, "cudnn", deterministic=True, traits=[Trait.NON_FINITE])
+_runner = partial(Runner, "cudnn", deterministic=True, traits=[Trait.UNDERFLOW])
 
 
 class CudnnCtc:

@@ -9,6 +9,8 @@ from dnnbackend.ops.tensor import FillProblem, TransformProblem
 from dnnbackend.planning.runner import Call, Runner
 from dnnbackend.runtime.dtypes import accumulator, store
 
+NAME = "host_copy"
+
 
 def _transform(call: Call) -> None:
     x, y = numpy.asarray(call.x), numpy.asarray(call.y)
@@ -22,7 +24,7 @@ def _fill(call: Call) -> None:
     store(numpy.asarray(call.y), numpy.asarray(call.value))
 
 
-def host_copy_runners(problem: Problem) -> Iterator[Runner]:
+def host_copy_runners(problem: Problem, name: str = NAME) -> Iterator[Runner]:
     if isinstance(problem, TransformProblem | FillProblem):
         launch = _fill if isinstance(problem, FillProblem) else _transform
-        yield Runner("numpy", launch, handles=ALL_FEATURES, deterministic=True)
+        yield Runner(name, launch, handles=ALL_FEATURES, deterministic=True)

@@ -51,9 +51,10 @@ class Trait(StrEnum):
     FFT = "fft"
     NON_FINITE = "non_finite"  # may lose a NaN, or treat an infinity wrongly
     ONE_PASS_VARIANCE = "one_pass_variance"  # loses digits when the mean dwarfs the spread
+    UNDERFLOW = "underflow"  # CTC from float32 probabilities, which vanish for very low logits
 
 
-DEVIATIONS = frozenset({Trait.NON_FINITE, Trait.ONE_PASS_VARIANCE})
+DEVIATIONS = frozenset({Trait.NON_FINITE, Trait.ONE_PASS_VARIANCE, Trait.UNDERFLOW})
 
 
 def _as_set(name: str, values: Iterable[str], kind: Any) -> frozenset[Any]:

@@ -91,7 +91,7 @@ class ReferenceSupport(DnnSupport):
         return _formulas(problem)
 
     def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
-        return *host_copy_runners(problem), _direct(problem)
+        return *host_copy_runners(problem, "numpy"), _direct(problem)
 
     def fill_runners(self, problem: FillProblem) -> Iterable[Runner]:
-        return *host_copy_runners(problem), _direct(problem)
+        return *host_copy_runners(problem, "numpy"), _direct(problem)

@@ -72,5 +72,5 @@ def test_a_probability_underflows_in_cudnn_but_not_by_default(support):
     arguments = logits, [1], [1], [3]
     assert support.ctc_loss(*arguments).loss.numpy() == pytest.approx(200.98083)
     assert support.ctc_loss(*arguments, algorithm="cudnn").loss.numpy() == numpy.inf
-    with pytest.raises(dnn.UnsupportedError, match="non_finite"):
+    with pytest.raises(dnn.UnsupportedError, match="underflow"):
         support.with_config(allow_deviations=False).ctc_loss(*arguments, algorithm="cudnn")

@@ -9,11 +9,10 @@ from hypothesis import assume, given
 from numpy.testing import assert_allclose
 
 from dnnbackend.conformance.case import Data, forward_of
-from dnnbackend.conformance.strategies import CASES
 from dnnbackend.ops.composite import bias_add
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.reference.formulas import evaluate
-from tests.helpers import oracle
+from tests.helpers import CASES, oracle
 
 # Each gradient that a backward pass gives, and each that it takes, with the forward's operand.
 GIVES = {"dx": "x", "dw": "w", "db": "bias", "dscale": "scale", "doffset": "offset"}

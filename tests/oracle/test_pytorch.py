@@ -10,8 +10,7 @@ from hypothesis import assume, given
 from numpy.testing import assert_allclose
 
 from dnnbackend.conformance.case import Data
-from dnnbackend.conformance.strategies import CASES
-from tests.helpers import oracle
+from tests.helpers import CASES, oracle
 from tests.oracle.test_gradients import GIVES, TAKES
 
 torch = pytest.importorskip("torch", reason="PyTorch is an optional oracle: pip install torch")

@@ -24,7 +24,7 @@ from dnnbackend.planning.runner import Trait
 from dnnbackend.reference.formulas.batch_norm import (
     over_batch,
 )
-from dnnbackend.runtime.dtypes import FLOATS
+from dnnbackend.runtime.dtypes import FLOATS, accumulator
 
 
 def linear(problem: Problem, given: Context) -> Errors:
@@ -36,8 +36,9 @@ def linear(problem: Problem, given: Context) -> Errors:
     if Trait.TF32 in given.traits:
         error += 2**-9 * magnitude
     if given.traits & {Trait.WINOGRAD, Trait.FFT}:
-        # Their transforms mix neighbouring elements, and may be kept in the operands' type.
-        return {name: error + 16 * roundoff(dtype) * numpy.nanmax(magnitude, initial=0)}
+        # Their transforms mix neighbouring elements. Winograd's may be kept in the operands' type.
+        unit = roundoff(dtype if Trait.WINOGRAD in given.traits else accumulator(dtype))
+        return {name: error + 16 * unit * numpy.nanmax(magnitude, initial=0)}
     if problem.updated:  # the new part may be rounded before it is added
         part = given.oracle(problem, **{name: numpy.zeros_like(magnitude)})[name]
         error += rounding(part, dtype)

@@ -1,23 +1,31 @@
-"""Hypothesis strategies for descriptors and cases. `CASES` has one for each operation."""
+"""Hypothesis strategies for descriptors, and through `cases` for every operation's problems."""
+
+from collections.abc import Callable
 
 from hypothesis import strategies as st
 
+from dnnbackend.arguments import suggest
 from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.strategies import convolution, layers, sequences, tensors
 from dnnbackend.conformance.strategies.common import (
+    Drawer,
     activations,
     channel_counts,
     images,
     optional_activations,
+    strided_specs,
 )
 from dnnbackend.conformance.strategies.convolution import convolution_shapes
 from dnnbackend.conformance.strategies.layers import lrn_descriptors, pooling_shapes
+from dnnbackend.conformance.strategies.scope import EVERYTHING, Scope
 from dnnbackend.conformance.strategies.sequences import rnn_descriptors
-from dnnbackend.runtime.dtypes import int8
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.support import DnnSupport
 
 __all__ = [
-    "CASES",
+    "Scope",
     "activations",
+    "cases",
     "channel_counts",
     "convolution_shapes",
     "images",
@@ -25,37 +33,25 @@ __all__ = [
     "optional_activations",
     "pooling_shapes",
     "rnn_descriptors",
+    "strided_specs",
 ]
 
-CASES: dict[str, st.SearchStrategy[Case]] = {
-    "convolve": convolution.convolutions("forward"),
-    "convolve_backward_data": convolution.convolutions("backward_data"),
-    "convolve_backward_filter": convolution.convolutions("backward_filter"),
-    "convolve_backward_bias": convolution.bias_gradients(),
-    "fused_convolve": convolution.fused_convolutions(),
-    "convolve_int8": convolution.convolutions("forward", st.just(int8)),
-    "fused_convolve_int8": convolution.fused_convolutions(st.just(int8)),
-    "separable_convolve": convolution.separable_convolutions(),
-    "convolve_quantized": convolution.quantized_convolutions(),
-    "batch_norm_inference": layers.batch_norms("inference"),
-    "batch_norm_training": layers.batch_norms("training"),
-    "batch_norm_backward": layers.batch_norms("backward"),
-    "pool": layers.poolings("forward"),
-    "pool_training": layers.poolings("training"),
-    "pool_backward": layers.poolings("backward"),
-    "lrn": layers.lrns("forward"),
-    "lrn_backward": layers.lrns("backward"),
-    "rnn_forward": sequences.rnns(backward=False),
-    "rnn_backward": sequences.rnns(backward=True),
-    "ctc_loss": sequences.ctc_cases(),
-    "activate": tensors.activation_cases("forward"),
-    "activate_backward": tensors.activation_cases("backward"),
-    "bias_add": tensors.bias_additions(),
-    "elementwise": tensors.elementwise_cases(),
-    "matmul": tensors.matmuls(quantized=False),
-    "matmul_quantized": tensors.matmuls(quantized=True),
-    "concatenate": tensors.concatenations(),
-    "pad": tensors.borders("pad"),
-    "slice": tensors.borders("slice"),
-    "transform": tensors.transforms(),
+# Each operation's case is drawn by the function of its name.
+_FUNCTIONS = {**vars(convolution), **vars(layers), **vars(sequences), **vars(tensors)}
+_DRAW: dict[str, Callable[[Drawer], Case]] = {
+    name: _FUNCTIONS["slice_" if name == "slice" else name] for name in DnnSupport.OPERATIONS
 }
+
+
+def cases(operation: str, scope: Scope = EVERYTHING) -> st.SearchStrategy[Case]:
+    """Problems for one method of `DnnSupport`, each with its launch values and kind of data."""
+    if operation not in _DRAW:
+        raise InvalidArgumentError(
+            f"operation cannot be {operation!r}; {suggest(operation, _DRAW)}"
+        )
+
+    @st.composite
+    def drawn(draw: st.DrawFn) -> Case:
+        return _DRAW[operation](Drawer(draw, scope))
+
+    return drawn()

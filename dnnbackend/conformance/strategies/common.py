@@ -1,30 +1,29 @@
 """Types, sizes, strides and activations: what the cases of every family draw from."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 from hypothesis import strategies as st
 
 from dnnbackend.conformance.case import Case, Data
-from dnnbackend.ops import batch_norm
+from dnnbackend.conformance.strategies.scope import EVERYTHING, RANKS, THIN, THIN_SIZES, Scope
 from dnnbackend.ops.activation import Activation, ActivationMode
-from dnnbackend.ops.problem import Problem
-from dnnbackend.runtime.dtypes import (
-    DType,
-    bfloat16,
-    float16,
-    float32,
-    float64,
-)
-from dnnbackend.runtime.spec import Layout, Shape, TensorSpec, packed_strides
+from dnnbackend.ops.batch_norm import parameter_dtype
+from dnnbackend.ops.problem import Feature, Problem
+from dnnbackend.runtime.dtypes import DType
+from dnnbackend.runtime.spec import Layout, Shape, TensorSpec
 
-floats = st.sampled_from([float32, float16, bfloat16, float64])
-batches = st.sampled_from([1, 2, 3, 1, 2, 3, 2, 5, 2, 0])
-# Multiples of 8 reach vectorised and tensor-core kernels.
-channel_counts = st.sampled_from([1, 2, 3, 8, 5, 16, 4])
-scales = st.sampled_from([1.0, 1.0, 0.5, -2.0, 0.01])
-epsilons = st.sampled_from([1e-5, 1e-3, 1e-8])
+_Choice = TypeVar("_Choice")
+
+# In each list the simplest comes first, since a failure shrinks toward it.
+batches = st.sampled_from([1, 2, 3, 2, 3, 2, 5, 2, 3, 0])
+channel_counts = st.sampled_from([1, 2, 3, 8, 5, 16, 4])  # multiples of 8 reach vector kernels
+epsilons = st.sampled_from([1e-5, 0.1, 1e-8])
+spatial_ranks = st.sampled_from([2, 2, 2, 1, 3])
+
+FINITE = (Data.NORMAL, Data.INTEGERS, Data.NORMAL)
+ANY_DATA = (*FINITE, Data.NON_FINITE)
 
 
 def sometimes(one_in: int) -> st.SearchStrategy[bool]:
@@ -42,56 +41,11 @@ def strided_specs(draw: st.DrawFn, shape: Shape, dtype: DType, writable: bool) -
     return TensorSpec(shape, dtype, strides, aligned=not draw(sometimes(3)))
 
 
-class Placer:
-    """Gives one case's operands their strides: all in one layout, or each its own way."""
-
-    def __init__(self, draw: st.DrawFn) -> None:
-        self.draw = draw
-        self.style = draw(st.sampled_from([*Layout, *Layout, "mixed", "strided"]))
-
-    def __call__(self, shape: Sequence[int], dtype: DType, writable: bool = False) -> TensorSpec:
-        if self.style == "strided" and self.draw(st.booleans()):
-            return self.draw(strided_specs(tuple(shape), dtype, writable))
-        layout = (
-            self.style if isinstance(self.style, Layout) else self.draw(st.sampled_from(Layout))
-        )
-        return TensorSpec(shape, dtype, packed_strides(shape, layout))
-
-    def parameter(self, shape: Sequence[int], dtype: DType) -> TensorSpec:
-        return self(shape, dtype, True) if self.style == "strided" else TensorSpec(shape, dtype)
-
-    def optional(self, shape: Sequence[int], dtype: DType) -> TensorSpec | None:
-        return self(shape, dtype) if self.draw(st.booleans()) else None
-
-    def case(self, problem: Problem, finite: bool = False, **values: Any) -> Case:
-        """Places the outputs too, sometimes over an input, and draws the data."""
-        draw, first = self.draw, problem.outputs[0]
-        if not isinstance(self.style, Layout):
-            outputs = zip(problem.output_names, problem.outputs, strict=True)
-            problem = problem.with_outputs({n: self(s.shape, s.dtype, True) for n, s in outputs})
-        reusable = [
-            name
-            for name, spec in problem.operands.items()
-            if name in problem.signature.reusable
-            and (spec.shape, spec.dtype) == (first.shape, first.dtype)
-            and not spec.overlaps_itself()
-        ]
-        in_place = bool(reusable) and draw(sometimes(4))
-        reuses = draw(st.sampled_from(reusable)) if in_place else None
-        if reuses:
-            output = {problem.output_names[0]: problem.operands[reuses]}
-            problem = attrs.evolve(problem.with_outputs(output), in_place=True)
-        kinds = [Data.NORMAL, Data.INTEGERS, Data.NORMAL] + [Data.NON_FINITE] * (not finite)
-        return Case(
-            problem, values, draw(st.sampled_from(kinds)), draw(st.integers(0, 999)), reuses
-        )
-
-
 @st.composite
 def activations(draw: st.DrawFn) -> Activation:
     mode = draw(st.sampled_from([ActivationMode.RELU, *ActivationMode]))
     default = Activation(mode)
-    if draw(st.booleans()) and mode != ActivationMode.POWER:
+    if mode != ActivationMode.POWER and not draw(st.booleans()):
         return default
     choices = {"alpha": [0.25, 2.0], "beta": [0.5, -1.5], "gamma": [2.0, 3.0, 0.5]}
     used = [name for name in choices if getattr(default, name) or mode == ActivationMode.POWER]
@@ -99,19 +53,97 @@ def activations(draw: st.DrawFn) -> Activation:
 
 
 optional_activations = st.sampled_from([None, Activation("relu")]) | activations()
-spatial_ranks = st.sampled_from([2, 2, 2, 1, 3])
 
 
 @st.composite
 def images(draw: st.DrawFn, ranks: st.SearchStrategy[int] = spatial_ranks) -> Shape:
-    sizes = [draw(st.integers(1, 8)) for _ in range(draw(ranks))]
+    """Small shapes `(N, C, *spatial)`."""
+    sizes = [draw(st.sampled_from([1, 4, 5, 3, 8, 2, 7, 6])) for _ in range(draw(ranks))]
     return (draw(batches), draw(channel_counts), *sizes)
 
 
-any_shapes = images(st.integers(0, 3)) | st.lists(st.integers(1, 9), max_size=2).map(tuple)
+class Drawer:
+    """Draws the parts of one case. Its operands lie all in one layout, or each its own way."""
 
+    def __init__(self, draw: st.DrawFn, scope: Scope = EVERYTHING) -> None:
+        self.draw, self.scope = draw, scope
+        self.dtype = self.pick(*scope.dtypes)
+        styles = {
+            Layout.CHANNELS_FIRST: "",
+            Layout.CHANNELS_LAST: Feature.CHANNELS_LAST,
+            "mixed": Feature.STRIDED,
+            "strided": Feature.STRIDED,
+        }
+        allowed = [style for style, needs in styles.items() if needs not in scope.without]
+        self.style = self.pick(*allowed, *[style for style in allowed if isinstance(style, Layout)])
 
-def norm_parameters(place: Placer, shape: Shape, dtype: DType) -> list[TensorSpec]:
-    """Scale, offset, mean and variance."""
-    each = shape[1:] if place.draw(sometimes(4)) else shape[1:2]
-    return [place.parameter(each, batch_norm.parameter_dtype(dtype)) for _ in range(4)]
+    def pick(self, *choices: _Choice) -> _Choice:
+        return self.draw(st.sampled_from(choices))
+
+    def has(self, option: str, one_in: int = 2) -> bool:
+        if option in self.scope.without:
+            return False
+        if option in self.scope.favoured:
+            return self.pick(False, *[True] * (9 if option == THIN else 2))
+        return self.draw(sometimes(one_in))
+
+    def rank(self, *ranks: int) -> int:
+        ranks = ranks or (2, 2, 2, 1, 3)
+        allowed = [rank for rank in ranks if RANKS[rank] not in self.scope.without]
+        return self.pick(*allowed) if allowed else ranks[0]
+
+    def scale(self) -> float:
+        return self.pick(0.5, -2.0, 0.01) if self.has(Feature.SCALED) else 1.0
+
+    def activation(self) -> Activation | None:
+        return None if Feature.ACTIVATION in self.scope.without else self.draw(optional_activations)
+
+    def thin(self, sizes: Sequence[int], lengths: Sequence[int] = THIN_SIZES) -> list[int]:
+        """The same sizes; or, now and then, tiny ones with one that is very long."""
+        if not (sizes and self.has(THIN, 8)):
+            return list(sizes)
+        thin = [min(size, 2) if at < 2 else 1 for at, size in enumerate(sizes)]
+        thin[self.pick(*range(len(sizes)))] = self.pick(*lengths)
+        return thin
+
+    def image(self, *ranks: int) -> Shape:
+        return tuple(self.thin(self.draw(images(st.just(self.rank(*ranks))))))
+
+    def tensor(self, shape: Sequence[int], dtype: Any = None, writable: bool = False) -> TensorSpec:
+        dtype = self.dtype if dtype is None else dtype
+        if self.style == "strided" and self.draw(st.booleans()):
+            return self.draw(strided_specs(tuple(shape), dtype, writable))
+        layout = self.style if isinstance(self.style, Layout) else self.pick(*Layout)
+        return TensorSpec.packed(shape, dtype, layout)
+
+    def parameter(self, shape: Sequence[int], dtype: Any = None) -> TensorSpec:
+        """An operand that has no layout."""
+        if self.style == "strided":
+            return self.tensor(shape, dtype, True)
+        return TensorSpec(shape, self.dtype if dtype is None else dtype)
+
+    def norm_parameters(self, shape: Shape) -> list[TensorSpec]:
+        """Scale, offset, mean and variance."""
+        each = shape[1:] if self.has(Feature.PER_ACTIVATION, 4) else shape[1:2]
+        return [self.parameter(each, parameter_dtype(self.dtype)) for _ in range(4)]
+
+    def case(self, problem: Problem, data: Sequence[Data] = ANY_DATA, **values: Any) -> Case:
+        """Places the outputs too, sometimes over an input, and draws the data."""
+        first = problem.outputs[0]
+        if not isinstance(self.style, Layout):
+            outputs = zip(problem.output_names, problem.outputs, strict=True)
+            problem = problem.with_outputs(
+                {n: self.tensor(s.shape, s.dtype, True) for n, s in outputs}
+            )
+        reusable = [
+            name
+            for name, spec in problem.operands.items()
+            if name in problem.signature.reusable
+            and (spec.shape, spec.dtype) == (first.shape, first.dtype)
+            and not spec.overlaps_itself()
+        ]
+        reuses = self.pick(*reusable) if reusable and self.has(Feature.IN_PLACE, 4) else None
+        if reuses:
+            output = {problem.output_names[0]: problem.operands[reuses]}
+            problem = attrs.evolve(problem.with_outputs(output), in_place=True)
+        return Case(problem, values, self.pick(*data), self.pick(*range(100)), reuses)

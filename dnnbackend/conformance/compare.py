@@ -1,0 +1,40 @@
+"""Compares a result with the oracle's, element by element."""
+
+from typing import Any
+
+import numpy
+
+from dnnbackend.runtime.dtypes import FLOATS, Array, float64, store
+
+
+class WrongValue(AssertionError):
+    """A result is outside its bound. Unlike a stray write, this can be a declared deviation."""
+
+
+def _rounded(values: Any, like: Array) -> Array:
+    result = numpy.empty_like(like)
+    store(result, numpy.asarray(values))
+    return result.astype(float64)
+
+
+def compare(name: str, got: Array, expected: Array, bound: Array) -> float:
+    """The worst error as a fraction of its bound, or AssertionError if that is over 1."""
+    with numpy.errstate(all="ignore"):
+        wide = got.astype(float64)
+        # Rounding, saturation and overflow may take a value anywhere that they take its bounds.
+        low, high = _rounded(expected - bound, got), _rounded(expected + bound, got)
+        same = (wide == _rounded(expected, got)) | (numpy.isnan(wide) & numpy.isnan(expected))
+        ratio = numpy.where(same, 0, abs(wide - expected) / bound)
+        reachable = (low <= wide) & (wide <= high) & ((got.dtype not in FLOATS) | numpy.isinf(wide))
+        undecided = numpy.isinf(bound) & ~numpy.isinf(expected)
+        ratio = numpy.where(
+            reachable | undecided, 0, numpy.where(numpy.isnan(ratio), numpy.inf, ratio)
+        )
+    worst = float(ratio.max(initial=0))
+    if worst > 1:
+        at = tuple(int(i) for i in numpy.unravel_index(ratio.argmax(), ratio.shape))
+        raise WrongValue(
+            f"{name}{list(at)} is {wide[at]}, not {expected[at]} within {bound[at]:.3g}; "
+            f"{(ratio > 1).sum()} of {ratio.size} elements are wrong"
+        )
+    return worst

@@ -1,0 +1,53 @@
+"""Writes a case as Python that runs it again."""
+
+import math
+from enum import Enum
+from typing import Any
+
+import attrs
+
+from dnnbackend.conformance.case import Case
+from dnnbackend.ops.activation import Activation
+from dnnbackend.ops.dropout import DropoutState
+from dnnbackend.runtime.spec import TensorSpec
+
+
+def _source(value: Any, imports: set[str], indent: str = "") -> str:
+    kind = type(value)
+    if isinstance(value, TensorSpec | Activation | DropoutState):
+        return f"dnn.{value!r}"
+    if isinstance(value, Enum):
+        return repr(value.value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{k!r}: {_source(v, imports)}" for k, v in value.items()) + "}"
+    if isinstance(value, tuple):
+        return "(" + ", ".join(_source(v, imports) for v in value) + "," * (len(value) == 1) + ")"
+    if attrs.has(kind):
+        imports.add(f"from {kind.__module__} import {kind.__name__}")
+        fields = ((field, getattr(value, field.name)) for field in attrs.fields(kind))
+        parts = [f"{f.name}={_source(v, imports)}" for f, v in fields if v != f.default]
+        if indent:
+            return f"{kind.__name__}(\n" + "".join(f"{indent}{part},\n" for part in parts) + ")"
+        return f"{kind.__name__}({', '.join(parts)})"
+    return repr(value)
+
+
+def reproducer(case: Case, backend: str, settings: dict[str, Any]) -> str:
+    imports = {"from dnnbackend.conformance.case import Case"}
+    imports.add("from dnnbackend.conformance.check import check")
+    problem = _source(case.problem, imports, "    ")
+    rest = [
+        _source(each, imports) for each in (dict(case.values), case.data, case.seed, case.reuses)
+    ]
+    config = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+    return "\n".join(
+        [
+            "import dnnbackend as dnn",
+            *sorted(imports),
+            f"problem = {problem}",
+            f"support = dnn.get_backend({backend!r}, config=dnn.Config({config}))",
+            f"check(support, Case(problem, {', '.join(rest)}))",
+        ]
+    )

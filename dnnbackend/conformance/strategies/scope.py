@@ -1,0 +1,40 @@
+"""What the strategies may draw, so that a backend that supports little still gets real cases."""
+
+from collections.abc import Iterable
+
+import attrs
+
+from dnnbackend.ops.problem import Problem
+from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32, float64
+
+RANKS = ("0-D", "1-D", "2-D", "3-D")  # by the number of spatial axes
+THIN = "thin"  # one axis is longer than a block or a grid of threads
+THIN_SIZES = (257, 769, 65_537)
+
+
+@attrs.frozen
+class Scope:
+    """`without` names features, `RANKS` and `THIN`. `dtypes` are those of the first operand.
+
+    The options in `favoured` are drawn far more often than they would be otherwise.
+    """
+
+    dtypes: tuple[DType, ...] = (float32, float16, bfloat16, float64)
+    without: frozenset[str] = frozenset()
+    favoured: frozenset[str] = frozenset()
+
+    def narrowed(self, supported: Iterable[Problem], unsupported: Iterable[Problem]) -> "Scope":
+        """Leaves out all that has been seen only in problems that the backend refused."""
+        refused = {each for problem in unsupported for each in _properties(problem)}
+        taken = {each for problem in supported for each in _properties(problem)}
+        # Until something is supported, no rank can be blamed.
+        return attrs.evolve(self, without=frozenset(refused - (taken or set(RANKS))))
+
+
+def _properties(problem: Problem) -> set[str]:
+    spatial_axes = problem.inputs[0].rank - 2
+    rank = [RANKS[spatial_axes]] if 0 <= spatial_axes < len(RANKS) else []
+    return {*problem.features, *rank, "plain"}
+
+
+EVERYTHING = Scope()

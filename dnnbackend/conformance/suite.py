@@ -1,0 +1,178 @@
+"""Runs the cases of each operation and type, and counts the outcomes."""
+
+import collections
+import fnmatch
+import time
+import traceback
+import zlib
+from collections.abc import Iterable, Sequence
+
+import attrs
+import hypothesis
+
+from dnnbackend.arguments import suggest
+from dnnbackend.conformance.anchors import anchors, dtypes_of
+from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.check import Verdict, judge
+from dnnbackend.conformance.deviations import Deviation
+from dnnbackend.conformance.report import Failure, Result
+from dnnbackend.conformance.reproduce import reproducer
+from dnnbackend.conformance.strategies import Scope, cases
+from dnnbackend.conformance.strategies.scope import THIN
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.ops.problem import ALL_FEATURES, Problem
+from dnnbackend.runtime.dtypes import as_dtype
+from dnnbackend.support import DnnSupport
+
+PROFILES = {"quick": 12, "thorough": 60}  # drawn cases for each operation and type
+
+_MAX_ROUNDS = 6
+_SHRINK_SECONDS = 20
+# Chance alone leaves rare options out of a short run, so each round has shares that favour them.
+_SHARES = ((5 / 12, frozenset[str]()), (5 / 12, ALL_FEATURES), (2 / 12, frozenset({THIN})))
+
+
+def select(patterns: Iterable[str] = ()) -> list[tuple[str, str]]:
+    """The (operation, type) pairs whose `operation-type` contains one of the patterns."""
+    every = [(name, str(dtype)) for name in DnnSupport.OPERATIONS for dtype in dtypes_of(name)]
+    chosen: set[tuple[str, str]] = set()
+    for pattern in patterns:
+        found = {
+            pair for pair in every if fnmatch.fnmatchcase("-".join(pair), f"*{pattern.lower()}*")
+        }
+        if not found:
+            raise InvalidArgumentError(
+                f"{pattern!r} selects nothing; {suggest(pattern, DnnSupport.OPERATIONS)}"
+            )
+        chosen |= found
+    return [pair for pair in every if pair in chosen or not chosen]
+
+
+def case_count(profile: str) -> int:
+    if profile not in PROFILES:
+        raise InvalidArgumentError(f"profile cannot be {profile!r}; {suggest(profile, PROFILES)}")
+    return PROFILES[profile]
+
+
+class _Stop(BaseException):
+    """Leaves hypothesis, which would take any other exception for a failure."""
+
+
+@attrs.define
+class _Tally:
+    support: DnnSupport
+    deviations: Sequence[Deviation]
+    judged: list[tuple[Problem, list[Verdict]]] = attrs.field(factory=list)
+    failure: tuple[Case, Exception] | None = None
+    seen: set[str] = attrs.field(factory=set)  # the cases that did not fail
+    shrink_until: float = 0
+
+    @property
+    def supported(self) -> list[Problem]:
+        return [problem for problem, found in self.judged if any(each.by_backend for each in found)]
+
+    @property
+    def unsupported(self) -> list[Problem]:
+        return [problem for problem, verdicts in self.judged if not verdicts]
+
+    def add(self, case: Case) -> None:
+        if self.failure and time.monotonic() > self.shrink_until:
+            raise _Stop
+        if repr(case) in self.seen:
+            return
+        try:
+            verdicts = judge(self.support, case, self.deviations)
+        except Exception as error:  # whatever a backend raises is its failure
+            self.shrink_until = self.shrink_until or time.monotonic() + _SHRINK_SECONDS
+            self.failure = case, error  # hypothesis tries only smaller ones from here on
+            raise
+        self.seen.add(repr(case))
+        if not self.failure:
+            self.judged.append((case.problem, verdicts))
+
+
+def _draw(tally: _Tally, operation: str, scope: Scope, seed: int, count: int, shrink: bool) -> None:
+    phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink]
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        hypothesis.settings.get_profile("default"),
+        max_examples=count,
+        phases=phases,
+        deadline=None,
+        database=None,
+        derandomize=False,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+        verbosity=hypothesis.Verbosity.quiet,
+    )
+    @hypothesis.given(cases(operation, scope))
+    def conforms(case: Case) -> None:
+        tally.add(case)
+
+    conforms()
+
+
+def conform(
+    support: DnnSupport,
+    operation: str,
+    dtype: str,
+    *,
+    cases: int = PROFILES["quick"],
+    seed: int = 0,
+    deviations: Sequence[Deviation] = (),
+    shrink: bool = True,
+    backend: str | None = None,
+) -> Result:
+    """Checks one operation in one type. `backend` is how a reproducer selects the backend."""
+    tally, scope = _Tally(support, deviations), Scope((as_dtype("dtype", dtype),))
+    try:
+        # Each further round leaves out what the backend has refused, until enough cases have run.
+        for round_ in range(_MAX_ROUNDS):
+            missing = cases - len(tally.supported)
+            if round_ and (missing <= cases // 4 or (round_ > 2 and not tally.supported)):
+                break
+            for number, (share, favoured) in enumerate(_SHARES):
+                mixed = zlib.crc32(f"{seed} {operation} {dtype} {round_} {number}".encode())
+                # Hypothesis always begins with the smallest case, which runs only once.
+                count = round(share * max(missing, min(cases, 8))) + 1
+                _draw(
+                    tally, operation, attrs.evolve(scope, favoured=favoured), mixed, count, shrink
+                )
+            if not round_:
+                for case in anchors(operation, scope.dtypes[0]):
+                    tally.add(case)
+            scope = scope.narrowed(tally.supported, tally.unsupported)
+    except (Exception, _Stop):
+        if tally.failure is None:
+            raise
+    return _result(tally, operation, dtype, backend or support.name)
+
+
+def _result(tally: _Tally, operation: str, dtype: str, backend: str) -> Result:
+    # What the core answers alone, such as an empty batch, is no merit of an empty backend.
+    ran = [verdicts for _, verdicts in tally.judged if verdicts] if tally.supported else []
+    excused = [{each.deviation for each in verdicts if each.deviation} for verdicts in ran]
+    worst = max(
+        (each for verdicts in ran for each in verdicts), key=lambda v: v.error, default=None
+    )
+    failure = None
+    if tally.failure:
+        case, error = tally.failure
+        told = isinstance(error, AssertionError) and str(error)
+        message = told or "".join(traceback.format_exception(error, limit=-3)) + f"in {case!r}"
+        config = tally.support.config
+        names = "device", "deterministic", "allow_tf32", "scratch_limit", "denied_algorithms"
+        settings = {name: getattr(config, name) for name in names if getattr(config, name)}
+        failure = Failure(message, reproducer(case, backend, settings))
+    return Result(
+        operation,
+        dtype,
+        passed=sum(not reasons for reasons in excused),
+        unsupported=len(tally.judged) - len(ran),
+        deviations=dict(collections.Counter(min(reasons) for reasons in excused if reasons)),
+        runs=sum(map(len, ran)),
+        worst_error=worst.error if worst else 0.0,
+        worst_algorithm=worst.algorithm if worst and worst.error else None,
+        failure=failure,
+    )

@@ -1,0 +1,5 @@
+from dnnbackend.conformance import ConformanceSuite
+
+
+class TestFft(ConformanceSuite):
+    backend = "fft"
