@@ -1,0 +1,89 @@
+"""`activ`, and the activation flags that fusions have too."""
+
+import math
+
+import attrs
+
+from dnnbackend.driver import flags
+from dnnbackend.driver.command import Job
+from dnnbackend.driver.flags import Family, Flag, Given, Values, shown
+from dnnbackend.driver.tensors import read_image, write_image
+from dnnbackend.errors import UnsupportedError
+from dnnbackend.ops.activation import Activation, ActivationProblem, activate, activate_backward
+from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32
+from dnnbackend.runtime.spec import TensorSpec
+
+# In the order of miopenActivationMode_t, each with the number of parameters that it reads.
+_MODES = {
+    "identity": 0,
+    "sigmoid": 0,
+    "tanh": 2,
+    "relu": 0,
+    "softplus": 0,
+    "abs": 0,
+    "power": 3,
+    "clipped_relu": 1,
+    "leaky_relu": 1,
+    "elu": 1,
+}
+
+
+@attrs.frozen
+class ActivationFlags:
+    """The flags for the mode, alpha, beta and gamma, which each family spells in its own way."""
+
+    shorts: str
+    longs: tuple[str, str, str, str]
+    defaults: tuple[int, int, int, int]
+
+    @property
+    def flags(self) -> list[Flag]:
+        modes = ", ".join(f"{number} {mode}" for number, mode in enumerate(_MODES))
+        helps = modes, *(f"the activation's {name}" for name in ("alpha", "beta", "gamma"))
+        parses = flags.integer(0, len(_MODES) - 1), *[flags.real] * 3
+        return list(map(Flag, self.shorts, self.longs, map(str, self.defaults), parses, helps))
+
+    def read(self, given: Given) -> Activation:
+        mode = list(_MODES)[given[self.longs[0]]]
+        return Activation(mode, *(given[long] for long in self.longs[1 : 1 + _MODES[mode]]))
+
+    def write(self, activation: Activation) -> Values:
+        if activation.mode == "relu6":
+            activation = Activation("clipped_relu", 6)
+        if activation.mode not in _MODES:
+            raise UnsupportedError(f"MIOpenDriver has no activation {activation.mode}")
+        parameters = activation.alpha, activation.beta, activation.gamma
+        values = list(_MODES).index(activation.mode), *parameters[: _MODES[activation.mode]]
+        return dict(zip(self.longs, values, strict=False))
+
+
+PASSES = shown("F", "forw", 0, flags.integer(0, 2), "1 forward, 2 backward, 0 both")
+_FLAGS = ActivationFlags("mABG", ("mode", "alpha", "beta", "gamma"), (3, 1, 1, 1))
+
+
+def read_passes(given: Given, forward: Job, backward: Job) -> list[Job]:
+    return {0: [forward, backward], 1: [forward], 2: [backward]}[given["forw"]]
+
+
+def write_pass(kind: str) -> Values:
+    return {"forw": 2 if kind == "backward" else 1}
+
+
+def _read(given: Given, dtype: DType) -> list[Job]:
+    x, activation = TensorSpec(read_image(given), dtype), _FLAGS.read(given)
+    forward, backward = activate(x, activation), activate_backward(x, x, x, activation)
+    return read_passes(given, Job(forward), Job(backward))
+
+
+def write(problem: ActivationProblem) -> Values:
+    batch, channels, height, *rest = (*problem.x.shape, 1, 1, 1)
+    image = write_image((batch, channels, height, math.prod(rest)))
+    return {**image, **_FLAGS.write(problem.activation), **write_pass(problem.kind)}
+
+
+ACTIV = Family(
+    "an activation function",
+    {"activ": float32, "activfp16": float16, "activbfp16": bfloat16},
+    (*flags.image_flags(100), *_FLAGS.flags, PASSES, *flags.control_flags(10)),
+    _read,
+)

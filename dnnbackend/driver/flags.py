@@ -1,0 +1,172 @@
+"""Flags and their values. A family's one table of flags serves parsing, printing and help."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import attrs
+
+from dnnbackend.arguments import suggest
+from dnnbackend.driver.command import Job
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.runtime.dtypes import DType
+
+Parse = Callable[[str], Any]
+Values = dict[str, Any]  # by long name
+
+INT_LIMIT = 2**31 - 1  # the driver's flags are C ints
+
+
+def integer(minimum: int = 0, maximum: int = INT_LIMIT) -> Parse:
+    def parse(text: str) -> int:
+        if not (re.fullmatch(r"[-+]?[0-9]{1,19}", text) and minimum <= int(text) <= maximum):
+            raise ValueError(f"give a whole number from {minimum} to {maximum}")
+        return int(text)
+
+    return parse
+
+
+def integers(minimum: int) -> Parse:
+    each = integer(minimum)
+    return lambda text: tuple(map(each, text.split(","))) if text else ()
+
+
+def real(text: str) -> float:
+    is_number = re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", text)
+    if not (is_number and math.isfinite(float(text))):
+        raise ValueError("give a finite number, such as 0.75 or 1e-4")
+    return float(text)
+
+
+def choice(*names: str, **aliases: str) -> Parse:
+    known = {**{name.lower(): name for name in names}, **aliases}
+
+    def parse(text: str) -> str:
+        if text.lower() not in known:
+            raise ValueError(suggest(text, names))
+        return known[text.lower()]
+
+    return parse
+
+
+SIZE, COUNT, SWITCH = integer(1), integer(0), integer(0, 1)
+
+
+@attrs.frozen
+class Flag:
+    shorts: str  # the first is printed; any other is a later release's spelling
+    long: str
+    default: str
+    parse: Parse
+    help: str
+    honoured: bool = True  # otherwise only the default is accepted, and `help` says why
+    always_printed: bool = False
+
+    def __str__(self) -> str:
+        return f"-{self.shorts[0]}/--{self.long}"
+
+    @property
+    def printed_name(self) -> str:
+        """Punctuation would need quoting in a shell."""
+        return f"-{self.shorts[0]}" if self.shorts[0].isalpha() else f"--{self.long}"
+
+    @property
+    def default_value(self) -> Any:
+        return self.parse(self.default)
+
+    def value_of(self, text: str) -> Any:
+        try:
+            value = self.parse(text)
+        except ValueError as error:
+            raise InvalidArgumentError(f"{self} cannot be {text!r:.60}: {error}") from None
+        if not self.honoured and value != self.default_value:
+            raise InvalidArgumentError(f"{self} {text!r:.60} cannot be honoured: {self.help}")
+        return value
+
+
+def shown(shorts: str, long: str, default: int | str, parse: Parse, help: str) -> Flag:
+    """A flag that a printed command has even at its default."""
+    return Flag(shorts, long, str(default), parse, help, always_printed=True)
+
+
+def refused(shorts: str, long: str, default: str, reason: str, parse: Parse = str) -> Flag:
+    return Flag(shorts, long, default, parse, reason, honoured=False)
+
+
+def control_flags(iterations: int) -> tuple[Flag, ...]:
+    return (
+        Flag("i", "iter", str(iterations), SIZE, "timed launches, after one to warm up"),
+        Flag("V", "verify", "1", SWITCH, "compare with the oracle"),
+        Flag("t", "time", "1", SWITCH, "report the kernel time"),
+        Flag("w", "wall", "1", integer(0, 2), "report the wall-clock time"),
+    )
+
+
+def image_flags(batch: int) -> tuple[Flag, ...]:
+    return (
+        shown("n", "batchsize", batch, SIZE, "batch size"),
+        shown("c", "in_channels", 3, SIZE, "input channels"),
+        shown("H", "in_h", 32, SIZE, "input height"),
+        shown("W", "in_w", 32, SIZE, "input width"),
+    )
+
+
+NO_FILES = "tensors are generated, never read from or written to files"
+PRINTS_SHAPES = "shapes are always printed"
+PAD_VALUE = refused("r", "pad_val", "0", "padding is always zero", real)
+DUMP_OUTPUT = refused("o", "dump_output", "0", NO_FILES)
+
+
+@attrs.frozen(slots=False, eq=False)
+class Family:
+    """The commands that share a table of flags."""
+
+    summary: str
+    bases: Mapping[str, DType]  # the first with a type is the one that is printed
+    flags: tuple[Flag, ...]
+    read: Callable[["Given", DType], Sequence[Job]]
+
+    @cached_property
+    def by_long(self) -> Mapping[str, Flag]:
+        return {flag.long: flag for flag in self.flags}
+
+    @cached_property
+    def by_spelling(self) -> Mapping[str, Flag]:
+        shorts = {f"-{short}": flag for flag in self.flags for short in flag.shorts}
+        return shorts | {f"--{flag.long}": flag for flag in self.flags}
+
+    @cached_property
+    def defaults(self) -> Values:
+        return {flag.long: flag.default_value for flag in self.flags}
+
+
+@attrs.define
+class Given:
+    """A command's values. It notes which are read, so that none is ignored in silence.
+
+    `logged` says that MIOpen's logger wrote the command; a few flags then mean something else.
+    """
+
+    family: Family
+    values: Values
+    logged: bool
+    _read: set[str] = attrs.field(factory=set, init=False)
+
+    def __getitem__(self, long: str) -> Any:
+        self._read.add(long)
+        return self.values.get(long, self.family.defaults[long])
+
+    def __contains__(self, long: str) -> bool:
+        return long in self.values
+
+    def error(self, long: str, reason: str) -> InvalidArgumentError:
+        return InvalidArgumentError(f"{self.family.by_long[long]}: {reason}")
+
+    def without_effect(self) -> list[Flag]:
+        return [
+            self.family.by_long[long]
+            for long, value in self.values.items()
+            if long not in self._read and value != self.family.defaults[long]
+        ]

@@ -1,0 +1,98 @@
+"""From a command's words to its jobs."""
+
+import re
+from collections.abc import Sequence
+
+import attrs
+
+from dnnbackend.arguments import suggest
+from dnnbackend.driver.activation import ACTIV
+from dnnbackend.driver.command import Command, Controls
+from dnnbackend.driver.convolution import CONV
+from dnnbackend.driver.flags import Family, Given, Values
+from dnnbackend.driver.fusion import CBA_INFER
+from dnnbackend.driver.normalisation import BNORM, LRN
+from dnnbackend.driver.pooling import POOL
+from dnnbackend.driver.sequences import CTC, RNN, RNN_SEQ
+from dnnbackend.errors import InvalidArgumentError, UnsupportedError
+
+FAMILIES = (CONV, CBA_INFER, BNORM, POOL, LRN, ACTIV, RNN, RNN_SEQ, CTC)
+BASES = {base: family for family in FAMILIES for base in family.bases}
+
+PROGRAM = "MIOpenDriver"
+_OTHER_BASES = re.compile(
+    r"(softmax|gemm|dropout|tensorop|reduce(extreme|calculation)?|(add|t5)?layernorm|groupnorm"
+    r"|sum|cat|argmax|(transformers)?(amp)?adamw?|getitem|rope|prelu|kthvalue|glu"
+    r"|(soft|multi)marginloss|conv(?=b?fp8))(b?fp(8|16|32|64))?"
+)
+
+
+class OutsideInterfaceError(UnsupportedError):
+    """One of MIOpenDriver's operations that dnnbackend does not have."""
+
+    def __init__(self, base: str) -> None:
+        super().__init__(f"{base} is an operation outside dnnbackend's interface")
+        self.base = base
+
+
+def is_base(word: str) -> bool:
+    """Whether MIOpenDriver has such a command, inside our interface or not."""
+    return word in BASES or _OTHER_BASES.fullmatch(word) is not None
+
+
+def is_program(word: str) -> bool:
+    return word.lower().removesuffix(".exe").endswith(PROGRAM.lower())
+
+
+def _family(base: str) -> Family:
+    if base in BASES:
+        return BASES[base]
+    if is_base(base):
+        raise OutsideInterfaceError(base)
+    raise InvalidArgumentError(f"there is no operation {base!r:.60}; {suggest(base[:60], BASES)}")
+
+
+def _values(base: str, family: Family, words: Sequence[str]) -> Values:
+    """As in the driver, the last repeat of a flag wins."""
+    values, rest = {}, iter(words)
+    for word in rest:
+        name, equals, attached = word.partition("=")
+        if (flag := family.by_spelling.get(name)) is None:
+            hint = f"see `dnnbackend {base} --help`"
+            if name.startswith("--"):
+                nearest, _, _ = suggest(name[2:60], family.by_long).rpartition("(choose")
+                hint = nearest.replace("'", "'--", 1) + hint
+            raise InvalidArgumentError(f"{base} has no flag {word!r:.60}; {hint}")
+        if (text := attached if equals else next(rest, None)) is None:
+            raise InvalidArgumentError(f"{flag} needs a value")
+        values[flag.long] = flag.value_of(text)
+    return values
+
+
+def _controls(given: Given) -> Controls:
+    switches = (bool(given[long]) for long in ("verify", "time", "wall"))
+    controls = Controls(given["iter"], *switches)
+    if given.family is not CONV:
+        return controls
+    # A logged solution is the recording machine's choice, and no part of the problem.
+    if "solution" in given and not given.logged:
+        solution = given["solution"]
+        if solution == "0":
+            return attrs.evolve(controls, algorithm_mode="immediate")
+        if not solution.startswith("-"):
+            return attrs.evolve(controls, algorithm=solution)
+        controls = attrs.evolve(controls, algorithm_mode="find")
+    if given["search"]:
+        return attrs.evolve(controls, algorithm_mode="find", search=True)
+    return controls
+
+
+def parse_command(command: str | Sequence[str], *, logged: bool = False) -> Command:
+    """Reads `[MIOpenDriver] BASE FLAGS`. `logged` says that MIOpen's logger wrote it."""
+    words = command.partition(" # ")[0].split() if isinstance(command, str) else list(command)
+    base, *rest = (words[1:] if words and is_program(words[0]) else words) or [""]
+    family = _family(base)
+    given = Given(family, _values(base, family, rest), logged)
+    jobs, controls = tuple(family.read(given, family.bases[base])), _controls(given)
+    notes = tuple(f"{flag} has no effect on this {base} problem" for flag in given.without_effect())
+    return Command(jobs, controls, notes)

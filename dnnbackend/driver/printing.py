@@ -1,0 +1,96 @@
+"""From a problem to its command."""
+
+from typing import Any
+
+import attrs
+
+from dnnbackend.driver import activation, convolution, fusion, normalisation, pooling, sequences
+from dnnbackend.driver.command import Job
+from dnnbackend.driver.flags import Family, Values
+from dnnbackend.driver.parsing import PROGRAM, parse_command
+from dnnbackend.errors import InvalidArgumentError, UnsupportedError
+from dnnbackend.ops.activation import ActivationProblem
+from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.ctc import CtcProblem
+from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.lrn import LrnProblem
+from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.rnn import RnnProblem
+
+
+@attrs.frozen
+class Printed:
+    """A command, and the fields of the problem that it cannot state. With none, it is exact."""
+
+    words: tuple[str, ...]
+    differences: tuple[str, ...]
+
+    def __str__(self) -> str:
+        text = " ".join((PROGRAM, *self.words))
+        return f"{text} # differs in {', '.join(self.differences)}" if self.differences else text
+
+
+def _values(job: Job) -> tuple[Family, Values]:
+    match problem := job.problem:
+        case ConvolutionProblem():
+            return convolution.CONV, convolution.write(problem)
+        case BatchNormProblem() if problem.kind != "inference" or not problem.activation:
+            return normalisation.BNORM, normalisation.write_batch_norm(problem)
+        case FusedConvolutionProblem() | BatchNormProblem():
+            return fusion.CBA_INFER, fusion.write(problem)
+        case PoolingProblem():
+            return pooling.POOL, pooling.write(problem)
+        case LrnProblem():
+            return normalisation.LRN, normalisation.write_lrn(problem)
+        case ActivationProblem():
+            return activation.ACTIV, activation.write(problem)
+        case RnnProblem():
+            return sequences.write_rnn(problem, job)
+        case CtcProblem():
+            return sequences.CTC, sequences.write_ctc(problem, job)
+    raise UnsupportedError("MIOpenDriver has no such operation")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _words(job: Job) -> list[str]:
+    family, values = _values(job)
+    dtype = job.problem.dtype
+    words = [base for base, each in family.bases.items() if each == dtype][:1]
+    if not words:
+        raise UnsupportedError(f"MIOpenDriver has no {next(iter(family.bases))} in {dtype}")
+    for flag in family.flags:
+        value = values.get(flag.long)
+        if value is not None and (flag.always_printed or value != family.defaults[flag.long]):
+            words += flag.printed_name, _text(value)
+    return words
+
+
+def _differences(problem: Problem, stated: Problem) -> tuple[str, ...]:
+    names = attrs.fields_dict(type(problem)).keys() - {"origin"}  # a backend's own affair
+    return tuple(sorted(name for name in names if getattr(problem, name) != getattr(stated, name)))
+
+
+def format_command(subject: Problem | Job) -> Printed:
+    """The nearest command, or `UnsupportedError` if none has results of the same size."""
+    job = subject if isinstance(subject, Job) else Job(subject)
+    problem = job.problem
+    if problem.is_empty:
+        raise UnsupportedError("MIOpenDriver has no empty problems")
+    words = _words(job)
+    # Reading the command back finds every difference, with no list of rules to keep in step.
+    try:
+        [stated] = (each.problem for each in parse_command(words).jobs)
+    except InvalidArgumentError as error:
+        raise UnsupportedError(f"MIOpenDriver cannot state it: {error}") from None
+    differences = _differences(problem, stated)
+    shared = problem.operands.keys() & stated.operands.keys() - {"logits", "gradient"}
+    if any(problem.operands[name].size != stated.operands[name].size for name in shared):
+        raise UnsupportedError(f"MIOpenDriver cannot state its {', '.join(differences)}")
+    return Printed(tuple(words), differences)

@@ -1,0 +1,215 @@
+"""`rnn`, `rnn_seq` and `ctc`."""
+
+import itertools
+
+import attrs
+
+from dnnbackend.driver import flags
+from dnnbackend.driver.command import Job
+from dnnbackend.driver.flags import COUNT, SIZE, SWITCH, Family, Flag, Given, Values, refused, shown
+from dnnbackend.ops.ctc import CtcProblem, ctc_loss
+from dnnbackend.ops.rnn import RnnProblem, rnn_backward, rnn_forward
+from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
+from dnnbackend.runtime.dtypes import DType, float16, float32
+from dnnbackend.runtime.spec import Shape, TensorSpec
+
+# Reading a command spells out each sample's length and each layer's parameters.
+_LIST_LIMIT = 1 << 20
+_LAYERS = flags.integer(1, 1024)
+_SEED_HALF = flags.integer(-(2**31), 2**32 - 1)  # logged unsigned, but read as an int
+
+
+def _read_list(given: Given, long: str, count: int) -> Shape:
+    """The last entry repeats."""
+    entries: Shape = given[long]
+    if count > _LIST_LIMIT:
+        raise given.error(long, f"it would stand for more than {_LIST_LIMIT:,} entries")
+    if not 0 < len(entries) <= count:
+        raise given.error(long, f"give 1 to {count} entries, not {len(entries)}")
+    return entries + entries[-1:] * (count - len(entries))
+
+
+def _write_list(entries: Shape) -> Shape:
+    repeats = len(list(itertools.takewhile(entries[-1].__eq__, reversed(entries))))
+    return entries[: len(entries) - repeats + 1]
+
+
+def _conjugate(falling: Shape) -> Shape:
+    """Turns the batch size of each step into the length of each sample, and back."""
+    counts: list[int] = []
+    for count in range(len(falling), 0, -1):
+        counts += [count] * (falling[count - 1] - len(counts))
+    return tuple(counts)
+
+
+def _is_falling(entries: Shape) -> bool:
+    return all(first >= second for first, second in itertools.pairwise(entries))
+
+
+def unless_full(lengths: Shape | None, steps: int) -> Shape | None:
+    return lengths if lengths and min(lengths) < steps else None
+
+
+def _sequence(shape: Shape, dtype: DType, batch_major: bool) -> TensorSpec:
+    steps, _, size = shape
+    return TensorSpec(shape, dtype, (size, steps * size, 1) if batch_major else None)
+
+
+def _read_network(
+    given: Given, x: TensorSpec, lengths: Shape | None, batch_major: bool
+) -> list[Job]:
+    dropout = given["dropout"] if given["use_dropout"] else 0.0
+    seed = given["seed_high"] % 2**32 << 32 | given["seed_low"] % 2**32 if dropout else 0
+    rnn = RnnDescriptor(
+        given["mode"],
+        x.shape[2],
+        given["hid_h"],
+        given["num_layer"],
+        bidirectional=bool(given["bidirection"]),
+        bias=bool(given["bias"]),
+        skip_input=bool(given["inputmode"]),
+        dropout=dropout,
+    )
+    training = not given["fwdtype"]
+    mask = given["forw"] or (7 if training else 1)
+    if mask > 1 and not training:
+        raise given.error("fwdtype", "inference has no backward pass")
+    params = TensorSpec((rnn.parameter_count,), x.dtype)
+    stateless = rnn_forward(x, params, None, None, rnn, training)
+    y, h, c = _sequence(stateless.y.shape, x.dtype, batch_major), stateless.h, stateless.c
+    problems = [attrs.evolve(stateless, y=y, h0=h, c0=c)] if mask & 1 else []
+    if mask > 1:  # our backward pass gives the gradients of data and weights at once
+        problems.append(attrs.evolve(rnn_backward(x, params, h, c, y, y, h, c, rnn, None), dx=x))
+    return [Job(problem, unless_full(lengths, x.shape[0]), seed=seed) for problem in problems]
+
+
+def _read_rnn(given: Given, dtype: DType) -> list[Job]:
+    batches = _read_list(given, "batchsize", given["seq_len"])
+    if not _is_falling(batches) or batches[0] > _LIST_LIMIT:
+        raise given.error("batchsize", f"it may not rise, or be over {_LIST_LIMIT:,}")
+    x = TensorSpec((len(batches), batches[0], given["in_h"]), dtype)
+    return _read_network(given, x, _conjugate(batches), False)
+
+
+def _read_rnn_seq(given: Given, dtype: DType) -> list[Job]:
+    steps, batch, batch_major = given["seq_len"], given["batch_size"], given["io_layout"] == 3
+    lengths = _read_list(given, "seq_len_array", batch) if given["seq_len_array"] else None
+    if lengths and max(lengths) > steps:
+        raise given.error("seq_len_array", f"{max(lengths)} is more than -k/--seq_len, {steps}")
+    x = _sequence((steps, batch, given["in_vec"]), dtype, batch_major)
+    return _read_network(given, x, lengths, batch_major)
+
+
+def write_rnn(problem: RnnProblem, job: Job) -> tuple[Family, Values]:
+    rnn, (steps, batch, size), lengths = problem.rnn, problem.x.shape, job.lengths
+    values = {
+        "seq_len": steps,
+        "hid_h": rnn.hidden_size,
+        "num_layer": rnn.num_layers,
+        "mode": str(rnn.cell),
+        "bidirection": int(rnn.bidirectional),
+        "bias": int(rnn.bias),
+        "inputmode": int(rnn.skip_input),
+        "use_dropout": int(rnn.dropout > 0),
+        "dropout": rnn.dropout,
+        "seed_low": job.seed % 2**32,
+        "seed_high": job.seed % 2**64 >> 32,
+        "fwdtype": int(problem.kind == "inference"),
+        "forw": 6 if problem.kind == "backward" else 1,
+    }
+    x = problem.x
+    batch_major = not x.is_packed() and x == _sequence(x.shape, x.dtype, True)
+    is_packable = not lengths or (_is_falling(lengths) and lengths[0] == steps and lengths[-1] > 0)
+    if is_packable and not batch_major:
+        batches = _write_list(_conjugate(lengths)) if lengths else (batch,)
+        return RNN, {**values, "batchsize": batches, "in_h": size}
+    values |= {"batch_size": batch, "in_vec": size, "io_layout": 3 if batch_major else 2}
+    return RNN_SEQ, {**values, "seq_len_array": lengths or ()}
+
+
+_NETWORK_FLAGS = (
+    shown("H", "hid_h", 32, SIZE, "hidden size"),
+    shown("l", "num_layer", 1, _LAYERS, "layers"),
+    shown("m", "mode", "tanh", flags.choice(*map(str, RnnCell)), "relu, tanh, lstm or gru"),
+    Flag("r", "bidirection", "0", SWITCH, "run in both directions"),
+    Flag("b", "bias", "0", SWITCH, "have biases"),
+    Flag("p", "inputmode", "0", SWITCH, "0 linear, 1 skip the first layer's input weights"),
+    Flag("U", "use_dropout", "0", SWITCH, "drop out between layers"),
+    Flag("P", "dropout", "0", flags.real, "the dropout rate"),
+    Flag("L", "seed_low", "0", _SEED_HALF, "the low half of dropout's seed"),
+    Flag("M", "seed_high", "0", _SEED_HALF, "the high half"),
+    Flag("c", "fwdtype", "0", SWITCH, "0 training, 1 inference"),
+    shown("F", "forw", 0, flags.integer(0, 7), "1 forward; 2, 4 or 6 backward; 0 all"),
+    *flags.control_flags(1),
+    refused("a", "rnnalgo", "0", "the backend chooses the algorithm"),
+    refused("f", "datatype", "1", "the command's name gives the type, as in rnnfp16"),
+    flags.DUMP_OUTPUT,
+)
+
+RNN = Family(
+    "a recurrent network, with a batch size for each step",
+    {"rnn": float32, "rnnfp16": float16},
+    (
+        shown("n", "batchsize", 4, flags.integers(1), "each step's batch size; the last repeats"),
+        shown("k", "seq_len", 1, SIZE, "steps"),
+        shown("W", "in_h", 32, SIZE, "input size"),
+        *_NETWORK_FLAGS,
+        Flag("q", "use_padding", "0", SWITCH, "no effect: sequences are always padded"),
+    ),
+    _read_rnn,
+)
+
+RNN_SEQ = Family(
+    "a recurrent network, with a length for each sample",
+    {"rnn_seq": float32, "rnn_seqfp16": float16},
+    (
+        shown("n", "batch_size", 4, SIZE, "batch size"),
+        shown("k", "seq_len", 10, SIZE, "steps"),
+        Flag("K", "seq_len_array", "", flags.integers(0), "each sample's length; the last repeats"),
+        shown("W", "in_vec", 32, SIZE, "input size"),
+        Flag("I", "io_layout", "1", flags.integer(1, 3), "1 or 2 time-major, 3 batch-major"),
+        *_NETWORK_FLAGS,
+    ),
+    _read_rnn_seq,
+)
+
+
+def _read_ctc(given: Given, dtype: DType) -> list[Job]:
+    batch = given["batchsize"]
+    lengths, labels = _read_list(given, "input_len", batch), _read_list(given, "label_len", batch)
+    if any(label > length for label, length in zip(labels, lengths, strict=True)):
+        raise given.error("label_len", "a label is longer than its input")
+    logits = TensorSpec((max(lengths), batch, given["num_class"] + 1), dtype)
+    problem = ctc_loss(logits, given["blank_label_id"], False)
+    return [Job(problem, unless_full(lengths, max(lengths)), labels)]
+
+
+def write_ctc(problem: CtcProblem, job: Job) -> Values:
+    steps, batch, classes = problem.logits.shape
+    return {
+        "batchsize": batch,
+        "num_class": classes - 1,
+        "blank_label_id": problem.blank,
+        "input_len": _write_list(job.lengths or (steps,)),
+        "label_len": _write_list(job.label_lengths or (steps // 4,)),
+    }
+
+
+CTC = Family(
+    "CTC loss and its gradient",
+    {"ctc": float32},
+    (
+        shown("n", "batchsize", 4, SIZE, "batch size"),
+        shown("c", "num_class", 9, SIZE, "classes, without the blank"),
+        shown("k", "input_len", 20, flags.integers(0), "each input's length; the last repeats"),
+        shown("l", "label_len", 5, flags.integers(0), "each label's length; the last repeats"),
+        Flag("b", "blank_label_id", "0", COUNT, "the blank's class"),
+        *flags.control_flags(1),
+        Flag("F", "forw", "1", SWITCH, "no effect: the loss comes with its gradient"),
+        refused("m", "apply_softmax_layer", "1", "ctc_loss always takes logits"),
+        refused("a", "ctcalgo", "0", "the backend chooses the algorithm"),
+        refused("v", "verify_path", "1", "there is one oracle"),
+        flags.DUMP_OUTPUT,
+    ),
+    _read_ctc,
+)
