@@ -128,6 +128,7 @@ class Config:
     pooling_cache_entries: int = _setting(_count, 1000)
     tuning_dir: Path | None = _setting(_optional(_folder), None)  # None is the user's cache folder
     host_fallback: bool = _setting(_flag, False)
+    log_commands: bool = _setting(_flag, False)
 
     def __init__(self, **settings: Any) -> None:
         fields = attrs.fields_dict(Config)

@@ -15,6 +15,7 @@ import attrs
 
 from dnnbackend.arguments import as_instance, suggest
 from dnnbackend.config import Config
+from dnnbackend.driver.recording import recorded
 from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
@@ -148,6 +149,8 @@ class Planner:
             reasons = functools.partial(self._reasons, request, name, refused, ranking.times)
             choice = Choice(ranking.basis, pinned is not None, ranking.times.get(name), reasons)
             plan = Plan(self, problem, runner, choice)
+            if self.config.log_commands and not request.is_step:
+                plan.launch = recorded(problem, plan.launch)
             if not request.is_step and log.isEnabledFor(logging.INFO):
                 log.info("%s planned %s", self.backend, plan.explain())
             return plan
