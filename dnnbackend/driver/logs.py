@@ -65,8 +65,8 @@ def as_text(stream: io.BufferedReader) -> TextIO:
     elif start[:2] in (b"\xff\xfe", b"\xfe\xff"):
         encoding = "utf-16"
     else:  # without a mark, UTF-16 shows in the zeros beside ASCII
-        zeros = [at for at, byte in enumerate(start) if not byte]
-        encoding = {(1, 3): "utf-16-le", (0, 2): "utf-16-be"}.get(tuple(zeros), "utf-8-sig")
+        zeros = "".join("x" if byte else "0" for byte in start)
+        encoding = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, "utf-8-sig")
     return io.TextIOWrapper(stream, encoding, errors="replace")
 
 

@@ -1,7 +1,5 @@
 """`bnorm` and `lrn`."""
 
-import attrs
-
 from dnnbackend.driver import flags
 from dnnbackend.driver.activation import PASSES, ActivationFlags, read_passes, write_pass
 from dnnbackend.driver.command import Job
@@ -20,7 +18,7 @@ from dnnbackend.ops.lrn import LrnDescriptor, LrnProblem, lrn, lrn_backward
 from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32
 from dnnbackend.runtime.spec import TensorSpec
 
-EPSILON: float = attrs.fields(BatchNorm).epsilon.default  # no flag sets it
+EPSILON = BatchNorm(None, None).epsilon  # no flag sets it, so it is our default
 MODE_HELP = "0 per-activation, 1 spatial"
 
 _PRINT = Flag("P", "printconv", "1", SWITCH, f"no effect: {flags.PRINTS_SHAPES}")

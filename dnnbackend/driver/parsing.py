@@ -70,8 +70,8 @@ def _values(base: str, family: Family, words: Sequence[str]) -> Values:
 
 
 def _controls(given: Given) -> Controls:
-    switches = (bool(given[long]) for long in ("verify", "time", "wall"))
-    controls = Controls(given["iter"], *switches)
+    verify, time, wall = (bool(given[long]) for long in ("verify", "time", "wall"))
+    controls = Controls(given["iter"], verify, time, wall)
     if given.family is not CONV:
         return controls
     # A logged solution is the recording machine's choice, and no part of the problem.

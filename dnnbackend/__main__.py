@@ -1,0 +1,5 @@
+import sys
+
+from dnnbackend.cli import main
+
+sys.exit(main())

@@ -1,0 +1,74 @@
+"""Opens the backends that a subcommand runs on."""
+
+import argparse
+from collections.abc import Sequence
+
+import attrs
+
+from dnnbackend.driver import Controls
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.registry import get_backend
+from dnnbackend.support import DnnSupport
+
+SIMULATED = "simulated device: its timings are meaningless"
+
+
+def is_simulated(device_name: str) -> bool:
+    return "(simulated)" in device_name
+
+
+@attrs.frozen
+class Target:
+    """An open backend, under the name that the user knows it by."""
+
+    name: str
+    support: DnnSupport
+    _variants: dict[tuple[str, bool], DnnSupport] = attrs.field(factory=dict, init=False)
+
+    @property
+    def is_simulated(self) -> bool:
+        return is_simulated(self.support.device.name)
+
+    def __str__(self) -> str:
+        text = f"{self.name}: {self.support.version} on {self.support.device.name}"
+        return f"{text} [{SIMULATED}]" if self.is_simulated else text
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "name": self.name,
+            "library": self.support.version,
+            "device": self.support.device.name,
+            "simulated": self.is_simulated,
+        }
+
+    def configured(self, controls: Controls) -> DnnSupport:
+        """The backend under the settings that a command's -S and -s ask for."""
+        if (mode := controls.algorithm_mode) is None:
+            return self.support
+        exhaustive = controls.search or self.support.config.exhaustive_search
+        if (mode, exhaustive) not in self._variants:
+            variant = self.support.with_config(algorithm_mode=mode, exhaustive_search=exhaustive)
+            self._variants[mode, exhaustive] = variant
+        return self._variants[mode, exhaustive]
+
+
+def add_backend_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="run on this backend, not on the configured one; repeat it for several",
+    )
+
+
+def open_targets(names: Sequence[str]) -> list[Target]:
+    targets: dict[str, Target] = {}
+    for name in list[str | None](names) or [None]:
+        support = get_backend(name)
+        # A subclass that is chosen by its path may have kept its parent's name.
+        label = name if name and ":" in name else support.name
+        if label in targets:
+            raise InvalidArgumentError(f"--backend names {label} twice")
+        targets[label] = Target(label, support)
+    return list(targets.values())

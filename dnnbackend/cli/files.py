@@ -1,0 +1,125 @@
+"""The logs that are read and the reports that are written."""
+
+import argparse
+import contextlib
+import gzip
+import io
+import os
+import shutil
+import sys
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from dnnbackend.cli.terminal import complain, visible
+from dnnbackend.driver.logs import LINE_LIMIT, Workload, as_text
+from dnnbackend.errors import InvalidArgumentError
+
+STANDARD = "-"
+
+
+@contextlib.contextmanager
+def _naming(action: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InvalidArgumentError(f"cannot {action} {visible(name)}: {reason}") from None
+
+
+def add_logs_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help=f"a log or a list of commands, in lines of up to {LINE_LIMIT:,} characters; "
+        "- is standard input",
+    )
+
+
+def _read_log(workload: Workload, name: str) -> None:
+    with _naming("read", name), contextlib.ExitStack() as files:
+        stream: Any = (
+            sys.stdin.buffer if name == STANDARD else files.enter_context(open(name, "rb"))
+        )
+        if stream.peek(2)[:2] == b"\x1f\x8b":
+            stream = io.BufferedReader(files.enter_context(gzip.open(stream)))
+        workload.read("<stdin>" if name == STANDARD else visible(name), as_text(stream))
+
+
+def read_logs(names: Sequence[str]) -> Workload:
+    """Bad lines are reported as they are met."""
+    if names.count(STANDARD) > 1:
+        raise InvalidArgumentError("standard input can be read only once")
+    for name in names:  # a misspelt name should not wait behind a long log
+        if name != STANDARD:
+            with _naming("read", name):
+                os.stat(name)
+    workload = Workload(lambda bad: complain(str(bad)))
+    for name in names:
+        before = workload.commands, workload.outside.total(), workload.bad_line_count
+        _read_log(workload, name)
+        if before == (workload.commands, workload.outside.total(), workload.bad_line_count):
+            complain(f"{visible(name)} holds no MIOpenDriver commands")
+    for note, place in workload.notes.items():
+        complain(f"{place}: note: {note}")
+    if not (workload.commands or workload.outside or workload.bad_line_count):
+        raise InvalidArgumentError(
+            "there is nothing to run. To record a program, set MIOPEN_ENABLE_LOGGING_CMD=1 or "
+            "DNNBACKEND_LOG_COMMANDS=1, and save its standard error"
+        )
+    return workload
+
+
+def _is_special(path: Path) -> bool:
+    """A pipe or a device is written in place, never replaced."""
+    return path.exists() and not path.is_file()
+
+
+def _private_path(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}.tmp")
+
+
+def check_outputs(outputs: Mapping[str, str], inputs: Sequence[str]) -> None:
+    """Finds now what would stop a report later. `outputs` are by option."""
+    taken = {os.path.realpath(name): "a log" for name in inputs if name != STANDARD}
+    for option, name in outputs.items():
+        place = name if name == STANDARD else os.path.realpath(name)
+        if place in taken:
+            raise InvalidArgumentError(f"{option} {visible(name)} would overwrite {taken[place]}")
+        taken[place] = f"the output of {option}"
+        if name == STANDARD:
+            continue
+        with _naming("write", name):
+            path = Path(place)
+            if path.is_dir() or name.endswith(os.sep):
+                raise IsADirectoryError("it is a folder")
+            if path.exists() and not os.access(path, os.W_OK):
+                raise PermissionError("it is read-only")
+            if not _is_special(Path(name)):
+                (probe := _private_path(path)).touch()
+                probe.unlink()
+
+
+def write_output(name: str, text: str) -> None:
+    """An old file stays whole until the new one is."""
+    if name == STANDARD:
+        sys.stdout.write(text)
+        return
+    with _naming("write", name):
+        data, path = text.encode(errors="backslashreplace"), Path(os.path.realpath(name))
+        if _is_special(Path(name)):
+            Path(name).write_bytes(data)
+            return
+        private = _private_path(path)
+        try:
+            private.write_bytes(data)
+            if path.exists():
+                shutil.copymode(path, private)
+            private.replace(path)
+        finally:
+            private.unlink(missing_ok=True)

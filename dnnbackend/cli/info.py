@@ -1,0 +1,106 @@
+"""`dnnbackend info`: the backends, their libraries and devices, and the configuration."""
+
+import argparse
+import contextlib
+import json
+import platform
+import re
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy
+
+import dnnbackend
+from dnnbackend.cli.backends import Target, is_simulated
+from dnnbackend.cli.terminal import say, table
+from dnnbackend.config import Config, read_settings
+from dnnbackend.errors import BackendUnavailableError, DnnError
+from dnnbackend.planning.tuning_store import TuningStore
+from dnnbackend.registry import get_backend, list_backends
+from dnnbackend.support import DnnSupport
+
+_VENDOR_LIBRARY = re.compile(
+    r"/.*/lib(?:MIOpen|amdhip64|hiprtc|cudnn|cudart|nvrtc|cuda)\.so[.\d]*$"
+)
+_MOST_DEVICES = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print it as JSON")
+
+
+def _loaded_libraries() -> set[str]:
+    with contextlib.suppress(OSError):
+        lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+        return {found[0] for line in lines if (found := _VENDOR_LIBRARY.search(line))}
+    return set()
+
+
+def _devices(support: DnnSupport) -> list[str]:
+    names = []
+    with contextlib.suppress(BackendUnavailableError):
+        for ordinal in range(_MOST_DEVICES):
+            names.append(support.open_device(ordinal).name)
+            if support.device.is_host:
+                break
+    return names
+
+
+def _backend(name: str, config: Config) -> dict[str, Any]:
+    """A backend's libraries are those that opening it brings into the process."""
+    before = _loaded_libraries()
+    try:
+        support = get_backend(name, config=config)
+    except DnnError as error:
+        return {"name": name, "usable": False, "reason": str(error.__cause__ or error)}
+    paths = numpy.__path__ if name == "reference" else sorted(_loaded_libraries() - before)
+    described = Target(name, support).to_json()
+    return {**described, "usable": True, "paths": list(paths), "devices": _devices(support)}
+
+
+def _backend_text(backend: dict[str, Any]) -> str:
+    if not backend["usable"]:
+        return f"{backend['name']}: not usable\n{textwrap.indent(backend['reason'], '  ')}"
+    lines = [f"{backend['name']}: usable, {backend['library']}"]
+    lines += [f"  library {path}" for path in backend["paths"]]
+    for ordinal, name in enumerate(backend["devices"]):
+        lines.append(f"  device {ordinal}: {name}{', not hardware' * is_simulated(name)}")
+    return "\n".join(lines)
+
+
+def _value_text(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return ", ".join(value) or "none"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given, config = read_settings({}), Config.load()
+    settings = {
+        name: {"value": value, "source": given[name][1] if name in given else "default"}
+        for name, value in attrs.asdict(config).items()
+    }
+    backends = [_backend(name, config) for name in list_backends()]
+    try:
+        chosen, problem = get_backend().name, None
+    except DnnError as error:
+        chosen, problem = None, str(error).partition("\n")[0]
+    store = TuningStore(config.tuning_dir).folder
+    if arguments.json:
+        document = {
+            "version": dnnbackend.__version__,
+            "backends": backends,
+            "chosen_backend": chosen,
+            "tuning_store": store,
+            "configuration": settings,
+        }
+        print(json.dumps(document, indent=1, default=str))
+    else:
+        rows = [(name, _value_text(s["value"]), s["source"]) for name, s in settings.items()]
+        say(f"dnnbackend {dnnbackend.__version__} on Python {platform.python_version()}\n")
+        say("\n".join(map(_backend_text, backends)))
+        say(f"\nchosen backend: {chosen or f'none ({problem})'}\ntuning store: {store}\n")
+        say(table([("setting", "value", "source"), *rows]))
+    return int(chosen is None)

@@ -1,0 +1,107 @@
+"""The results of a replay, and the sums that every form of the report shows."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import attrs
+
+from dnnbackend.cli.backends import Target
+from dnnbackend.cli.measure import Measurement, Status
+from dnnbackend.cli.terminal import counted, duration
+from dnnbackend.cli.wording import label
+from dnnbackend.driver.logs import Entry, Workload
+
+
+@attrs.frozen(slots=False)
+class Row:
+    entry: Entry
+    results: Mapping[str, Measurement]  # by backend; empty in a dry run
+
+    @cached_property
+    def command(self) -> str:
+        return label(self.entry.job)
+
+    @property
+    def operation(self) -> str:
+        return self.entry.job.problem.signature.method
+
+    @property
+    def place(self) -> str:
+        return f"{self.entry.file}:{self.entry.line}"
+
+    def total(self, backend: str) -> float:
+        """The seconds of all its calls; 0 where it was not timed."""
+        return self.entry.calls * (self.results[backend].seconds or 0)
+
+
+@attrs.frozen(slots=False)
+class Report:
+    files: Sequence[str]
+    workload: Workload
+    targets: Sequence[Target]
+    unsorted_rows: Sequence[Row]
+
+    @cached_property
+    def backends(self) -> list[str]:
+        return [target.name for target in self.targets]
+
+    def _weight(self, rows: Sequence[Row]) -> list[float]:
+        """What orders the report: the time on the first backend, or failing that the calls."""
+        times = [sum(row.total(backend) for row in rows) for backend in self.backends]
+        return [*times, sum(row.entry.calls for row in rows)]
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        return sorted(self.unsorted_rows, key=lambda row: self._weight([row]), reverse=True)
+
+    @cached_property
+    def by_operation(self) -> dict[str, list[Row]]:
+        groups = collections.defaultdict(list)
+        for row in self.rows:
+            groups[row.operation].append(row)
+        return dict(sorted(groups.items(), key=lambda pair: self._weight(pair[1]), reverse=True))
+
+    @cached_property
+    def totals(self) -> dict[str, float]:
+        return {backend: sum(row.total(backend) for row in self.rows) for backend in self.backends}
+
+    def share(self, backend: str, seconds: float) -> float:
+        return seconds / (self.totals[backend] or 1)
+
+    def heading(self, target: Target) -> str:
+        return f"{target.name} (simulated)" if target.is_simulated else target.name
+
+    def counts(self, backend: str) -> dict[Status, int]:
+        found = collections.Counter(row.results[backend].status for row in self.rows)
+        return {status: found[status] for status in Status if found[status]}
+
+    def failures(self) -> Iterator[tuple[Row, str, Measurement]]:
+        for row in self.unsorted_rows:
+            yield from ((row, name, each) for name, each in row.results.items() if not each.is_good)
+
+    @property
+    def is_good(self) -> bool:
+        return not (self.workload.bad_line_count or any(self.failures()))
+
+    def summary(self) -> Iterator[str]:
+        workload, calls = self.workload, sum(row.entry.calls for row in self.rows)
+        yield (
+            f"{counted(workload.commands, 'command')}: "
+            f"{counted(len(self.rows), 'distinct problem')} in {counted(calls, 'call')}"
+        )
+        yield from left_out(workload)
+        for target in self.targets:
+            counts = ", ".join(f"{n:,} {status}" for status, n in self.counts(target.name).items())
+            timed = sum(bool(row.total(target.name)) for row in self.rows)
+            scope = "all" if timed == len(self.rows) else f"the {timed:,} that were timed"
+            total = f"; {duration(self.totals[target.name])} for {scope}" if timed else ""
+            yield f"{self.heading(target)}: {counts or 'nothing ran'}{total}"
+
+
+def left_out(workload: Workload) -> Iterator[str]:
+    if workload.outside:
+        names = (f"{name} ({counted(n, 'line')})" for name, n in workload.outside.most_common())
+        yield f"not run, outside the interface or the command format: {', '.join(names)}"
+    if workload.bad_line_count:
+        yield f"not run: {counted(workload.bad_line_count, 'bad line')}"

@@ -1,0 +1,70 @@
+"""`dnnbackend tuning`: manages the tuning store."""
+
+import argparse
+import json
+import os
+
+from dnnbackend.cli.backends import SIMULATED, is_simulated
+from dnnbackend.cli.terminal import counted, duration, say, table
+from dnnbackend.cli.tune import check_writable
+from dnnbackend.config import Config
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.planning.tuning_record import TuningRecord
+from dnnbackend.planning.tuning_store import TuningStore
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_subparsers(dest="action", required=True).add_parser
+    add("list", help="show each record").add_argument("--json", action="store_true", help="as JSON")
+    add("export", help="write all records to one file").add_argument("file", metavar="FILE")
+    add("import", help="add the records of an export").add_argument("file", metavar="FILE")
+    add("clear", help="delete all records")
+
+
+def _settings(value: object) -> str:
+    if not isinstance(value, dict):
+        return str(value).replace(" ", "")
+    return " ".join(f"{name}={_settings(each)}" for name, each in value.items())
+
+
+def _cells(record: TuningRecord) -> list[str]:
+    """An imported key may hold anything, so nothing in it is taken for granted."""
+    key, best = record.key, record.results[0] if record.results else None
+    return [
+        *(str(key.get(name, "-")) for name in ("backend", "library", "device")),
+        *((best.algorithm, duration(best.time)) if best else ("-", "-")),
+        f"{key.get('operation', '-')} {_settings(key.get('problem', ''))}",
+    ]
+
+
+def _list(store: TuningStore, as_json: bool) -> None:
+    records = store.records()
+    if as_json:
+        print(json.dumps([record.to_json() for record in records], indent=1))
+        return
+    if rows := sorted(map(_cells, records), key=lambda row: (*row[:3], row[-1])):
+        say(table([["backend", "library", "device", "fastest", "time", "problem"], *rows], [4]))
+    for device in sorted({row[2] for row in rows if is_simulated(row[2])}):
+        say(f"{device} is a {SIMULATED}")
+    say(f"{counted(len(records), 'record')} in {store.folder}")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    store = TuningStore(Config.load().tuning_dir)
+    if arguments.action == "list":
+        _list(store, arguments.json)
+    elif arguments.action == "export":
+        name = arguments.file
+        if name == "-" or (os.path.exists(name) and not os.path.isfile(name)):
+            raise InvalidArgumentError(f"cannot export to {name}: give the name of a plain file")
+        if not store.records():  # an empty export could only replace a good one
+            raise InvalidArgumentError(f"there is nothing to export in {store.folder}")
+        say(f"exported {counted(store.export_to(name), 'record')} to {name}")
+    elif arguments.action == "import":
+        check_writable(store)
+        say(f"imported {counted(store.import_from(arguments.file), 'record')} into {store.folder}")
+    else:
+        count = len(store.records())
+        store.clear()
+        say(f"deleted {counted(count, 'record')} from {store.folder}")
+    return 0
