@@ -177,6 +177,8 @@ class _Judge:
             (judge := _Judge(self.support, case, arrays)).error(results, plan.traits)
         except (UnsupportedError, WrongValue):  # the forward's own cases report that
             return None
+        except AssertionError as error:
+            raise AssertionError(f"in the forward pass, {plan.algorithm}: {error}") from None
         return {**arrays, **results}, judge.bounds(plan.traits)
 
     def _check_adjoint(self, plan: Plan, results: Mapping[str, Array]) -> None:

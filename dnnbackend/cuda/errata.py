@@ -8,18 +8,18 @@ from dnnbackend.planning.runner import Trait
 from dnnbackend.runtime.dtypes import HALVES
 
 
-def _overruns_dw(engine: Engine, problem: Problem) -> bool:
+def _overruns(engine: Engine, problem: Problem) -> bool:
     """Tensor cores take narrow groups in pairs, and write the last one's missing partner too."""
-    if not (isinstance(problem, ConvolutionBase) and problem.kind == "backward_filter"):
+    if not isinstance(problem, ConvolutionBase):
         return False
-    groups, channels = problem.conv.groups, problem.w.shape[1]
-    unpaired = groups > 1 and groups % 2 == 1 and channels < 8
+    groups, (filters, channels, *_) = problem.conv.groups, problem.w.shape
+    unpaired = groups > 1 and groups % 2 == 1 and min(channels, filters // groups) < 8
     return unpaired and NumericalNote.TENSOR_CORE in engine.numerical_notes
 
 
 def is_faulty(engine: Engine, problem: Problem) -> bool:
     """Whether the engine must not be offered. Each method numbers its own engines."""
-    if _overruns_dw(engine, problem):
+    if _overruns(engine, problem):
         return True
     match problem.signature.method, engine.index:
         # These round the partial sums of 16-bit data to 16 bits.

@@ -96,3 +96,13 @@ def test_pooling_backward_is_right_on_ties(support, mode, layout):
     problem = support.problem("pool_backward", x, y, y, pooling)
     assert "cudnn" in check(support, Case(problem, data=Data.INTEGERS))
     assert not support.plan(problem).traits
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("size", [1, 6])
+def test_an_odd_number_of_narrow_groups_stays_within_y(support, dtype, size):
+    x, w = (
+        dnn.TensorSpec.packed(s, dtype, "channels_last") for s in [(1, 12, 1, size), (12, 4, 1, 3)]
+    )
+    problem = support.problem("convolve", x, w, dnn.ConvolutionDescriptor((0, 1), groups=3))
+    assert check(support.with_config(allow_tf32=True), Case(problem))

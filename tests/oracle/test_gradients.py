@@ -8,6 +8,7 @@ import pytest
 from hypothesis import assume, given
 from numpy.testing import assert_allclose
 
+import dnnbackend as dnn
 from dnnbackend.conformance.case import Data, forward_of
 from dnnbackend.ops.composite import bias_add
 from dnnbackend.ops.convolution import ConvolutionProblem
@@ -118,3 +119,12 @@ def test_ctc_agrees_with_enumeration_of_paths(case):
         else:
             assert_allclose(results["loss"][n], loss, atol=1e-12)
             assert_allclose((gradient[:steps] * step).sum(), (ahead - behind) / 2, atol=1e-12)
+
+
+def test_the_oracles_long_sums_do_not_drift(reference):
+    """Adding the same few squares one by one would round the same way each time."""
+    x, one = np.resize([[1.0], [0.0], [0.0]], (3 * 30_000, 1)).repeat(2, 1), np.ones(2)
+    result = reference.batch_norm_training(
+        x, dnn.BatchNorm(one, one, epsilon=0), algorithm="direct"
+    )
+    assert_allclose(result.saved_inv_std.numpy(), (2 / 9) ** -0.5, rtol=1e-15)

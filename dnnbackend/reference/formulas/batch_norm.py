@@ -22,9 +22,10 @@ def normalise(
 
 
 def total(problem: BatchNormProblem, values: Array) -> Array:
-    """The sum over all that shares a parameter. It is long, so it is always taken in float64."""
+    """The sum over all that shares a parameter. It is long, so it is taken in a wider type."""
     axes = (0, *range(1 + problem.scale.rank, values.ndim))
-    return numpy.asarray(values.sum(axes, dtype=numpy.float64), values.dtype)
+    wider = numpy.longdouble if values.dtype == numpy.float64 else numpy.float64
+    return numpy.asarray(values.sum(axes, dtype=wider), values.dtype)
 
 
 def statistics(problem: BatchNormProblem, x: Array) -> tuple[Array, Array]:
