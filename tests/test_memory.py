@@ -16,7 +16,6 @@ from dnnbackend.conformance.bounds import allowed
 from dnnbackend.conformance.check import compare, oracle_inputs, trials
 from dnnbackend.conformance.fenced import Fenced
 from dnnbackend.gpu.library import live_objects
-from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES
 from dnnbackend.reference.formulas import evaluate
 from tests.helpers import CASES, Ledger, get, put, randn, unit_norm
 from tests.hipsim import control
@@ -139,9 +138,11 @@ def test_scratch_use_can_be_read_and_limited(reference):
     assert pool.peak_bytes == 0
 
 
-def test_ever_new_shapes_leave_memory_bounded(support, request):
-    """The full 10,000 run with `--examples 200`; any count past the caches' size shows the same."""
-    count = max(50 * request.config.getoption("examples"), 3 * PLAN_CACHE_ENTRIES)
+def test_ever_new_shapes_leave_memory_bounded(support, monkeypatch):
+    """With small caches, a few hundred shapes do. benchmarks/many_shapes.py runs 10,000."""
+    for module in "planner", "dispatch":
+        monkeypatch.setattr(f"dnnbackend.planning.{module}.PLAN_CACHE_ENTRIES", 32)
+    count = 600
     fresh = dnn.get_backend(support.name, config=dnn.Config())
     flat, w = put(support, 1, (200 * count,)), put(support, 1, (1, 1, 1, 1))
 
