@@ -100,6 +100,10 @@ def check_outputs(outputs: Mapping[str, str], inputs: Sequence[str]) -> None:
                 raise IsADirectoryError("it is a folder")
             if path.exists() and not os.access(path, os.W_OK):
                 raise PermissionError("it is read-only")
+            # In `--json a.log b.log`, the first log is taken for the report's name.
+            suffix = f".{option.lstrip('-')}"
+            if path.is_file() and path.stat().st_size and not name.lower().endswith(suffix):
+                raise FileExistsError(f"{option} replaces only a file that ends in {suffix}")
             if not _is_special(Path(name)):
                 (probe := _private_path(path)).touch()
                 probe.unlink()

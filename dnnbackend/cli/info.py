@@ -21,9 +21,7 @@ from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.registry import get_backend, list_backends
 from dnnbackend.support import DnnSupport
 
-_VENDOR_LIBRARY = re.compile(
-    r"/.*/lib(?:MIOpen|amdhip64|hiprtc|cudnn|cudart|nvrtc|cuda)\.so[.\d]*$"
-)
+_LIBRARIES = {"rocm": "MIOpen|amdhip64|hiprtc", "cuda": "cudnn|nvrtc|cuda"}  # by device platform
 _MOST_DEVICES = 64
 
 
@@ -31,11 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print it as JSON")
 
 
-def _loaded_libraries() -> set[str]:
-    with contextlib.suppress(OSError):
-        lines = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-        return {found[0] for line in lines if (found := _VENDOR_LIBRARY.search(line))}
-    return set()
+def _library_paths(support: DnnSupport) -> list[str]:
+    """Those that the process has loaded, which a search of our own might not find."""
+    if (names := _LIBRARIES.get(support.device.platform)) is None:
+        return list(numpy.__path__) if support.version.startswith("NumPy") else []
+    maps = Path("/proc/self/maps").read_text(errors="replace")
+    return sorted(set(re.findall(rf" (/.*/lib(?:{names})\.so[.\d]*)$", maps, re.MULTILINE)))
 
 
 def _devices(support: DnnSupport) -> list[str]:
@@ -49,15 +48,17 @@ def _devices(support: DnnSupport) -> list[str]:
 
 
 def _backend(name: str, config: Config) -> dict[str, Any]:
-    """A backend's libraries are those that opening it brings into the process."""
-    before = _loaded_libraries()
     try:
         support = get_backend(name, config=config)
     except DnnError as error:
         return {"name": name, "usable": False, "reason": str(error.__cause__ or error)}
-    paths = numpy.__path__ if name == "reference" else sorted(_loaded_libraries() - before)
     described = Target(name, support).to_json()
-    return {**described, "usable": True, "paths": list(paths), "devices": _devices(support)}
+    return {
+        **described,
+        "usable": True,
+        "paths": _library_paths(support),
+        "devices": _devices(support),
+    }
 
 
 def _backend_text(backend: dict[str, Any]) -> str:

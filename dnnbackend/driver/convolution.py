@@ -70,12 +70,12 @@ def geometry_flags(batch: int, depth: int) -> tuple[Flag, ...]:
 
 
 def read_spatial_axes(given: Given) -> str:
-    if given["spatial_dim"] == 2:
-        return "hw"
     for long in "in_d", "fil_d", "conv_stride_d", "dilation_d":
-        if not given[long]:
-            raise given.error(long, "it cannot be 0 in a 3-D problem")
-    return "dhw"
+        if given.values.get(long) == 0:
+            if given["spatial_dim"] == 3:
+                raise given.error(long, "it cannot be 0 in a 3-D problem")
+            del given.values[long]  # it says "no depth", which needs no note
+    return "dhw"[-given["spatial_dim"] :]
 
 
 def _read_groups(given: Given, *channels: int) -> int:

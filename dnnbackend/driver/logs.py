@@ -29,6 +29,7 @@ _BARE = re.compile(
     rf"(?=(?:{'|'.join(BASES)})\s+--?[A-Za-z!@$#^%_])"
 )
 _SHELL = re.compile(r"#.*|[0-9&]?>.*|[|;&]+")  # a word that ends a command
+_COMMENT = re.compile(r"\s*#(?![0-9])")  # docker starts its lines with "#12"
 _CONTINUED = ("\\", " ^", " `")  # in sh, cmd and PowerShell
 
 
@@ -151,13 +152,12 @@ class Workload:
 
         for number, line in _lines(name, text, refuse):
             before, named, after = line.partition(PROGRAM)
-            if named and NO_COMMAND in line:
-                self.outside[(before.split(" has no ")[0].split() or ["?"])[-1][:40]] += 1
-            elif named and not before.lstrip().startswith("# "):
-                if start := _AFTER_PROGRAM.match(after):
-                    self._add(name, number, before, after[start.end() :])
-            elif start := _BARE.match(line):
+            if start := _BARE.match(line):
                 self._add(name, number, "", line[start.end() :])
+            elif named and NO_COMMAND in line:
+                self.outside[(before.split(" has no ")[0].split() or ["?"])[-1][:40]] += 1
+            elif (start := _AFTER_PROGRAM.match(after)) and not _COMMENT.match(before):
+                self._add(name, number, before, after[start.end() :])
 
     def _reject(self, bad: BadLine) -> None:
         self.bad_line_count += 1

@@ -1,6 +1,7 @@
 """The report as one HTML page, which has no script and loads nothing."""
 
 import html
+import re
 from collections.abc import Iterable, Iterator
 
 from dnnbackend.cli.report.model import Report, Row
@@ -21,6 +22,7 @@ h1, li, p, code { overflow-wrap: anywhere; }
 h1 { font-size: 1.5rem; }
 h2 { font-size: 1.15rem; margin-top: 2rem; }
 code { font: 12.5px/1.4 ui-monospace, monospace; }
+code span { display: inline-block; white-space: pre-wrap; }
 .warning { border-left: 4px solid #e08a1e; background: #e08a1e22; padding: .6rem .9rem; }
 .key { display: inline-block; width: .8em; height: .8em; margin-right: .4em; }
 .chart { display: grid; grid-template-columns: fit-content(45%) 1fr; gap: .45rem 1rem; }
@@ -51,6 +53,12 @@ def _tag(name: str, *children: str | Iterable[str], **attributes: object) -> _Ma
     return _Markup(f"<{name}{settings}>{inner}</{name}>")
 
 
+def _code(text: str) -> _Markup:
+    """A line may break before a flag, but not within it or before its value."""
+    pieces = (_tag("span", piece) for piece in re.split(r"(?<= )(?=-)", text))
+    return _tag("code", pieces)
+
+
 def _colour(report: Report, backend: str) -> str:
     return f"background: {_COLOURS[report.backends.index(backend) % len(_COLOURS)]}"
 
@@ -70,16 +78,14 @@ def _chart(report: Report, groups: list[tuple[str, list[Row]]]) -> _Markup:
             text += " (simulated)" * target.is_simulated
             yield _tag("div", bar, text, class_="bar", title=target.name)
 
-    cells = (
-        cell for name, rows in groups for cell in (_tag("code", name), _tag("div", bars(rows)))
-    )
+    cells = (cell for name, rows in groups for cell in (_code(name), _tag("div", bars(rows))))
     return _tag("div", cells, class_="chart")
 
 
 def _table_rows(report: Report, row: Row) -> Iterator[str]:
     span = max(len(report.targets), 1)
     lead = [
-        _tag("td", _tag("code", row.command), class_="problem", rowspan=span, title=row.place),
+        _tag("td", _code(row.command), class_="problem", rowspan=span, title=row.place),
         _tag("td", f"{row.entry.calls:,}", rowspan=span),
     ]
     if not report.targets:
@@ -111,7 +117,7 @@ def _troubles(report: Report) -> Iterator[str]:
     for row, backend, measured in report.failures():
         verdict = _tag("span", f"{measured.status} on {backend}", class_="bad")
         detail = " ".join(measured.detail.split())
-        yield _tag("li", f"{row.place}: ", verdict, ": ", _tag("code", row.command), f": {detail}")
+        yield _tag("li", f"{row.place}: ", verdict, ": ", _code(row.command), f": {detail}")
     yield from (_tag("li", str(bad)) for bad in report.workload.bad_lines)
     if more := report.workload.bad_line_count - len(report.workload.bad_lines):
         yield _tag("li", f"and {counted(more, 'more bad line')}")

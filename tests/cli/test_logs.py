@@ -1,0 +1,100 @@
+"""Logs, as people save them."""
+
+import gzip
+import io
+import tracemalloc
+
+import pytest
+
+from dnnbackend.driver import parse_command
+from dnnbackend.driver.logs import LINE_LIMIT, Workload
+
+COMMAND = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -m conv -F 1"
+LOGGED = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver "
+LOG = f"epoch 1\n{LOGGED}{COMMAND}\nloss 0.3\n"
+
+
+def read(text):
+    workload = Workload()
+    workload.read("log", io.StringIO(text, newline=None))
+    return workload
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        LOG,
+        COMMAND,
+        f"$ dnnbackend {COMMAND}",
+        f"[rank3]: 03:04:05 1407 MIOpen(HIP)[  12.345]: Command [f] MIOpenDriver {COMMAND}",
+        f'"C:\\Program Files\\AMD\\MIOpenDriver.exe" {COMMAND}\r\n',
+        f'  "./bin/MIOpenDriver {COMMAND}",',
+        f'7,"MIOpenDriver {COMMAND}",0.25',
+        f"\u201cMIOpenDriver {COMMAND}\u201d".replace(" -n ", " \u2013n\xa0"),
+        f"MIOpenDriver {COMMAND} -m 'conv' --in_layout \"\"",
+        "MIOpenDriver " + COMMAND.replace(" -H", " \\\r\n  -H").replace(" -k", " \\\n\t-k"),
+        "MIOpenDriver.exe " + COMMAND.replace(" -H", " ^\r\n -H"),
+        f"\x1b[1;32mMIOpenDriver\x1b[0m {COMMAND}\x1b[m\x1b[K",
+        f" 10%|#  | 1/10\r{LOGGED}{COMMAND}",
+        f"MIOpenDriver {COMMAND} --in_d 0 --fil_d 0 --conv_stride_d 0 --dilation_d 0 -# 0",
+        f"MIOpenDriver {COMMAND} > out.txt 2>&1",
+        f"MIOpenDriver {COMMAND}  # the stem; MIOpenDriver is slow here",
+        f"# MIOpenDriver pool\nBuilding MIOpenDriver with clang\nconv is slow\n{LOG}",
+    ],
+)
+def test_spellings(text):
+    workload = read(text)
+    assert workload.bad_lines == []
+    assert [entry.job for entry in workload.entries] == list(parse_command(COMMAND).jobs)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(LOG.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")),
+        COMMAND.encode("utf-8-sig"),
+        b"caf\xe9 \xff\0\n" + LOG.encode(),
+        gzip.compress(LOG.encode()),
+    ],
+    ids=range(7),
+)
+def test_encodings(cli, tmp_path, data):
+    (tmp_path / "log").write_bytes(data)
+    ran = cli("replay log --dry-run --json")
+    assert (ran.status, ran.json["commands"]) == (0, 1)
+
+
+def test_repeats_merge_and_only_calls_count():
+    find = LOGGED.replace("LogCmd", "LogCmdFind")
+    rnn = "MIOpen(HIP): Command [LogCmdRNN] ./bin/MIOpenDriver rnn"
+    lines = [f"MIOpenDriver {COMMAND}", find + COMMAND, LOG, f"{LOGGED}{COMMAND} -t 1 -S 0"]
+    workload = read("\n".join([*lines, f"{rnn} -F 2", "rnn -F 2", f"{rnn} -F 4"]))
+    assert [(entry.line, entry.calls) for entry in workload.entries] == [(1, 2), (8, 1)]
+
+
+def test_bad_lines_are_placed_and_the_rest_is_read():
+    too_long = "MIOpenDriver conv" + " -n 1" * LINE_LIMIT
+    continued = "MIOpenDriver conv \\\n" + "-n 1 \\\n" * LINE_LIMIT
+    lines = [
+        "MIOpenDriver conv \\\n -n x",
+        too_long,
+        f"{COMMAND}; MIOpenDriver pool",
+        f"{LOGGED}???",
+    ]
+    workload = read("\n".join([*lines, "MIOpenDriver conv -n $(touch x)", continued, LOG]))
+    assert [bad.line for bad in workload.bad_lines] == [1, 3, 4, 5, 6, 7]
+    assert f"{LINE_LIMIT:,}" in workload.bad_lines[1].reason
+    assert workload.commands == 1
+
+
+def test_memory_does_not_grow_with_repeats():
+    def peak(count):
+        text = io.StringIO("".join(f"[{n}] {LOGGED}{COMMAND} # {n}\n" for n in range(count)))
+        tracemalloc.start()
+        try:
+            Workload().read("log", text)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak(10_000) < peak(10) + 50_000

@@ -1,0 +1,113 @@
+"""The same commands in AMD's MIOpenDriver, whose library logs each tensor that it is given."""
+
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from dnnbackend.driver import format_command, parse_command
+from dnnbackend.driver.parsing import BASES
+
+pytestmark = [
+    pytest.mark.backend("rocm"),
+    pytest.mark.skipif(not shutil.which("MIOpenDriver"), reason="MIOpenDriver is not on PATH"),
+]
+
+IMAGE = "-n 2 -c 4 -H 7 -W 10"
+NHWC = "-I NHWC -f NHWC -O NHWC"
+COMMANDS = [
+    "conv -n 1",
+    f"conv {IMAGE} -k 8 -p 1 -q 2 -u 2 -v 3",
+    f"conv {IMAGE} -k 8 -y 2 -x 4 -l 3 -j 2",
+    f"conv {IMAGE} -k 6 -g 2 {NHWC}",
+    f"conv {IMAGE} -k 8 -z same -u 2 -v 2 -y 4",
+    f"conv {IMAGE} -k 8 -z same -l 2 -p 1",
+    f"conv {IMAGE} -k 8 -z valid -p 3",
+    f"conv {IMAGE} -k 6 -g 2 -m trans -u 2 -v 3 -Y 1 -X 2 -p 1",
+    f"conv {IMAGE} -k 8 -_ 3 -! 5 -@ 2 -$ 1 -# 2 -^ 2",
+    f"convfp16 {IMAGE} --out_channels 8 --fil_h 1 --fil_w 5 --pad_w 2",
+    f"convbfp16 {IMAGE} -k 8 -g 4",
+    f"convint8 {IMAGE} -k 8 -y 1 -x 1",
+    "bnorm -F 1 -n 2",
+    f"bnorm {IMAGE} -m 1 -F 1 -r 1",
+    f"bnorm {IMAGE} -m 0 -F 2 -r 1",
+    f"bnorm {IMAGE} -m 1 -D 3 -F 2 -r 1",
+    f"bnormfp16 {IMAGE} -m 1 -F 0 -b 1 -s 1",
+    "pool -W 2x3x9x12 -y 2 -x 4 -u 3 -v 2 -p 1 -F 1",
+    "pool -W 2x3x9x12 -z same -u 2 -v 4 -F 1",
+    "pool -W 2x3x9x12 -z valid -u 2 -p 1 -F 1",
+    "pool -W 1x2x6x7x8 -m avg_in -Z 2 -s 2 -o 1 -F 1",
+    "poolfp16 -W 2x3x8x8,NHWC -m avg -F 1",
+    f"lrn {IMAGE} -m cross -N 3 -F 1",
+    "lrn -n 1 -F 1",
+    f"activ {IMAGE} -m 6 -A 2 -B 0.5 -G 2",
+    "activfp16 -n 1 -m 2 -F 1",
+    "rnn -F 1",
+    "rnn -n 3,3,1 -k 4 -W 5 -H 6 -l 2 -b 1 -m lstm -r 1",
+    "rnn -n 2 -k 2 -W 6 -H 6 -l 2 -m gru -p 1 -c 1 -F 1",
+    "rnn_seq -n 3 -k 4 -K 4,2,1 -I 2 -W 5 -H 6 -F 1",
+    "ctc",
+    "ctc -n 3 -c 6 -b 6 -k 9,12,8 -l 2,3",
+]
+
+# What MIOpen's log calls each operand.
+DESCRIPTORS = {
+    "convolution": {"x": "xDesc", "w": "wDesc", "y": "yDesc"},
+    "batch_norm": {"x": "xDesc", "scale": "scaleDesc"},
+    "pooling": {"x": "xDesc", "y": "yDesc"},
+    "lrn": {"x": "xDesc", "y": "yDesc"},
+    "activation": {"x": "xDesc", "y": "yDesc"},
+    "rnn": {"h0": "hx?Desc"},
+    "ctc": {"logits": "probsDesc", "gradient": "gradientsDesc"},
+}
+
+
+def driver(words, folder, **variables):
+    environment = {**os.environ, "MIOPEN_USER_DB_PATH": str(folder), **variables}
+    result = subprocess.run(
+        ["MIOpenDriver", *words], env=environment, cwd=folder, capture_output=True, text=True
+    )
+    return result.stdout + result.stderr
+
+
+def logged_shapes(log, descriptor):
+    found = re.findall(rf"\b{descriptor} = \{{([0-9, ]+)\}}", log)
+    return {tuple(map(int, sizes.split(","))) for sizes in found}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_shapes_agree_and_its_log_replays(cli, tmp_path, command):
+    words = [*command.split(), "-i", "1", "-V", "0"]
+    words += ["-F", "1", "-S", "0"] * command.startswith("conv")
+    log = driver(words, tmp_path, MIOPEN_ENABLE_LOGGING="1", MIOPEN_ENABLE_LOGGING_CMD="1")
+    jobs = parse_command(words).jobs
+    problem = jobs[0].problem
+    for name, descriptor in DESCRIPTORS[problem.FAMILY].items():
+        if "trans" in words:
+            name = {"x": "y", "y": "x"}.get(name, name)
+        shape = getattr(problem, name).shape
+        if name == "scale":
+            shape = (1, *shape, *[1] * (problem.x.rank - 1 - len(shape)))
+        assert shape in logged_shapes(log, descriptor), name
+    if words[0] == "rnn_seq":
+        for steps, batch, size in problem.x.shape, problem.y.shape:
+            assert f"lens{{{batch}, {steps}, {size} }}" in log
+    elif words[0] == "rnn":  # its weights are logged as a matrix
+        weights = logged_shapes(log, "tensorDesc") | logged_shapes(log, "wDesc")
+        assert problem.params.size in {shape[0] * shape[-1] for shape in weights}
+
+    (tmp_path / "log").write_text("\n".join(re.findall(r".*Command \[.*", log)))
+    ran = cli("replay log --iterations 1 --json")
+    assert ran.status == 0, ran.err
+    if not {"-Y", "-z"} & set(words):  # MIOpen logs neither output padding nor a pad mode
+        replayed = {each["command"] for each in ran.json["problems"]}
+        assert " ".join(format_command(jobs[0]).words) in replayed
+
+
+@pytest.mark.parametrize("base", ["conv", "bnorm", "pool", "lrn", "activ", "rnn", "rnn_seq", "ctc"])
+def test_we_know_every_flag(base, tmp_path):
+    pairs = re.findall(r"^\s+--(\w+)\s*-(\S) ", driver([base, "-h"], tmp_path), re.MULTILINE)
+    ours = {(flag.long, flag.shorts[0]) for flag in BASES[base].flags}
+    assert set(pairs) - ours == {("help", "h")}
