@@ -19,8 +19,9 @@ class Counters(NamedTuple):
     live_streams: int
     live_events: int
     live_modules: int
+    live_graphs: int
     allocations: int
-    launches: int  # kernels and GEMMs, counted when they are queued
+    launches: int  # kernels, GEMMs and graphs, counted when they are queued
     waits: int  # synchronisations, blocking copies and frees
     queued: int  # work on all streams that has not run yet
 

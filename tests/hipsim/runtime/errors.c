@@ -23,6 +23,8 @@ static const Error errors[] = {
     ERROR(hipErrorNotReady, "device not ready"),
     ERROR(hipErrorIllegalAddress, "an illegal memory access was encountered"),
     ERROR(hipErrorLaunchFailure, "unspecified launch failure"),
+    ERROR(hipErrorStreamCaptureUnsupported, "operation not permitted when stream is capturing"),
+    ERROR(hipErrorStreamCaptureInvalidated, "operation failed due to a previous error during capture"),
     ERROR(hipErrorNotSupported, "operation not supported"),
 };
 

@@ -32,6 +32,7 @@ static void run_record(Work *work) {
 
 hipError_t record_event(Event *event, Stream *stream) {
   if (!stream || check_event(event)) return hipErrorInvalidHandle;
+  if (forbid_in_capture(stream, "an event")) return hipErrorStreamCaptureUnsupported;
   Record *record = new_record(sizeof *record);
   *record = (Record){{.run = run_record}, event};
   event->latest_record = &record->work;
@@ -81,6 +82,7 @@ hipError_t hipStreamWaitEvent(hipStream_t handle, hipEvent_t event, unsigned fla
   Stream *stream = find_stream(handle);
   if (!stream || check_event(event)) return hipErrorInvalidHandle;
   if (flags) return fail(hipErrorInvalidValue);
+  if (forbid_in_capture(stream, "a wait for an event")) return hipErrorStreamCaptureUnsupported;
   enqueue_wait(stream, event->position);
   return hipSuccess;
 }

@@ -104,6 +104,7 @@ hipError_t hipMalloc(void **pointer, size_t size) {
   if (!pointer) return fail(hipErrorInvalidValue);
   *pointer = NULL;
   if (size == 0) return hipSuccess;
+  if (forbid_unless_relaxed("an allocation")) return hipErrorStreamCaptureUnsupported;
   if (allocations_until_failure && --allocations_until_failure == 0)
     return fail(hipErrorOutOfMemory);
   if (size > DEVICE_MEMORY_BYTES - counters.live_bytes || counters.live_allocations == SLOT_COUNT)
@@ -125,6 +126,7 @@ hipError_t hipFree(void *pointer) {
   LOCK_DEVICE;
   if (!device_storage_of(pointer, 1) || offset_of(pointer) != 0)
     return refuse(hipErrorInvalidValue, "cannot free %p: not a live allocation", pointer);
+  if (forbid_in_capture(NULL, "a free")) return hipErrorStreamCaptureUnsupported;
   hipError_t status = wait_for_device();
   Allocation *allocation = &allocations[slot_of(pointer)];
   counters.live_allocations--;

@@ -30,7 +30,7 @@ static bool resolve(Matrix *matrix, int64_t rows, int64_t columns, int64_t batch
 }
 
 static void run_gemm(Work *work) {
-  Gemm *gemm = &((QueuedGemm *)work)->gemm;
+  Gemm copy = ((QueuedGemm *)work)->gemm, *gemm = &copy;  // a graph runs the same work again
   if (resolve(&gemm->a, gemm->m, gemm->k, gemm->batches, "reads") &&
       resolve(&gemm->b, gemm->k, gemm->n, gemm->batches, "reads") &&
       (gemm->beta == 0 || resolve(&gemm->c, gemm->m, gemm->n, gemm->batches, "reads")) &&

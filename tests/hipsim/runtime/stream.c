@@ -70,6 +70,7 @@ static void add_implicit_waits(Stream *stream) {
 }
 
 Position enqueue(Stream *stream, Work *work) {
+  if (capture_work(stream, work)) return (Position){0};
   add_implicit_waits(stream);
   return append(stream, work);
 }
@@ -146,6 +147,8 @@ hipError_t hipStreamSynchronize(hipStream_t handle) {
   LOCK_DEVICE;
   Stream *stream = find_stream(handle);
   if (!stream) return hipErrorInvalidHandle;
+  hipError_t status = forbid_in_capture(stream, "a wait") ?: forbid_unless_relaxed("a wait");
+  if (status) return status;
   if (stream == &null_stream) add_implicit_waits(stream);
   return wait_for(end_of(stream));
 }
@@ -160,5 +163,5 @@ hipError_t hipStreamQuery(hipStream_t handle) {
 
 hipError_t hipDeviceSynchronize(void) {
   LOCK_DEVICE;
-  return wait_for_device();
+  return forbid_in_capture(NULL, "a wait for the device") ?: wait_for_device();
 }

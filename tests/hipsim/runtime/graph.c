@@ -1,0 +1,171 @@
+// Graphs, captured from one stream. The captured work is kept, and each launch runs it again.
+#include "hipsim.h"
+
+typedef struct ihipGraph {
+  Work *first, *last;
+  size_t references;  // its own handle, its executables and their queued launches
+  bool live, spoiled;
+} Graph;
+
+// Graphs and executables are never freed, so that the use of a destroyed one can be reported.
+typedef struct hipGraphExec {
+  Graph *graph;
+} Executable;
+
+typedef struct {
+  Work work;
+  Graph *graph;
+} Replay;
+
+typedef struct Capture {
+  Stream *stream;
+  Graph *graph;
+  hipStreamCaptureMode mode;
+  struct Capture *next;
+} Capture;
+
+static Capture *captures;
+static _Thread_local hipStreamCaptureMode thread_mode = hipStreamCaptureModeGlobal;
+
+static Capture **link_of(Stream *stream) {
+  Capture **link = &captures;
+  while (*link && (*link)->stream != stream) link = &(*link)->next;
+  return link;
+}
+
+static void drop(Graph *graph) {
+  if (--graph->references) return;
+  for (Work *work; (work = graph->first); free(work)) {
+    graph->first = work->next;
+    if (work->release) work->release(work);
+  }
+  counters.live_graphs--;
+}
+
+bool capture_work(Stream *stream, Work *work) {
+  Capture *capture = *link_of(stream);
+  if (!capture) return false;
+  Graph *graph = capture->graph;
+  *(graph->first ? &graph->last->next : &graph->first) = work;
+  graph->last = work;
+  return true;
+}
+
+static hipError_t spoil(Capture *capture, const char *what) {
+  capture->graph->spoiled = true;
+  return refuse(hipErrorStreamCaptureUnsupported, "%s spoils a capture", what);
+}
+
+hipError_t forbid_in_capture(Stream *stream, const char *what) {
+  Capture *capture = stream ? *link_of(stream) : captures;
+  return capture ? spoil(capture, what) : hipSuccess;
+}
+
+hipError_t forbid_unless_relaxed(const char *what) {
+  for (Capture *capture = captures; capture; capture = capture->next)
+    if (capture->mode != hipStreamCaptureModeRelaxed && thread_mode != hipStreamCaptureModeRelaxed)
+      return spoil(capture, what);
+  return hipSuccess;
+}
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
+  hipStreamCaptureMode previous = thread_mode;
+  thread_mode = *mode;
+  *mode = previous;
+  return hipSuccess;
+}
+
+hipError_t hipStreamBeginCapture(hipStream_t handle, hipStreamCaptureMode mode) {
+  LOCK_DEVICE;
+  Stream *stream = find_stream(handle);
+  if (!stream) return hipErrorInvalidHandle;
+  if (stream == find_stream(NULL) || *link_of(stream))
+    return refuse(hipErrorStreamCaptureUnsupported, "this stream cannot begin a capture");
+  Capture *capture = new_record(sizeof *capture);
+  *capture = (Capture){stream, new_record(sizeof(Graph)), mode, captures};
+  *capture->graph = (Graph){.references = 1, .live = true};
+  captures = capture;
+  counters.live_graphs++;
+  return hipSuccess;
+}
+
+hipError_t hipStreamIsCapturing(hipStream_t handle, hipStreamCaptureStatus *status) {
+  LOCK_DEVICE;
+  Stream *stream = find_stream(handle);
+  if (!stream) return hipErrorInvalidHandle;
+  Capture *capture = *link_of(stream);
+  *status = !capture                  ? hipStreamCaptureStatusNone
+            : capture->graph->spoiled ? hipStreamCaptureStatusInvalidated
+                                      : hipStreamCaptureStatusActive;
+  return hipSuccess;
+}
+
+hipError_t hipStreamEndCapture(hipStream_t handle, hipGraph_t *result) {
+  LOCK_DEVICE;
+  Capture **link = link_of(find_stream(handle)), *capture = *link;
+  if (!capture) return refuse(hipErrorInvalidValue, "%p is not being captured", handle);
+  Graph *graph = capture->graph;
+  *link = capture->next;
+  free(capture);
+  *result = graph->spoiled ? NULL : graph;
+  if (!graph->spoiled) return hipSuccess;
+  drop(graph);
+  return fail(hipErrorStreamCaptureInvalidated);
+}
+
+static hipError_t check_graph(Graph *graph) {
+  if (graph && graph->live) return hipSuccess;
+  return refuse(hipErrorInvalidValue, "%p is not a live graph", graph);
+}
+
+static hipError_t check_executable(Executable *executable) {
+  if (executable && executable->graph) return hipSuccess;
+  return refuse(hipErrorInvalidValue, "%p is not a live executable graph", executable);
+}
+
+hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t *result, hipGraph_t graph,
+                                        unsigned long long flags) {
+  LOCK_DEVICE;
+  if (check_graph(graph)) return hipErrorInvalidValue;
+  *result = new_record(sizeof(Executable));
+  (*result)->graph = graph;
+  graph->references++;
+  return hipSuccess;
+}
+
+hipError_t hipGraphDestroy(hipGraph_t graph) {
+  LOCK_DEVICE;
+  if (check_graph(graph)) return hipErrorInvalidValue;
+  graph->live = false;
+  drop(graph);
+  return hipSuccess;
+}
+
+hipError_t hipGraphExecDestroy(hipGraphExec_t executable) {
+  LOCK_DEVICE;
+  if (check_executable(executable)) return hipErrorInvalidValue;
+  drop(executable->graph);
+  executable->graph = NULL;
+  return hipSuccess;
+}
+
+static void run_replay(Work *replay) {
+  for (Work *work = ((Replay *)replay)->graph->first; work && !has_fault(); work = work->next)
+    if (work->run) work->run(work);
+}
+
+static void release_replay(Work *replay) { drop(((Replay *)replay)->graph); }
+
+hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t handle) {
+  LOCK_DEVICE;
+  Stream *stream = find_stream(handle);
+  if (!stream) return hipErrorInvalidHandle;
+  hipError_t status = check_executable(executable) ?: forbid_in_capture(stream, "a graph's launch");
+  if (status) return status;
+  Replay *replay = new_record(sizeof *replay);
+  *replay = (Replay){{run_replay, release_replay}, executable->graph};
+  executable->graph->references++;
+  counters.launches++;
+  enqueue(stream, &replay->work);
+  return hipSuccess;
+}
