@@ -3,6 +3,7 @@
 from dnnbackend.config import Config
 from dnnbackend.errors import (
     BackendUnavailableError,
+    CaptureError,
     ConfigError,
     DnnError,
     InvalidArgumentError,
@@ -26,6 +27,7 @@ from dnnbackend.planning.tuning_store import TuningStore, TuningStoreWarning
 from dnnbackend.registry import get_backend, list_backends, register_backend
 from dnnbackend.runtime.allocator import Allocator, CachingAllocator
 from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.graph import Graph
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import Layout, TensorSpec
 from dnnbackend.runtime.stream import Event, Stream
@@ -42,6 +44,7 @@ __all__ = [
     "BatchNorm",
     "CachingAllocator",
     "Call",
+    "CaptureError",
     "Config",
     "ConfigError",
     "ConvolutionDescriptor",
@@ -53,6 +56,7 @@ __all__ = [
     "ElementwiseOperation",
     "Event",
     "Feature",
+    "Graph",
     "InvalidArgumentError",
     "Layout",
     "LibraryError",

@@ -15,6 +15,10 @@ class UnsupportedError(DnnError):
     """The call is valid, but this backend has no way to run it."""
 
 
+class CaptureError(DnnError):
+    """A graph is being captured, and could not replay this truly. The stream stays usable."""
+
+
 class BackendUnavailableError(DnnError):
     """A backend's library or device is missing. The message says what was tried."""
 

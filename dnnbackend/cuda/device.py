@@ -8,6 +8,7 @@ from typing import Any
 from dnnbackend.cuda.loader import INSTALL_ADVICE
 from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.device import GpuDevice, KernelLaunch
+from dnnbackend.runtime.dlpack import DeviceType
 
 
 def _binding(name: str) -> Any:
@@ -49,6 +50,7 @@ class _ThreadState(threading.local):
 class CudaDevice(GpuDevice):
     PLATFORM = "cuda"
     PREFIX = "cuda"
+    dlpack_types = (DeviceType.CUDA, DeviceType.CUDA_MANAGED)
 
     def __init__(self, runtime: Any, ordinal: int) -> None:
         self._thread = _ThreadState()
@@ -77,6 +79,13 @@ class CudaDevice(GpuDevice):
     def model_name(self) -> str:
         name: bytes = self.call("GetDeviceProperties", self.ordinal).name
         return name.partition(b"\0")[0].decode()
+
+    def exchange_capture_mode(self, mode: int) -> int:
+        return int(self._call("ThreadExchangeStreamCaptureMode", self._capture_modes(mode)))
+
+    def holds(self, pointer: int) -> bool:
+        attributes = self.call("PointerGetAttributes", pointer)
+        return bool(attributes.type) and attributes.device == self.ordinal
 
     def ensure_context(self) -> None:
         """The runtime gives a new thread its context on demand, but the driver does not."""

@@ -1,13 +1,18 @@
 """A GPU behind HIP or the CUDA runtime, whose functions differ only in their prefix."""
 
 import abc
+import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 from dnnbackend.errors import BackendUnavailableError, LibraryError, OutOfMemoryError
+from dnnbackend.runtime import captures
 from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.graph import Enqueue
+from dnnbackend.runtime.stream import Stream
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -15,6 +20,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _OUT_OF_MEMORY = 2
 _STREAM_NON_BLOCKING = 1
 _EVENT_DISABLE_TIMING = 2
+_CAPTURE_RELAXED = 2
 
 # Enqueues a kernel: (blocks, threads per block, the bytes of its one struct argument, stream).
 KernelLaunch = Callable[[int, int, bytes, int], None]
@@ -47,6 +53,8 @@ class GpuDevice(Device):
         self._copy_kinds = getattr(runtime, f"{self.PREFIX}MemcpyKind")
         self._kernels: dict[str, KernelLaunch] = {}
         self._compiling = threading.Lock()
+        self._capture_modes = getattr(runtime, f"{self.PREFIX}StreamCaptureMode")
+        self._building = threading.RLock()  # a wait for the whole device would spoil a capture
         super().__init__(self.PLATFORM, ordinal, self.model_name())
 
     @classmethod
@@ -80,6 +88,14 @@ class GpuDevice(Device):
 
         return cast(_Function, on_this_device)
 
+    def _call_beside_captures(self, name: str, *arguments: Any) -> Any:
+        """For calls that a framework's capture forbids by default, though they do it no harm."""
+        mode = self.exchange_capture_mode(_CAPTURE_RELAXED)
+        try:
+            return self.call(name, *arguments)
+        finally:
+            self.exchange_capture_mode(mode)
+
     def kernel(self, source: str, name: str) -> KernelLaunch:
         """The kernel `name` of a source, compiled once in a process."""
         with self._compiling:
@@ -104,29 +120,65 @@ class GpuDevice(Device):
     @abc.abstractmethod
     def compile(self, source: str, name: str) -> KernelLaunch: ...
 
+    @abc.abstractmethod
+    def exchange_capture_mode(self, mode: int) -> int:
+        """Sets this thread's mode, and gives the one that it had."""
+
     # Device
 
     def synchronize(self) -> None:
-        self.call("DeviceSynchronize")
+        captures.refuse("a wait on the host")
+        with self._building:
+            self.call("DeviceSynchronize")
+
+    def build_graph(self, enqueue: Enqueue) -> Enqueue:
+        private = self.create_stream()
+        private.shared = True
+        with self._building:
+            self.call("StreamBeginCapture", private.handle, self._capture_modes(_CAPTURE_RELAXED))
+            try:
+                enqueue(private)
+            except BaseException:
+                with contextlib.suppress(LibraryError):  # the first error says more
+                    self.call("GraphDestroy", self.call("StreamEndCapture", private.handle))
+                raise
+            graph = self.call("StreamEndCapture", private.handle)
+        try:
+            executable = self.call("GraphInstantiateWithFlags", graph, 0)
+        finally:
+            self.call("GraphDestroy", graph)
+
+        def launch(stream: Stream) -> None:
+            self.call("GraphLaunch", executable, stream.handle)
+
+        weakref.finalize(launch, self.call, "GraphExecDestroy", executable).atexit = False
+        return launch
+
+    def raw_stream_is_capturing(self, stream: int) -> bool:
+        return bool(stream and int(self.call("StreamIsCapturing", stream)))
 
     def raw_allocate(self, nbytes: int) -> int:
         if nbytes >= 2**62:
             raise OutOfMemoryError(nbytes, str(self))
         try:
-            return int(self.call("Malloc", nbytes))
+            return int(self._call_beside_captures("Malloc", nbytes))
         except LibraryError as error:
             if error.status == _OUT_OF_MEMORY:
                 raise OutOfMemoryError(nbytes, str(self)) from None
             raise
 
     def raw_free(self, pointer: int) -> None:
-        self.call("Free", pointer)
+        self._call_beside_captures("Free", pointer)
 
     def raw_upload(self, pointer: int, host_address: int, nbytes: int, stream: int) -> None:
+        if self.raw_stream_is_capturing(stream):  # a replay would read host memory that is gone
+            raise captures.refusal("a copy from the host, which this algorithm makes")
         kind = getattr(self._copy_kinds, f"{self.PREFIX}MemcpyHostToDevice")
         self.call("MemcpyAsync", pointer, host_address, nbytes, kind, stream)
 
     def raw_download(self, host_address: int, pointer: int, nbytes: int, stream: int) -> None:
+        if self.raw_stream_is_capturing(stream):
+            raise captures.refusal("a copy to the host")
         kind = getattr(self._copy_kinds, f"{self.PREFIX}MemcpyDeviceToHost")
         self.call("MemcpyAsync", host_address, pointer, nbytes, kind, stream)
 
@@ -137,7 +189,7 @@ class GpuDevice(Device):
         self.call("StreamDestroy", stream)
 
     def raw_stream_synchronize(self, stream: int) -> None:
-        self.call("StreamSynchronize", stream)
+        self._call_beside_captures("StreamSynchronize", stream)
 
     def raw_stream_wait(self, stream: int, event: int) -> None:
         self.call("StreamWaitEvent", stream, event, 0)

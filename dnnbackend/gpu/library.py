@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dnnbackend.errors import BackendUnavailableError, UnsupportedError
+from dnnbackend.runtime import captures
 
 _Loaded = TypeVar("_Loaded")
 
@@ -105,7 +106,8 @@ class Owned:
         self.address = self._as_parameter_.value or 0
         live_objects[kind] += 1
         # At exit the runtime may be gone already, and the process's end frees everything.
-        weakref.finalize(self, _destroy, kind, destroy, self.address, *needs).atexit = False
+        arguments = kind, destroy, self.address, *needs
+        weakref.finalize(self, captures.afterwards, _destroy, *arguments).atexit = False
 
 
 def c_ints(values: Sequence[int]) -> Any:

@@ -66,6 +66,9 @@ class CtcProblem(Problem):
     blank: int = 0
     zero_infeasible: bool = False
 
+    def host_state(self, values: Mapping[str, Any]) -> str | None:
+        return "labels and lengths from the host"
+
     def sample_values(self) -> dict[str, Any]:
         steps, batch, classes = self.logits.shape
         symbols = numpy.delete(numpy.arange(classes), self.blank)

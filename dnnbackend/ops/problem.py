@@ -196,6 +196,10 @@ class Problem:
             raise InvalidArgumentError(f"{name} must be 1: the problem was stated without one")
         return values
 
+    def host_state(self, values: Mapping[str, Any]) -> str | None:
+        """What in these launch values belongs to one call, so that a graph must not repeat it."""
+        return None
+
     def sample_values(self) -> dict[str, Any]:
         """Typical arguments for `launch_values`, to time the problem with."""
         return dict.fromkeys(self.scaled, 0.5)

@@ -128,6 +128,11 @@ class RnnProblem(Problem):
         steps, batch, _ = self.x.shape
         return (4 if self.kind == "backward" else 2) * steps * batch * self.params.size
 
+    def host_state(self, values: Mapping[str, Any]) -> str | None:
+        if values.get("has_lengths") or (values["lengths"] < self.x.shape[0]).any():
+            return "lengths from the host"
+        return "dropout, whose masks would never change" if self.dropout else None
+
     def sample_values(self) -> dict[str, Any]:
         """A backward pass cannot do without a real reserve."""
         return {} if self.kind == "backward" else {"dropout_state": DropoutState(0)}
@@ -153,8 +158,9 @@ class RnnProblem(Problem):
             raise InvalidArgumentError(
                 "training with dropout needs dropout_state=support.dropout_state(seed)"
             )
-        training = self.kind == "training"
-        return {"lengths": lengths, "reserve": Reserve(self, lengths, state) if training else None}
+        kept = Reserve(self, lengths, state) if self.kind == "training" else None
+        has_lengths = given.get("lengths") is not None
+        return {"lengths": lengths, "reserve": kept, "has_lengths": has_lengths}
 
     def check_follows(self, forward: "RnnProblem") -> None:
         """A backward pass takes the forward's arguments again."""

@@ -9,6 +9,7 @@ from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import Reserve
 from dnnbackend.planning.plan import Plan, Scratch
 from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES, Planner
+from dnnbackend.runtime.imports import ForeignMemory, hand_back, take_for_call
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor
@@ -74,15 +75,18 @@ class Dispatcher:
     ) -> Any:
         """`describe` takes the inputs' specs and then the settings, and gives the problem."""
         device, specs = self.device, []
+        loans: list[ForeignMemory] = []
+        if stream is not None and type(stream) is not Stream:
+            stream = device.resolve_stream(stream)  # before planning, which minds its capture
         for name, operand in inputs.items():
             if operand is not None and (
                 type(operand) is not Tensor or operand.device is not device
             ):
-                operand = inputs[name] = device.as_tensor(operand, name)
+                operand = inputs[name] = take_for_call(device, operand, name, stream, loans)
             specs.append(operand and operand.spec)
         out_specs = None
         if out is not None:
-            out = [device.as_tensor(each, "out") for each in _outputs(out)]
+            out = [take_for_call(device, each, "out", stream, loans) for each in _outputs(out)]
             out_specs = tuple([each.spec for each in out])
         key = describe, tuple(specs), settings, out_specs, algorithm
         try:
@@ -95,7 +99,11 @@ class Dispatcher:
             values = plan.problem.launch_values(values or {})
         if values:
             inputs.update(values)
-        return plan.run(inputs, out is not None, stream, scratch)
+        try:
+            return plan.run(inputs, out is not None, stream, scratch)
+        finally:
+            if loans:
+                hand_back(loans)
 
     def describe(
         self,

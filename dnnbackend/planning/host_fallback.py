@@ -7,11 +7,12 @@ import numpy
 
 from dnnbackend.ops.problem import ALL_FEATURES, Problem
 from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.planning.capturing import HOST_FALLBACK
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.runtime.host import HOST
 
-NAME = "host_fallback"
+NAME = HOST_FALLBACK
 
 
 def fallback_runner(problem: Problem, plan_on_host: Callable[[Problem], Plan]) -> Runner:

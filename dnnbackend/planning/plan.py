@@ -13,11 +13,15 @@ from dnnbackend.arguments import as_int
 from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import Origin, Reserve, RnnResult
+from dnnbackend.planning import capturing
 from dnnbackend.planning.operands import check_writes
 from dnnbackend.planning.profiling import SAMPLES, Bench, ProfileResult
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait, blank_call
+from dnnbackend.runtime import captures
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.dtypes import uint8
+from dnnbackend.runtime.graph import Recorder
+from dnnbackend.runtime.imports import ForeignMemory, hand_back, take_for_call
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
@@ -85,13 +89,18 @@ class Plan:
                 f"({', '.join(problem.output_names)}); it got {len(operands)}"
             )
         fields = problem.launch_values(values) if values or self._takes_values else {}
+        loans: list[ForeignMemory] = []
         for (name, spec), operand in zip(problem.operands.items(), operands, strict=False):
             if type(operand) is not Tensor or operand.device is not device:
-                operand = device.as_tensor(operand, name)
+                operand = take_for_call(device, operand, name, stream, loans)
             if operand.spec is not spec and operand.spec != spec:
                 raise InvalidArgumentError(f"{name} is {operand.spec}, but the plan is for {spec}")
             fields[name] = operand
-        return self.run(fields, len(operands) > len(problem.input_names), stream, scratch)
+        try:
+            return self.run(fields, len(operands) > len(problem.input_names), stream, scratch)
+        finally:
+            if loans:
+                hand_back(loans)
 
     def run(
         self, fields: dict[str, Any], has_outputs: bool, stream: Stream | None, scratch: Scratch
@@ -115,6 +124,14 @@ class Plan:
                 return plan.run(fields, has_outputs, stream, scratch)
         if scratch is not None:
             self._check_scratch(scratch, fields)
+        allocator, recorder = planner.allocator, None
+        if captures.recorders or stream.shared:
+            if recorder := captures.recorder():
+                capturing.check_recorder(recorder, stream)
+                capturing.check_replayable(self, fields)
+                allocator = recorder.allocator(allocator)
+            elif stream.is_capturing:
+                self._join_framework_capture(fields, has_outputs, scratch)
 
         call = Call()
         given = vars(call)
@@ -124,12 +141,14 @@ class Plan:
         if not has_outputs:
             for name, spec in self._outputs:
                 if spec.is_plain:
-                    memory = DeviceMemory.allocate(planner.allocator, spec.nbytes, stream)
+                    memory = DeviceMemory.allocate(allocator, spec.nbytes, stream)
                     given[name] = Tensor(memory, spec, memory.pointer)
                 else:
-                    allocator = planner.allocator
                     given[name] = planner.device.empty(spec, stream=stream, allocator=allocator)
-        self._enqueue(call, scratch)
+        if recorder is None:
+            self._enqueue(call, scratch)
+        else:
+            self._record(recorder, call, scratch)
         if self._result is None:
             return given[self._outputs[0][0]]
         return self._result(*[given[name] for name in self._result_names])
@@ -159,7 +178,7 @@ class Plan:
             call.scratch = Tensor(borrowed, spec, borrowed.pointer)
         try:
             if self._has_reserve and call.reserve is not None:
-                self._open_reserve(call.reserve, stream)
+                self._open_reserve(call.reserve, stream, self._planner.allocator)
             for name in self._reads:
                 if stream not in given[name].memory.users:
                     given[name].memory.before_read(stream)
@@ -173,8 +192,37 @@ class Plan:
             if borrowed is not None:
                 borrowed.release()
 
-    def _open_reserve(self, reserve: Reserve, stream: Stream) -> None:
-        device, allocator = self._planner.device, self._planner.allocator
+    def _record(self, recorder: Recorder, call: Call, scratch: Scratch) -> None:
+        device, allocator, given = self._planner.device, self._planner.allocator, vars(call)
+        written = {*self._written, "scratch"}
+        if self.scratch_bytes:
+            spec = self.scratch_spec_for(given)
+            if not isinstance(scratch, Tensor):
+                pool = recorder.allocator(allocator if scratch is None else scratch)
+                scratch = device.empty(spec, stream=call.stream, allocator=pool)
+            call.scratch = Tensor(scratch.memory, spec, scratch.pointer)
+        if self._has_reserve and call.reserve is not None:
+            self._open_reserve(call.reserve, call.stream, recorder.allocator(allocator))
+            recorder.note(call.reserve.memory, written=self.problem.kind != "backward")
+        names = *self.problem.operands, "scratch"
+        noted = {name: recorder.note(given[name], name in written) for name in names}
+        recorder.add(self.launch, Call(**given | noted), needs=self)
+
+    def _join_framework_capture(
+        self, fields: Mapping[str, Any], has_outputs: bool, scratch: Scratch
+    ) -> None:
+        allocator = self._planner.allocator
+        capturing.check_replayable(self, fields)
+        if not has_outputs or (self.reserve_bytes and self.problem.kind != "backward"):
+            capturing.check_allocator(allocator, "results")
+        if self.scratch_bytes:
+            capturing.check_allocator(allocator if scratch is None else scratch, "scratch")
+        for name in fields.keys() & self.problem.operands.keys():
+            fields[name].memory.expose()  # we do not see the replays
+        self._planner.captured.add(self)
+
+    def _open_reserve(self, reserve: Reserve, stream: Stream, allocator: Allocator) -> None:
+        device = self._planner.device
         if self.problem.kind == "backward":
             device.as_tensor(reserve.memory, "reserve").memory.before_read(stream)
         else:

@@ -19,7 +19,7 @@ from dnnbackend.driver.recording import recorded
 from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
-from dnnbackend.planning import host_fallback
+from dnnbackend.planning import capturing, host_fallback
 from dnnbackend.planning.candidates import Candidate, Candidates, Request, with_steps
 from dnnbackend.planning.plan import Choice, Plan
 from dnnbackend.planning.profiling import Bench, ProfileResult
@@ -69,6 +69,7 @@ class Planner:
         self.backend, self.config = source.name, source.config
         self.device, self.allocator = source.device, source.allocator
         self._source = source
+        self.captured: set[Plan] = set()  # a framework's graphs may launch these at any time
         self._candidates = Candidates(
             self.backend, source.offered_runners, self.device, self.config
         )
@@ -102,6 +103,7 @@ class Planner:
         return self.device.bound(listed)()
 
     def find(self, problem: Problem, values: Mapping[str, Any]) -> list[ProfileResult]:
+        capturing.refuse_planning(problem)
         request = attrs.evolve(self._request(problem), tunes=True)
         with _tuning:
             results = self.device.bound(self._find)(request, values)
@@ -127,6 +129,7 @@ class Planner:
     def _choose(self, request: Request) -> Plan | str:
         """The plan, or why there is none: a refusal is worth remembering too."""
         problem = request.problem
+        capturing.refuse_planning(problem)
         pinned = None if problem.is_empty else request.algorithm
         ranking = (
             _Ranking(self._candidates.all(request), "pinned") if pinned else self._rank(request)

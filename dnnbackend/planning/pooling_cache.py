@@ -54,8 +54,8 @@ class PoolingCache:
                 self._drop(key)
 
     def serves(self, x: object) -> bool:
-        """Only where every write is seen: not on the host, nor in memory that is borrowed."""
-        ours = isinstance(x, Tensor) and x.memory.is_allocated and not x.device.is_host
+        """Only where every write is seen: not on the host, nor in borrowed or exported memory."""
+        ours = isinstance(x, Tensor) and x.memory.is_private and not x.device.is_host
         return ours and self._max_entries > 0
 
     def wants(self, x: Tensor, pooling: Hashable) -> bool:

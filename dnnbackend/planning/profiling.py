@@ -12,6 +12,7 @@ import numpy
 
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, blank_call
+from dnnbackend.runtime import captures
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.dtypes import FLOATS
@@ -40,6 +41,7 @@ class Bench:
     def __init__(
         self, problem: Problem, device: Device, allocator: Allocator, values: Mapping[str, Any]
     ) -> None:
+        captures.refuse("the timing of a plan")
         self._problem, self._device, self._allocator = problem, device, allocator
         self._values = values or problem.sample_values()
         problem.launch_values(self._values)

@@ -7,6 +7,7 @@ from typing import Any
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.device import GpuDevice, KernelLaunch
 from dnnbackend.rocm import install
+from dnnbackend.runtime.dlpack import DeviceType
 
 DRIVER_FILE = "/dev/kfd"
 
@@ -49,6 +50,7 @@ def _code_object(source: str, name: str, architecture: str) -> bytearray:
 class HipDevice(GpuDevice):
     PLATFORM = "rocm"
     PREFIX = "hip"
+    dlpack_types = (DeviceType.ROCM,)
 
     @classmethod
     def load_runtime(cls) -> Any:
@@ -73,6 +75,17 @@ class HipDevice(GpuDevice):
 
     def model_name(self) -> str:
         return _text(self._properties.name) or self.architecture
+
+    @cached_property
+    def _library(self) -> ctypes.CDLL:
+        return install.load().miopen.dll  # a symbol is also looked up in its dependencies
+
+    def exchange_capture_mode(self, mode: int) -> int:
+        """Through ctypes, because hip-python has no way to pass the new mode."""
+        value, name = ctypes.c_int(mode), "hipThreadExchangeStreamCaptureMode"
+        if status := getattr(self._library, name)(ctypes.byref(value)):
+            raise LibraryError(name, status)
+        return value.value
 
     def compile(self, source: str, name: str) -> KernelLaunch:
         _loaded_code.append(code := _code_object(source, name, self.architecture))

@@ -8,6 +8,7 @@ import weakref
 from typing import TYPE_CHECKING
 
 from dnnbackend.errors import OutOfMemoryError
+from dnnbackend.runtime import captures
 
 if TYPE_CHECKING:
     from dnnbackend.runtime.device import Device
@@ -41,7 +42,7 @@ def _block_size(nbytes: int) -> int:
 def _free_all(device: Device, idle: dict[tuple[int, int], list[int]]) -> None:
     for blocks in idle.values():
         for pointer in blocks:
-            device.raw_free(pointer)
+            captures.afterwards(device.raw_free, pointer)
 
 
 class CachingAllocator(Allocator):
@@ -88,7 +89,7 @@ class CachingAllocator(Allocator):
                 if stream_serial in (None, key[0]):
                     for pointer in self._idle.pop(key, ()):
                         self.cached_bytes -= key[1]
-                        self._device.raw_free(pointer)
+                        captures.afterwards(self._device.raw_free, pointer)
 
     def _new_block(self, size: int, asked: int) -> int:
         # Ever-changing shapes would otherwise leave blocks of every size behind.

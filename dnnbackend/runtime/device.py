@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import contextlib
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -11,14 +13,20 @@ import numpy
 
 from dnnbackend.arguments import as_instance, as_int
 from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError
+from dnnbackend.runtime import captures, graph, imports
 from dnnbackend.runtime.allocator import Allocator, CachingAllocator
+from dnnbackend.runtime.dlpack import DeviceType
 from dnnbackend.runtime.dtypes import Array, as_dtype, store, uint8
+from dnnbackend.runtime.exports import Quarantine
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import Layout, TensorSpec
 from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor, array_at
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_CUDA_STREAMS_KEPT = 64
+_wrapping = threading.RLock()
 
 
 class Cache(Protocol):
@@ -46,6 +54,7 @@ class Device(abc.ABC):
 
     is_host = False
     alignment = 16  # bytes; operands that lie elsewhere give a problem the "unaligned" feature
+    dlpack_types: tuple[int, ...] = ()  # the memory that it can work on, its own kind first
 
     def __init__(self, platform: str, ordinal: int, name: str) -> None:
         self.platform = platform
@@ -53,11 +62,23 @@ class Device(abc.ABC):
         self.name = name
         self._caches: list[weakref.ref[Cache]] = []
         self._pools: list[weakref.ref[CachingAllocator]] = []
+        self._cuda_streams: dict[int, Stream] = {}  # the least recently used first
+        self.quarantine = Quarantine(self)
         self.allocator = CachingAllocator(self)
         self.default_stream = self.create_stream()
 
     def __repr__(self) -> str:
         return f"{self.platform}:{self.ordinal}"
+
+    @property
+    def dlpack_device(self) -> tuple[int, int]:
+        if not self.dlpack_types:
+            raise BufferError(f"{self} has no DLPack device type")
+        return int(self.dlpack_types[0]), self.ordinal
+
+    @property
+    def is_cuda(self) -> bool:
+        return DeviceType.CUDA in self.dlpack_types
 
     # Memory that can be given up
 
@@ -77,6 +98,8 @@ class Device(abc.ABC):
         for reference in self._caches.copy():
             if cache := reference():
                 cache.clear()
+        self.quarantine.clear()
+        captures.catch_up()
         self.trim_pools()
 
     # Streams
@@ -88,11 +111,41 @@ class Device(abc.ABC):
         """Borrows a framework's stream, and keeps `owner` alive with it."""
         return Stream(self, as_int("handle", handle), owned=False, owner=owner)
 
-    def resolve_stream(self, stream: Stream | None) -> Stream:
+    def resolve_stream(self, stream: object) -> Stream:
+        """Takes ours, None for the default, or on CUDA anything with `__cuda_stream__`."""
         if stream is None:
             return self.default_stream
-        as_instance("stream", stream, Stream).check_usable(self)
+        if not isinstance(stream, Stream):
+            if not (self.is_cuda and hasattr(stream, "__cuda_stream__")):
+                return as_instance("stream", stream, Stream)
+            return self._wrap_cuda_stream(stream)
+        stream.check_usable(self)
         return stream
+
+    def _wrap_cuda_stream(self, lender: Any) -> Stream:
+        """One wrapper serves a handle from call to call, because memory is cached by stream."""
+        version, handle = lender.__cuda_stream__()
+        if version != 0:
+            raise InvalidArgumentError(f"stream has __cuda_stream__ version {version}, not 0")
+        with _wrapping:
+            known = self._cuda_streams.pop(handle, None)
+            if known is None or known.closed:
+                known = self.wrap_stream(handle, owner=lender)
+            self._cuda_streams[handle] = known
+            if len(self._cuda_streams) > _CUDA_STREAMS_KEPT:
+                del self._cuda_streams[next(iter(self._cuda_streams))]
+        return known
+
+    # Graphs
+
+    def capture(self) -> contextlib.AbstractContextManager[graph.Graph]:
+        """Records this thread's calls instead of running them: `with device.capture() as graph`."""
+        return graph.capture(self)
+
+    @property
+    def is_recording(self) -> bool:
+        """Whether this thread is within a `capture`."""
+        return captures.recorder() is not None
 
     # Tensors
 
@@ -140,12 +193,19 @@ class Device(abc.ABC):
         memory = DeviceMemory(self, pointer + low, high - low, owner, read_only)
         return Tensor(memory, spec, pointer)
 
-    def as_tensor(self, operand: object, name: str = "the operand") -> Tensor:
-        """Takes an operand that is already on this device, without a copy."""
+    def as_tensor(
+        self, operand: object, name: str = "the operand", *, stream: Stream | None = None
+    ) -> Tensor:
+        """Takes a tensor that is already on this device, ours or another library's, without a copy.
+
+        Our work on it follows what that library has enqueued so far.
+        """
         if not isinstance(operand, Tensor):
+            if imports.is_exporter(operand, self):
+                return imports.import_tensor(operand, name, self.resolve_stream(stream))
             kind = type(operand).__name__
             raise InvalidArgumentError(
-                f"{name} must be a Tensor on {self}, not {kind}; "
+                f"{name} must be a Tensor or a DLPack exporter on {self}, not {kind}; "
                 "copy host data there with support.device.to_device(array)"
             )
         if operand.device is not self:
@@ -168,6 +228,7 @@ class Device(abc.ABC):
         The copy is complete on return, so the array may be changed at once.
         """
         stream = self.resolve_stream(stream)
+        captures.refuse("a copy from the host", stream)
         source = array.numpy() if isinstance(array, Tensor) else numpy.asarray(array)
         if source.dtype.kind in "cOSUMm" or source.dtype.names:
             raise InvalidArgumentError(f"array must hold real numbers, not {source.dtype}")
@@ -188,9 +249,11 @@ class Device(abc.ABC):
 
     def to_host(self, tensor: Tensor) -> Array:
         """See `Tensor.numpy`."""
-        spec, stream = self.as_tensor(tensor, "tensor").spec, tensor.memory.writer
+        tensor = self.as_tensor(tensor, "tensor")
+        spec, stream = tensor.spec, tensor.memory.writer
         if stream is None or stream.closed:
             stream = self.default_stream
+        captures.refuse("a copy to the host", stream)
         result = _host_buffer(spec.like())
         if spec.size:
             low, high = spec.extent
@@ -207,6 +270,17 @@ class Device(abc.ABC):
     def bound(self, function: _Function) -> _Function:
         """Wraps a function so that this device is the thread's current one while it runs."""
         return function
+
+    def holds(self, pointer: int) -> bool:
+        """False for an address that is known to lie elsewhere."""
+        return True
+
+    def build_graph(self, enqueue: graph.Enqueue) -> graph.Enqueue:
+        """A function that enqueues the same work as `enqueue`, at less cost if the device can."""
+        return enqueue
+
+    def raw_stream_is_capturing(self, stream: int) -> bool:
+        return False
 
     @abc.abstractmethod
     def synchronize(self) -> None:

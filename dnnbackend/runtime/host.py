@@ -8,11 +8,14 @@ import time
 import numpy
 
 from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError
+from dnnbackend.runtime import captures
 from dnnbackend.runtime.allocator import ALIGNMENT
 from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.dlpack import DeviceType
 from dnnbackend.runtime.dtypes import Array, DType, as_dtype
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import Shape, TensorSpec
+from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor
 
 
@@ -27,6 +30,7 @@ class HostDevice(Device):
 
     is_host = True
     alignment = 1
+    dlpack_types = (DeviceType.CPU, DeviceType.CUDA_HOST, DeviceType.ROCM_HOST)
 
     def __init__(self) -> None:
         self._blocks: dict[int, Array] = {}
@@ -34,13 +38,14 @@ class HostDevice(Device):
         self._handles = itertools.count(1)
         super().__init__("host", 0, "CPU")
 
-    def as_tensor(self, operand: object, name: str = "the operand") -> Tensor:
-        if isinstance(operand, Tensor) or not hasattr(operand, "__dlpack__"):
-            return super().as_tensor(operand, name)
+    def as_tensor(
+        self, operand: object, name: str = "the operand", *, stream: Stream | None = None
+    ) -> Tensor:
+        if not isinstance(array := operand, numpy.ndarray):  # DLPack cannot carry its bfloat16
+            return super().as_tensor(operand, name, stream=stream)
         try:
-            array = operand if isinstance(operand, numpy.ndarray) else numpy.from_dlpack(operand)
             spec = _array_spec(array.shape, array.dtype, array.strides)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{name} cannot be used on {self}: {error}") from None
         if not array.flags.aligned:
             raise InvalidArgumentError(f"{name} has misaligned elements; pass a copy of it")
@@ -49,7 +54,7 @@ class HostDevice(Device):
         return Tensor(memory, spec, pointer)
 
     def synchronize(self) -> None:
-        pass
+        captures.refuse("a wait on the host")
 
     def raw_allocate(self, nbytes: int) -> int:
         try:

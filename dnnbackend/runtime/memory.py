@@ -7,6 +7,7 @@ import threading
 from typing import TYPE_CHECKING
 
 from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError
+from dnnbackend.runtime import captures
 
 if TYPE_CHECKING:
     from dnnbackend.runtime.allocator import Allocator
@@ -26,6 +27,15 @@ def _allocate_again(allocator: Allocator, nbytes: int, stream: Stream) -> int:
     raise OutOfMemoryError(nbytes, str(stream.device))
 
 
+def _give_back(
+    allocator: Allocator, pointer: int, nbytes: int, home: Stream, users: tuple[Stream, ...]
+) -> None:
+    home = home.device.default_stream if home.closed else home
+    for user in users:
+        home.wait(user)
+    allocator.deallocate(pointer, nbytes, home)
+
+
 class DeviceMemory:
     """`nbytes` at `pointer`: from an allocator, which gets them back, or borrowed from `owner`.
 
@@ -38,6 +48,7 @@ class DeviceMemory:
         "_allocator",
         "_home",
         "device",
+        "exposed",
         "nbytes",
         "owner",
         "pointer",
@@ -65,6 +76,7 @@ class DeviceMemory:
         self.writer: Stream | None = None
         self.users: tuple[Stream, ...] = ()  # the streams that are ordered after the last write
         self.version = 0  # counts writes
+        self.exposed = False
 
     @staticmethod
     def allocate(allocator: Allocator, nbytes: int, stream: Stream) -> DeviceMemory:
@@ -89,9 +101,19 @@ class DeviceMemory:
         return memory
 
     @property
-    def is_allocated(self) -> bool:
-        """False for borrowed memory, which its owner may write without our knowing."""
-        return self._allocator is not None
+    def allocator(self) -> Allocator | None:
+        """None for borrowed memory."""
+        return self._allocator
+
+    @property
+    def is_private(self) -> bool:
+        """Whether we see every write: not so for memory that is borrowed or exposed."""
+        return self._allocator is not None and not self.exposed
+
+    def expose(self) -> None:
+        """From now on another library may use the block without our knowing."""
+        self.exposed = True
+        self.version += 1
 
     def before_read(self, stream: Stream) -> None:
         if stream not in self.users:
@@ -112,12 +134,15 @@ class DeviceMemory:
     def release(self) -> None:
         """Gives an allocated block back now. It must not be used afterwards."""
         allocator, self._allocator = self._allocator, None
-        if allocator is not None:
-            home = self.device.default_stream if self._home.closed else self._home
-            for user in self.users:
-                if user is not home:
-                    home.wait(user)
+        if allocator is None:
+            return
+        home = self._home
+        if self.exposed and not self.device.is_host:
+            self.device.quarantine.add(allocator, self.pointer, self.nbytes, home)
+        elif self.users == (home,) and not home.closed:
             allocator.deallocate(self.pointer, self.nbytes, home)
+        else:
+            captures.afterwards(_give_back, allocator, self.pointer, self.nbytes, home, self.users)
 
     def __del__(self, _is_finalizing: object = sys.is_finalizing) -> None:
         if self._allocator is not None and not _is_finalizing():  # type: ignore[operator]

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Self
 
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.runtime import captures
 
 if TYPE_CHECKING:
     from dnnbackend.runtime.device import Device
 
 _serials = itertools.count()
+_LEGACY = 1  # the null stream's other name
 
 
 class Event:
@@ -25,6 +28,7 @@ class Event:
         device.raw_event_record(self.handle, stream.handle)
 
     def synchronize(self) -> None:
+        captures.refuse("a wait on the host", self.device.default_stream)
         self.device.raw_event_synchronize(self.handle)
 
     def seconds_since(self, start: Event) -> float:
@@ -46,6 +50,13 @@ def _retire(device: Device, handle: int, serial: int, owned: bool) -> None:
         device.raw_stream_destroy(handle)
 
 
+def finish(streams: Iterable[Stream], *needs: object) -> None:
+    """Waits for the streams. Their work `needs` some objects, which stay alive until then."""
+    for stream in streams:
+        if not stream.closed:
+            stream.device.raw_stream_synchronize(stream.handle)
+
+
 class Stream:
     """Runs work in the order it was enqueued. Made by `create_stream` or `wrap_stream`."""
 
@@ -54,8 +65,31 @@ class Stream:
         self.handle = handle
         self.serial = next(_serials)  # unlike a handle, never used again
         self._owner = owner
-        self._retire = weakref.finalize(self, _retire, device, handle, self.serial, owned)
+        self.shared = False  # whether a capture may begin on it without our being told
+        retire = _retire, device, handle, self.serial, owned
+        self._retire = weakref.finalize(self, captures.afterwards, *retire)
         self._retire.atexit = False
+        if not owned and handle > _LEGACY:  # the null stream cannot be captured
+            captures.watch(self)
+
+    @property
+    def is_capturing(self) -> bool:
+        """Whether a framework is capturing this stream's work into a graph."""
+        return self.shared and not self.closed and self.device.raw_stream_is_capturing(self.handle)
+
+    @property
+    def exchange_handle(self) -> int:
+        """The handle as DLPack and the array interface write it: on CUDA, 0 is forbidden."""
+        return self.handle or (_LEGACY if self.device.is_cuda else 0)
+
+    @property
+    def __cuda_stream__(self) -> Callable[[], tuple[int, int]]:
+        if not self.device.is_cuda:
+            raise AttributeError(f"__cuda_stream__ is for CUDA, not for {self.device}")
+        self.check_usable(self.device)
+        if self.handle > _LEGACY:
+            captures.watch(self)
+        return lambda: (0, self.handle)
 
     @property
     def closed(self) -> bool:
@@ -70,6 +104,7 @@ class Stream:
 
     def synchronize(self) -> None:
         """Blocks until all work so far is done."""
+        captures.refuse("a wait on the host", self)
         if not self.closed:
             self.device.raw_stream_synchronize(self.handle)
 
@@ -83,8 +118,13 @@ class Stream:
         if not (isinstance(other, Stream | Event) and other.device is self.device):
             raise InvalidArgumentError(f"other must be a stream or an event on {self.device}")
         if isinstance(other, Stream):
-            if other is self or other.closed:
+            if other.closed or other.exchange_handle == self.exchange_handle:
                 return
+            if (self.shared or other.shared) and self.is_capturing != other.is_capturing:
+                if other.is_capturing:
+                    raise captures.refusal(f"work on {self}, which needs that of {other}")
+                # A graph cannot wait for work outside it, so that work is finished before it.
+                return finish([other])
             other = other.record()
         self.device.raw_stream_wait(self.handle, other.handle)
 

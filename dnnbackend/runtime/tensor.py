@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy
 
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.runtime import captures, dlpack, exports
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import Shape, TensorSpec
@@ -60,8 +61,34 @@ class Tensor(Viewable):
         """A view of a host tensor, so that `numpy.asarray(tensor)[...] = ...` writes to it."""
         if not self.device.is_host:
             raise InvalidArgumentError(f"the tensor is on {self.device}; copy it with .numpy()")
-        array = array_at(self.pointer, self.spec, self.memory, self.memory.read_only)
-        return numpy.array(array, dtype=dtype, copy=copy)
+        if captures.recorders:
+            captures.refuse("the host's use of a tensor", self.device.default_stream)
+        return numpy.array(self._array(), dtype=dtype, copy=copy)
+
+    def _array(self) -> Array:
+        return array_at(self.pointer, self.spec, self.memory, self.memory.read_only)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device.dlpack_device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Shares the memory. Work on the consumer's `stream` follows ours so far."""
+        device = self.device.dlpack_device
+        if dl_device not in (None, device) or (copy and not self.device.is_host):
+            raise BufferError(f"a tensor on {self.device} is shared, not copied; use .numpy()")
+        exports.prepare_dlpack(self, stream)
+        return dlpack.lend(self._array().copy() if copy else self._array(), device, max_version)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return exports.cuda_array_interface(self)
 
     def overlaps(self, other: Tensor) -> bool:
         """Whether any byte belongs to both. Interleaved slices of one buffer do not overlap."""

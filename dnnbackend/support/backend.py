@@ -80,6 +80,7 @@ class Backend:
             self._dispatcher.clear()
             self.pooling_cache.clear()
             self._dispatcher, self._run = None, self._refuse
+            self.device.quarantine.clear()
             self.device.allocator.trim()
 
     def __enter__(self) -> Self:

@@ -34,6 +34,7 @@ from dnnbackend.ops.rnn_descriptor import RnnDescriptor
 from dnnbackend.ops.tensor import ElementwiseOperation
 from dnnbackend.ops.window import Padding, as_amounts
 from dnnbackend.planning.plan import Plan, Scratch
+from dnnbackend.runtime import captures
 from dnnbackend.runtime.dtypes import FLOATS, INTEGERS, Array, DType, as_dtype
 from dnnbackend.runtime.spec import Layout
 from dnnbackend.runtime.stream import Stream
@@ -285,7 +286,10 @@ class DnnSupport(Backend):
     def _caches(self, x: Operand, pooling: PoolingDescriptor, options: Options) -> bool:
         """A pinned algorithm is one for the problem as it was asked, without indices."""
         is_max = isinstance(pooling, PoolingDescriptor) and pooling.mode == "max"
-        return is_max and options.get("algorithm") is None and self.pooling_cache.serves(x)
+        if not (is_max and options.get("algorithm") is None and self.pooling_cache.serves(x)):
+            return False
+        # A graph would go on using indices that the cache had found stale.
+        return not captures.under_way(self.device.resolve_stream(options.get("stream")))
 
     def lrn(self, x: Operand, lrn: LrnDescriptor, **options: Unpack[Options]) -> Tensor:
         """Local response normalisation."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dnnbackend.cuda import legacy
 from dnnbackend.cuda.enums import ForwardMode, MathType, RnnAlgorithm, WeightGradientMode
 from dnnbackend.cuda.handle import Handle
-from dnnbackend.cuda.rnn.descriptors import describe_batch, describe_network
+from dnnbackend.cuda.rnn.descriptors import Batch, describe_batch, describe_network
 from dnnbackend.cuda.rnn.relu import close_at_zero
 from dnnbackend.gpu.rnn import Pointers
 from dnnbackend.ops.rnn import RnnProblem
@@ -34,9 +34,12 @@ class Network:
         self._itemsize = dtype.itemsize
         self._mode = ForwardMode.INFERENCE if problem.kind == "inference" else ForwardMode.TRAINING
         describe = functools.partial(describe_batch, cudnn, rnn, dtype)
-        self._batch = functools.lru_cache(BATCHES_KEPT)(describe)
         steps, batch, _ = problem.x.shape
-        largest = [(batch,) * steps]
+        full = (batch,) * steps
+        # The full batch's are never dropped: a graph may copy the lengths from them at each replay.
+        self._full = {full: describe(full)}
+        self._ragged = functools.lru_cache(BATCHES_KEPT)(describe)
+        largest = [full]
         if algorithm == RnnAlgorithm.STANDARD and min(steps, batch) > 1:
             largest.append((batch,) * (steps - 1) + (batch - 1,))  # unequal lengths may need more
         with handle.planning():
@@ -53,6 +56,9 @@ class Network:
         self._close_relu = None
         if problem.kind == "backward" and rnn.cell == RnnCell.RELU:
             self._close_relu = close_at_zero(handle.device, dtype, self.reserve_bytes)
+
+    def _batch(self, batch_sizes: tuple[int, ...]) -> Batch:
+        return self._full.get(batch_sizes) or self._ragged(batch_sizes)
 
     def _space_bytes(self, batch_sizes: tuple[int, ...]) -> tuple[int, int]:
         """The workspace and the reserve that a batch needs."""

@@ -1,0 +1,173 @@
+"""Records a sequence of launches once, to replay it with one.
+
+Calls are only noted while the caller's code runs. The vendor's capture comes afterwards, on a
+private stream, so nothing that the caller does or gets wrong can spoil one of its own streams.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from dnnbackend.errors import CaptureError
+from dnnbackend.runtime import captures
+from dnnbackend.runtime.allocator import Allocator
+from dnnbackend.runtime.imports import ForeignMemory, hand_back
+from dnnbackend.runtime.memory import DeviceMemory
+from dnnbackend.runtime.stream import Stream, finish
+from dnnbackend.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from dnnbackend.runtime.device import Device
+
+Enqueue = Callable[[Stream], None]
+
+_LOOSEST_FIT = 4  # times the size asked for
+
+
+class _Pool(Allocator):
+    """Holds its blocks for the graph's life. Later calls in it reuse those that are freed."""
+
+    def __init__(self, source: Allocator) -> None:
+        self.blocks: dict[int, DeviceMemory] = {}
+        self._source = source
+        self._idle: list[DeviceMemory] = []
+        self._closed = False
+
+    def allocate(self, nbytes: int, stream: Stream) -> int:
+        fits = [block for block in self._idle if nbytes <= block.nbytes <= _LOOSEST_FIT * nbytes]
+        if fits:
+            self._idle.remove(block := min(fits, key=lambda each: each.nbytes))
+        else:
+            block = DeviceMemory.allocate(self._source, nbytes, stream)
+            self.blocks[block.pointer] = block
+        return block.pointer
+
+    def deallocate(self, pointer: int, nbytes: int, stream: Stream) -> None:
+        block = self.blocks[pointer]
+        if stream not in block.users:  # it may still be reading a result
+            block.users += (stream,)
+        self._idle.append(block)
+        if self._closed:
+            self.close()
+
+    def close(self) -> None:
+        """From now on only the results that are alive hold memory."""
+        self._closed = True
+        idle, self._idle = self._idle, []
+        for block in idle:
+            del self.blocks[block.pointer]
+
+
+class Recorder:
+    """The launches of one capture, and the memory that they touch."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.pools: dict[int, _Pool] = {}
+        self.reads: set[DeviceMemory] = set()
+        self.writes: set[DeviceMemory] = set()
+        self.results: list[weakref.ref[DeviceMemory]] = []
+        self.is_open = True
+        self._launches: list[tuple[Callable[[Any], None], Any, object]] = []
+
+    def allocator(self, source: Allocator) -> Allocator:
+        return self.pools.setdefault(id(source), _Pool(source))
+
+    def note(self, tensor: Tensor, written: bool) -> Tensor:
+        """The tensor to launch with. It does not keep the graph's own memory from being reused."""
+        memory = tensor.memory
+        if not any(memory.allocator is pool for pool in self.pools.values()):
+            (self.writes if written else self.reads).add(memory)
+            return tensor
+        if written:
+            self.results.append(weakref.ref(memory))
+        unowned = DeviceMemory(self.device, memory.pointer, memory.nbytes)
+        return Tensor(unowned, tensor.spec, tensor.pointer)
+
+    def add(self, launch: Callable[[Any], None], call: Any, needs: object) -> None:
+        self._launches.append((launch, call, needs))
+
+    def enqueue(self, stream: Stream) -> None:
+        for launch, call, _ in self._launches:
+            call.stream = stream
+            launch(call)
+
+    def close_pools(self) -> None:
+        for pool in self.pools.values():
+            pool.close()
+
+
+def _retire(recorder: Recorder, turn: DeviceMemory, launch: Enqueue) -> None:
+    """The plans and the vendor's graph go once the last replay is done."""
+    finish(turn.users, launch)
+    recorder.close_pools()
+
+
+class Graph:
+    """The calls of one `device.capture()`. It keeps their operands, scratch and plans alive."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._launch: Enqueue | None = None
+        self._lock = threading.Lock()
+
+    def _build(self, recorder: Recorder) -> None:
+        recorder.is_open = False
+        launch = self.device.build_graph(recorder.enqueue)
+        turn = DeviceMemory(self.device, 0, 0)  # each replay "writes" it, so that none overlap
+        blocks = [block for pool in recorder.pools.values() for block in pool.blocks.values()]
+        self._reads = recorder.reads - recorder.writes
+        self._writes = [turn, *blocks, *recorder.writes]
+        self._results = [result for result in recorder.results if result() is not None]
+        self._loans = list(_loans(recorder.reads | recorder.writes))
+        weakref.finalize(self, captures.afterwards, _retire, recorder, turn, launch).atexit = False
+        self._launch = launch
+
+    def replay(self, *, stream: Stream | None = None) -> None:
+        """Enqueues the calls again: on what their operands hold now, and into the same results."""
+        stream = self.device.resolve_stream(stream)
+        if self._launch is None:
+            raise CaptureError("the graph cannot be replayed: its capture failed, or has not ended")
+        if captures.recorders or stream.shared:
+            captures.refuse("another graph", stream)
+        with self._lock:
+            for loan in self._loans:
+                loan.take_again(stream)
+            for memory in self._reads:
+                if stream not in memory.users:
+                    memory.before_read(stream)
+            for memory in self._writes:
+                memory.before_write(stream)
+            for reference in self._results:
+                if (result := reference()) is not None:
+                    result.before_write(stream)
+            self._launch(stream)
+            hand_back(self._loans)
+
+    def __repr__(self) -> str:
+        return f"<Graph on {self.device}>"
+
+
+def _loans(memories: Iterable[DeviceMemory]) -> Iterator[ForeignMemory]:
+    return (each for each in memories if isinstance(each, ForeignMemory) and each.for_one_call)
+
+
+@contextlib.contextmanager
+def capture(device: Device) -> Iterator[Graph]:
+    if captures.recorder():
+        raise CaptureError("this thread is capturing already")
+    graph, recorder, thread = Graph(device), Recorder(device), threading.get_ident()
+    captures.recorders[thread] = recorder
+    try:
+        yield graph
+        graph._build(recorder)
+    except BaseException:
+        recorder.close_pools()
+        raise
+    finally:
+        del captures.recorders[thread]
+        captures.catch_up()

@@ -1,0 +1,137 @@
+"""Takes other libraries' tensors without a copy, in order with their own work on them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from dnnbackend.errors import CaptureError, InvalidArgumentError
+from dnnbackend.runtime import captures, dlpack
+from dnnbackend.runtime.dlpack import DeviceType, Loan
+from dnnbackend.runtime.dtypes import as_dtype
+from dnnbackend.runtime.memory import DeviceMemory
+from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.stream import Stream, finish
+from dnnbackend.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from dnnbackend.runtime.device import Device
+
+_REFUSALS = BufferError, KeyError, RuntimeError, TypeError, ValueError
+
+
+def _producers_stream(exporter: Any, device: Device) -> Stream | None:
+    """None where the producer does not tell. It is asked anew each time, as streams come and go."""
+    handle = dlpack.current_stream(exporter, device.dlpack_device)
+    if handle is None and device.is_cuda:
+        try:
+            handle = exporter.__cuda_array_interface__.get("stream")
+        except (AttributeError, *_REFUSALS):  # it has no word for bfloat16, for one
+            return None
+    return None if handle is None else device.wrap_stream(handle)
+
+
+def _from_array_interface(exporter: Any, device: Device) -> Loan:
+    interface = exporter.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise BufferError("it has a mask")
+    dtype, strides = as_dtype("its type", interface["typestr"]), interface.get("strides")
+    if strides is not None:
+        if any(step % dtype.itemsize for step in strides):
+            raise BufferError("its elements are misaligned")
+        strides = [step // dtype.itemsize for step in strides]
+    (pointer, read_only), spec = interface["data"], TensorSpec(interface["shape"], dtype, strides)
+    if spec.size and not device.holds(pointer):
+        raise BufferError("its memory is elsewhere")
+    return Loan(pointer or 0, spec, read_only, exporter)
+
+
+def _borrow(exporter: Any, stream: Stream) -> Loan:
+    """Later work on `stream` sees all that the producer has enqueued."""
+    device = stream.device
+    has_dlpack = hasattr(exporter, "__dlpack__")
+    if has_dlpack:
+        kind, ordinal = exporter.__dlpack_device__()
+        if kind not in device.dlpack_types or not (device.is_host or ordinal == device.ordinal):
+            place = DeviceType(kind).name if kind in list(DeviceType) else f"device type {kind}"
+            raise BufferError(
+                f"it is on {place} {ordinal}; copy host data with support.device.to_device(array)"
+            )
+        if device.is_host:
+            return dlpack.borrow(exporter, None)
+    theirs = _producers_stream(exporter, device)
+    if theirs is not None and theirs.is_capturing and not stream.is_capturing:
+        raise CaptureError("an operand's framework is capturing a graph; pass its stream=")
+    if has_dlpack:
+        return dlpack.borrow(exporter, stream.exchange_handle)
+    loan = _from_array_interface(exporter, device)
+    if theirs is not None:
+        stream.wait(theirs)
+    return loan
+
+
+class ForeignMemory(DeviceMemory):
+    """A producer's GPU memory. It goes back only once our work on it is done or ordered."""
+
+    __slots__ = ("exporter", "for_one_call")
+    exporter: object
+    for_one_call: bool
+
+    def take_again(self, stream: Stream) -> None:
+        _borrow(self.exporter, stream)
+
+    def hand_back(self) -> None:
+        """The producer's later work follows ours. The host waits if there is no other way."""
+        theirs = _producers_stream(self.exporter, self.device)
+        for user in self.users:
+            if theirs is not None:
+                theirs.wait(user)
+            elif not captures.recorder():
+                user.synchronize()
+        self.users = ()
+
+    def before_write(self, stream: Stream) -> None:
+        self.before_read(stream)  # after `hand_back`, the last writer is not among the users
+        super().before_write(stream)
+
+    def __del__(self, _is_finalizing: object = sys.is_finalizing) -> None:
+        if self.users and not _is_finalizing():  # type: ignore[operator]
+            captures.afterwards(finish, self.users, self.owner)
+
+
+def is_exporter(operand: object, device: Device) -> bool:
+    if hasattr(operand, "__dlpack__"):
+        return bool(device.dlpack_types)
+    return device.is_cuda and hasattr(operand, "__cuda_array_interface__")
+
+
+def import_tensor(exporter: object, name: str, stream: Stream) -> Tensor:
+    device = stream.device
+    try:
+        pointer, spec, read_only, owner = _borrow(exporter, stream)
+        tensor = device.wrap(pointer, spec, owner=owner, read_only=read_only)
+    except _REFUSALS as error:
+        raise InvalidArgumentError(f"{name} cannot be used on {device}: {error}") from error
+    if device.is_host:
+        return tensor
+    memory = ForeignMemory(device, tensor.memory.pointer, tensor.memory.nbytes, owner, read_only)
+    memory.exporter, memory.for_one_call = exporter, False
+    memory.writer, memory.users = stream, (stream,)
+    return Tensor(memory, tensor.spec, pointer)
+
+
+def take_for_call(
+    device: Device, operand: object, name: str, stream: Stream | None, loans: list[ForeignMemory]
+) -> Tensor:
+    """Like `as_tensor`, and adds to `loans` what must be handed back after the launch."""
+    tensor = device.as_tensor(operand, name, stream=stream)
+    if tensor is not operand and isinstance(tensor.memory, ForeignMemory):
+        tensor.memory.for_one_call = True
+        loans.append(tensor.memory)
+    return tensor
+
+
+def hand_back(loans: Iterable[ForeignMemory]) -> None:
+    for memory in loans:
+        memory.hand_back()

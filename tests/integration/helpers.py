@@ -1,0 +1,55 @@
+"""What the integration tests share."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+NO_TORCH = "needs PyTorch: install the torch extra"
+
+
+class Foreign:
+    """Hides a tensor behind DLPack, as another library's would be, and notes the streams."""
+
+    def __init__(self, tensor):
+        self.tensor, self.streams = tensor, []
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        self.streams.append(stream)
+        return self.tensor.__dlpack__(stream=stream, max_version=max_version)
+
+
+def compiler_for(place):
+    """On the CPU, Inductor needs a C++ compiler and many seconds."""
+    return "aot_eager" if place == "cpu" else "inductor"
+
+
+def run_python(*arguments, **options):
+    """Runs a child, which must end well."""
+    command = [sys.executable, *arguments]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@contextlib.contextmanager
+def framework_capture(device, handle, graphs):
+    """Captures as a framework would: in the strictest mode, and without telling the library."""
+    strictest = getattr(device.runtime, f"{device.PREFIX}StreamCaptureMode")(0)
+    device.call("StreamBeginCapture", handle, strictest)
+    try:
+        yield
+    finally:
+        graphs.append(device.call("StreamEndCapture", handle))
+
+
+def replay_framework_graph(device, graph, handle):
+    executable = device.call("GraphInstantiateWithFlags", graph, 0)
+    device.call("GraphLaunch", executable, handle)
+    device.synchronize()
+    device.call("GraphExecDestroy", executable)
+    device.call("GraphDestroy", graph)
