@@ -1,0 +1,23 @@
+"""dnnbackend's operations in PyTorch. It uses only the public API; see docs/integrating.md."""
+
+from dnnbackend.torch.bridge import backend_for, configure
+from dnnbackend.torch.convolution import convolve, convolve_transposed, fused_convolve
+from dnnbackend.torch.ctc import ctc_loss
+from dnnbackend.torch.modules import convert
+from dnnbackend.torch.normalisation import batch_norm, lrn
+from dnnbackend.torch.pooling import pool
+from dnnbackend.torch.recurrent import rnn
+
+__all__ = [
+    "backend_for",
+    "batch_norm",
+    "configure",
+    "convert",
+    "convolve",
+    "convolve_transposed",
+    "ctc_loss",
+    "fused_convolve",
+    "lrn",
+    "pool",
+    "rnn",
+]

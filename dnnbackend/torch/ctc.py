@@ -1,0 +1,71 @@
+"""Connectionist temporal classification."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dnnbackend as dnn
+from dnnbackend.torch.bridge import Bridge
+from dnnbackend.torch.tensors import wide_dtype
+
+
+def _empty(logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    loss = logits.new_empty(logits.shape[1:2], dtype=wide_dtype(logits))
+    return loss, logits.new_empty(logits.shape)
+
+
+@torch.library.custom_op("dnnbackend::ctc_loss", mutates_args=())
+def _forward(
+    logits: Tensor,
+    labels: Tensor,
+    label_lengths: Tensor,
+    input_lengths: Tensor,
+    blank: int,
+    zero_infeasible: bool,
+) -> tuple[Tensor, Tensor]:
+    on, results = Bridge(logits), _empty(logits)
+    on_host = [each.cpu().numpy() for each in (labels, label_lengths, input_lengths)]
+    options = {"blank": blank, "zero_infeasible": zero_infeasible, **on.into(*results)}
+    on.support.ctc_loss(on(logits), *on_host, **options)
+    return results
+
+
+def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(output[1])
+
+
+@torch.autograd.function.once_differentiable
+def _gradients(ctx: Any, dloss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    [gradient] = ctx.saved_tensors
+    return (gradient * dloss[:, None]).to(gradient.dtype), None, None, None, None, None
+
+
+_forward.register_fake(_empty)
+_forward.register_autograd(_gradients, setup_context=_save)
+
+
+def ctc_loss(
+    logits: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor | Sequence[int],
+    target_lengths: Tensor | Sequence[int],
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """`torch.nn.functional.ctc_loss`, from logits or log-probabilities of shape `(T, N, classes)`.
+
+    Targets and lengths are read on the host, so keeping them there spares a wait.
+    """
+    if reduction not in ("none", "mean", "sum"):
+        raise dnn.InvalidArgumentError(f"reduction must be none, mean or sum, not {reduction!r}")
+    if torch.is_autocast_enabled(logits.device.type):
+        logits = logits.to(wide_dtype(logits))
+    lengths, frames = torch.as_tensor(target_lengths), torch.as_tensor(input_lengths)
+    loss: Tensor = _forward(logits, targets, lengths, frames, blank, zero_infinity)[0]
+    if reduction == "mean":
+        return (loss / lengths.clamp(min=1).to(loss.device, non_blocking=True)).mean()
+    return loss.sum() if reduction == "sum" else loss

@@ -1,0 +1,162 @@
+"""The forward passes of converted modules. Each is mixed into the `torch.nn` class it serves."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+import dnnbackend as dnn
+from dnnbackend.torch.bridge import DEVICE_TYPES, DTYPES
+from dnnbackend.torch.convolution import convolve, convolve_transposed
+from dnnbackend.torch.ctc import ctc_loss
+from dnnbackend.torch.normalisation import batch_norm, lrn
+from dnnbackend.torch.pooling import pool
+from dnnbackend.torch.recurrent import rnn
+
+
+def _is_served(x: Any, *ranks: int) -> bool:
+    """Other inputs go to PyTorch's own forward pass, which runs them or says what is wrong."""
+    if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
+        return False
+    is_float = x.is_floating_point() and x.dtype in DTYPES
+    return is_float and x.device.type in DEVICE_TYPES and x.dim() in ranks
+
+
+def _as_batch(function: Callable[..., Tensor], x: Tensor, rank: int, *arguments: Any) -> Tensor:
+    return function(x, *arguments) if x.dim() == rank else function(x[None], *arguments)[0]
+
+
+def _each(value: Any) -> tuple[int, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+class Layer:
+    """A subclass's `self` is also the stock module, whose attributes it reads."""
+
+    forward: Callable[..., Any]
+
+    def is_expressible(self: Any) -> bool:
+        return True
+
+
+class Convolution(Layer):
+    def is_expressible(self: Any) -> bool:
+        return bool(self.padding_mode == "zeros")
+
+    def forward(self: Any, input: Tensor) -> Any:
+        rank = len(self.kernel_size) + 2
+        if not _is_served(input, rank - 1, rank):
+            return super().forward(input)
+        settings = self.stride, self.padding, self.dilation, self.groups
+        return _as_batch(convolve, input, rank, self.weight, self.bias, *settings)
+
+
+class TransposedConvolution(Layer):
+    def is_expressible(self: Any) -> bool:
+        return all(extra < s for extra, s in zip(self.output_padding, self.stride, strict=True))
+
+    def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
+        rank = len(self.kernel_size) + 2
+        if output_size is not None or not _is_served(input, rank - 1, rank):
+            return super().forward(input, output_size)
+        settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return _as_batch(convolve_transposed, input, rank, self.weight, self.bias, *settings)
+
+
+class BatchNorm(Layer):
+    def forward(self: Any, input: Tensor) -> Any:
+        from_batch = self.training or self.running_mean is None
+        # PyTorch refuses statistics of one value.
+        if not _is_served(input, 2, 3, 4, 5) or (from_batch and input.numel() == input.shape[1]):
+            return super().forward(input)
+        self._check_input_dim(input)
+        running, momentum = (self.running_mean, self.running_var), self.momentum or 0.0
+        if self.training and not self.track_running_stats:
+            running = None, None
+        elif self.training and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+            if self.momentum is None:
+                momentum = 1 / float(self.num_batches_tracked)
+        return batch_norm(input, *running, self.weight, self.bias, from_batch, momentum, self.eps)
+
+
+class Pooling(Layer):
+    SPATIAL_AXES: int
+
+    def is_expressible(self: Any) -> bool:
+        extras = getattr(self, "return_indices", False) or getattr(self, "divisor_override", None)
+        return not extras and set(_each(getattr(self, "dilation", 1))) == {1}
+
+    def forward(self: Any, input: Tensor) -> Any:
+        rank = self.SPATIAL_AXES + 2
+        if not _is_served(input, rank - 1, rank):
+            return super().forward(input)
+        mode = "max"
+        if hasattr(self, "count_include_pad"):
+            mode = "average_inclusive" if self.count_include_pad else "average"
+        settings = self.kernel_size, self.stride or None, self.padding, self.ceil_mode
+        return _as_batch(pool, input, rank, mode, *settings)
+
+
+class Lrn(Layer):
+    def is_expressible(self: Any) -> bool:
+        return bool(self.size % 2)  # PyTorch's even windows lean the other way
+
+    def forward(self: Any, input: Tensor) -> Any:
+        if not _is_served(input, 3, 4, 5):
+            return super().forward(input)
+        return lrn(input, self.size, self.alpha, self.beta, self.k)
+
+
+class Ctc(Layer):
+    def forward(
+        self: Any, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
+    ) -> Any:
+        arguments = log_probs, targets, input_lengths, target_lengths
+        if not _is_served(log_probs, 3) or targets.is_floating_point():
+            return super().forward(*arguments)
+        return ctc_loss(*arguments, self.blank, self.reduction, self.zero_infinity)
+
+
+class Recurrent(Layer):
+    def forward(self: Any, input: Tensor | PackedSequence, hx: Any = None) -> Any:
+        is_packed = isinstance(input, PackedSequence)
+        if not (_is_served(input.data, 2) if is_packed else _is_served(input, 2, 3)):
+            return super().forward(input, hx)
+        states = [] if hx is None else list(hx) if isinstance(self, nn.LSTM) else [hx]
+        if isinstance(input, PackedSequence):
+            y, states = self._run_packed(input, states)
+        elif input.dim() == 2:
+            y, states = self._run(input[:, None], [state[:, None] for state in states])
+            y, states = y[:, 0], [state[:, 0] for state in states]
+        else:
+            y, states = self._run(input.transpose(0, 1) if self.batch_first else input, states)
+            y = y.transpose(0, 1) if self.batch_first else y
+        return y, tuple(states) if isinstance(self, nn.LSTM) else states[0]
+
+    def _run_packed(self: Any, packed: PackedSequence, states: list[Tensor]) -> Any:
+        """The batch runs in the packed order, longest first."""
+        x, lengths = pad_packed_sequence(PackedSequence(packed.data, packed.batch_sizes))
+        if packed.sorted_indices is not None:
+            states = [state[:, packed.sorted_indices] for state in states]
+        y, states = self._run(x, states, lengths)
+        if packed.unsorted_indices is not None:
+            states = [state[:, packed.unsorted_indices] for state in states]
+        return PackedSequence(pack_padded_sequence(y, lengths).data, *packed[1:]), states
+
+    def _run(self: Any, x: Tensor, states: list[Tensor], lengths: Tensor | None = None) -> Any:
+        descriptor = dnn.RnnDescriptor(
+            self.mode.lower().removeprefix("rnn_"),
+            self.input_size,
+            self.hidden_size,
+            self.num_layers,
+            self.bidirectional,
+            self.bias,
+            projection_size=self.proj_size,
+            dropout=self.dropout,
+        )
+        params = [weight for layer in self.all_weights for weight in layer]
+        y, h, c = rnn(x, params, descriptor, *states, lengths=lengths, training=self.training)
+        return y, [h] if c is None else [h, c]

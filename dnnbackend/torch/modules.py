@@ -1,0 +1,45 @@
+"""Swaps `torch.nn` modules for subclasses that compute with dnnbackend."""
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from dnnbackend.torch import layers
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+_CONVERTED: dict[type[nn.Module], Any] = {}
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+
+
+def _define(layer: type[layers.Layer], *stock_classes: type[nn.Module], **members: Any) -> None:
+    for stock in stock_classes:
+        converted = type(stock.__name__, (layer, stock), {"__module__": __name__, **members})
+        _CONVERTED[stock] = globals()[stock.__name__] = converted  # where pickle looks for it
+
+
+_define(layers.Convolution, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_define(layers.TransposedConvolution, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_define(layers.BatchNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_define(layers.Pooling, nn.MaxPool1d, nn.AvgPool1d, SPATIAL_AXES=1)
+_define(layers.Pooling, nn.MaxPool2d, nn.AvgPool2d, SPATIAL_AXES=2)
+_define(layers.Pooling, nn.MaxPool3d, nn.AvgPool3d, SPATIAL_AXES=3)
+_define(layers.Lrn, nn.LocalResponseNorm)
+_define(layers.Recurrent, nn.RNN, nn.LSTM, nn.GRU)
+_define(layers.Ctc, nn.CTCLoss)
+
+
+def _is_customised(module: nn.Module) -> bool:
+    return "forward" in vars(module) or any(getattr(module, hooks) for hooks in _HOOKS)
+
+
+def convert(model: _Model) -> _Model:
+    """Converts the modules that dnnbackend can express, in place, and returns the model.
+
+    Only their classes change, so parameters, optimisers and `state_dict` keys stay as they are.
+    """
+    for module in model.modules():
+        converted = _CONVERTED.get(type(module))
+        if converted and converted.is_expressible(module) and not _is_customised(module):
+            module.__class__ = converted
+    return model

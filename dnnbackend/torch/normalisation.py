@@ -1,0 +1,166 @@
+"""Batch norm and local response normalisation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dnnbackend as dnn
+from dnnbackend.torch.bridge import Bridge
+from dnnbackend.torch.tensors import empty_image, wide_dtype
+
+
+def _empty_forward(x: Tensor, scale: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return empty_image(x.shape, x), scale.new_empty((4, *scale.shape))
+
+
+@torch.library.custom_op("dnnbackend::batch_norm", mutates_args=())
+def _forward(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    side_input: Tensor | None,
+    training: bool,
+    factor: float,
+    epsilon: float,
+    activation: str | None,
+) -> tuple[Tensor, Tensor]:
+    """`y`, and four rows: the saved mean and inverse deviation, and the new running statistics.
+
+    Those are results because an operator that changes its inputs cannot have a gradient.
+    """
+    on, (y, statistics) = Bridge(x), _empty_forward(x, scale)
+    statistics.zero_()  # some rows may stay unwritten
+    if training and mean is not None and variance is not None:
+        mean, variance = torch.stack((mean, variance), out=statistics[2:])
+    norm = dnn.BatchNorm(on(scale), on(offset), on(mean), on(variance), epsilon)
+    fused = {"side_input": on(side_input), "activation": activation}
+    if training:
+        into = on.into(y, statistics[0], statistics[1])
+        on.support.batch_norm_training(on(x), norm, factor=factor, **fused, **into)
+    else:
+        on.support.batch_norm_inference(on(x), norm, **fused, **on.into(y))
+    return y, statistics
+
+
+def _empty_backward(
+    x: Tensor, dy: Tensor, scale: Tensor, side_input: Tensor | None, *_: Any
+) -> list[Tensor]:
+    dx, sums = empty_image(x.shape, x), [scale.new_empty(scale.shape) for _ in range(2)]
+    return [dx, *sums] if side_input is None else [dx, *sums, torch.empty_like(dx)]
+
+
+@torch.library.custom_op("dnnbackend::batch_norm_backward", mutates_args=())
+def _backward(
+    x: Tensor,
+    dy: Tensor,
+    scale: Tensor,
+    side_input: Tensor | None,
+    offset: Tensor,
+    mean: Tensor,
+    spread: Tensor,
+    training: bool,
+    epsilon: float,
+    activation: str | None,
+) -> list[Tensor]:
+    """`mean` and `spread` are the saved statistics in training, and else the running ones."""
+    on, gradients = Bridge(x), _empty_backward(x, dy, scale, side_input)
+    options = {"side_input": on(side_input), "activation": activation, **on.into(*gradients)}
+    if training:
+        norm = dnn.BatchNorm(on(scale), on(offset), epsilon=epsilon)
+        on.support.batch_norm_backward(on(x), on(dy), norm, on(mean), on(spread), **options)
+    else:
+        norm = dnn.BatchNorm(on(scale), on(offset), on(mean), on(spread), epsilon)
+        on.support.batch_norm_backward(on(x), on(dy), norm, frozen=True, **options)
+    return gradients
+
+
+def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    x, scale, offset, mean, variance, side_input, training, _, epsilon, activation = inputs
+    ctx.settings = training, epsilon, activation
+    ctx.mark_non_differentiable(output[1])
+    used = (output[1],) if training else (mean, variance)
+    ctx.save_for_backward(x, scale, side_input, offset, *used)
+
+
+def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    x, scale, side_input, offset, *used = ctx.saved_tensors
+    mean, spread = used if len(used) == 2 else used[0][:2]
+    operands = x, dy, scale, side_input, offset, mean, spread
+    dx, dscale, doffset, *dside = _backward(*operands, *ctx.settings)
+    return dx, dscale, doffset, None, None, dside[0] if dside else None, None, None, None, None
+
+
+_forward.register_fake(_empty_forward)
+_backward.register_fake(_empty_backward)
+_forward.register_autograd(_gradients, setup_context=_save)
+
+
+def batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    side_input: Tensor | None = None,
+    activation: str | None = None,
+) -> Tensor:
+    """`activation(torch.nn.functional.batch_norm(...) + side_input)`."""
+    dtype = wide_dtype(x)
+    scale = x.new_ones(x.shape[1:2], dtype=dtype) if weight is None else weight.to(dtype)
+    offset = torch.zeros_like(scale) if bias is None else bias.to(dtype)
+    running = [None if each is None else each.to(dtype) for each in (running_mean, running_var)]
+    settings = training, momentum, eps, activation
+    y: Tensor
+    y, statistics = _forward(x, scale, offset, *running, side_input, *settings)
+    if training and running_mean is not None and running_var is not None:
+        running_mean.copy_(statistics[2])
+        running_var.copy_(statistics[3])
+    return y
+
+
+def _empty_like_x(x: Tensor, *_: Any) -> Tensor:
+    return empty_image(x.shape, x)
+
+
+@torch.library.custom_op("dnnbackend::lrn", mutates_args=())
+def _lrn(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
+    on, y = Bridge(x), _empty_like_x(x)
+    on.support.lrn(on(x), dnn.LrnDescriptor(size, alpha, beta, k), **on.into(y))
+    return y
+
+
+@torch.library.custom_op("dnnbackend::lrn_backward", mutates_args=())
+def _lrn_backward(
+    x: Tensor, y: Tensor, dy: Tensor, size: int, alpha: float, beta: float, k: float
+) -> Tensor:
+    on, dx, descriptor = Bridge(x), _empty_like_x(x), dnn.LrnDescriptor(size, alpha, beta, k)
+    on.support.lrn_backward(on(x), on(y), on(dy), descriptor, **on.into(dx))
+    return dx
+
+
+def _save_lrn(ctx: Any, inputs: Any, output: Tensor) -> None:
+    x, *ctx.settings = inputs
+    ctx.save_for_backward(x)  # not y, which an in-place activation may be about to change
+
+
+def _lrn_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    [x] = ctx.saved_tensors
+    return _lrn_backward(x, _lrn(x, *ctx.settings), dy, *ctx.settings), None, None, None, None
+
+
+_lrn.register_fake(_empty_like_x)
+_lrn_backward.register_fake(_empty_like_x)
+_lrn.register_autograd(_lrn_gradients, setup_context=_save_lrn)
+
+
+def lrn(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """`local_response_norm`, but an even window reaches one further forward, not backward."""
+    y: Tensor = _lrn(x, size, alpha, beta, k)
+    return y

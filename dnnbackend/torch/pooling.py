@@ -1,0 +1,88 @@
+"""Pooling. An operator's `geometry` is the window, the stride and the padding of each axis."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dnnbackend as dnn
+from dnnbackend.torch.bridge import Bridge
+from dnnbackend.torch.tensors import PerAxis, empty_image, per_axis
+
+
+@functools.lru_cache(1024)
+def _descriptor(mode: str, ceil_mode: bool, *geometry: int) -> dnn.PoolingDescriptor:
+    return dnn.PoolingDescriptor(mode, geometry[::3], geometry[1::3], geometry[2::3], ceil_mode)
+
+
+def _window_count(size: int, window: int, stride: int, pad: int, ceil_mode: bool) -> int:
+    """The library's rule again, for the symbolic sizes of `torch.compile`."""
+    count = (size + 2 * pad - window + (stride - 1 if ceil_mode else 0)) // stride + 1
+    return max(count - 1 if (count - 1) * stride >= size + pad else count, 0)
+
+
+def _empty_forward(
+    x: Tensor, mode: str, ceil_mode: bool, geometry: Sequence[int], keeps_reserve: bool
+) -> tuple[Tensor, Tensor]:
+    axes = zip(x.shape[2:], geometry[::3], geometry[1::3], geometry[2::3], strict=True)
+    y = empty_image([*x.shape[:2], *[_window_count(*axis, ceil_mode) for axis in axes]], x)
+    return y, torch.empty_like(y if keeps_reserve else y[:0], dtype=torch.int32)
+
+
+@torch.library.custom_op("dnnbackend::pool", mutates_args=())
+def _forward(
+    x: Tensor, mode: str, ceil_mode: bool, geometry: Sequence[int], keeps_reserve: bool
+) -> tuple[Tensor, Tensor]:
+    on, pooling = Bridge(x), _descriptor(mode, ceil_mode, *geometry)
+    y, reserve = _empty_forward(x, mode, ceil_mode, geometry, keeps_reserve)
+    if keeps_reserve:
+        on.support.pool_training(on(x), pooling, **on.into(y, reserve))
+    else:
+        on.support.pool(on(x), pooling, **on.into(y))
+    return y, reserve
+
+
+@torch.library.custom_op("dnnbackend::pool_backward", mutates_args=())
+def _backward(
+    x: Tensor, dy: Tensor, reserve: Tensor, mode: str, ceil_mode: bool, geometry: Sequence[int]
+) -> Tensor:
+    on, dx, pooling = Bridge(x), empty_image(x.shape, x), _descriptor(mode, ceil_mode, *geometry)
+    # An average, or a maximum with its reserve, does not depend on the values of y. Saving y would
+    # forbid the in-place activation that often follows, so dy stands in for it.
+    kept = on(reserve) if mode == "max" else None
+    on.support.pool_backward(on(x), on(dy), on(dy), pooling, reserve=kept, **on.into(dx))
+    return dx
+
+
+def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+    x, *ctx.settings, _ = inputs
+    ctx.save_for_backward(x, output[1])
+
+
+def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    x, reserve = ctx.saved_tensors
+    return _backward(x, dy, reserve, *ctx.settings), None, None, None, None
+
+
+_forward.register_fake(_empty_forward)
+_backward.register_fake(lambda x, *_: empty_image(x.shape, x))
+_forward.register_autograd(_gradients, setup_context=_save)
+
+
+def pool(
+    x: Tensor,
+    mode: str,
+    window: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """`mode` is "max", "average", or "average_inclusive" to count the padding in the divisor."""
+    windows = per_axis("window", window, x)
+    strides = windows if stride is None else per_axis("stride", stride, x)
+    axes = zip(windows, strides, per_axis("padding", padding, x), strict=True)
+    keeps_reserve = mode == "max" and x.requires_grad and torch.is_grad_enabled()
+    y: Tensor = _forward(x, mode, ceil_mode, [n for axis in axes for n in axis], keeps_reserve)[0]
+    return y

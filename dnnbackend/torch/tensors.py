@@ -1,0 +1,48 @@
+"""The adapter's rules for the shape, layout and type of PyTorch's tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import dnnbackend as dnn
+
+PerAxis = int | Sequence[int]
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def empty_image(shape: Sequence[int], *operands: Tensor) -> Tensor:
+    """A result, which is channels-last if an operand is, as in PyTorch."""
+    layout = _CHANNELS_LAST.get(len(shape))
+    if layout is None or not any(
+        each.is_contiguous(memory_format=layout) and not each.is_contiguous() for each in operands
+    ):
+        layout = torch.contiguous_format
+    first = operands[0]
+    return torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=layout)
+
+
+def per_axis(name: str, value: PerAxis, x: Tensor) -> list[int]:
+    axes = x.dim() - 2
+    if not 1 <= axes <= 3:
+        raise dnn.InvalidArgumentError(f"x must have 1 to 3 spatial axes, not shape {x.shape}")
+    values = list(value) if isinstance(value, Sequence) else [value]
+    if len(values) not in (1, axes):
+        raise dnn.InvalidArgumentError(f"{name} must have {axes} entries, not {value}")
+    return values * (axes // len(values))
+
+
+def autocast(first: Tensor, *others: Tensor | None) -> list[Any]:
+    """The operands in autocast's type, if it is on. PyTorch leaves float64 alone, and so do we."""
+    tensors, kind = [first, *others], first.device.type
+    if not torch.is_autocast_enabled(kind):
+        return tensors
+    dtype = torch.get_autocast_dtype(kind)
+    return [t if t is None or t.dtype == torch.float64 else t.to(dtype) for t in tensors]
+
+
+def wide_dtype(data: Tensor) -> torch.dtype:
+    """The type of statistics and losses."""
+    return torch.float64 if data.dtype == torch.float64 else torch.float32
