@@ -55,6 +55,8 @@ def read_logs(names: Sequence[str]) -> Workload:
     """Bad lines are reported as they are met."""
     if names.count(STANDARD) > 1:
         raise InvalidArgumentError("standard input can be read only once")
+    if STANDARD in names and sys.stdin is None:
+        raise InvalidArgumentError("standard input is closed")
     for name in names:  # a misspelt name should not wait behind a long log
         if name != STANDARD:
             with _naming("read", name):

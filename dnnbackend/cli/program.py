@@ -21,6 +21,7 @@ _SUBCOMMANDS = {
     "tuning": ("cli.tuning", "list, export, import or clear the tuning store"),
     "conform": ("conformance.command", "check a backend against the conformance suite"),
 }
+_ASKS_FOR_HELP = "-h", "--help", "help"
 _OPERATIONS = "conv, CBAInfer, bnorm, pool, lrn, activ, rnn, rnn_seq, ctc"
 _LISTED = "\n".join(f"  {name:<11}{summary}" for name, (_, summary) in _SUBCOMMANDS.items())
 _HELP = f"""\
@@ -54,10 +55,14 @@ class Parser(argparse.ArgumentParser):
 
 
 def _run(words: Sequence[str]) -> int:
-    if not words or words[0] in ("-h", "--help", "help"):
+    if len(words) == 1:  # a pasted command may have come in quotes
+        words = words[0].split()
+    if len(words) > 1 and words[0] in _ASKS_FOR_HELP:
+        words = [*words[1:], "--help"]
+    if not words or words[0] in _ASKS_FOR_HELP:
         print(_HELP, file=sys.stdout if words else sys.stderr)
         return 0 if words else REFUSED
-    if words[0] == "--version":
+    if list(words) == ["--version"]:
         print("dnnbackend", dnnbackend.__version__)
         return 0
     if words[0] not in _SUBCOMMANDS:
@@ -89,6 +94,8 @@ def _drop_unwritten_output() -> None:
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    if sys.stdout is None or sys.stderr is None:  # closed: nothing could be reported
+        return REFUSED
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

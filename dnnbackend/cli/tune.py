@@ -57,7 +57,7 @@ def _tune(target: Target, entry: Entry, exhaustive: bool, known: set[str]) -> tu
         raise UnsupportedError("its -S/--solution rules out a search")
     search = exhaustive or entry.controls.search
     support = target.configured(attrs.evolve(entry.controls, algorithm_mode="find", search=search))
-    check_room(entry.job.problem, support.device)
+    check_room(entry.job, support.device)
     plan = planned(support, entry.job.problem)
     if records := {str(record.to_json()) for record in _records(support, plan)}:
         return "already tuned" if records <= known else "tuned", plan.algorithm

@@ -26,9 +26,12 @@ def shapes(problem: Problem) -> str:
 def label(job: Job) -> str:
     """The command that runs this job alone. The bias passes of `conv -b 1` have none."""
     try:
-        return " ".join(format_command(job).words)
+        printed = format_command(job)
     except UnsupportedError:
         return shapes(job.problem)
+    # The forward half of `pool -F 0` also keeps indices, which `-F 1` does not.
+    remark = f" # as {job.problem.signature.method}" if printed.differences else ""
+    return " ".join(printed.words) + remark
 
 
 MEASUREMENT_HEADS = ("algorithm", "scratch", "kernel", "wall", "GFLOP/s", "GB/s", "result")

@@ -21,7 +21,7 @@ _ENDLESS = 1024  # times the limit: such a file has no lines
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|\(B)")
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d"
 _TYPOGRAPHY = str.maketrans(
-    {"\u2212": "-", "\u2013": "-", "\u2014": "--", "\ufeff": "", "\u200b": "", "\x1a": ""}
+    {"\u2212": "-", "\u2013": "-", "\u2014": "--", "\ufeff": "", "\u200b": "", "\x1a": "", "\0": ""}
 )
 _AFTER_PROGRAM = re.compile(rf"(?:\.exe|\.EXE)?[{_QUOTES}:]?\s+[{_QUOTES}]?(?=[\w?])")
 _BARE = re.compile(

@@ -64,6 +64,9 @@ def _read(given: Given, dtype: DType) -> list[Job]:
     x = _read_tensor(given, "input", TensorSpec(given["input"][0], dtype))
     axes = "dhw"[5 - x.rank :]
     window, stride = read_axes(given, "win", axes), read_axes(given, "pool_stride", axes)
+    for long in ("win_d", "pool_stride_d") if x.rank == 5 else ():
+        if not given[long]:
+            raise given.error(long, "it cannot be 0 in a 3-D problem")
     padding = given["pad_mode"]
     if padding == "default":
         padding = read_axes(given, "pad", axes)

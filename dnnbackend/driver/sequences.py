@@ -179,6 +179,8 @@ def _read_ctc(given: Given, dtype: DType) -> list[Job]:
     lengths, labels = _read_list(given, "input_len", batch), _read_list(given, "label_len", batch)
     if any(label > length for label, length in zip(labels, lengths, strict=True)):
         raise given.error("label_len", "a label is longer than its input")
+    if not max(lengths):
+        raise given.error("input_len", "at least one input must have a step")
     logits = TensorSpec((max(lengths), batch, given["num_class"] + 1), dtype)
     problem = ctc_loss(logits, given["blank_label_id"], False)
     return [Job(problem, unless_full(lengths, max(lengths)), labels)]

@@ -182,6 +182,7 @@ def test_the_loggers_dialect(logged, meant):
         ("bnorm -A 2", "-A/--alpha"),
         ("pool -W 2x3x8", "-W/--input"),
         ("pool -W 2x3x8x8,0x0x0x0", "overlap"),
+        ("pool -W 1x1x4x4x4 -Z 0", "-Z/--win_d"),
         ("pool -O 1x1x1x1", "-O/--output"),
         ("activ -m 2 -A nan", "-A/--alpha"),
         ("rnn -n 1,2 -k 2", "-n/--batchsize"),

@@ -121,7 +121,15 @@ def test_time_and_wall_can_be_turned_off(cli):
     assert (result["kernel_seconds"], result["wall_seconds"]) == (None, None)
 
 
-@pytest.mark.parametrize("base", ["conv", "bnorm", "activ", "CBAInfer"])
-def test_a_problem_beyond_memory_is_refused(cli, base):
-    ran = cli(f"{base} -n 2000000000 -c 2000000000 -H 2000000000 --json")
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"{base} -n 2000000000 -c 2000000000" for base in ("conv", "bnorm", "CBAInfer")),
+        "rnn -H 2000000000",
+        "ctc -n 64 -k 1000000 -l 500000",
+        "pool -W 9x9x4x900 -y 2000000000 -p 1999999999 -v 2000000000",
+    ],
+)
+def test_a_problem_beyond_memory_is_refused(cli, command):
+    ran = cli(f"{command} --json")
     assert (ran.status, statuses(ran)) == (1, {"too large"})

@@ -23,6 +23,7 @@ def test_each_subcommand_has_help(cli, name):
     assert ran.status == 0
     assert ran.out.startswith(f"usage: dnnbackend {name}")
     assert name in cli("--help").out
+    assert cli(f"help {name}").out == ran.out
 
 
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: next(iter(family.bases)))

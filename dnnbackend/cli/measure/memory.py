@@ -6,9 +6,16 @@ import os
 import re
 from pathlib import Path
 
+import attrs
+
 from dnnbackend.cli.measure.folding import elements
 from dnnbackend.cli.terminal import size
+from dnnbackend.driver import Job
+from dnnbackend.ops.convolution import ConvolutionBase
+from dnnbackend.ops.ctc import CtcProblem
+from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.window import padded_sizes
 from dnnbackend.runtime.device import Device
 
 _ORACLE_BYTES = 64  # for each element: the oracle and the bounds hold several float64 copies
@@ -28,12 +35,27 @@ def available_bytes() -> float:
     return min(limits)
 
 
-def check_room(problem: Problem, device: Device, small: Problem | None = None) -> None:
+def _working_elements(job: Job) -> int:
+    """Beyond the operands, NumPy's formulas hold the padded input, or CTC's paths."""
+    match problem := job.problem:
+        case ConvolutionBase(conv=window) | PoolingProblem(pooling=window):
+            padded = math.prod(padded_sizes(problem.x.shape[2:], window.padding))
+            hidden = math.prod(problem.x.shape[:2]) * padded - problem.x.size
+        case CtcProblem(logits=logits):
+            hidden = math.prod(logits.shape[:2]) * (2 * max(job.label_lengths or [0]) + 1)
+        case _:
+            hidden = 0
+    return elements(problem) + hidden
+
+
+def check_room(job: Job, device: Device, small: Problem | None = None) -> None:
     """`small` is what the oracle will solve. A GPU refuses by itself, on allocation."""
-    spans = [spec.span * spec.dtype.itemsize for spec in problem.operands.values()]
-    needed = 2 * max(spans) + (_ORACLE_BYTES * elements(small) if small else 0)
+    spans = [spec.span * spec.dtype.itemsize for spec in job.problem.operands.values()]
+    needed = 2 * max(spans)
+    if small is not None:
+        needed += _ORACLE_BYTES * _working_elements(attrs.evolve(job, problem=small))
     if device.is_host:  # its runners keep whole temporaries in float32
-        needed += sum(spans) + 8 * elements(problem)
+        needed += sum(spans) + 8 * _working_elements(job)
     if needed > (available := available_bytes()):
         raise MemoryError(
             f"it needs about {size(needed)} of host memory, and {size(int(available))} is available"

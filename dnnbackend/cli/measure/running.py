@@ -126,7 +126,7 @@ def measure(support: DnnSupport, job: Job, controls: Controls, explain: bool = F
     problem, folding = job.problem, Folding(job)
     is_checked_twice = controls.verify and _has_long_sums(problem)
     try:
-        check_room(problem, support.device, folding.small)
+        check_room(job, support.device, folding.small)
         with Operands(problem, support.device) as operands:
             plan = planned(support, problem, controls.algorithm)
             kinds = [Data.INTEGERS] * is_checked_twice + [Data.NORMAL]
