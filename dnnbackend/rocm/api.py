@@ -55,6 +55,22 @@ class ConvAlgorithm(IntEnum):
     IMPLICIT_GEMM = 5
 
 
+class ConvolutionFindMode(IntEnum):
+    NORMAL = 1
+
+
+class ProblemDirection(IntEnum):
+    FORWARD = 0
+    BACKWARD = 1
+    BACKWARD_WEIGHTS = 2
+
+
+class TensorArgumentId(IntEnum):
+    CONVOLUTION_X = 1
+    CONVOLUTION_W = 2
+    CONVOLUTION_Y = 3
+
+
 class PoolingMode(IntEnum):
     MAX = 0
     AVERAGE = 1
@@ -133,6 +149,10 @@ class ConvSolution(ctypes.Structure):
     )
 
 
+# The first argument of both is a context that we do not use.
+AllocatorFunction = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)
+DeallocatorFunction = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
+
 # The alpha and beta of every call: host floats, for 16-bit data too. MIOpen takes no others.
 ONE, ZERO = ctypes.byref(c_float(1)), ctypes.byref(c_float(0))
 
@@ -168,6 +188,7 @@ _BASICS: Signatures = {
     "miopenGetVersion": (_size_out,) * 3,
     "miopenCreateWithStream": (_new, _stream),
     "miopenSetStream": (_object, _stream),
+    "miopenSetAllocator": (_object, AllocatorFunction, DeallocatorFunction, c_void_p),
     "miopenDestroy": (_object,),
     **_lifetime("TensorDescriptor"),
     "miopenSetTensorDescriptor": (_object, _enum, c_int, _ints, _ints),
@@ -182,6 +203,19 @@ _CONVOLUTION: Signatures = {
     **_immediate("Forward"),
     **_immediate("BackwardData"),
     **_immediate("BackwardWeights"),
+}
+
+_FIND: Signatures = {
+    "miopenSetConvolutionFindMode": (_object, _enum),
+    "miopenCreateConvProblem": (_new, _object, _enum),
+    "miopenDestroyProblem": (_object,),
+    "miopenSetProblemTensorDescriptor": (_object, _enum, _object),
+    **_lifetime("FindOptions"),
+    "miopenSetFindOptionTuning": (_object, c_int),
+    "miopenSetFindOptionWorkspaceLimit": (_object, c_size_t),
+    "miopenSetFindOptionPreallocatedTensor": (_object, _enum, _data),
+    "miopenFindSolutions": (_object, _object, _object, _new, _size_out, c_size_t),
+    "miopenDestroySolution": (_object,),
 }
 
 _op_args = (_object, _object, _scalar, _scalar)
@@ -274,4 +308,4 @@ _CTC: Signatures = {
 }
 
 SIGNATURES = _BASICS | _CONVOLUTION | _FUSION | _BATCH_NORM | _POOLING | _LRN | _ACTIVATION
-SIGNATURES |= _RNN | _CTC
+SIGNATURES |= _FIND | _RNN | _CTC

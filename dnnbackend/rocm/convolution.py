@@ -10,6 +10,7 @@ from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.problem import INDEX_LIMIT, Feature
 from dnnbackend.ops.window import padded_sizes
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
+from dnnbackend.rocm import find_db
 from dnnbackend.rocm.api import ConvAlgorithm, ConvolutionAttrib, ConvolutionMode, ConvSolution
 from dnnbackend.rocm.convolution_faults import is_sound
 from dnnbackend.rocm.handle import Handle
@@ -38,6 +39,11 @@ def is_describable(problem: ConvolutionBase) -> bool:
     """Whether MIOpen has the rank and type, and can count the positions of the padded input."""
     known = problem.x.rank in (4, 5) and problem.dtype in DATA_TYPES
     return known and max(_padded(problem)) < INDEX_LIMIT // 2
+
+
+def is_taken(problem: ConvolutionProblem) -> bool:
+    """Whether MIOpen takes the problem as it is, without a lowering."""
+    return problem.features <= _HANDLES and is_describable(problem)
 
 
 def describe_convolution(handle: Handle, problem: ConvolutionBase) -> Owned:
@@ -77,13 +83,10 @@ class _Immediate:
         with handle.planning():
             getattr(handle.miopen, self._prefix + function)(handle, *self._descriptors, *arguments)
 
-    def solutions(self) -> list[ConvSolution]:
+    def listed(self) -> list[ConvSolution]:
         """Best first, by MIOpen's databases or else by its estimate."""
         found, count = (ConvSolution * _MAX_SOLUTIONS)(), ctypes.c_size_t()
-        try:
-            self._ask("GetSolution", len(found), count, found)
-        except UnsupportedError:
-            return []
+        self._ask("GetSolution", len(found), count, found)
         return found[: count.value]
 
     def workspace_bytes(self, solution_id: int) -> int:
@@ -110,10 +113,10 @@ class _Immediate:
 
 
 def runners(handle: Handle, problem: ConvolutionProblem) -> Iterator[Runner]:
-    if not (problem.features <= _HANDLES and is_describable(problem)):
+    if not is_taken(problem):
         return
     immediate = _Immediate(handle, problem)
-    for solution in immediate.solutions():
+    for solution in find_db.solutions(immediate.listed):
         if not is_sound(problem, solution):
             continue
         algorithm = ConvAlgorithm(solution.algorithm)

@@ -17,9 +17,17 @@ _SHARED_ELEMENTS = 2**16 // 4
 
 def is_sound(problem: ConvolutionProblem, solution: ConvSolution) -> bool:
     if solution.algorithm == ConvAlgorithm.GEMM:
-        fits = _im2col_size(problem) < INDEX_LIMIT and _im2col_tile_fits(problem)
-        return fits and not _sums_in_16_bits(problem)
+        return _im2col_fits(problem) and not _sums_in_16_bits(problem)
     return solution.solution_id not in _NAIVE_IDS or _naive_blocks(problem) < _MAX_NAIVE_BLOCKS
+
+
+def is_safe_to_find(problem: ConvolutionProblem) -> bool:
+    """Find runs every solution, so none may overrun its memory. Poor rounding does no harm."""
+    return _im2col_fits(problem) and _naive_blocks(problem) < _MAX_NAIVE_BLOCKS
+
+
+def _im2col_fits(problem: ConvolutionProblem) -> bool:
+    return _im2col_size(problem) < INDEX_LIMIT and _im2col_tile_fits(problem)
 
 
 def _im2col_size(problem: ConvolutionProblem) -> int:

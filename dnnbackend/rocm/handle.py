@@ -12,9 +12,12 @@ from dnnbackend.gpu.library import Library, Owned
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.rocm.api import Status
+from dnnbackend.rocm.lender import Lender
+from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.dtypes import uint8
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
+from dnnbackend.runtime.tensor import Tensor
 
 # Any exception within MIOpen, such as a solver's objection to a type, becomes UNKNOWN_ERROR.
 _REFUSALS = (Status.NOT_IMPLEMENTED, Status.UNSUPPORTED_OP, Status.UNKNOWN_ERROR)
@@ -31,19 +34,31 @@ def _destroy(miopen: Library, device: GpuDevice, address: int) -> None:
 class Handle:
     """Lends the handle to one thread at a time. It lives as long as any launch made from it."""
 
-    def __init__(self, miopen: Library, device: GpuDevice, deterministic: bool) -> None:
+    def __init__(
+        self, miopen: Library, device: GpuDevice, allocator: Allocator, deterministic: bool
+    ) -> None:
         self.miopen = miopen
         self.device = device
+        self.allocator = allocator
         self.deterministic = deterministic
+        self.launches_made = 0  # MIOpen keeps the kernels of each until the handle is destroyed
+        self._lender = lender = Lender(device, allocator)
+        callbacks = lender.callbacks()
         stream = device.default_stream
         self._owned = device.bound(Owned)(
             "miopenHandle",
             lambda new: miopen.miopenCreateWithStream(new, stream.handle),
             device.bound(partial(_destroy, miopen, device)),
+            callbacks,
         )
+        miopen.miopenSetAllocator(self._owned, *callbacks, None)
         self._as_parameter_ = self._owned._as_parameter_
         self._stream_serial = stream.serial
         self._lock = threading.Lock()
+
+    def renewed(self) -> "Handle":
+        """Another with the same settings, and nothing in its caches."""
+        return Handle(self.miopen, self.device, self.allocator, self.deterministic)
 
     def create(self, kind: str, *settings: Any) -> Owned:
         """An object from `miopenCreate<kind>`, which keeps its settings alive."""
@@ -59,7 +74,7 @@ class Handle:
     @contextlib.contextmanager
     def planning(self) -> Iterator[None]:
         """For queries and compiling. MIOpen's refusals become `UnsupportedError`."""
-        with self._lock, _refusals():
+        with self._lock, _refusals(), self._lender.raising():
             self._switch_to(self.device.default_stream)
             yield
 
@@ -72,6 +87,7 @@ class Handle:
 
     def launch(self, enqueue: Launch) -> Launch:
         """A launch that calls `enqueue` with the handle on the call's stream."""
+        self.launches_made += 1
 
         def launch(call: Call) -> None:
             with self._lock:
@@ -80,18 +96,20 @@ class Handle:
 
         return launch
 
+    def spare(self, spec: TensorSpec) -> Tensor:
+        """Memory for a trial run."""
+        return self.device.empty(spec, allocator=self.allocator)
+
     def rehearsed(self, problem: Problem, enqueue: Launch, scratch_bytes: int = 0) -> Launch:
         """The same, after one run on spare memory, for functions that compile when first called."""
-        device, specs = (
-            self.device,
-            {**problem.operands, "scratch": TensorSpec([scratch_bytes], uint8)},
-        )
+        specs = {**problem.operands, "scratch": TensorSpec([scratch_bytes], uint8)}
+        stream = self.device.default_stream
         # Without the memory, the first launch compiles instead.
         with contextlib.suppress(OutOfMemoryError):
-            spares = {name: device.empty(spec) for name, spec in specs.items()}
+            spares = {name: self.spare(spec) for name, spec in specs.items()}
             with self.planning():
                 given = {**dict.fromkeys(problem.signature.inputs), **spares}
-                enqueue(Call(**given, **problem.launch_values({}), stream=device.default_stream))
+                enqueue(Call(**given, **problem.launch_values({}), stream=stream))
         return self.launch(enqueue)
 
 

@@ -105,6 +105,7 @@ class MIOpenRnn:
         steps, batch = problem.x.shape[0], _max_batch(problem)
         if steps > _MAX_ROWS:
             raise UnsupportedError(f"MIOpen is not safe with more than {_MAX_ROWS:,} steps")
+        handle.launches_made += 1
         self.parameter_count = rnn.parameter_count
         self._make_room(problem, [batch] * steps)
         state = rnn.num_layers * rnn.directions, batch, rnn.hidden_size
@@ -148,7 +149,7 @@ class MIOpenRnn:
         device, sizes = self._handle.device, [spec.nbytes for spec in problem.operands.values()]
         spec = TensorSpec([max(self.workspace_bytes, self.reserve_bytes, *sizes)], uint8)
         with contextlib.suppress(OutOfMemoryError):  # then the first launch compiles instead
-            spare, present = device.empty(spec), {*problem.operands, "workspace", "reserve"}
+            spare, present = self._handle.spare(spec), {*problem.operands, "workspace", "reserve"}
             names = attrs.fields_dict(Pointers).keys() & present
             run = self.backward if problem.kind == "backward" else self.forward
             run(device.default_stream, batch_sizes, Pointers(**dict.fromkeys(names, spare.pointer)))

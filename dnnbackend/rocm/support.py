@@ -12,21 +12,26 @@ from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
-from dnnbackend.planning.runner import DEVIATIONS, Runner
+from dnnbackend.planning.runner import DEVIATIONS, Call, Runner
 from dnnbackend.rocm import (
     activation,
     batch_norm,
     convolution,
     ctc,
+    find,
     fused_convolution,
     install,
     lrn,
     pooling,
     rnn,
+    user_files,
 )
 from dnnbackend.rocm.device import DRIVER_FILE, HipDevice
 from dnnbackend.rocm.handle import Handle
+
+LAUNCHES_PER_HANDLE = 1024
 
 
 def _exact_first(*runners: Runner) -> list[Runner]:
@@ -55,19 +60,31 @@ class MIOpenSupport(GpuSupport):
 
     @property
     def handle(self) -> Handle:
-        return self._handle or self._refuse()
+        """The one for new plans. MIOpen never trims it, so a full one is left to its plans."""
+        handle = self._handle or self._refuse()
+        if handle.launches_made >= LAUNCHES_PER_HANDLE:
+            handle = self._handle = handle.renewed()
+        return handle
 
     def _configure(self, config: Config) -> None:
         # A copy from `with_config` shares the handle, unless determinism changes: the handle caches
         # prepared solutions under a key that leaves it out.
         if self._handle is None or self._handle.deterministic != config.deterministic:
-            self._handle = Handle(install.load().miopen, self.device, config.deterministic)
+            rocm = install.load()
+            user_files.replace_unusable(rocm.miopen_version)
+            self._handle = Handle(rocm.miopen, self.device, self.allocator, config.deterministic)
         super()._configure(config)
 
     def close(self) -> None:
         """Also frees the handle, as soon as no copy of this support and no plan needs it."""
         super().close()
         self._handle = None
+
+    def search(self, problem: Problem, call: Call, exhaustive: bool) -> None:
+        if isinstance(problem, ConvolutionProblem) and find.is_searchable(problem):
+            find.search(self.handle, problem, call, exhaustive, self.config.scratch_limit)
+            if exhaustive:  # the old one may hold these kernels as they were before tuning
+                self._handle = self.handle.renewed()
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
         yield from convolution.runners(self.handle, problem)

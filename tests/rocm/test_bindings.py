@@ -23,6 +23,7 @@ SCALARS = {
     "unsigned long long": ctypes.c_ulonglong,
     "void*": ctypes.c_void_p,
     "miopenAcceleratorQueue_t": ctypes.c_void_p,
+    "void": None,
 }
 
 
@@ -39,6 +40,10 @@ class Header:
             self.types[f"{name}_t"] = ctypes.c_void_p
         for name in re.findall(r"typedef enum\s*{[^}]*}\s*(\w+);", self.text):
             self.types[name] = ctypes.c_int
+        callbacks = re.findall(r"typedef (void\*?) \(\*(\w+)\)\(([^)]*)\);", self.text)
+        for result, name, listed in callbacks:
+            parameters = (self.variable(each)[1] for each in listed.split(","))
+            self.types[name] = ctypes.CFUNCTYPE(self.types[result], *parameters)
 
     def body(self, kind, name):
         return re.search(rf"typedef {kind}\s*{{([^}}]*)}}\s*miopen{name}_t;", self.text)[1]

@@ -1,0 +1,64 @@
+"""Lists a convolution's solutions both with and without MIOpen's find database.
+
+Where the database has a record, the immediate API lists only the winners that it names. Those may
+all be unsound, denied or too hungry for scratch, so MIOpen's estimated list follows them.
+"""
+
+import contextlib
+import ctypes
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+
+from dnnbackend.errors import LibraryError, UnsupportedError
+from dnnbackend.rocm import install
+from dnnbackend.rocm.api import ConvSolution
+from dnnbackend.rocm.user_files import database_folder
+
+# miopen::debug::testing_find_db_enabled. The library exports it, but miopen.h has no such switch.
+_SWITCH = "_ZN6miopen5debug23testing_find_db_enabledE"
+
+_switching = threading.RLock()
+
+Query = Callable[[], list[ConvSolution]]
+
+
+@functools.cache
+def _switch() -> ctypes.c_bool:
+    miopen = install.load().miopen
+    return ctypes.c_bool.in_dll(miopen.dll, _SWITCH) if miopen.has(_SWITCH) else ctypes.c_bool(True)
+
+
+def _estimated(query: Query) -> list[ConvSolution]:
+    with _switching:
+        enabled = _switch()
+        before, enabled.value = enabled.value, False
+        try:
+            return query()
+        except UnsupportedError:
+            return []
+        finally:
+            enabled.value = before
+
+
+def _give_up() -> None:
+    """For the rest of the process, as each look at a locked database waits for a minute."""
+    with _switching:
+        was_enabled, _switch().value = _switch().value, False
+    if was_enabled:
+        message = f"MIOpen cannot use its find database in {database_folder()}; going on without it"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def solutions(query: Query) -> Iterator[ConvSolution]:
+    """Best first. The second list is asked for only when the first has not served."""
+    recorded = None
+    with _switching, contextlib.suppress(UnsupportedError, LibraryError):
+        recorded = query()
+    yield from recorded or ()
+    estimated = _estimated(query)
+    if recorded is None and estimated:
+        _give_up()
+    seen = {solution.solution_id for solution in recorded or ()}
+    yield from (each for each in estimated if each.solution_id not in seen)
