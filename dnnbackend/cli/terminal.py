@@ -72,7 +72,7 @@ def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
     )
     with bars.Progress(
         *columns,
-        console=console.Console(stderr=True),
+        console=console.Console(stderr=True, markup=False, highlight=False, soft_wrap=True),
         transient=True,
         auto_refresh=False,  # a thread that redraws would disturb the timing
         redirect_stdout=sys.stdout.isatty(),

@@ -13,7 +13,7 @@ from dnnbackend.cli.measure.memory import check_room
 from dnnbackend.cli.measure.running import FAILURES, failure
 from dnnbackend.cli.report.model import left_out
 from dnnbackend.cli.terminal import complain, counted, progress, say
-from dnnbackend.cli.wording import label
+from dnnbackend.cli.wording import abridged, label
 from dnnbackend.driver.logs import Entry
 from dnnbackend.errors import InvalidArgumentError, UnsupportedError
 from dnnbackend.planning.plan import Plan
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
             for entry in workload.entries:
                 try:
                     verdict, winner = _tune(target, entry, arguments.exhaustive, known)
-                    say(f"  {verdict}, {winner}: {label(entry.job)}")
+                    say(f"  {verdict}, {winner}: {abridged(label(entry.job))}")
                 except FAILURES as error:
                     verdict, failed = _FAILED, failure(error)
                     complain(f"{entry.file}:{entry.line}: {failed.status}: {failed.detail}")

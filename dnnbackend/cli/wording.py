@@ -1,5 +1,7 @@
 """How jobs and measurements are put into words."""
 
+import re
+
 from dnnbackend.cli.measure import Measurement
 from dnnbackend.cli.terminal import duration, figure, size
 from dnnbackend.driver import Job, format_command
@@ -32,6 +34,11 @@ def label(job: Job) -> str:
     # The forward half of `pool -F 0` also keeps indices, which `-F 1` does not.
     remark = f" # as {job.problem.signature.method}" if printed.differences else ""
     return " ".join(printed.words) + remark
+
+
+def abridged(command: str) -> str:
+    """For a table or a chart: a long list of lengths keeps only its start."""
+    return re.sub(r"((?:[0-9]+,){4})(?:[0-9]+,){4,}[0-9]+", r"\1...", command)
 
 
 MEASUREMENT_HEADS = ("algorithm", "scratch", "kernel", "wall", "GFLOP/s", "GB/s", "result")

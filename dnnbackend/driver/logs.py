@@ -11,6 +11,7 @@ import attrs
 
 from dnnbackend.driver.command import Command, Controls, Job
 from dnnbackend.driver.parsing import BASES, PROGRAM, OutsideInterfaceError, is_base, parse_command
+from dnnbackend.driver.printing import DIFFERS
 from dnnbackend.driver.recording import NO_COMMAND
 from dnnbackend.errors import DnnError, InvalidArgumentError
 
@@ -30,6 +31,7 @@ _BARE = re.compile(
 )
 _SHELL = re.compile(r"#.*|[0-9&]?>.*|[|;&]+")  # a word that ends a command
 _COMMENT = re.compile(r"\s*#(?![0-9])")  # docker starts its lines with "#12"
+_APPROXIMATE = "a command marked 'differs in' runs as written, not as the call was made"
 _CONTINUED = ("\\", " ^", " `")  # in sh, cmd and PowerShell
 
 
@@ -174,7 +176,7 @@ class Workload:
             self._reject(BadLine(name, number, str(command)))
         elif command is not None:
             self.commands += 1
-            for note in command.notes:
+            for note in command.notes + (_APPROXIMATE,) * (DIFFERS in text):
                 self.notes.setdefault(note, f"{name}:{number}")
             # A search is no call, and an RNN's weight gradient is half of the call before it.
             is_call = "Find" not in prefix and not (text.startswith("rnn") and " -F 4" in text)

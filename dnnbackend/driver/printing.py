@@ -19,6 +19,8 @@ from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
 
+DIFFERS = " # differs in "
+
 
 @attrs.frozen
 class Printed:
@@ -29,7 +31,7 @@ class Printed:
 
     def __str__(self) -> str:
         text = " ".join((PROGRAM, *self.words))
-        return f"{text} # differs in {', '.join(self.differences)}" if self.differences else text
+        return text + DIFFERS + ", ".join(self.differences) if self.differences else text
 
 
 def _values(job: Job) -> tuple[Family, Values]:

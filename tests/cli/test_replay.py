@@ -50,6 +50,15 @@ def test_a_bad_line_is_reported_and_the_rest_runs(cli, log):
     assert "reference: 1 unverified" in ran.out
 
 
+def test_long_lists_are_abridged_only_in_the_table(cli, log):
+    command = "ctc -n 12 -c 9 -k 20,19,18,17,16,15,14,13,12,11 -l 5"
+    log.write_text(f"{command} # differs in zero_infeasible")
+    ran = cli("replay model.log --dry-run --csv r.csv")
+    assert "-k 20,19,18,17,... -l 5" in ran.out
+    assert "not as the call was made" in ran.err
+    assert command in (log.parent / "r.csv").read_text()
+
+
 def test_a_dry_run_needs_no_backend(cli, log, monkeypatch):
     monkeypatch.setenv("DNNBACKEND_BACKEND", "missing")
     ran = cli("replay model.log --dry-run --top 1 --html r.html")

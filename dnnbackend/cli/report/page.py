@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dnnbackend.cli.report.model import Report, Row
 from dnnbackend.cli.report.text import time_cells
 from dnnbackend.cli.terminal import counted, visible
-from dnnbackend.cli.wording import MEASUREMENT_HEADS, measurement_cells
+from dnnbackend.cli.wording import MEASUREMENT_HEADS, abridged, measurement_cells
 
 _CHARTED_PROBLEMS = 10
 _COLOURS = ("#2a78c8", "#e08a1e", "#2f9e77", "#b5619b")
@@ -137,7 +137,9 @@ def _body(report: Report, title: str) -> Iterator[str]:
         if any(not row.total(name) for row in report.rows for name in report.backends):
             yield _tag("p", "A time marked * leaves out problems that were not timed.")
         yield _tag("h2", "The costliest problems")
-        yield _chart(report, [(row.command, [row]) for row in report.rows[:_CHARTED_PROBLEMS]])
+        yield _chart(
+            report, [(abridged(row.command), [row]) for row in report.rows[:_CHARTED_PROBLEMS]]
+        )
     if report.rows:
         yield from (_tag("h2", "Every problem"), _table(report))
 

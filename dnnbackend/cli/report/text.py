@@ -2,6 +2,7 @@
 
 from dnnbackend.cli.report.model import Report, Row
 from dnnbackend.cli.terminal import counted, duration, table
+from dnnbackend.cli.wording import abridged
 
 TOP = 20
 
@@ -41,7 +42,7 @@ def _problems(report: Report, top: int) -> str:
                 time_cells(report, backend, [row])[1],
                 measured.algorithm or "-",
             ]
-        lines.append([*cells, row.command])
+        lines.append([*cells, abridged(row.command)])
     text = table(lines, right=[at for at, head in enumerate(heads) if head != "algorithm"])
     hidden = len(report.rows) - top
     return f"{text}\nand {counted(hidden, 'more problem')}; see --top" if hidden > 0 else text
