@@ -240,3 +240,11 @@ class TestHostFallback:
             results = [get(support.activate(put(support, [-1, 2]), "relu")) for _ in range(2)]
         assert_array_equal(results, [[0, 2]] * 2)
         assert len(caught) == 1
+
+
+def test_a_fusions_batch_norm_step_may_itself_be_lowered(reference):
+    x, w = np.ones((1, 2, 3, 3), np.float32), np.ones((2, 2, 1, 1), np.float32)
+    norm = dnn.BatchNorm(*np.float32([[3, 3], [0, 0], [0, 0], [1, 1]]), epsilon=0)
+    support = reference.with_config(denied_algorithms=["numpy"])
+    y = support.fused_convolve(x, w, dnn.ConvolutionDescriptor(), batch_norm=norm)
+    assert (y.numpy() == 6).all()

@@ -94,7 +94,8 @@ class Recipe:
             in_place=any(shared),
             scaled=scaled_names({name: values[name] for name in problem.SCALES}),
         )
-        self.steps.append(Step(problem, slots, values))
+        # A lowering of the step passes on all of its values, those that it has no use for too.
+        self.steps.append(Step(problem, slots, dict.fromkeys(problem.VALUES) | values))
 
     def _may_share(self, output: Slot, other: Slot) -> bool:
         outer = self.problem
