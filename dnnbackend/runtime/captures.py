@@ -34,14 +34,14 @@ def watch(stream: Stream) -> None:
     _shared_streams[serial] = weakref.ref(stream, lambda _: forget(serial, None))
 
 
-def _in_framework() -> bool:
-    streams = (reference() for reference in _shared_streams.copy().values())
-    return any(stream is not None and stream.is_capturing for stream in streams)
+def watched() -> list[Stream]:
+    return [stream for reference in _shared_streams.copy().values() if (stream := reference())]
 
 
 def under_way(stream: Stream | None = None) -> bool:
     """Whether this thread records, or a framework captures `stream` (by default, any)."""
-    return recorder() is not None or (_in_framework() if stream is None else stream.is_capturing)
+    streams = watched() if stream is None else [stream]
+    return recorder() is not None or any(each.is_capturing for each in streams)
 
 
 def refusal(what: str, advice: str = "do it outside the capture") -> CaptureError:

@@ -47,6 +47,9 @@ def _retire(device: Device, handle: int, serial: int, owned: bool) -> None:
         device.raw_stream_synchronize(handle)
     device.trim_pools(serial)
     if owned:
+        for wrapper in captures.watched():  # a framework may have handed our own stream back
+            if (wrapper.device, wrapper.handle) == (device, handle):
+                wrapper._retire()
         device.raw_stream_destroy(handle)
 
 

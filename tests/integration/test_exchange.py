@@ -93,6 +93,14 @@ def test_requests_that_cannot_be_met_raise_buffer_error(support):
     assert hasattr(support.device.default_stream, "__cuda_stream__") == is_cuda
 
 
+@on_gpus
+def test_a_wrapper_of_our_own_stream_closes_with_it(support):
+    with support.device.create_stream() as ours:
+        wrapper = support.device.wrap_stream(ours.handle)
+    assert wrapper.closed
+    support.device.synchronize()  # which asks each open wrapper whether it is being captured
+
+
 def test_numpy_shares_or_copies_as_asked(reference):
     x = put(reference, [1, 2])
     shared, copied = np.from_dlpack(x), np.from_dlpack(x, copy=True)
