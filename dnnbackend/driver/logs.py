@@ -142,7 +142,9 @@ class Workload:
         self.bad_line_count = 0
         self._entries: dict[tuple[Job, Controls], Entry] = {}
         self._on_bad_line = on_bad_line
-        self._read = functools.lru_cache(1 << 14)(_read)
+        # Fewer of the long texts are kept, so that neither cache outgrows a few MiB of them.
+        self._read_short = functools.lru_cache(1 << 14)(_read)
+        self._read_long = functools.lru_cache(1 << 6)(_read)
 
     @property
     def entries(self) -> list[Entry]:
@@ -169,7 +171,8 @@ class Workload:
 
     def _add(self, name: str, number: int, prefix: str, text: str) -> None:
         logged = "Command [" in prefix
-        command = self._read(text.partition(" # ")[0], logged)
+        read = self._read_short if len(text) < 512 else self._read_long
+        command = read(text.partition(" # ")[0], logged)
         if isinstance(command, OutsideInterfaceError):
             self.outside[command.base] += 1
         elif isinstance(command, DnnError):
@@ -179,7 +182,8 @@ class Workload:
             for note in command.notes + (_APPROXIMATE,) * (DIFFERS in text):
                 self.notes.setdefault(note, f"{name}:{number}")
             # A search is no call, and an RNN's weight gradient is half of the call before it.
-            is_call = "Find" not in prefix and not (text.startswith("rnn") and " -F 4" in text)
+            is_half = text.startswith("rnn") and " -F 4" in text
+            is_call = not (is_half or "[LogCmdFind" in prefix)
             for job in command.jobs:
                 if (entry := self._entries.get(key := (job, command.controls))) is None:
                     entry = self._entries[key] = Entry(*key, name, number)

@@ -4,6 +4,8 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -104,6 +106,19 @@ def test_shapes_agree_and_its_log_replays(cli, tmp_path, command):
     if not {"-Y", "-z"} & set(words):  # MIOpen logs neither output padding nor a pad mode
         replayed = {each["command"] for each in ran.json["problems"]}
         assert " ".join(format_command(jobs[0]).words) in replayed
+
+
+@pytest.mark.parametrize("flags", ["-F 0 -M 0", "-F 4 -u 2 -v 2 -p 1 -q 1", "-F 2 -M 1"])
+def test_miopen_logs_our_fusion_as_the_same_command(support, flags):
+    """This release of the driver has no CBAInfer, but its library still logs one."""
+    command = f"CBAInfer {IMAGE} {flags}"
+    ours = [sys.executable, "-m", "dnnbackend", *command.split(), "--backend", "rocm", "--explain"]
+    environment = {**os.environ, "MIOPEN_ENABLE_LOGGING_CMD": "1"}
+    log = subprocess.run(
+        ours, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
+    ).stderr
+    logged = re.findall(r"LogCmdFusion\] (.*)", log)
+    assert parse_command(command).jobs in {parse_command(each, logged=True).jobs for each in logged}
 
 
 @pytest.mark.parametrize("base", ["conv", "bnorm", "pool", "lrn", "activ", "rnn", "rnn_seq", "ctc"])

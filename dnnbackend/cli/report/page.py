@@ -18,7 +18,7 @@ _HEAD = """\
 <style>
 :root { color-scheme: light dark; }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 76rem; margin: auto; padding: 1rem; }
-h1, li, p, code { overflow-wrap: anywhere; }
+body { overflow-wrap: anywhere; }
 h1 { font-size: 1.5rem; }
 h2 { font-size: 1.15rem; margin-top: 2rem; }
 code { font: 12.5px/1.4 ui-monospace, monospace; }
@@ -116,11 +116,12 @@ def _table(report: Report) -> _Markup:
 def _troubles(report: Report) -> Iterator[str]:
     for row, backend, measured in report.failures():
         verdict = _tag("span", f"{measured.status} on {backend}", class_="bad")
-        detail = " ".join(measured.detail.split())
-        yield _tag("li", f"{row.place}: ", verdict, ": ", _code(row.command), f": {detail}")
-    yield from (_tag("li", str(bad)) for bad in report.workload.bad_lines)
+        summary = _tag("summary", f"{row.place}: ", verdict, ": ", _code(abridged(row.command)))
+        reasons = (_tag("p", line) for line in measured.detail.splitlines())
+        yield _tag("details", summary, reasons)
+    yield from (_tag("div", str(bad)) for bad in report.workload.bad_lines)
     if more := report.workload.bad_line_count - len(report.workload.bad_lines):
-        yield _tag("li", f"and {counted(more, 'more bad line')}")
+        yield _tag("div", f"and {counted(more, 'more bad line')}")
 
 
 def _body(report: Report, title: str) -> Iterator[str]:
@@ -130,11 +131,11 @@ def _body(report: Report, title: str) -> Iterator[str]:
         yield _tag("p", key, str(target), class_="warning" * target.is_simulated)
     yield _tag("ul", (_tag("li", line) for line in report.summary()))
     if troubles := list(_troubles(report)):
-        yield from (_tag("h2", "Failures and bad lines"), _tag("ul", troubles))
+        yield from (_tag("h2", "Failures and bad lines"), _tag("div", troubles))
     if any(report.totals.values()):
         yield _tag("h2", "Time by operation")
-        yield _chart(report, list(report.by_operation.items()))
-        if any(not row.total(name) for row in report.rows for name in report.backends):
+        yield (chart := _chart(report, list(report.by_operation.items())))
+        if ">*" in chart:
             yield _tag("p", "A time marked * leaves out problems that were not timed.")
         yield _tag("h2", "The costliest problems")
         yield _chart(
