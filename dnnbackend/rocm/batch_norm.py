@@ -84,8 +84,14 @@ def _has_fusion_operands(problem: BatchNormProblem) -> bool:
     return all(name in problem.operands for name in needed)
 
 
+def _idles(problem: BatchNormProblem) -> bool:
+    """Each channel's sums get a block of up to 1,024 threads, however few its values."""
+    per_channel = problem.kind != "inference" and problem.scale.size == problem.x.shape[1]
+    return per_channel and problem.scale.size >= 2**16 and problem.count < 32
+
+
 def runners(handle: Handle, problem: BatchNormProblem) -> Iterator[Runner]:
-    if problem.dtype not in KERNEL_TYPES or is_faulty(problem):
+    if problem.dtype not in KERNEL_TYPES or is_faulty(problem) or _idles(problem):
         return
     backward = problem.kind == "backward"
     takes_variance = problem.kind == "training" or (backward and problem.saved_mean is None)
