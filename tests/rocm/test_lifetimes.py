@@ -71,6 +71,27 @@ def test_copies_and_plans_keep_the_handle(fresh):
     assert +live_objects == before
 
 
+@needs_simulator
+def test_ever_new_shapes_do_not_pile_up_kernels(fresh, monkeypatch):
+    monkeypatch.setattr("dnnbackend.rocm.support.LAUNCHES_PER_HANDLE", 2)
+    for module in "planner", "dispatch":
+        monkeypatch.setattr(f"dnnbackend.planning.{module}.PLAN_CACHE_ENTRIES", 2)
+    with fresh() as opened:
+
+        def planned(step):  # MIOpen compiles im2col for each of these
+            x, w = spec(1, 2, 3, 16), spec(2, 2, 1, 2)
+            conv = dnn.ConvolutionDescriptor(stride=(1, step))
+            return opened.plan(opened.problem("convolve", x, w, conv), algorithm="gemm_91")
+
+        kept, modules = planned(1), []
+        for step in range(2, 11):
+            planned(step)
+            gc.collect()
+            modules.append(control.counters().live_modules)
+        assert modules[0] < max(modules[:4]) == max(modules[4:])
+        assert (kept(*ones(opened, kept.problem)).numpy() == 4).all()
+
+
 def test_the_handle_outlives_a_stream_that_it_last_used(support, fresh):
     x = support.device.to_device(numpy.ones((1, 2, 4, 4), "float32"))
     with fresh() as opened:

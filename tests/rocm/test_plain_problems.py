@@ -8,7 +8,7 @@ import dnnbackend as dnn
 from dnnbackend.conformance import strategies
 from dnnbackend.conformance.case import Data
 from dnnbackend.rocm.activation import translate
-from tests.rocm.helpers import batch_norm_passes, norm, pooling_passes, right_runners, spec
+from tests.rocm.helpers import batch_norm_passes, names, norm, pooling_passes, right_runners, spec
 
 pytestmark = pytest.mark.backend("rocm")
 
@@ -166,3 +166,9 @@ def test_activation(support):
             assert "miopen" in ran
 
     agrees()
+
+
+def test_very_many_tiny_channels_are_left_to_our_kernel(support):
+    for channels, offered in (2**16 - 1, True), (2**16, False):
+        for problem in batch_norm_passes(support, spec(2, channels, 1, 1), norm(channels)):
+            assert ("miopen" in names(support, problem)) == offered

@@ -35,7 +35,7 @@ def kernels(support, tmp_path):
 def assert_one_warning(job, path):
     (warning,) = job.warnings
     assert str(path) in warning
-    assert len(job.log.splitlines()) <= 3, job.log
+    assert len(job.log.splitlines()) <= 4, job.log  # two are MIOpen's
 
 
 def test_several_jobs_share_the_database_and_the_kernel_cache(support, tmp_path):
