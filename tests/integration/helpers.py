@@ -23,11 +23,6 @@ class Foreign:
         return self.tensor.__dlpack__(stream=stream, max_version=max_version)
 
 
-def compiler_for(place):
-    """On the CPU, Inductor needs a C++ compiler and many seconds."""
-    return "aot_eager" if place == "cpu" else "inductor"
-
-
 def run_python(*arguments, **options):
     """Runs a child, which must end well."""
     command = [sys.executable, *arguments]

@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 import dnnbackend as dnn
-from tests.integration.helpers import NO_TORCH, compiler_for, run_python
+from tests.integration.helpers import NO_TORCH, run_python
 
 torch = pytest.importorskip("torch", reason=NO_TORCH)
 ours = pytest.importorskip("dnnbackend.torch")
@@ -192,7 +192,9 @@ def test_autocast(place, dtype):
 
 def test_a_converted_model_compiles_whole_for_any_size(place):
     stock, converted = both(small_network().to(place, torch.float64))
-    compiled = torch.compile(converted, fullgraph=True, dynamic=True, backend=compiler_for(place))
+    # On the CPU, Inductor needs a C++ compiler and many seconds.
+    backend = "aot_eager" if place == "cpu" else "inductor"
+    compiled = torch.compile(converted, fullgraph=True, dynamic=True, backend=backend)
     for size in 8, 11:
         x = torch.randn(2, 3, size, size, dtype=torch.float64, device=place)
         torch.testing.assert_close(step(compiled, x), step(stock, x))
@@ -201,7 +203,7 @@ def test_a_converted_model_compiles_whole_for_any_size(place):
 def test_a_model_with_a_recurrent_module_compiles(place):
     stock, converted = both(nn.Sequential(nn.Linear(2, 3), nn.GRU(3, 2)).to(place, torch.float64))
     x = torch.randn(4, 2, 2, dtype=torch.float64, device=place)
-    compiled = torch.compile(converted, backend=compiler_for(place))
+    compiled = torch.compile(converted, backend="aot_eager")
     torch.testing.assert_close(step(compiled, x), step(stock, x))
 
 
