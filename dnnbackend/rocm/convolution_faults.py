@@ -11,6 +11,8 @@ from dnnbackend.runtime.dtypes import HALVES
 from dnnbackend.runtime.spec import Layout
 
 _NAIVE_IDS = (85, 86)  # forward and backward data; ids are the same in every release
+# The ConvOcl* solvers, which only a full Find reaches. They keep partial sums in the data's type.
+_OPENCL_IDS = (8, 9, 11, 13, *range(18, 26))
 _MAX_NAIVE_BLOCKS = 2**32 // 256  # HIP counts a grid's threads in 32 bits
 _SHARED_ELEMENTS = 2**16 // 4
 
@@ -18,6 +20,8 @@ _SHARED_ELEMENTS = 2**16 // 4
 def is_sound(problem: ConvolutionProblem, solution: ConvSolution) -> bool:
     if solution.algorithm == ConvAlgorithm.GEMM:
         return _im2col_fits(problem) and not _sums_in_16_bits(problem)
+    if solution.solution_id in _OPENCL_IDS:
+        return problem.dtype not in HALVES
     return solution.solution_id not in _NAIVE_IDS or _naive_blocks(problem) < _MAX_NAIVE_BLOCKS
 
 

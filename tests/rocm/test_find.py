@@ -97,6 +97,25 @@ result = [each.algorithm for each in support.find(problem)]
     assert not [name for name in timed if name.startswith("gemm")]
 
 
+@needs_simulator
+@pytest.mark.parametrize(
+    ("kind", "direction"), [("convolve", "FWD"), ("convolve_backward_filter", "WRW")]
+)
+def test_the_opencl_solutions_serve_only_float32(tmp_path, kind, direction):
+    then = f"""
+from tests.rocm.helpers import convolution, right_runners
+result = []
+for dtype in "float32", "float16":
+    problem = convolution(support, "{kind}", (1, 8, 9, 9), (4, 8, 3, 3), dtype, padding=1)
+    support.find(problem)
+    result.append(any(name.startswith("direct") for name in right_runners(support, problem)))
+"""
+    # Without the naive solver, they are all that is left of their family.
+    env = {"MIOPEN_FIND_MODE": "NORMAL", f"MIOPEN_DEBUG_CONV_DIRECT_NAIVE_CONV_{direction}": 0}
+    assert jobs.run(tmp_path, then=then, env=env).result == [True, False]
+    assert re.search("FP16-.=.*ConvOcl", jobs.find_database(tmp_path).read_text())
+
+
 def test_find_is_left_out_where_a_solution_would_overrun_its_memory(tmp_path):
     then = """
 x, w = dnn.TensorSpec((1, 4, 8, 70), "float32"), dnn.TensorSpec((2, 4, 1, 64), "float32")
