@@ -55,7 +55,10 @@ def as_real(name: str, value: Any) -> float:
     """Any real number, infinities and NaN too."""
     if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
         raise InvalidArgumentError(f"{name} must be a real number, not {value!r}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise InvalidArgumentError(f"{name} is too large for a float") from None
 
 
 def as_finite(

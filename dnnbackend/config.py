@@ -1,6 +1,7 @@
 """Settings, and how they are read from a file, the environment and arguments."""
 
 import codecs
+import contextlib
 import os
 import re
 import tomllib
@@ -58,7 +59,13 @@ def _size(value: object) -> int:
 
 
 def _names(value: object) -> tuple[str, ...]:
-    parts = value.split(",") if isinstance(value, str) else value
+    """Text may be a list as TOML or Python writes it, or just names with something between."""
+    parts = value
+    if isinstance(value, str):
+        listed = re.fullmatch(r"\s*[\[(](.*)[\])]\s*", value, re.S)
+        parts = re.split(r"[,;\s'\"]+", listed[1] if listed else value)
+    if value is None or _word(value) == "none":
+        return ()
     if not isinstance(parts, list | tuple) or not all(isinstance(part, str) for part in parts):
         raise ValueError("give a name, or a list of names")
     return tuple(part.strip() for part in parts if part.strip())
@@ -88,7 +95,12 @@ def _seconds(value: object) -> float:
 def _folder(value: object) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip() or "\0" in str(value):
         raise ValueError("give the path of a folder")
-    return Path(os.path.expanduser(value))
+    if _word(value) in _FLAGS:
+        raise ValueError("give the path of a folder, not a switch")
+    path = os.path.expanduser(os.path.expandvars(value))
+    if unset := re.search(r"\$\{?(\w+)", path):
+        raise ValueError(f"the variable {unset[1]} is not set")
+    return Path(path)
 
 
 def _optional(parse: Callable[[object], object]) -> Callable[[object], object]:
@@ -179,12 +191,12 @@ def _with_quotes(line: str) -> str:
     if not match:
         return line
     key, value = match[1].lower().replace("-", "_"), match[2]
-    bare = re.fullmatch(r"([^\s'\"\[{#][^'#]*?)\s*(#.*)?", value)
+    bare = re.fullmatch(r"([^\s'\"\[{#][^']*?)(\s+#.*|\s*)", value)
     return f"{key} = '{bare[1]}'" if bare else f"{key} = {value}"
 
 
 def _from_file() -> Iterator[tuple[str, Any, str]]:
-    named = _unquoted(os.environ.get(PREFIX + "CONFIG", ""))
+    named = _unquoted({k.upper(): v for k, v in os.environ.items()}.get(PREFIX + "CONFIG", ""))
     path = Path(os.path.expanduser(named or FILE_NAME))
     if not named and not os.path.exists(path):
         return
@@ -195,8 +207,7 @@ def _from_file() -> Iterator[tuple[str, Any, str]]:
         origin = f" (named by {PREFIX}CONFIG)" if named else ""
         raise ConfigError(f"cannot read {path}{origin}: {error}") from None
     for key, value in table.items():
-        if key == "tuning_dir" and isinstance(value, str) and _word(value) not in ("", "none"):
-            value = path.absolute().parent / os.path.expanduser(
-                value
-            )  # as the file's author sees it
+        if key == "tuning_dir" and _word(value) != "none":
+            with contextlib.suppress(ValueError):  # reported with the other bad values
+                value = path.absolute().parent / _folder(value)  # as the file's author sees it
         yield key, value, str(path.absolute())

@@ -53,9 +53,9 @@ def test_a_file_with_values_written_as_for_variables(file):
 
 def test_a_named_file_and_its_relative_folder(tmp_path, monkeypatch):
     (tmp_path / "etc").mkdir()
-    (tmp_path / "etc/site.toml").write_text('tuning_dir = "Tuned"')
+    (tmp_path / "etc/site.toml").write_text("tuning_dir = Tuned#3  # beside this file")
     monkeypatch.setenv("DNNBACKEND_CONFIG", "etc/site.toml")
-    assert dnn.Config.load().tuning_dir == tmp_path / "etc/Tuned"
+    assert dnn.Config.load().tuning_dir == tmp_path / "etc/Tuned#3"
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,12 @@ def test_a_named_file_and_its_relative_folder(tmp_path, monkeypatch):
         ("backend", "CUDA, reference", ("cuda", "reference")),
         ("backend", "my.module:MySupport", "my.module:MySupport"),
         ("denied_algorithms", "fft*, eng4?", ("fft*", "eng4?")),
+        *[
+            ("denied_algorithms", text, ("a", "b*"))
+            for text in ('["a", "b*"]', "('a','b*')", '"a","b*"', "a b*", "a;b*")
+        ],
+        ("denied_algorithms", "None", ()),
+        ("tuning_dir", "$HOME/t#3", Path.home() / "t#3"),
         ("tuning_dir", "~/Tuned", Path.home() / "Tuned"),
     ],
 )
@@ -91,6 +97,8 @@ def test_a_value_as_people_type_it(monkeypatch, field, text, value):
         ("allow_tf32", "ture", "did you mean 'true'"),
         ("scratch_limit", "512 MBi", "did you mean 'MB'"),
         ("scratch_limit", "-1", "a size such as"),
+        ("tuning_dir", "off", "not a switch"),
+        ("tuning_dir", "$NOT_SET/t", "NOT_SET is not set"),
         ("device", "gpu", "a whole number"),
         ("find_time_limit", "nan", "give seconds"),
         ("backend", "rocn", "did you mean 'rocm'"),

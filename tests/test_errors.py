@@ -50,7 +50,9 @@ CALLS = {
     r"out \(y\) overlaps itself": lambda s, t: s.activate(
         t.x, "relu", out=t(5).broadcast_to(t.x.shape)
     ),
-    "out must hold one tensor for each of: y": lambda s, t: s.activate(t.x, "relu", out=(t.x, t.x)),
+    "out must hold a tensor or None for each of: y": lambda s, t: s.activate(
+        t.x, "relu", out=(t.x, t.x)
+    ),
     "algorithm 'fastest' is not offered": lambda s, t: s.convolve(
         t.x, t.w, Conv(), algorithm="fastest"
     ),
@@ -124,6 +126,9 @@ def test_a_bad_call(support, message):
     ("message", "build"),
     [
         ("stride must be at least 1", lambda: Conv(stride=0)),
+        (r"stride must be at most 2\*\*40", lambda: Pool("max", 2, 2**63)),
+        ("too large for any memory", lambda: dnn.TensorSpec((2**40, 2**40), "float32")),
+        ("arrays must have the keys", lambda: LSTM.pack({"w_ih": np.ones((12, 2))})),
         ("groups must be an integer", lambda: Conv(groups=2.0)),
         ("padding must be numbers, 'same' or 'valid'", lambda: Conv(padding="full")),
         (r"padding takes an int or \(before, after\)", lambda: Conv(padding=[(1, 2, 3)])),
@@ -189,3 +194,27 @@ def test_an_unknown_keyword_is_not_ignored(reference):
 @pytest.mark.parametrize("error", [dnn.OutOfMemoryError(5), dnn.LibraryError("f", 7, "why")])
 def test_errors_cross_process_boundaries(error):
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
+
+
+def test_a_cached_plan_does_not_excuse_a_wrong_type(support):
+    x = put(support, 1, (1, 1, 2))
+    assert support.concatenate([x, x], 1).shape == (1, 2, 2)
+    with pytest.raises(dnn.InvalidArgumentError, match="axis must be an integer"):
+        support.concatenate([x, x], 1.0)
+
+
+def test_a_reserve_from_another_pooling_is_refused(support):
+    x, pooling = put(support, 1, (1, 2, 6, 6)), Pool("max", 2)
+    y, reserve = support.pool_training(x, pooling)
+    assert get(support.pool_backward(x, y, y, Pool("max", (2, 2), 2), reserve=reserve)).sum() == 18
+    other = support.pool_training(put(support, 1, (1, 2, 9, 9)), Pool("max", 3)).reserve
+    with pytest.raises(dnn.InvalidArgumentError, match="reserve is from another forward pass"):
+        support.pool_backward(x, y, y, pooling, reserve=other)
+
+
+@pytest.mark.parametrize("far", [10**6, 2**32])
+def test_a_padded_copy_too_large_for_the_host(reference, far):
+    x = np.ones((1, 2, 4, 4))
+    with pytest.raises(dnn.OutOfMemoryError):
+        reference.convolve(x, np.ones((1, 2, 1, 1)), Conv(padding=far, stride=far))
+    assert get(reference.pool(x, Pool("max", 5, far, ceil_mode=True))).tolist() == [[[[1]], [[1]]]]

@@ -154,3 +154,28 @@ def test_the_gemm_runner_works_in_bounded_tiles(reference, kind):
     assert_array_equal(
         get(small(*inputs)), get(reference.plan(small.problem, algorithm="direct")(*inputs))
     )
+
+
+def test_none_in_out_allocates_that_result(support):
+    x, norm, mean = put(support, 3, (2, 2)), unit_norm(support, (2,)), put(support, 0, (2,))
+    result = support.batch_norm_training(x, norm, out=(None, mean, None))
+    assert result.saved_mean is mean
+    assert_allclose([get(mean), get(result.y)[0] + 3], 3, atol=1e-3)
+
+
+def test_a_large_average_keeps_its_digits(support):
+    x, pooling = put(support, 0.1, (1, 1, 300, 300)), dnn.PoolingDescriptor("average", 300)
+    assert_allclose(get(support.pool(x, pooling)), 0.1, rtol=1e-6)
+
+
+def test_ctc_needs_scratch_only_for_the_labels_that_it_gets(support):
+    limited, logits = support.with_config(scratch_limit="1MiB"), put(support, randn(500, 8, 30))
+    assert np.isfinite(get(limited.ctc_loss(logits, [1] * 8, [1] * 8, [500] * 8).loss)).all()
+    if not support.device.is_host:
+        with pytest.raises(dnn.OutOfMemoryError, match="scratch_limit"):
+            limited.ctc_loss(logits, [1, 2] * 800, [200] * 8, [500] * 8)
+
+
+def test_rnn_parameters_pack_by_pytorchs_names():
+    named = {"weight_hh_l0": [[2]], "bias_hh_l0": [4], "weight_ih_l0": [[1]], "bias_ih_l0": [3]}
+    assert dnn.RnnDescriptor("tanh", 1, 1).pack(named).tolist() == [1, 2, 3, 4]

@@ -112,7 +112,6 @@ def test_a_plan_takes_operands_scratch_and_launch_values(support):
     assert plan(x, w, y, scratch=scratch, conv_scale=0.5) is y
     assert_allclose(4 * get(y), get(plan(x, w, conv_scale=2)), atol=1e-4)
     for message, call in {
-        "conv_scale is missing": lambda: plan(x, w),
         "side_scale must be 1": lambda: plan(x, w, conv_scale=1, side_scale=2),
         "takes no value 'scale'": lambda: plan(x, w, conv_scale=1, scale=2),
         r"takes the operands \(x, w\)": lambda: plan(x, conv_scale=1),
@@ -248,3 +247,42 @@ def test_a_fusions_batch_norm_step_may_itself_be_lowered(reference):
     support = reference.with_config(denied_algorithms=["numpy"])
     y = support.fused_convolve(x, w, dnn.ConvolutionDescriptor(), batch_norm=norm)
     assert (y.numpy() == 6).all()
+
+
+def test_launch_values_of_a_problem_are_its_plans_defaults(reference):
+    x = np.zeros((1, 1, 1))
+    fives, plain = (reference.problem("pad", x, 1, **value) for value in ({"value": 5}, {}))
+    assert fives == plain
+    results = reference.plan(fives)(x), reference.plan(fives)(x, value=7), reference.plan(plain)(x)
+    assert [get(y)[0, 0, 0] for y in results] == [5, 7, 0]
+
+
+def test_equal_specs_do_not_mean_in_place(reference):
+    assert not reference.problem("activate", X, "relu", out=X).in_place
+    assert reference.problem("activate", X, "relu", in_place=True).in_place
+    with pytest.raises(dnn.InvalidArgumentError, match="no input to write over"):
+        reference.problem("convolve", X, W, PADDED, in_place=True)
+
+
+def test_a_plan_for_any_address_takes_an_aligned_one(support):
+    plan = support.plan(
+        support.problem("activate", dnn.TensorSpec((2,), "f4", aligned=False), "abs")
+    )
+    assert_array_equal(get(plan(put(support, [-1, 2]))), [1, 2])
+
+
+def test_operands_without_a_batch_axis_are_never_sliced(reference):
+    x, w = spec(2**30, 3), spec(3, 3, dtype="int8")
+    problem = reference.problem("matmul_quantized", x, w, spec(3))
+    assert [runner.name for runner in reference.runners(problem)] == ["composed", "direct"]
+
+
+def test_a_hook_may_refuse_by_raising():
+    class Refusing(Narrow):
+        def convolution_runners(self, problem):
+            if problem.features:
+                raise dnn.UnsupportedError("only plain ones")
+            return super().convolution_runners(problem)
+
+    support = Refusing()
+    assert support.plan(support.problem("convolve", X, W, PADDED)).algorithm == "explicit_pad"

@@ -68,6 +68,16 @@ def test_a_write_ends_an_entry(trained, written):
 
 
 @on_gpus
+def test_a_write_under_another_name_is_not_missed(trained):
+    support, x = trained()
+    y = support.pool(x, POOLING)
+    alias = support.device.wrap(x.pointer, x.spec, owner=x)
+    support.transform(alias, scale=-1, out=alias)
+    support.pool_backward(x, y, y, POOLING)
+    assert support.pooling_cache.stats.hits == 0
+
+
+@on_gpus
 @pytest.mark.parametrize(
     "budget", [{"pooling_cache_entries": 2}, {"pooling_cache_bytes": 3 * ENTRY_BYTES - 1}]
 )

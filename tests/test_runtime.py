@@ -36,8 +36,9 @@ def test_an_array_goes_there_and_back_in_its_layout(support, dtype, layout):
         np.arange(6.0)[::-2],
         np.arange(4, dtype=">f4"),
         np.broadcast_to(1.0, (2, 3)),
+        np.array([(1, 0), (2, 0), (3, 0)], "f4, u1")["f0"],
     ],
-    ids=["scalar", "empty", "reversed", "big-endian", "broadcast"],
+    ids=["scalar", "empty", "reversed", "big-endian", "broadcast", "a record's field"],
 )
 def test_odd_arrays(support, array):
     back = support.device.to_device(array).numpy()

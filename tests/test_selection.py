@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnbackend as dnn
+from dnnbackend.conformance.anchors import typical
 from dnnbackend.conformance.check import check
-from tests.backends import Scripted
+from tests.backends import CLOCK, Scripted
 from tests.backends import scripted as any_scripted
 from tests.helpers import CASES, Ledger, get, put, randn, spec, unit_norm
 
@@ -84,6 +85,45 @@ def test_the_time_limit_ends_the_search(scripted, limit, timed):
     support = scripted(find_time_limit=limit)
     assert [result.algorithm for result in support.find(problem(support))] == timed
     assert sorted(support.prepared) == timed
+
+
+def test_a_search_cut_short_is_resumed_and_replaces_nothing_better(scripted):
+    hurried = scripted(algorithm_mode="find", find_time_limit=0)
+    assert chosen(hurried) == "slow"
+    assert "passed over fast: was not timed" in hurried.plan(problem(hurried)).explain()
+    assert chosen(scripted(algorithm_mode="find", find_time_limit=None)) == "fast"
+    assert len(hurried.find(problem(hurried))) == 1
+    later = scripted(algorithm_mode="find")
+    assert (chosen(later), later.searched) == ("fast", [])
+
+
+def test_two_builds_share_a_record(scripted):
+    builds = [[("slow", 2, {}), (name, 1, {})] for name in "abab"]
+    supports = [scripted(*script, algorithm_mode="find") for script in builds]
+    assert [(chosen(each), len(each.searched)) for each in supports] == [
+        ("a", 1),
+        ("b", 1),
+        ("a", 0),
+        ("b", 0),
+    ]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_librarys_search_may_be_slow_or_fail(scripted, monkeypatch, fails):
+    def search(*arguments):
+        CLOCK.now += 1000
+        if fails:
+            raise dnn.LibraryError("vendorFind", 7)
+
+    monkeypatch.setattr(Scripted, "search", search)
+    assert chosen(scripted(algorithm_mode="find")) == "fast"
+
+
+@pytest.mark.parametrize("operation", dnn.DnnSupport.OPERATIONS)
+def test_every_operation_can_be_tuned(reference, tmp_path, operation):
+    support = reference.with_config(algorithm_mode="find", tuning_dir=tmp_path)
+    case = typical(operation, np.dtype("float32"))
+    assert support.plan(case.problem).algorithm in check(support, case)
 
 
 def test_a_lone_candidate_is_never_timed_or_stored(scripted, tmp_path):

@@ -17,6 +17,8 @@ from dnnbackend.support import DnnSupport
 
 _COPIES = ("concatenate", "pad", "slice", "transform")
 _TRAINING = ("convolve_backward_data", "convolve_backward_filter")
+# The window, stride and groups of layers that libraries have kernels of their own for.
+_LAYERS = ((1, 2, 1), (3, 2, 1), (3, 1, 4), (5, 1, 1), (7, 2, 1), (11, 4, 1))
 
 _describe = DnnSupport().problem  # stating a problem needs no backend
 
@@ -100,6 +102,14 @@ def anchors(operation: str, dtype: DType) -> Iterator[Case]:
         yield Case(every_option, data=Data.INTEGERS)
         uneven = _convolution(operation, x, w, padding=((2, 0), (0, 1)), groups=2, flip_filter=True)
         yield Case(uneven, data=Data.INTEGERS)
+        for window, stride, groups in _LAYERS:
+            x, w = (
+                TensorSpec((1, 4, 12, 12), dtype),
+                TensorSpec((4, 4 // groups, window, window), dtype),
+            )
+            yield Case(
+                _convolution(operation, x, w, padding=window // 2, stride=stride, groups=groups)
+            )
         # TF32 shows in a short sum, and a narrow accumulator in a long one.
         short, long = TensorSpec((1, 8, 4, 4), dtype), TensorSpec((4, 64, 6, 6), dtype)
         yield Case(_convolution(operation, short, TensorSpec((8, 8, 1, 1), dtype)))

@@ -1,5 +1,6 @@
 """Runs one case on every runner that a backend offers, and judges each result."""
 
+import copy
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,17 +10,19 @@ import attrs
 from dnnbackend.conformance import adjoint
 from dnnbackend.conformance.bounds import allowed
 from dnnbackend.conformance.case import Case, Data, forward_of
-from dnnbackend.conformance.compare import WrongValue, compare
+from dnnbackend.conformance.compare import WrongValue, check_scale, compare
 from dnnbackend.conformance.deviations import Deviation, algorithms
 from dnnbackend.conformance.fenced import Fenced
 from dnnbackend.errors import UnsupportedError
+from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning import host_copies, host_fallback
 from dnnbackend.planning.plan import Plan
-from dnnbackend.planning.runner import Trait
+from dnnbackend.planning.runner import Call, Trait
 from dnnbackend.reference.formulas import evaluate
 from dnnbackend.runtime.dtypes import Array
+from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.support import DnnSupport
 
 __all__ = ["check", "compare", "oracle_inputs"]
@@ -93,6 +96,11 @@ def run(
     if reuses:
         operands[problem.output_names[0]] = operands[reuses]
     tensors = [each.tensor for each in operands.values()]
+    reserve = None
+    if plan.reserve_bytes and problem.kind == "training":
+        plan = _with_reserve(
+            plan, reserve := Fenced(device, TensorSpec([plan.reserve_bytes], "uint8"))
+        )
     returned = plan(*tensors, stream=stream, scratch=scratch.tensor, **values)
     results = {}
     for name in written:
@@ -108,7 +116,20 @@ def run(
     stream.synchronize()
     if not (scratch.read()[1] and scratch.is_unchanged(needed)):
         raise AssertionError(f"memory around the {needed} bytes of scratch was overwritten")
+    if reserve and not reserve.read()[1]:
+        raise AssertionError("memory around the reserve was overwritten")
     return results, returned
+
+
+def _with_reserve(plan: Plan, reserve: Fenced) -> Plan:
+    def launch(call: Call) -> None:
+        reserve.tensor.memory.before_write(call.stream)
+        call.reserve.memory = reserve.tensor
+        plan.launch(call)
+
+    fenced = copy.copy(plan)
+    fenced.launch = launch
+    return fenced
 
 
 @functools.cache
@@ -128,12 +149,23 @@ class _Judge:
 
     def error(self, results: Mapping[str, Array], traits: frozenset[Trait]) -> float:
         bounds = self.bounds(traits)
+        if traits & {Trait.WINOGRAD, Trait.FFT} and isinstance(
+            self.case.problem, ConvolutionProblem
+        ):
+            for name, want in self.expected.items():
+                check_scale(name, results[name], want, bounds[name])
         return max(
             compare(name, results[name], want, bounds[name]) for name, want in self.expected.items()
         )
 
+    @functools.cached_property
+    def _other_arrays(self) -> Mapping[str, Array]:
+        return attrs.evolve(self.case, seed=self.case.seed + 1).arrays()
+
     def verdict(self, trial: Trial, deviations: Sequence[Deviation]) -> Verdict:
         plan, case = trial.plan, self.case
+        if "reserve" not in trial.values:  # a runner must keep nothing from an earlier launch
+            run(self.support, Trial(plan, self._other_arrays, case.fresh_values()), case.reuses)
         results = run(self.support, trial, case.reuses)[0]
         if plan.deterministic:
             values = trial.values if "reserve" in trial.values else case.fresh_values()

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from dnnbackend import __version__
-from dnnbackend.arguments import as_int
+from dnnbackend.arguments import as_finite, as_int
 from dnnbackend.config import Config
 from dnnbackend.errors import BackendUnavailableError, InvalidArgumentError
 from dnnbackend.registry import get_backend
@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     add("--markdown", type=Path, metavar="FILE", help="also write the report as Markdown")
     add("--jobs", "-j", type=int, default=1, metavar="N", help="processes to run in")
+    add("--timeout", type=float, default=600, metavar="SECONDS", help="for one case (default: 600)")
     add("--no-shrink", action="store_true", help="report a failure as it was first drawn")
 
 
@@ -73,6 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         else as_int("--cases", arguments.cases, 1)
     )
     pairs, jobs = suite.select(arguments.k), as_int("--jobs", arguments.jobs, 1)
+    timeout = as_finite("--timeout", arguments.timeout, 1, 1e6)
     deviations = read_deviations(arguments.deviations) if arguments.deviations else ()
     _check_report_paths(arguments)
     chosen = {} if arguments.backend is None else {"backend": arguments.backend}
@@ -101,7 +103,9 @@ def run(arguments: argparse.Namespace) -> int:
     print(Report(context, []).terminal_header(), flush=True)
     options = {"cases": cases, "seed": arguments.seed, "deviations": deviations, "backend": backend}
     results = []
-    for result in workers.results(config, pairs, jobs, shrink=not arguments.no_shrink, **options):
+    for result in workers.results(
+        config, pairs, jobs, timeout, shrink=not arguments.no_shrink, **options
+    ):
         print(terminal_row(result.cells()), flush=True)
         results.append(result)
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy
 
+from dnnbackend.conformance.bounds.model import roundoff
 from dnnbackend.runtime.dtypes import FLOATS, Array, float64, store
 
 
@@ -38,3 +39,13 @@ def compare(name: str, got: Array, expected: Array, bound: Array) -> float:
             f"{(ratio > 1).sum()} of {ratio.size} elements are wrong"
         )
     return worst
+
+
+def check_scale(name: str, got: Array, expected: Array, bound: Array) -> None:
+    """Under a wide bound, errors must at least average out along the right answer."""
+    with numpy.errstate(all="ignore"):
+        norm = numpy.sqrt((expected**2).sum())
+        drift = ((got.astype(float64) - expected) * expected).sum() / norm**2
+        allowance = 4 * roundoff(got.dtype) + 3 * bound.max(initial=0) / norm
+    if abs(drift) > allowance:
+        raise WrongValue(f"{name} is {1 + drift:.4f} times the right answer, taken as a whole")

@@ -2,11 +2,13 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
 REPORT_VERSION = 1
+_ALGORITHMS_SHOWN = 30
 _HEADINGS = (
     "Operation",
     "Type",
@@ -37,7 +39,7 @@ class Result:
     passed: int = 0
     unsupported: int = 0
     deviations: Mapping[str, int] = attrs.field(factory=dict)  # by their reasons
-    runs: int = 0
+    runs_by_algorithm: Mapping[str, int] = attrs.field(factory=dict)
     worst_error: float = 0.0
     worst_algorithm: str | None = None
     failure: Failure | None = None  # the first ends the search
@@ -45,6 +47,10 @@ class Result:
     @property
     def failed(self) -> int:
         return int(self.failure is not None)
+
+    @property
+    def runs(self) -> int:
+        return sum(self.runs_by_algorithm.values())
 
     @property
     def deviated(self) -> int:
@@ -103,6 +109,13 @@ class Report:
         )
 
     def _notes(self) -> Iterator[str]:
+        runs = sum((Counter(each.runs_by_algorithm) for each in self.results), Counter[str]())
+        if runs:
+            listed = ", ".join(
+                f"{name} ({count})" for name, count in runs.most_common(_ALGORITHMS_SHOWN)
+            )
+            more = len(runs) - _ALGORITHMS_SHOWN
+            yield f"Runs of each algorithm: {listed}" + f", and {more} more" * (more > 0)
         for reason in dict.fromkeys(
             reason for result in self.results for reason in result.deviations
         ):

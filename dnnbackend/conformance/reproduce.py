@@ -6,10 +6,13 @@ from typing import Any
 
 import attrs
 
+from dnnbackend.config import Config
 from dnnbackend.conformance.case import Case
 from dnnbackend.ops.activation import Activation
 from dnnbackend.ops.dropout import DropoutState
 from dnnbackend.runtime.spec import TensorSpec
+
+_SETTINGS = "device", "deterministic", "allow_tf32", "scratch_limit", "denied_algorithms"
 
 
 def _source(value: Any, imports: set[str], indent: str = "") -> str:
@@ -34,14 +37,16 @@ def _source(value: Any, imports: set[str], indent: str = "") -> str:
     return repr(value)
 
 
-def reproducer(case: Case, backend: str, settings: dict[str, Any]) -> str:
+def reproducer(case: Case, backend: str, settings: Config) -> str:
     imports = {"from dnnbackend.conformance.case import Case"}
     imports.add("from dnnbackend.conformance.check import check")
     problem = _source(case.problem, imports, "    ")
     rest = [
         _source(each, imports) for each in (dict(case.values), case.data, case.seed, case.reuses)
     ]
-    config = ", ".join(f"{name}={value!r}" for name, value in settings.items())
+    defaults = Config()
+    given = [name for name in _SETTINGS if getattr(settings, name) != getattr(defaults, name)]
+    config = ", ".join(f"{name}={getattr(settings, name)!r}" for name in given)
     return "\n".join(
         [
             "import dnnbackend as dnn",

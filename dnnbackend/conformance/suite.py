@@ -5,21 +5,22 @@ import fnmatch
 import time
 import traceback
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import attrs
 import hypothesis
 
 from dnnbackend.arguments import suggest
 from dnnbackend.conformance.anchors import anchors, dtypes_of
-from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import Verdict, judge
 from dnnbackend.conformance.deviations import Deviation
 from dnnbackend.conformance.report import Failure, Result
 from dnnbackend.conformance.reproduce import reproducer
 from dnnbackend.conformance.strategies import Scope, cases
-from dnnbackend.conformance.strategies.scope import THIN
+from dnnbackend.conformance.strategies.scope import SQUARE, THIN
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.problem import ALL_FEATURES, Problem
 from dnnbackend.runtime.dtypes import as_dtype
 from dnnbackend.support import DnnSupport
@@ -30,6 +31,7 @@ _MAX_ROUNDS = 6
 _SHRINK_SECONDS = 20
 # Chance alone leaves rare options out of a short run, so each round has shares that favour them.
 _SHARES = ((5 / 12, frozenset[str]()), (5 / 12, ALL_FEATURES), (2 / 12, frozenset({THIN})))
+_WINDOW_SHARES = ((3 / 12, frozenset({SQUARE})),)
 
 
 def select(patterns: Iterable[str] = ()) -> list[tuple[str, str]]:
@@ -62,8 +64,9 @@ class _Stop(BaseException):
 class _Tally:
     support: DnnSupport
     deviations: Sequence[Deviation]
+    announce: Callable[[Case], object]
     judged: list[tuple[Problem, list[Verdict]]] = attrs.field(factory=list)
-    failure: tuple[Case, Exception] | None = None
+    failure: tuple[Case, BaseException] | None = None
     seen: set[str] = attrs.field(factory=set)  # the cases that did not fail
     shrink_until: float = 0
 
@@ -80,12 +83,13 @@ class _Tally:
             raise _Stop
         if repr(case) in self.seen:
             return
+        self.announce(case)
         try:
             verdicts = judge(self.support, case, self.deviations)
-        except Exception as error:  # whatever a backend raises is its failure
+        except (Exception, SystemExit) as error:  # whatever a backend raises is its failure
             self.shrink_until = self.shrink_until or time.monotonic() + _SHRINK_SECONDS
             self.failure = case, error  # hypothesis tries only smaller ones from here on
-            raise
+            raise AssertionError from error
         self.seen.add(repr(case))
         if not self.failure:
             self.judged.append((case.problem, verdicts))
@@ -123,16 +127,18 @@ def conform(
     deviations: Sequence[Deviation] = (),
     shrink: bool = True,
     backend: str | None = None,
+    announce: Callable[[Case], object] = lambda case: None,
 ) -> Result:
     """Checks one operation in one type. `backend` is how a reproducer selects the backend."""
-    tally, scope = _Tally(support, deviations), Scope((as_dtype("dtype", dtype),))
+    tally, scope = _Tally(support, deviations, announce), Scope((as_dtype("dtype", dtype),))
     try:
         # Each further round leaves out what the backend has refused, until enough cases have run.
         for round_ in range(_MAX_ROUNDS):
             missing = cases - len(tally.supported)
             if round_ and (missing <= cases // 4 or (round_ > 2 and not tally.supported)):
                 break
-            for number, (share, favoured) in enumerate(_SHARES):
+            has_windows = "convolve" in operation or "pool" in operation
+            for number, (share, favoured) in enumerate(_SHARES + _WINDOW_SHARES * has_windows):
                 mixed = zlib.crc32(f"{seed} {operation} {dtype} {round_} {number}".encode())
                 # Hypothesis always begins with the smallest case, which runs only once.
                 count = round(share * max(missing, min(cases, 8))) + 1
@@ -150,8 +156,11 @@ def conform(
 
 
 def _result(tally: _Tally, operation: str, dtype: str, backend: str) -> Result:
-    # What the core answers alone, such as an empty batch, is no merit of an empty backend.
-    ran = [verdicts for _, verdicts in tally.judged if verdicts] if tally.supported else []
+    # What the core answers alone, such as an empty batch, counts only beside a real pass.
+    ran = [verdicts for _, verdicts in tally.judged if verdicts]
+    own = [verdicts for verdicts in ran if any(each.by_backend for each in verdicts)]
+    if all(any(each.deviation for each in verdicts) for verdicts in own):
+        ran = own
     excused = [{each.deviation for each in verdicts if each.deviation} for verdicts in ran]
     worst = max(
         (each for verdicts in ran for each in verdicts), key=lambda v: v.error, default=None
@@ -161,17 +170,18 @@ def _result(tally: _Tally, operation: str, dtype: str, backend: str) -> Result:
         case, error = tally.failure
         told = isinstance(error, AssertionError) and str(error)
         message = told or "".join(traceback.format_exception(error, limit=-3)) + f"in {case!r}"
-        config = tally.support.config
-        names = "device", "deterministic", "allow_tf32", "scratch_limit", "denied_algorithms"
-        settings = {name: getattr(config, name) for name in names if getattr(config, name)}
-        failure = Failure(message, reproducer(case, backend, settings))
+        if told and isinstance(case.problem, ConvolutionBase) and case.data != Data.NORMAL:
+            message += "\n(An algorithm that uses an FFT or Winograd's transform needs that trait.)"
+        failure = Failure(message, reproducer(case, backend, tally.support.config))
     return Result(
         operation,
         dtype,
         passed=sum(not reasons for reasons in excused),
         unsupported=len(tally.judged) - len(ran),
         deviations=dict(collections.Counter(min(reasons) for reasons in excused if reasons)),
-        runs=sum(map(len, ran)),
+        runs_by_algorithm=dict(
+            collections.Counter(each.algorithm for verdicts in ran for each in verdicts)
+        ),
         worst_error=worst.error if worst else 0.0,
         worst_algorithm=worst.algorithm if worst and worst.error else None,
         failure=failure,

@@ -1,46 +1,73 @@
-"""Runs the suite in child processes, so that a backend that crashes is reported, not fatal."""
+"""Runs the suite in child processes, so that a backend that crashes or hangs is reported."""
 
-import functools
+import contextlib
 import multiprocessing
 import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from typing import Any
 
 from dnnbackend.config import Config
+from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.report import Failure, Result
+from dnnbackend.conformance.reproduce import reproducer
 from dnnbackend.conformance.suite import conform
 from dnnbackend.registry import get_backend
-from dnnbackend.support import DnnSupport
 
 
-@functools.cache
-def _support(config: Config) -> DnnSupport:
-    return get_backend(config=config)
+def _serve(pipe: Connection, config: Config, options: dict[str, Any]) -> None:
+    """Before each case it sends what to report if nothing more is heard."""
+
+    def announce(case: Case) -> None:
+        pipe.send(Failure(f"\nin {case!r}", reproducer(case, options["backend"], config)))
+
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        support = get_backend(config=config)
+        while True:
+            pipe.send(conform(support, *pipe.recv(), announce=announce, **options))
 
 
-def _conform(config: Config, pair: tuple[str, str], options: dict[str, Any]) -> Result:
-    return conform(_support(config), *pair, **options)
+class _Worker:
+    def __init__(self, config: Config, options: dict[str, Any]) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, config, options))
+        self._process.start()
+        theirs.close()
+
+    def run(self, pair: tuple[str, str], timeout: float) -> Result:
+        last = Failure("", "")
+        try:
+            self._pipe.send(pair)
+            while self._pipe.poll(timeout):
+                if isinstance(heard := self._pipe.recv(), Result):
+                    return heard
+                last = heard
+            cause = f"one case took more than {timeout:g} s"
+        except (EOFError, OSError):
+            self._process.join()
+            cause = f"the backend ended the process, with status {self._process.exitcode}"
+        return Result(*pair, failure=Failure(cause + last.message, last.reproducer))
+
+    def stop(self) -> None:
+        self._process.kill()
 
 
 def results(
-    config: Config, pairs: Sequence[tuple[str, str]], jobs: int, **options: Any
+    config: Config, pairs: Sequence[tuple[str, str]], jobs: int, timeout: float, **options: Any
 ) -> Iterator[Result]:
     """In the order of `pairs`. Each of `jobs` threads drives one process."""
-    local, context = threading.local(), multiprocessing.get_context("spawn")
-    others = set(multiprocessing.active_children())
+    local, workers = threading.local(), []
 
     def one(pair: tuple[str, str]) -> Result:
-        process = getattr(local, "process", None) or ProcessPoolExecutor(1, context)
-        try:
-            result = process.submit(_conform, config, pair, options).result()
-        except BrokenProcessPool:
-            result = Result(*pair, failure=Failure("the backend ended the process", ""))
-        # After a fault a GPU refuses all work, which would fail every later operation too.
-        local.process = None if result.failure else process
-        if result.failure:
-            process.shutdown(wait=False)
+        if getattr(local, "worker", None) is None:
+            local.worker = _Worker(config, options)
+            workers.append(local.worker)
+        result: Result = local.worker.run(pair, timeout)
+        if result.failure:  # after a fault a GPU refuses all work, which would fail the rest too
+            local.worker.stop()
+            local.worker = None
         return result
 
     threads = ThreadPoolExecutor(jobs)
@@ -48,5 +75,5 @@ def results(
         yield from threads.map(one, pairs)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
-        for child in set(multiprocessing.active_children()) - others:
-            child.terminate()
+        for worker in workers:
+            worker.stop()

@@ -33,6 +33,10 @@ class CompositeProblem(Problem):
 
     y: TensorSpec
 
+    @property
+    def batched(self) -> tuple[str, ...]:
+        return ()  # the steps that it is built from are sliced instead
+
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
 class BiasAddProblem(CompositeProblem):

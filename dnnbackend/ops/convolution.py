@@ -46,7 +46,7 @@ class ConvolutionDescriptor:
     flip_filter: bool = checked(as_flag, default=False)
 
     def output_shape(self, x_shape: Shape, w_shape: Shape) -> Shape:
-        return _resolve(self, "x", tuple(x_shape), "w", tuple(w_shape))[1]
+        return _resolve(self, "x", as_ints("x_shape", x_shape), "w", as_ints("w_shape", w_shape))[1]
 
 
 class ResolvedConvolution(ConvolutionDescriptor):

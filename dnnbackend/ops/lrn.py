@@ -14,6 +14,7 @@ from dnnbackend.ops.problem import (
     required,
     signature,
 )
+from dnnbackend.ops.window import as_distance
 from dnnbackend.runtime.spec import TensorSpec
 
 
@@ -26,7 +27,7 @@ class LrnMode(StrEnum):
 class LrnDescriptor:
     """`y = x / (bias + alpha / n * sum of squares) ** beta`, over windows of n elements."""
 
-    size: int = checked(as_int, 1)
+    size: int = checked(as_distance)
     alpha: float = checked(as_finite, 0, default=1e-4)
     beta: float = checked(as_finite, default=0.75)
     bias: float = checked(as_finite, 0, default=1.0)

@@ -1,13 +1,14 @@
 """Max and average pooling."""
 
 import math
+import weakref
 from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
-from dnnbackend.arguments import as_choice, as_flag, as_instance, checked
+from dnnbackend.arguments import as_choice, as_flag, as_instance, as_ints, checked
 from dnnbackend.errors import InvalidArgumentError, UnsupportedError
 from dnnbackend.ops.problem import (
     INDEX_LIMIT,
@@ -55,7 +56,7 @@ class PoolingDescriptor:
     ceil_mode: bool = checked(as_flag, default=False)
 
     def output_shape(self, x_shape: Shape) -> Shape:
-        return _resolve(self, tuple(x_shape))[1]
+        return _resolve(self, as_ints("x_shape", x_shape))[1]
 
 
 class ResolvedPooling(PoolingDescriptor):
@@ -147,6 +148,27 @@ def pool_training(x: TensorSpec | None, pooling: PoolingDescriptor) -> PoolingPr
     if math.prod(problem.x.shape[2:]) >= INDEX_LIMIT:
         raise UnsupportedError(f"int32 indices cannot count the positions of x {problem.x.shape}")
     return attrs.evolve(problem, kind="training", indices=problem.y.like(dtype=int32))
+
+
+# The forward pass of each reserve that `pool_training` returned.
+_origins: weakref.WeakKeyDictionary[Tensor, tuple[Shape, PoolingDescriptor]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def remember_origin(reserve: Tensor, x: Any, pooling: PoolingDescriptor) -> None:
+    _origins[reserve] = tuple(x.shape), pooling
+
+
+def check_origin(reserve: object, x: Any, pooling: PoolingDescriptor) -> None:
+    """Another forward's reserve may well have the right shape."""
+    origin = _origins.get(reserve) if isinstance(reserve, Tensor) else None
+    if origin is None or origin == (shape := tuple(getattr(x, "shape", origin[0])), pooling):
+        return
+    if shape != origin[0] or _resolve(pooling, shape) != _resolve(origin[1], shape):
+        raise InvalidArgumentError(
+            f"reserve is from another forward pass: {origin[1]} on {origin[0]}"
+        )
 
 
 def pool_backward(

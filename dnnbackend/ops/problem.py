@@ -110,6 +110,14 @@ class Problem:
     def outputs(self) -> tuple[TensorSpec, ...]:
         return tuple(self.operands[name] for name in self.output_names)
 
+    @cached_property
+    def stated_values(self) -> dict[str, Any]:
+        """Launch values that were given to `support.problem`. They are its plan's defaults.
+
+        They are no field: problems that differ only in them are equal.
+        """
+        return {}
+
     @property
     def updated(self) -> tuple[str, ...]:
         """The operands that are both read and written."""

@@ -36,6 +36,12 @@ class RnnParameter(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def key(self) -> str:
+        """Its name in a PyTorch module's `state_dict`."""
+        kind = "weight" if self.name.startswith("w") else "bias"
+        return f"{kind}{self.name[1:]}_l{self.layer}{'_reverse' * self.direction}"
+
 
 @attrs.frozen(cache_hash=True, slots=False)
 class RnnDescriptor:
@@ -106,9 +112,13 @@ class RnnDescriptor:
         return self.parameters[-1].offset + self.parameters[-1].size
 
     def pack(self, arrays: Iterable[Any]) -> Array:
-        """One flat host array, from an array for each of `parameters`."""
-        listed = arrays.values() if isinstance(arrays, Mapping) else arrays
-        parts = [numpy.asarray(array) for array in listed]
+        """One flat host array, from one for each of `parameters`: in order, or by their `key`."""
+        if isinstance(arrays, Mapping):
+            keys = [part.key for part in self.parameters]
+            if arrays.keys() != set(keys):
+                raise InvalidArgumentError(f"arrays must have the keys {keys}, not {list(arrays)}")
+            arrays = [arrays[key] for key in keys]
+        parts = [numpy.asarray(array) for array in arrays]
         if len(parts) != len(self.parameters):
             raise InvalidArgumentError(f"arrays must be {len(self.parameters)}, not {len(parts)}")
         for part, wanted in zip(parts, self.parameters, strict=True):

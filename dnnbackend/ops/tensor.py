@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import attrs
 import numpy
 
-from dnnbackend.arguments import as_choice
+from dnnbackend.arguments import as_choice, as_real
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import Feature, Problem, Signature, required, signature
+from dnnbackend.ops.problem import Feature, Problem, Signature, refuse_others, required, signature
 from dnnbackend.runtime.dtypes import DTYPES
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
@@ -44,6 +44,10 @@ class FillProblem(Problem):
     VALUES = ("value",)
 
     y: TensorSpec
+
+    def launch_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        refuse_others(self, given, self.VALUES)
+        return {"value": as_real("value", given.get("value", 0))}
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from dnnbackend.arguments import as_int, as_ints, is_sequence
+from dnnbackend.arguments import as_int, is_sequence
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.problem import Feature
 from dnnbackend.runtime.spec import Shape
@@ -12,26 +12,38 @@ PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 Pads = tuple[tuple[int, int], ...]
 
+_MAX_DISTANCE = 2**40
 _Setting = TypeVar("_Setting")
 
 
+def as_distance(name: str, value: Any, minimum: int = 1) -> int:
+    """Bounded, so that no sum or product of positions overflows 64 bits in a kernel."""
+    if (distance := as_int(name, value, minimum)) > _MAX_DISTANCE:
+        raise InvalidArgumentError(f"{name} must be at most 2**40, not {distance}")
+    return distance
+
+
 def as_per_axis(name: str, value: Any) -> int | Shape:
-    return as_ints(name, value, 1) if is_sequence(value) else as_int(name, value, 1)
+    return (
+        tuple(as_distance(name, each) for each in value)
+        if is_sequence(value)
+        else as_distance(name, value)
+    )
 
 
 def _as_pad(name: str, value: Any) -> int | Shape:
     if not is_sequence(value):
-        return as_int(name, value)
+        return as_distance(name, value, 0)
     if len(value) != 2:
         raise InvalidArgumentError(f"{name} takes an int or (before, after) per axis, not {value}")
-    return as_ints(name, value)
+    return tuple(as_distance(name, each, 0) for each in value)
 
 
 def as_amounts(name: str, value: Any) -> Padding:
     """An int, or an int or a pair for each axis."""
     if is_sequence(value):
         return tuple(_as_pad(name, each) for each in value)
-    return as_int(name, value)
+    return as_distance(name, value, 0)
 
 
 def as_padding(name: str, value: Any) -> Padding:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import attrs
 
 from dnnbackend.config import Config
+from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.problem import ALL_FEATURES, Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning.host_copies import host_copy_runners
@@ -28,6 +30,7 @@ class Request:
     tunes: bool = False  # time the candidates unless there is a stored result
     first_stage: int = 0  # of the lowerings
     is_step: bool = False
+    short_of_memory: bool = False  # an allocation has just failed
 
 
 class Candidate(NamedTuple):
@@ -69,7 +72,7 @@ class Candidates:
             yield self._lowered("empty", recipe, request, 0, False)
             return
         last_resorts, has_own = [], False
-        for runner in self.hook(problem):
+        for runner in self._offered(problem):
             if not self.may_follow(problem, runner.name):
                 continue
             if runner.last_resort:
@@ -89,6 +92,10 @@ class Candidates:
             tunes = False
         yield from last_resorts
 
+    def _offered(self, problem: Problem) -> Iterator[Runner]:
+        with contextlib.suppress(UnsupportedError):  # a hook may say so instead of ending
+            yield from self.hook(problem)
+
     def may_follow(self, problem: Problem, name: str) -> bool:
         """Only the runner that wrote a reserve can read it."""
         origin = problem.origin if isinstance(problem, RnnProblem) else None
@@ -105,6 +112,7 @@ class Candidates:
                 tunes=tunes,
                 first_stage=next_stage if type(step.problem) is type(request.problem) else 0,
                 is_step=True,
+                short_of_memory=request.short_of_memory,
             )
             for step in recipe.steps
         )
@@ -130,7 +138,9 @@ class Candidates:
             return "uses TF32, and allow_tf32 is off"
         if (deviations := traits & DEVIATIONS) and not config.allow_deviations:
             return f"deviates ({', '.join(sorted(deviations))}), and allow_deviations is off"
-        if limit is not None and runner.scratch_bytes > limit:
+        # Scratch that depends on launch values meets the configured limit at each launch.
+        decided_later = runner.scratch_for and not request.short_of_memory
+        if limit is not None and runner.scratch_bytes > limit and not decided_later:
             return f"needs {runner.scratch_bytes:,} bytes of scratch, over the limit of {limit:,}"
         return None
 

@@ -1,8 +1,8 @@
 """The path of every public call: from arguments to a cached plan, and on to its launch."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.problem import Problem
@@ -15,6 +15,7 @@ from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor
 
 Describe = Callable[..., Problem]
+_Output = TypeVar("_Output")
 
 
 def _describe(
@@ -26,19 +27,25 @@ def _describe(
     problem = describe(*specs, *settings)
     if out is None:
         return problem
-    names = problem.output_names
-    if len(out) != len(names) or None in out:
-        raise InvalidArgumentError(f"out must hold one tensor for each of: {', '.join(names)}")
-    return problem.with_outputs({n: spec for n, spec in zip(names, out, strict=True) if spec})
+    return problem.with_outputs(_by_name(problem, out))
+
+
+def _by_name(problem: Problem, out: Sequence[_Output | None]) -> dict[str, _Output]:
+    """The outputs that are given. `out` follows the named tuple, or only the outputs that exist."""
+    names, every = problem.output_names, problem.signature.outputs
+    if problem.signature.result and len(out) > len(names):
+        names = (*every, "reserve")[: max(len(out), len(every))]
+    given = {name: each for name, each in zip(names, out, strict=False) if each is not None}
+    if len(out) != len(names) or not given.keys() <= set(problem.output_names):
+        wanted = ", ".join(problem.output_names)
+        raise InvalidArgumentError(f"out must hold a tensor or None for each of: {wanted}")
+    return given
 
 
 def _outputs(out: Any) -> list[Any]:
-    """A named tuple of earlier results will do: what they lack, such as a gradient, is None."""
-    return (
-        [each for each in out if each is not None and not isinstance(each, Reserve)]
-        if isinstance(out, tuple | list)
-        else [out]
-    )
+    """A named tuple of earlier results will do, though an RNN's reserve is always new."""
+    listed = out if isinstance(out, tuple | list) else [out]
+    return [None if isinstance(each, Reserve) else each for each in listed]
 
 
 class Dispatcher:
@@ -46,15 +53,15 @@ class Dispatcher:
         self.planner = planner
         self.device = planner.device
         # Keyed by the raw arguments, so that a repeated call validates nothing again.
-        self._cached = functools.lru_cache(PLAN_CACHE_ENTRIES)(self._plan)
+        self._cached = functools.lru_cache(PLAN_CACHE_ENTRIES, typed=True)(self._plan)
 
     def _plan(
         self,
         describe: Describe,
         specs: tuple[TensorSpec | None, ...],
-        settings: tuple[Hashable, ...],
         out: tuple[TensorSpec | None, ...] | None,
         algorithm: str | None,
+        *settings: Hashable,
     ) -> Plan:
         return self.planner.plan(_describe(describe, specs, settings, out), algorithm)
 
@@ -86,15 +93,18 @@ class Dispatcher:
             specs.append(operand and operand.spec)
         out_specs = None
         if out is not None:
-            out = [take_for_call(device, each, "out", stream, loans) for each in _outputs(out)]
-            out_specs = tuple([each.spec for each in out])
-        key = describe, tuple(specs), settings, out_specs, algorithm
+            out = [
+                None if each is None else take_for_call(device, each, "out", stream, loans)
+                for each in _outputs(out)
+            ]
+            out_specs = tuple([each and each.spec for each in out])
+        key: tuple[Any, ...] = describe, tuple(specs), out_specs, algorithm, *settings
         try:
             plan = self._cached(*key)
         except TypeError:  # an unhashable argument, which validation will name
             plan = self._plan(*key)
         if out is not None:
-            inputs.update(zip(plan.problem.output_names, out, strict=True))
+            inputs.update(_by_name(plan.problem, out))
         if plan.problem.VALUES:  # checking these takes the problem
             values = plan.problem.launch_values(values or {})
         if values:
@@ -124,5 +134,7 @@ class Dispatcher:
             return _describe(describe, specs, settings, None)
         out = _outputs(out)
         problem = _describe(describe, specs, settings, tuple(spec_of("out", o) for o in out))
-        reused = any(inputs.get(name) is out[0] for name in problem.signature.reusable)
+        # Equal specs are one object, so only real tensors can tell.
+        real = out[0] is not None and not isinstance(out[0], TensorSpec)
+        reused = real and any(inputs.get(name) is out[0] for name in problem.signature.reusable)
         return problem.with_operands({}, in_place=reused)

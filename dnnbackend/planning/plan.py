@@ -44,6 +44,11 @@ class Choice(NamedTuple):
     passed_over: Callable[[], Mapping[str, str]] = dict  # worked out only if someone asks
 
 
+def _serves_as(given: TensorSpec, planned: TensorSpec) -> bool:
+    """A plan for any address takes an aligned one too."""
+    return TensorSpec(given.shape, given.dtype, given.strides, aligned=False) is planned
+
+
 class Plan:
     """Call it with the problem's inputs, and then its outputs unless they are to be allocated."""
 
@@ -66,6 +71,7 @@ class Plan:
         self.blank_call = blank_call(problem, planner.device)
         self._planner = planner
         self._choice = choice
+        self._defaults: dict[str, Any] = {}
         self._reads = [name for name in problem.input_names if name not in problem.updated]
         self._outputs = [(name, problem.operands[name]) for name in problem.output_names]
         self._result = problem.signature.result
@@ -88,12 +94,14 @@ class Plan:
                 f"the plan takes the operands ({', '.join(problem.input_names)}), then optionally "
                 f"({', '.join(problem.output_names)}); it got {len(operands)}"
             )
-        fields = problem.launch_values(values) if values or self._takes_values else {}
+        fields = (
+            problem.launch_values(self._defaults | values) if values or self._takes_values else {}
+        )
         loans: list[ForeignMemory] = []
         for (name, spec), operand in zip(problem.operands.items(), operands, strict=False):
             if type(operand) is not Tensor or operand.device is not device:
                 operand = take_for_call(device, operand, name, stream, loans)
-            if operand.spec is not spec and operand.spec != spec:
+            if operand.spec is not spec and not _serves_as(operand.spec, spec):
                 raise InvalidArgumentError(f"{name} is {operand.spec}, but the plan is for {spec}")
             fields[name] = operand
         try:
@@ -112,16 +120,19 @@ class Plan:
             if stream is None
             else planner.device.resolve_stream(stream)
         )
+        missing = self._outputs
         if has_outputs or self._updated:
-            if not has_outputs and self._updated[0] in problem.output_names:
+            missing = [(name, spec) for name, spec in missing if name not in fields]
+            if any(name not in fields for name in self._updated):
                 raise InvalidArgumentError("accumulate needs out=, the tensor to add to")
-            in_place = check_writes(
-                problem, fields, self._written if has_outputs else self._updated
-            )
+            in_place = check_writes(problem, fields, [n for n in self._written if n in fields])
             if in_place and not problem.in_place:
                 algorithm = self.algorithm if self._choice.pinned else None
                 plan = planner.plan(attrs.evolve(problem, in_place=True), algorithm)
                 return plan.run(fields, has_outputs, stream, scratch)
+        limit = planner.config.scratch_limit
+        if self.scratch_for and limit is not None and (needed := self.scratch_for(fields)) > limit:
+            raise OutOfMemoryError(needed, f"{planner.device} within scratch_limit, {limit:,}")
         if scratch is not None:
             self._check_scratch(scratch, fields)
         allocator, recorder = planner.allocator, None
@@ -131,20 +142,19 @@ class Plan:
                 capturing.check_replayable(self, fields)
                 allocator = recorder.allocator(allocator)
             elif stream.is_capturing:
-                self._join_framework_capture(fields, has_outputs, scratch)
+                self._join_framework_capture(fields, not missing, scratch)
 
         call = Call()
         given = vars(call)
         given |= self.blank_call
         given |= fields
         call.stream = stream
-        if not has_outputs:
-            for name, spec in self._outputs:
-                if spec.is_plain:
-                    memory = DeviceMemory.allocate(allocator, spec.nbytes, stream)
-                    given[name] = Tensor(memory, spec, memory.pointer)
-                else:
-                    given[name] = planner.device.empty(spec, stream=stream, allocator=allocator)
+        for name, spec in missing:
+            if spec.is_plain:
+                memory = DeviceMemory.allocate(allocator, spec.nbytes, stream)
+                given[name] = Tensor(memory, spec, memory.pointer)
+            else:
+                given[name] = planner.device.empty(spec, stream=stream, allocator=allocator)
         if recorder is None:
             self._enqueue(call, scratch)
         else:
@@ -152,6 +162,12 @@ class Plan:
         if self._result is None:
             return given[self._outputs[0][0]]
         return self._result(*[given[name] for name in self._result_names])
+
+    def with_defaults(self, values: Mapping[str, Any]) -> Plan:
+        """The same plan, which takes these launch values unless a call gives others."""
+        plan = copy.copy(self)
+        plan._defaults = dict(values)
+        return plan
 
     def scratch_spec_for(self, values: Mapping[str, Any]) -> TensorSpec:
         if self.scratch_for is None:
@@ -245,10 +261,11 @@ class Plan:
             kind = type(scratch).__name__
             raise InvalidArgumentError(f"scratch must be an Allocator or a Tensor, not {kind}")
         spec = self._planner.device.as_tensor(scratch, "scratch").spec
-        if not spec.is_plain or spec.nbytes < self.scratch_bytes or scratch.memory.read_only:
+        needed = self.scratch_spec_for(fields).nbytes
+        if not spec.is_plain or spec.nbytes < needed or scratch.memory.read_only:
             raise InvalidArgumentError(
                 f"scratch must be writable, packed, aligned and of at least "
-                f"{self.scratch_bytes:,} bytes, not {spec}"
+                f"{needed:,} bytes, not {spec}"
             )
         for name in self.problem.operands:
             if name in fields and scratch.overlaps(fields[name]):
@@ -257,7 +274,9 @@ class Plan:
     def profile(self, *, samples: int = SAMPLES, **values: Any) -> ProfileResult:
         """Times launches on private buffers, with these launch values or with made-up ones."""
         samples = as_int("samples", samples, 1)
-        with Bench(self.problem, self._planner.device, self._planner.allocator, values) as bench:
+        with Bench(
+            self.problem, self._planner.device, self._planner.allocator, self._defaults | values
+        ) as bench:
             pinned = copy.copy(self)  # short of scratch, another runner would be timed
             pinned._choice = Choice("timing", True)
             return bench.profile(pinned, samples=samples)

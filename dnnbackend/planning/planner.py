@@ -1,6 +1,5 @@
 """Chooses among the candidates, by their ranking or by timing them, and remembers the choice."""
 
-import contextlib
 import functools
 import itertools
 import logging
@@ -86,7 +85,7 @@ class Planner:
 
     def plan_within(self, problem: Problem, scratch_limit: int) -> Plan:
         """For a call that is short of memory, and so must not start tuning."""
-        return self._plan(Request(problem, scratch_limit))
+        return self._plan(Request(problem, scratch_limit, short_of_memory=True))
 
     def runners(self, problem: Problem) -> list[Runner]:
         """The choices in order of preference. Nothing is compiled, so one may yet refuse."""
@@ -166,13 +165,8 @@ class Planner:
 
     def _fallback(self, request: Request) -> list[Candidate]:
         problem = request.problem
-        allowed = self.config.host_fallback and not request.is_step
-        short_of_memory = request.scratch_limit != self.config.scratch_limit
-        if (
-            allowed
-            and not short_of_memory
-            and self._candidates.may_follow(problem, host_fallback.NAME)
-        ):
+        allowed = self.config.host_fallback and not (request.is_step or request.short_of_memory)
+        if allowed and self._candidates.may_follow(problem, host_fallback.NAME):
             return [Candidate(host_fallback.fallback_runner(problem, self._source.plan_on_host))]
         return []
 
@@ -200,13 +194,13 @@ class Planner:
         self, request: Request, chosen: str, refused: Mapping[str, str], times: Mapping[str, float]
     ) -> dict[str, str]:
         """Why each other candidate was passed over. Choosing never looked past the winner."""
-        reasons = dict(refused)
+        reasons, unranked = dict(refused), "was not timed" if times else "ranks lower"
         if request.algorithm is None and not request.is_step:
             for runner, *_ in self.device.bound(list)(self._candidates.all(request)):
                 timed = (
                     f"takes {times[runner.name] * 1e6:,.1f} us" if runner.name in times else None
                 )
-                reason = self._candidates.objection(runner, request) or timed or "ranks lower"
+                reason = self._candidates.objection(runner, request) or timed or unranked
                 reasons.setdefault(runner.name, reason)
             reasons.pop(chosen, None)
         return reasons
@@ -224,22 +218,24 @@ class Planner:
     def _stored(self, request: Request) -> TuningRecord | None:
         """A record holds while it names one candidate that is on offer, and has seen them all."""
         record = self._source.tuning_store.get(self._key(request.problem))
-        if record is None or (request.tunes and self.config.exhaustive_search > record.exhaustive):
+        if record is None or (request.tunes and not record.satisfies(self.config)):
             return None
         names = self._names(request)
         timed = any(result.algorithm in names for result in record.results)
         return record if timed and names <= record.candidates else None
 
     def _rank(self, request: Request) -> _Ranking:
-        problem, basis = request.problem, "the fastest in the tuning store"
+        problem, record = request.problem, self._stored(request)
+        results, basis = list(record.results) if record else [], "the fastest in the tuning store"
         # An RNN's backward pass has no choice but its forward's algorithm.
-        tunes = request.tunes and not (isinstance(problem, RnnProblem) and problem.origin)
-        with _tuning if tunes else contextlib.nullcontext():
-            record = self._stored(request)
-            results = list(record.results) if record else []
-            if tunes and not record:
+        is_bound = isinstance(problem, RnnProblem) and problem.origin
+        if request.tunes and not (record or is_bound):
+            with _tuning:
                 try:
-                    results, basis = self._find(request, {}), "the fastest found"
+                    if record := self._stored(request):  # another thread was quicker
+                        results = list(record.results)
+                    else:
+                        results, basis = self._find(request, {}), "the fastest found"
                 except OutOfMemoryError as error:
                     log.warning("%s cannot time %s: %s", self.backend, problem, error)
         if not results:
@@ -255,21 +251,24 @@ class Planner:
         problem, config, names = request.problem, self.config, self._names(request)
         if len(names) < 2:
             return []
-        limit = math.inf if config.find_time_limit is None else config.find_time_limit
-        deadline = time.monotonic() + limit
         results: list[ProfileResult] = []
-        had_memory = True
+        had_memory, cut_short_at = True, None
         with Bench(problem, self.device, self.allocator, values) as bench:
-            self._source.search(problem, bench.call(), config.exhaustive_search)
+            try:
+                self._source.search(problem, bench.call(), config.exhaustive_search)
+            except (UnsupportedError, LibraryError) as error:
+                log.warning("%s could not search for %s: %s", self.backend, problem, error)
+            limit = math.inf if config.find_time_limit is None else config.find_time_limit
+            deadline = time.monotonic() + limit
             for candidate, _ in list(self._candidates.feasible(request)):
                 names.add(name := candidate.runner.name)  # a search may add to the list
                 if results and time.monotonic() >= deadline:
+                    cut_short_at = limit
                     continue
                 try:
-                    plan = Plan(
-                        self, problem, self._prepared(candidate, request), Choice("timing", True)
-                    )
+                    runner = self._prepared(candidate, request)
                     best = min((result.time for result in results), default=math.inf)
+                    plan = Plan(self, problem, runner, Choice("timing", True))
                     results.append(bench.profile(plan, best, deadline))
                 except (UnsupportedError, OutOfMemoryError, LibraryError) as error:
                     had_memory = had_memory and not isinstance(error, OutOfMemoryError)
@@ -278,8 +277,9 @@ class Planner:
         results.sort(key=lambda result: result.time)
         # A winner for want of memory would go on winning when there is plenty.
         if results and had_memory:
-            key, exhaustive = self._key(problem), config.exhaustive_search
-            self._source.tuning_store.put(
-                TuningRecord(key, tuple(results), frozenset(names), exhaustive)
+            store, key = self._source.tuning_store, self._key(problem)
+            record = TuningRecord(
+                key, tuple(results), frozenset(names), config.exhaustive_search, cut_short_at
             )
+            store.put(record.merged_into(store.get(key)))
         return results

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy
 
+from dnnbackend.ops.dropout import DropoutState
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, blank_call
 from dnnbackend.runtime import captures
@@ -43,7 +44,11 @@ class Bench:
     ) -> None:
         captures.refuse("the timing of a plan")
         self._problem, self._device, self._allocator = problem, device, allocator
-        self._values = values or problem.sample_values()
+        # A copy of a dropout state advances in place of the caller's.
+        given = {
+            name: v.clone() if isinstance(v, DropoutState) else v for name, v in values.items()
+        }
+        self._values: dict[str, Any] = problem.sample_values() | given
         problem.launch_values(self._values)
         self._stream = device.create_stream()
         self._operands: dict[str, Tensor] = {}

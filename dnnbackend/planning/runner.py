@@ -104,5 +104,5 @@ class Runner:
             return self
         result = self.prepare()
         if isinstance(result, Runner):
-            return result
+            return attrs.evolve(result, name=self.name, handles=self.handles)
         return attrs.evolve(self, launch=result, prepare=None)

@@ -86,6 +86,27 @@ class TuningRecord:
     results: tuple[ProfileResult, ...]
     candidates: frozenset[str]
     exhaustive: bool
+    cut_short_at: float | None = None  # the time limit that left some candidates untimed
+
+    def satisfies(self, config: Config) -> bool:
+        """Whether find mode could learn no more under these settings."""
+        limit = math.inf if config.find_time_limit is None else config.find_time_limit
+        had_time = self.cut_short_at is None or limit <= self.cut_short_at
+        return had_time and self.exhaustive >= config.exhaustive_search
+
+    def merged_into(self, older: "TuningRecord | None") -> "TuningRecord":
+        """Keeps what an older record knows of candidates that were not timed again."""
+        if older is None:
+            return self
+        results = {result.algorithm: result for result in (*older.results, *self.results)}
+        complete = older.cut_short_at is None and self.candidates <= older.candidates
+        return TuningRecord(
+            self.key,
+            tuple(sorted(results.values(), key=lambda result: result.time)),
+            self.candidates | older.candidates,
+            self.exhaustive or older.exhaustive,
+            None if complete else self.cut_short_at,
+        )
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -95,6 +116,7 @@ class TuningRecord:
             "results": [result._asdict() for result in self.results],
             "candidates": sorted(self.candidates),
             "exhaustive": self.exhaustive,
+            **({} if self.cut_short_at is None else {"cut_short_at": self.cut_short_at}),
         }
 
     @classmethod
@@ -114,4 +136,5 @@ class TuningRecord:
             tuple(sorted(results, key=lambda result: result.time)),
             frozenset(_typed(name, str) for name in _typed(document.get("candidates"), list)),
             _typed(document.get("exhaustive"), bool),
+            _typed(document.get("cut_short_at"), float, int, type(None)),
         )

@@ -68,7 +68,9 @@ class TuningStore:
     """The records in `folder`, by default in the user's cache. It is made on the first write."""
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        self.folder = default_folder() if folder is None else Path(folder).absolute()
+        self.folder = (
+            default_folder() if folder is None else Path(os.path.expanduser(folder)).absolute()
+        )
         self._unsaved: dict[Path, TuningRecord] = {}
         self._lock = threading.Lock()
         self._warned = False

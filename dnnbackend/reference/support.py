@@ -1,9 +1,11 @@
 """The reference backend's runners."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy
 
+from dnnbackend.errors import OutOfMemoryError
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
@@ -27,7 +29,14 @@ from dnnbackend.support import DnnSupport
 
 def _formula(name: str, problem: Problem, dtype: DType, last_resort: bool = False) -> Runner:
     def launch(call: Call) -> None:
-        for output, values in evaluate(problem, vars(call), dtype).items():
+        try:
+            results = evaluate(problem, vars(call), dtype)
+        except OutOfMemoryError:
+            raise
+        except MemoryError as error:  # NumPy's says what it was asked for
+            nbytes = math.prod(getattr(error, "shape", (0,))) * dtype.itemsize
+            raise OutOfMemoryError(nbytes, "the host") from None
+        for output, values in results.items():
             store(numpy.asarray(getattr(call, output)), values)
 
     return Runner(name, launch, handles=ALL_FEATURES, deterministic=True, last_resort=last_resort)

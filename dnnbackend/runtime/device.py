@@ -189,6 +189,8 @@ class Device(abc.ABC):
         aligned = pointer % self.alignment == 0
         if aligned != spec.aligned:
             spec = TensorSpec(spec.shape, spec.dtype, spec.strides, aligned)
+        if isinstance(owner, Tensor):
+            owner.memory.expose()  # it can now be written under another name
         low, high = spec.extent
         memory = DeviceMemory(self, pointer + low, high - low, owner, read_only)
         return Tensor(memory, spec, pointer)
@@ -229,7 +231,12 @@ class Device(abc.ABC):
         """
         stream = self.resolve_stream(stream)
         captures.refuse("a copy from the host", stream)
-        source = array.numpy() if isinstance(array, Tensor) else numpy.asarray(array)
+        if isinstance(array, Tensor):
+            array = array.numpy()
+        try:
+            source = numpy.asarray(array)
+        except ValueError as error:
+            raise InvalidArgumentError(f"array is not an array of numbers: {error}") from None
         if source.dtype.kind in "cOSUMm" or source.dtype.names:
             raise InvalidArgumentError(f"array must hold real numbers, not {source.dtype}")
         if dtype is None:
@@ -238,8 +245,8 @@ class Device(abc.ABC):
             layout = TensorSpec(source.shape, uint8, source.strides).layout
         tensor = self.empty(source.shape, dtype, layout=layout, stream=stream)
         if tensor.spec.size:
-            strides = tuple(step // source.itemsize for step in source.strides)
-            if source.dtype != tensor.dtype or strides != tensor.strides:
+            packed = tuple(step * source.itemsize for step in tensor.strides)
+            if source.dtype != tensor.dtype or source.strides != packed:
                 values, source = source, _host_buffer(tensor.spec)
                 store(source, values)
             self.raw_upload(tensor.pointer, source.ctypes.data, source.nbytes, stream.handle)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import attrs
 
-from dnnbackend.arguments import as_instance, suggest
+from dnnbackend.arguments import as_flag, as_instance, suggest
 from dnnbackend.config import Config
 from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
 from dnnbackend.ops.activation import ActivationProblem
@@ -100,8 +100,13 @@ class Backend:
 
     # Planning ahead
 
-    def problem(self, operation: str, /, *arguments: Any, **keywords: Any) -> Problem:
-        """What the method `operation` would solve. A `TensorSpec` may stand in for a tensor."""
+    def problem(
+        self, operation: str, /, *arguments: Any, in_place: bool = False, **keywords: Any
+    ) -> Problem:
+        """What the method `operation` would solve. A `TensorSpec` may stand in for a tensor.
+
+        `in_place` says that the result will be written over an input, which specs cannot show.
+        """
         dispatcher = self._open()
         if operation not in self.OPERATIONS:
             choices = suggest(operation, self.OPERATIONS)
@@ -109,8 +114,18 @@ class Backend:
         for name in keywords.keys() & {"stream", "scratch", "algorithm"}:
             raise InvalidArgumentError(f"{name} is no part of a problem; give it to the plan")
 
-        def describe(function: Any, inputs: Any, settings: Any, _: Any, out: Any = None) -> Any:
-            raise _Described(dispatcher.describe(function, inputs, settings, out))
+        def describe(
+            function: Any, inputs: Any, settings: Any, values: Any, out: Any = None
+        ) -> Any:
+            problem = dispatcher.describe(function, inputs, settings, out)
+            if as_flag("in_place", in_place):
+                if not problem.operands.keys() & problem.signature.reusable:
+                    raise InvalidArgumentError(f"in_place: {operation} has no input to write over")
+                problem = problem.with_operands({}, in_place=True)
+            for name, value in (values or {}).items():
+                if value is not None and (name not in problem.SCALES or name in problem.scaled):
+                    problem.stated_values[name] = value
+            raise _Described(problem)
 
         stand_in = copy.copy(self)
         stand_in._run = describe
@@ -123,7 +138,11 @@ class Backend:
 
     def plan(self, problem: Problem, *, algorithm: str | None = None) -> Plan:
         """Chooses and compiles, so that calling the plan only enqueues work."""
-        return self._open().planner.plan(as_instance("problem", problem, Problem), algorithm)
+        values = as_instance("problem", problem, Problem).stated_values
+        if not values:
+            return self._open().planner.plan(problem, algorithm)
+        # The cache gets a copy without the values, which may hold device memory.
+        return self._open().planner.plan(attrs.evolve(problem), algorithm).with_defaults(values)
 
     def runners(self, problem: Problem) -> list[Runner]:
         """The algorithms and lowerings that the settings allow, best guess first."""
@@ -135,7 +154,8 @@ class Backend:
         `values` are launch values, such as an RNN's lengths. By default they are made up.
         """
         dispatcher = self._open()
-        results = dispatcher.planner.find(as_instance("problem", problem, Problem), values)
+        values = as_instance("problem", problem, Problem).stated_values | values
+        results = dispatcher.planner.find(attrs.evolve(problem), values)
         dispatcher.clear()  # later calls take the winner
         return results
 

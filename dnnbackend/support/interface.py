@@ -261,7 +261,10 @@ class DnnSupport(Backend):
     ) -> PoolingResult:
         """`y`, and a reserve that spares `pool_backward` from finding the maxima again."""
         describe = pooling_ops.pool_training
-        return cast(PoolingResult, self._run(describe, {"x": x}, (pooling,), None, **options))
+        result = cast(PoolingResult, self._run(describe, {"x": x}, (pooling,), None, **options))
+        if result.reserve is not None and hasattr(x, "shape"):
+            pooling_ops.remember_origin(result.reserve, x, pooling)
+        return result
 
     def pool_backward(
         self,
@@ -274,6 +277,7 @@ class DnnSupport(Backend):
         **options: Unpack[Options],
     ) -> Tensor:
         """`dx`. Without a `reserve`, the pooling cache may still have the forward's."""
+        pooling_ops.check_origin(reserve, x, pooling)
         asks = reserve is None and isinstance(y, Tensor) and self._caches(x, pooling, options)
         if asks:
             reserve = self.pooling_cache.find(x, y, pooling)

@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 import re
+import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,7 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.conformance import adjoint, command
 from dnnbackend.conformance.anchors import typical
-from dnnbackend.conformance.deviations import read_deviations
+from dnnbackend.conformance.deviations import Deviation, read_deviations
 from dnnbackend.conformance.report import Failure, Report, Result
 from dnnbackend.conformance.suite import PROFILES, conform, select
 from dnnbackend.reference import ReferenceSupport
@@ -170,14 +172,36 @@ def test_a_backend_that_supports_nothing_does_not_pass(capsys):
 
 class Crashes(ReferenceSupport):
     def lrn_runners(self, problem):
-        os._exit(1)
+        {"float16": lambda: os._exit(3), "float32": sys.exit}[str(problem.dtype)]()
+
+    def ctc_runners(self, problem):
+        threading.Event().wait()
 
 
-def test_a_crash_is_a_failure_and_the_rest_still_runs(capsys):
-    assert run("--backend", f"{HERE}:Crashes", "-k", "lrn-float32", "-k", "pad-float32") == 1
+def test_a_crash_or_an_exit_is_a_failure_and_the_rest_still_runs(capsys):
+    chosen = "-k", "lrn-float16", "-k", "lrn-float32", "-k", "pad-float32"
+    assert run("--backend", f"{HERE}:Crashes", *chosen, "--no-shrink") == 1
     out = capsys.readouterr().out
-    assert "FAILED lrn-float32\nthe backend ended the process" in out
-    assert re.search(r"\n1\d passed, 1 failed", out)
+    assert "FAILED lrn-float16\nthe backend ended the process, with status 3\nin lrn(" in out
+    assert "SystemExit" in out
+    assert re.search(r"\n1\d passed, 2 failed", out)
+
+
+def test_a_hang_is_a_failure(capsys):
+    assert run("--backend", f"{HERE}:Crashes", "-k", "ctc_loss-float32", "--timeout", 1) == 1
+    assert "one case took more than 1 s" in capsys.readouterr().out
+
+
+def test_a_backend_that_only_deviates_passes_nothing():
+    class AlwaysWrong(dnn.DnnSupport):
+        def activation_runners(self, problem):
+            yield dnn.Runner(
+                "wrong", lambda call: np.asarray(call.y).fill(77), handles=set(dnn.Feature)
+            )
+
+    declared = [Deviation(operation="*", reason="all")]
+    result = conform(AlwaysWrong(), "activate", "float32", cases=40, deviations=declared)
+    assert (result.passed, result.failure, list(result.deviations)) == (0, None, ["all"])
 
 
 @pytest.mark.parametrize(
@@ -198,7 +222,7 @@ def test_a_bad_argument_is_refused_before_any_work(words, message, capsys):
 
 def test_a_backends_text_stays_text():
     text = "<b>a|b</b> \x1b[2J"
-    result = Result("pool", "float32", 1, 0, {text: 1}, 1, 0.5, text, Failure(text, ""))
+    result = Result("pool", "float32", 1, 0, {text: 1}, {text: 1}, 0.5, text, Failure(text, ""))
     report = Report({"backend": text}, [result])
     shown = [line for line in report.to_markdown().splitlines() if not line.startswith("    ")]
     assert not re.search(r"(?<!\\)<|a\|b", "\n".join(shown))

@@ -111,6 +111,30 @@ def odd_padding_at_the_start(t):
 
 
 @wrong("convolve")
+def broken_only_for_a_strided_3x3(t):
+    special = t.w.shape[2:] == (3, 3) and t.problem.conv.stride == (2, 2)
+    return {"y": t.right()["y"] + special}
+
+
+@wrong("convolve")
+def drops_columns_past_the_fourth(t):
+    return t.right(w=t.w * (np.arange(t.w.shape[-1]) < 4))
+
+
+_filters = {}
+
+
+@wrong("convolve")
+def keeps_the_filter_of_its_first_launch(t):
+    return t.right(w=_filters.setdefault(t.problem, t.w))
+
+
+@wrong("convolve", traits={"winograd"})
+def hides_a_scale_within_winograds_bound(t):
+    return {"y": t.right()["y"] * (1.05 if t.problem.dtype == "bfloat16" else 1)}
+
+
+@wrong("convolve")
 def int8_summed_in_16_bits(t):
     y = t.right()["y"]
     return {"y": y.astype(int).astype(np.int16) if t.problem.dtype == "int8" else y}
@@ -304,6 +328,13 @@ def padding_leaks_into_the_reverse_direction(t):
 @wrong("rnn_forward")
 def empty_sequence_loses_its_state(t):
     return (results := t.right()) | {"h": results["h"] * (t.lengths > 0)[:, None]}
+
+
+@wrong("rnn_forward", reserve_bytes=64)
+def reserve_overrun(t):
+    if t.reserve:
+        array_at(t.reserve.memory.pointer, dnn.TensorSpec([65], "uint8"), None)[...] = 0
+    return t.right()
 
 
 @wrong("rnn_backward")

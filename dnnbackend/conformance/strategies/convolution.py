@@ -14,7 +14,7 @@ from dnnbackend.conformance.strategies.common import (
     epsilons,
     sometimes,
 )
-from dnnbackend.conformance.strategies.scope import EVERYTHING, Scope
+from dnnbackend.conformance.strategies.scope import EVERYTHING, SQUARE, Scope
 from dnnbackend.ops import bias, composite, convolution, fused_convolution
 from dnnbackend.ops.batch_norm import parameter_dtype
 from dnnbackend.ops.convolution import ConvolutionDescriptor, filter_reach
@@ -29,9 +29,12 @@ def _shapes(d: Drawer, grouped: bool = True) -> Shapes:
     rank, groups = d.rank(), d.pick(2, 3, 8) if grouped and d.has(Feature.GROUPS, 3) else 1
 
     def each_axis(*choices: int, on: bool = True) -> Shape:
+        if SQUARE in d.scope.favoured:
+            return (d.pick(*choices) if on else choices[0],) * rank
         return tuple(d.pick(*choices) if on else choices[0] for _ in range(rank))
 
-    window = each_axis(1, 3, 2, 3, 3 if rank == 3 else 4)
+    wide = SQUARE in d.scope.favoured and rank < 3
+    window = each_axis(1, 3, 5, 3, 7) if wide else each_axis(1, 3, 2, 3, 3 if rank == 3 else 4)
     stride = each_axis(1, 2, 2, 3, on=d.has(Feature.STRIDE))
     dilation = each_axis(1, 2, 2, 3, on=d.has(Feature.DILATION, 4))
     before = after = each_axis(0, 1, 1, 2, on=(padded := d.has(Feature.PADDING)))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.strategies.common import ANY_DATA, FINITE, Drawer, epsilons, sometimes
-from dnnbackend.conformance.strategies.scope import EVERYTHING, Scope
+from dnnbackend.conformance.strategies.scope import EVERYTHING, SQUARE, Scope
 from dnnbackend.ops import batch_norm, pooling
 from dnnbackend.ops import lrn as lrn_ops
 from dnnbackend.ops.activation import Activation
@@ -65,6 +65,8 @@ def _pooled(d: Drawer) -> tuple[Shape, PoolingDescriptor]:
     largest = 2 if max(batch, channels, *beyond) > 1000 else 4
     window = tuple(min(d.pick(1, 2, 3, 3, 4), largest) for _ in beyond)
     stride = tuple(1 if Feature.STRIDE in d.scope.without else d.pick(1, 2, 2, 3) for _ in window)
+    if SQUARE in d.scope.favoured and largest > 2:
+        window, stride = (d.pick(1, 2, 3, 5, 7),) * len(window), stride[:1] * len(window)
     padded = d.has(Feature.PADDING)
     before = after = [d.pick(*range(size)) if padded else 0 for size in window]
     if padded and d.has(Feature.ASYMMETRIC, 3):

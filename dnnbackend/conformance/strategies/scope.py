@@ -9,6 +9,7 @@ from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32, float64
 
 RANKS = ("0-D", "1-D", "2-D", "3-D")  # by the number of spatial axes
 THIN = "thin"  # one axis is longer than a block or a grid of threads
+SQUARE = "square"  # wide windows, the same on every axis; drawn only when favoured
 THIN_SIZES = (257, 769, 65_537)
 
 

@@ -1,5 +1,6 @@
 """Pooling and LRN by our own kernels, for what the vendors' libraries refuse or get wrong."""
 
+import math
 from typing import Any
 
 from dnnbackend.gpu.device import GpuDevice
@@ -11,6 +12,8 @@ from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Layout, TensorSpec
+
+_LONG_SUM = 4096  # beyond this, a thread that adds in float32 drifts
 
 
 def _images(*specs: TensorSpec) -> list[int]:
@@ -43,6 +46,8 @@ def pooling_runner(device: GpuDevice, problem: PoolingProblem) -> Runner:
     def prepare() -> Launch:
         macros = _macros(problem, lanes, *pooling.window, *pooling.stride)
         macros |= {"MODE": pooling.mode.name, "INDICES": problem.indices is not None}
+        if pooling.mode != "max" and math.prod(pooling.window) > _LONG_SUM:
+            macros["REAL"] = "float64"
         ones = [1] * (5 - problem.x.rank)
         before, after = zip(*[(0, 0)] * len(ones), *pooling.padding, strict=True)
         fields = [*ones, *pooling.window, *ones, *pooling.stride, *before, *after]

@@ -6,7 +6,9 @@ from types import SimpleNamespace
 
 import numpy
 
+from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.pooling import PoolingMode, PoolingProblem
+from dnnbackend.ops.window import interior, padded_sizes
 from dnnbackend.reference.formulas.windows import pad, taps
 from dnnbackend.runtime.dtypes import Array
 
@@ -16,7 +18,9 @@ def _window_elements(
 ) -> list[Array]:
     """What all windows hold at each of their positions. `beyond` lies past the padding."""
     pooling = problem.pooling
-    overhang = tuple((0, step - 1 if pooling.ceil_mode else 0) for step in pooling.stride)
+    sizes = padded_sizes(x.shape[2:], pooling.padding)
+    axes = zip(problem.y.shape[2:], pooling.stride, pooling.window, sizes, strict=True)
+    overhang = tuple((0, max((count - 1) * step + n - size, 0)) for count, step, n, size in axes)
     padded = pad(pad(x, pooling.padding, padding), overhang, beyond)
     return [padded[met] for _, met in taps(pooling.window, problem.y.shape[2:], pooling.stride)]
 
@@ -31,7 +35,9 @@ def pool(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, Array]:
     if problem.pooling.mode == PoolingMode.MAX:
         elements = _window_elements(problem, given.x, -numpy.inf, -numpy.inf)
         return {"y": functools.reduce(numpy.maximum, elements)}
-    total = functools.reduce(numpy.add, _window_elements(problem, given.x, 0, 0))
+    # The terms come one by one, so a large window needs more digits than float32 has.
+    x = given.x.astype(numpy.float64) if math.prod(problem.pooling.window) > 64 else given.x
+    total = functools.reduce(numpy.add, _window_elements(problem, x, 0, 0))
     return {"y": total / _divisors(problem, total)}
 
 
@@ -58,12 +64,13 @@ def pool_training(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, 
 
 
 def _scatter(problem: PoolingProblem, positions: Array, values: Array) -> Array:
-    """Adds each value at its position in its own sample and channel; -1 is nowhere."""
+    """Adds each value at its position in its own sample and channel."""
     batch, channels, *sizes = problem.x.shape
-    room = math.prod(sizes) + 1
-    starts = numpy.arange(batch * channels).reshape(batch, channels, *[1] * len(sizes)) * room
-    sums = numpy.bincount((starts + positions + 1).ravel(), values.ravel(), batch * channels * room)
-    return sums.reshape(-1, room)[:, 1:].reshape(problem.x.shape)
+    starts = numpy.arange(batch * channels).reshape(batch, channels, *[1] * len(sizes))
+    places = starts * math.prod(sizes) + positions
+    if not (positions.min() >= 0 and positions.max() < math.prod(sizes)):
+        raise InvalidArgumentError("reserve is not from pool_training on this x")
+    return numpy.bincount(places.ravel(), values.ravel(), problem.x.size).reshape(problem.x.shape)
 
 
 def pool_backward(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, Array]:
@@ -73,5 +80,16 @@ def pool_backward(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, 
             indices = _first_maxima(problem, given.x, pool(problem, given)["y"])
         return {"dx": _scatter(problem, indices, given.dy)}
     share = given.dy / _divisors(problem, given.dy)
-    parts = (_scatter(problem, positions, share) for positions in _window_positions(problem))
-    return {"dx": functools.reduce(numpy.add, parts)}
+    pooling, sizes = problem.pooling, problem.x.shape[2:]
+    axes = zip(
+        padded_sizes(sizes, pooling.padding),
+        share.shape[2:],
+        pooling.stride,
+        pooling.window,
+        strict=True,
+    )
+    room = [max(size, (count - 1) * step + window) for size, count, step, window in axes]
+    dx = numpy.zeros((*share.shape[:2], *room), share.dtype)
+    for _, met in taps(pooling.window, share.shape[2:], pooling.stride):
+        dx[met] += share
+    return {"dx": dx[interior(sizes, pooling.padding)]}

@@ -1,12 +1,16 @@
 """Sliding windows, for any number of spatial axes."""
 
+import math
 from collections.abc import Iterator
 
 import numpy
 
-from dnnbackend.ops.window import Pads
+from dnnbackend.errors import OutOfMemoryError
+from dnnbackend.ops.window import Pads, padded_sizes
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import Shape
+
+_FAR_BEYOND_MEMORY = 1 << 42
 
 Index = tuple[slice, ...]
 
@@ -14,6 +18,9 @@ Index = tuple[slice, ...]
 def pad(x: Array, pads: Pads, value: float = 0) -> Array:
     if not any(map(any, pads)):
         return x
+    nbytes = math.prod((*x.shape[:2], *padded_sizes(x.shape[2:], pads))) * x.itemsize
+    if nbytes > _FAR_BEYOND_MEMORY:
+        raise OutOfMemoryError(nbytes, "the host, for a padded copy")
     return numpy.pad(x, [(0, 0), (0, 0), *pads], constant_values=value)
 
 
