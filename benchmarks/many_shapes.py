@@ -33,9 +33,8 @@ def main() -> int:
     support = dnn.get_backend(args.backend)
     device, conv = support.device, dnn.ConvolutionDescriptor()
     flat, w = (device.to_device(np.ones(shape, np.float32)) for shape in [40_000, (4, 4, 1, 1)])
-    print(
-        f"{support.version} on {device.name}\n\n| Shapes | Host, MiB | Device pool, MiB |\n|---|---|---|"
-    )
+    print(f"{support.version} on {device.name}\n")
+    print("| Shapes | Host, MiB | Device pool, MiB |\n|---|---|---|")
 
     usage = []
     for part in np.array_split(np.random.default_rng(0).permutation(10_000)[: args.shapes], 10):
@@ -52,9 +51,8 @@ def main() -> int:
             flush=True,
         )
     bounded = all(np.max(usage[5:], axis=0) - np.max(usage[:5], axis=0) < ALLOWED_GROWTH)
-    print(
-        f"\nless than {ALLOWED_GROWTH // MIB} MiB of growth in the second half: {'met' if bounded else 'MISSED'}"
-    )
+    verdict = "met" if bounded else "MISSED"
+    print(f"\nless than {ALLOWED_GROWTH // MIB} MiB of growth in the second half: {verdict}")
     return 0 if bounded else 1
 
 

@@ -127,7 +127,6 @@ def test_a_bad_call(support, message):
     [
         ("stride must be at least 1", lambda: Conv(stride=0)),
         (r"stride must be at most 2\*\*40", lambda: Pool("max", 2, 2**63)),
-        ("too large for any memory", lambda: dnn.TensorSpec((2**40, 2**40), "float32")),
         ("arrays must have the keys", lambda: LSTM.pack({"w_ih": np.ones((12, 2))})),
         ("groups must be an integer", lambda: Conv(groups=2.0)),
         ("padding must be numbers, 'same' or 'valid'", lambda: Conv(padding="full")),

@@ -98,7 +98,7 @@ def test_a_search_cut_short_is_resumed_and_replaces_nothing_better(scripted):
 
 
 def test_two_builds_share_a_record(scripted):
-    builds = [[("slow", 2, {}), (name, 1, {})] for name in "abab"]
+    builds = [[("slow", 0.2, {}), (name, 0.1, {})] for name in "abab"]
     supports = [scripted(*script, algorithm_mode="find") for script in builds]
     assert [(chosen(each), len(each.searched)) for each in supports] == [
         ("a", 1),

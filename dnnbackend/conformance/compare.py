@@ -46,6 +46,6 @@ def check_scale(name: str, got: Array, expected: Array, bound: Array) -> None:
     with numpy.errstate(all="ignore"):
         norm = numpy.sqrt((expected**2).sum())
         drift = ((got.astype(float64) - expected) * expected).sum() / norm**2
-        allowance = 4 * roundoff(got.dtype) + 3 * bound.max(initial=0) / norm
+        allowance = 2 * roundoff(got.dtype) + 2 * bound.max(initial=0) / norm
     if abs(drift) > allowance:
         raise WrongValue(f"{name} is {1 + drift:.4f} times the right answer, taken as a whole")

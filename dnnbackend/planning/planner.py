@@ -228,7 +228,7 @@ class Planner:
         problem, record = request.problem, self._stored(request)
         results, basis = list(record.results) if record else [], "the fastest in the tuning store"
         # An RNN's backward pass has no choice but its forward's algorithm.
-        is_bound = isinstance(problem, RnnProblem) and problem.origin
+        is_bound = isinstance(problem, RnnProblem) and problem.kind == "backward"
         if request.tunes and not (record or is_bound):
             with _tuning:
                 try:

@@ -16,7 +16,6 @@ from dnnbackend.runtime.dtypes import DType, as_dtype
 
 Shape = tuple[int, ...]
 MAX_RANK = 8
-_MAX_ELEMENTS = 2**59  # of 8 bytes each, they still fit a signed 64-bit count
 
 
 class Layout(StrEnum):
@@ -70,8 +69,6 @@ class TensorSpec:
         aligned: bool = True,
     ) -> "TensorSpec":
         shape = as_ints("shape", shape)
-        if math.prod(size or 1 for size in shape) >= _MAX_ELEMENTS:
-            raise InvalidArgumentError(f"shape {shape} is too large for any memory")
         if len(shape) > MAX_RANK:
             raise InvalidArgumentError(f"shape {shape} has more than {MAX_RANK} axes")
         strides = packed_strides(shape) if strides is None else as_ints("strides", strides, None)

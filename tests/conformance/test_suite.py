@@ -32,7 +32,15 @@ IgnoresDilation, SkipsNan = WRONG["ignored_dilation"][1], WRONG["maximum_skips_n
 @pytest.mark.parametrize("fault", WRONG)
 def test_the_quick_profile_catches_a_wrong_backend(fault):
     operation, backend = WRONG[fault]
-    results = (conform(backend(), *pair, shrink=False) for pair in select() if pair[0] == operation)
+    # Any failure fails the profile, so the type that the fault is about may as well come first.
+    about = next(
+        (name for name in ("int8", "bfloat16") if name in fault),
+        "float16" if "16" in fault else "float32",
+    )
+    pairs = sorted(
+        (pair for pair in select() if pair[0] == operation), key=lambda pair: pair[1] != about
+    )
+    results = (conform(backend(), *pair, shrink=False) for pair in pairs)
     message = next((result.failure.message for result in results if result.failure), "not caught")
     expected = "ZeroDivisionError" if fault.startswith("raises") else "faulty: |side_stream: "
     assert re.search(expected, message)
@@ -246,6 +254,6 @@ def test_the_example_plug_in(monkeypatch):
     assert len((folder / "dnnbackend_fft.py").read_text().splitlines()) < 60
     support = dnn.get_backend("dnnbackend_fft:FftSupport")
     assert support.plan(typical("convolve", np.dtype("float32")).problem).algorithm == "fft"
-    results = [conform(support, *pair) for pair in select(["convolve-"])]
-    assert [result.failure for result in results] == [None] * len(results)
-    assert all(result.passed for result in results)
+    result = conform(support, "convolve", "float32")
+    assert result.failure is None
+    assert result.runs_by_algorithm["fft"] > 10

@@ -130,7 +130,7 @@ def keeps_the_filter_of_its_first_launch(t):
 
 
 @wrong("convolve", traits={"winograd"})
-def hides_a_scale_within_winograds_bound(t):
+def bfloat16_scaled_within_winograds_bound(t):
     return {"y": t.right()["y"] * (1.05 if t.problem.dtype == "bfloat16" else 1)}
 
 

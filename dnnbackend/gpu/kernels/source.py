@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 
+from dnnbackend.errors import UnsupportedError
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.ops.problem import ALL_FEATURES, INDEX_LIMIT
 from dnnbackend.planning.runner import Launch, Runner
@@ -39,6 +40,8 @@ def _text(stem: str) -> str:
 def common_macros(specs: Iterable[TensorSpec], *distances: int) -> dict[str, Any]:
     """What the prelude needs for these operands, and for positions up to `distances` past them."""
     specs = list(specs)
+    if max(spec.span for spec in specs) >= 2**59:
+        raise UnsupportedError("an operand is too large for any memory")
     # 32-bit division is several times faster. Half the range leaves room to step past the end.
     small = max(spec.span for spec in specs) + sum(distances) < INDEX_LIMIT // 2
     return {
