@@ -140,8 +140,8 @@ def test_scratch_use_can_be_read_and_limited(reference):
 
 def test_ever_new_shapes_leave_memory_bounded(support, monkeypatch):
     """With small caches, a few hundred shapes do. benchmarks/many_shapes.py runs 10,000."""
-    for module in "planner", "dispatch":
-        monkeypatch.setattr(f"dnnbackend.planning.{module}.PLAN_CACHE_ENTRIES", 32)
+    for module in "planning.planner", "planning.dispatch", "cuda.selection":
+        monkeypatch.setattr(f"dnnbackend.{module}.PLAN_CACHE_ENTRIES", 32)
     count = 600
     fresh = dnn.get_backend(support.name, config=dnn.Config())
     flat, w = put(support, 1, (200 * count,)), put(support, 1, (1, 1, 1, 1))

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnbackend as dnn
+from dnnbackend.conformance.bounds.model import sum_error
 from tests.helpers import get, put, randn, spec, unit_norm
 
 PADDED = dnn.ConvolutionDescriptor(padding=1)
@@ -164,8 +165,9 @@ def test_none_in_out_allocates_that_result(support):
 
 
 def test_a_large_average_keeps_its_digits(support):
-    x, pooling = put(support, 0.1, (1, 1, 300, 300)), dnn.PoolingDescriptor("average", 300)
-    assert_allclose(get(support.pool(x, pooling)), 0.1, rtol=1e-6)
+    """Adding these one by one in float32 is off by ten times the bound of a sum."""
+    x, pooling = put(support, 0.1, (1, 1, 512, 512)), dnn.PoolingDescriptor("average", 512)
+    assert_allclose(get(support.pool(x, pooling)), 0.1, rtol=sum_error(512**2, 1, x.dtype))
 
 
 def test_ctc_needs_scratch_only_for_the_labels_that_it_gets(support):

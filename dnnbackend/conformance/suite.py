@@ -20,7 +20,7 @@ from dnnbackend.conformance.reproduce import reproducer
 from dnnbackend.conformance.strategies import Scope, cases
 from dnnbackend.conformance.strategies.scope import SQUARE, THIN
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.convolution import ConvolutionBase
+from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.problem import ALL_FEATURES, Problem
 from dnnbackend.runtime.dtypes import as_dtype
 from dnnbackend.support import DnnSupport
@@ -170,7 +170,7 @@ def _result(tally: _Tally, operation: str, dtype: str, backend: str) -> Result:
         case, error = tally.failure
         told = isinstance(error, AssertionError) and str(error)
         message = told or "".join(traceback.format_exception(error, limit=-3)) + f"in {case!r}"
-        if told and isinstance(case.problem, ConvolutionBase) and case.data != Data.NORMAL:
+        if told and isinstance(case.problem, ConvolutionProblem) and case.data != Data.NORMAL:
             message += "\n(An algorithm that uses an FFT or Winograd's transform needs that trait.)"
         failure = Failure(message, reproducer(case, backend, tally.support.config))
     return Result(

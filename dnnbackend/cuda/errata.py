@@ -30,10 +30,10 @@ def is_faulty(engine: Engine, problem: Problem) -> bool:
         # Winograd without its note, and with 5x5 filters right to only two digits.
         case "convolve_backward_filter", 17:
             return True
-        # A channels-first side input comes back changed in its eleventh bit.
+        # A side input comes back changed in its eleventh bit.
         case "fused_convolve", 26:
-            features = problem.features
-            return Feature.SIDE_INPUT in features and Feature.CHANNELS_LAST not in features
+            sound = problem.dtype in HALVES and Feature.CHANNELS_LAST in problem.features
+            return Feature.SIDE_INPUT in problem.features and not sound
     return False
 
 

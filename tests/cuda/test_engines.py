@@ -85,7 +85,7 @@ def test_names_are_unique_and_the_same_on_another_handle(support):
 def test_one_fused_engine_serves_every_value_of_the_scales(support, in_place):
     x, w, y, conv = specs("3x3", "float16", "channels_last")
     parts = {"bias": dnn.TensorSpec((64,), "float16"), "side_input": y, "activation": "relu"}
-    parts |= {"conv_scale": 2, "side_scale": 2, "out": y if in_place else None}
+    parts |= {"conv_scale": 2, "side_scale": 2, "in_place": in_place}
     problem = support.problem("fused_convolve", x, w, conv, **parts)
     assert support.plan(problem).algorithm.startswith("eng")
     for conv_scale, side_scale in (0.01, -2), (1, 1), (0, 3), (3, 0):

@@ -106,3 +106,13 @@ def test_an_odd_number_of_narrow_groups_stays_within_y(support, dtype, size):
     )
     problem = support.problem("convolve", x, w, dnn.ConvolutionDescriptor((0, 1), groups=3))
     assert check(support.with_config(allow_tf32=True), Case(problem))
+
+
+def test_tf32_leaves_a_channels_last_side_input_alone(support):
+    x, w, y = (
+        dnn.TensorSpec.packed(s, "float32", LAST)
+        for s in [(2, 2, 5, 5), (5, 2, 1, 1), (2, 5, 5, 5)]
+    )
+    bias = dnn.TensorSpec((5,), "float32")
+    problem = support.problem("fused_convolve", x, w, Conv(dilation=3), bias=bias, side_input=y)
+    assert check(support.with_config(allow_tf32=True), Case(problem, seed=74))
