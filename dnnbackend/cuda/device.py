@@ -10,6 +10,12 @@ from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.device import GpuDevice, KernelLaunch
 from dnnbackend.runtime.dlpack import DeviceType
 
+_DRIVER = "libcuda.so.1"
+_DRIVER_ADVICE = (
+    "CUDA 13 needs NVIDIA's driver 580 or later. Check that `nvidia-smi` lists the GPU, "
+    "and that CUDA_VISIBLE_DEVICES does not hide it."
+)
+
 
 def _binding(name: str) -> Any:
     return importlib.import_module(f"cuda.bindings.{name}")
@@ -43,6 +49,13 @@ def compile_cubin(source: str, architecture: str) -> bytes:
         _checked(nvrtc, "nvrtcDestroyProgram", program)
 
 
+def _require_driver() -> None:
+    try:
+        ctypes.CDLL(_DRIVER)
+    except OSError as error:
+        raise BackendUnavailableError(f"found no cuda GPU: {error}. {_DRIVER_ADVICE}") from error
+
+
 class _ThreadState(threading.local):
     has_context = False
 
@@ -59,6 +72,8 @@ class CudaDevice(GpuDevice):
     @classmethod
     def load_runtime(cls) -> Any:
         try:
+            importlib.import_module("cuda.bindings")
+            _require_driver()  # before the modules that are slow to import
             runtime, nvrtc = _binding("runtime"), _binding("nvrtc")
         except ImportError as error:
             message = f"cannot import cuda-bindings: {error}. {INSTALL_ADVICE}"
@@ -71,10 +86,7 @@ class CudaDevice(GpuDevice):
         return runtime
 
     def driver_advice(self) -> str:
-        return (
-            "CUDA 13 needs NVIDIA's driver 580 or later. Check that `nvidia-smi` lists the GPU, "
-            "and that CUDA_VISIBLE_DEVICES does not hide it."
-        )
+        return _DRIVER_ADVICE
 
     def model_name(self) -> str:
         name: bytes = self.call("GetDeviceProperties", self.ordinal).name

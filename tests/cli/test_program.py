@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from dnnbackend import BackendUnavailableError
+from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.driver.parsing import FAMILIES
 
 ROOT = Path(__file__).parents[2]
@@ -69,6 +71,15 @@ def test_info_describes_each_backend(support, cli):
     assert os.path.exists(backends[support.name]["paths"][0])
     assert all(each["usable"] or each["reason"] for each in backends.values())
     assert f"{support.name}: usable, {support.version}" in cli("info").out
+
+
+def test_without_nvidias_driver_the_slow_bindings_are_not_imported(monkeypatch):
+    pytest.importorskip("cuda.bindings")
+    monkeypatch.setattr("dnnbackend.gpu.device._opened", {})
+    monkeypatch.setattr("dnnbackend.cuda.device._DRIVER", "libcuda_absent.so.1")
+    monkeypatch.setattr("dnnbackend.cuda.device._binding", pytest.fail)
+    with pytest.raises(BackendUnavailableError, match=r"found no cuda GPU.*nvidia-smi"):
+        CudaDevice.open(0)
 
 
 def test_standard_input():
