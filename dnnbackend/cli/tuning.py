@@ -9,7 +9,7 @@ from dnnbackend.cli.terminal import counted, duration, say, table
 from dnnbackend.cli.tune import check_writable
 from dnnbackend.config import Config
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.planning.tuning_record import TuningRecord
+from dnnbackend.planning.tuning_record import EXPORT_FORMAT, TuningRecord
 from dnnbackend.planning.tuning_store import TuningStore
 
 
@@ -49,6 +49,15 @@ def _list(store: TuningStore, as_json: bool) -> None:
     say(f"{counted(len(records), 'record')} in {store.folder}")
 
 
+def _may_replace(name: str) -> bool:
+    """`tuning export model.log` must not cost the log."""
+    if name.lower().endswith(".json") or not os.path.exists(name):
+        return True
+    with open(name, "rb") as file:
+        start = file.read(256)
+    return not start or EXPORT_FORMAT.encode() in start
+
+
 def run(arguments: argparse.Namespace) -> int:
     store = TuningStore(Config.load().tuning_dir)
     if arguments.action == "list":
@@ -57,6 +66,10 @@ def run(arguments: argparse.Namespace) -> int:
         name = arguments.file
         if name == "-" or (os.path.exists(name) and not os.path.isfile(name)):
             raise InvalidArgumentError(f"cannot export to {name}: give the name of a plain file")
+        if not _may_replace(name):
+            raise InvalidArgumentError(
+                f"cannot export to {name}: only an export or a .json file is replaced"
+            )
         if not store.records():  # an empty export could only replace a good one
             raise InvalidArgumentError(f"there is nothing to export in {store.folder}")
         say(f"exported {counted(store.export_to(name), 'record')} to {name}")

@@ -1,6 +1,7 @@
 """Finds the commands in logs and lists, as people save them, and merges the repeats."""
 
 import collections
+import difflib
 import functools
 import io
 import re
@@ -25,14 +26,25 @@ _TYPOGRAPHY = str.maketrans(
     {"\u2212": "-", "\u2013": "-", "\u2014": "--", "\ufeff": "", "\u200b": "", "\x1a": "", "\0": ""}
 )
 _AFTER_PROGRAM = re.compile(rf"(?:\.exe|\.EXE)?[{_QUOTES}:]?\s+[{_QUOTES}]?(?=[\w?])")
-_BARE = re.compile(
-    rf"[\s\ufeff{_QUOTES}$]*(?:(?:python3? -m )?dnnbackend\s+)?"
-    rf"(?=(?:{'|'.join(BASES)})\s+--?[A-Za-z!@$#^%_])"
+_FLAG = r"--?\\?[A-Za-z!@$#^%_]"
+_LEAD = (  # a bullet or a number, a prompt, quotes, and our own name
+    rf"[\s\ufeff]*+(?:(?:[-*\u2022]|[0-9]++[.)]?)\s)?"
+    rf"[\s{_QUOTES}$]*+(?:(?:python3? -m )?dnnbackend\s+)?"
 )
-_SHELL = re.compile(r"#.*|[0-9&]?>.*|[|;&]+")  # a word that ends a command
+_BARE = re.compile(rf"{_LEAD}(?=(?:{'|'.join(BASES)})\s+(?:{_FLAG}|[\\^`]$))")
+_OTHER_BARE = re.compile(rf"{_LEAD}(?=(\w{{3,30}})\s+({_FLAG}\w{{0,30}})\s+[0-9])")
+_SECOND = re.compile(rf"{PROGRAM}|[;&|]{_BARE.pattern}")
+_ONLY_FLAGS = re.compile(rf"(?:\s*+{_FLAG}\w*+\s++\S++)++")
+_SHELL = re.compile(r"[#|;&].*|[0-9]?>.*")  # a word that ends a command
+_TRAILING_COMMENT = re.compile(r"\s#")
+_ESCAPED = re.compile(r"(?<=^-)\\|(?:\\r)?\\n$")  # a shell's `-\!`, or the line's end in JSON
 _COMMENT = re.compile(r"\s*#(?![0-9])")  # docker starts its lines with "#12"
 _APPROXIMATE = "a command marked 'differs in' runs as written, not as the call was made"
 _CONTINUED = ("\\", " ^", " `")  # in sh, cmd and PowerShell
+# MIOpen's logger always writes one of these after the sizes. Most families have a direction.
+_LAST_LOGGED = {"CBAInfer": ("-g", "-m", "-j"), "lrn": ("-n",), "ctc": ("-k",)}
+_DIRECTION = ("-F", "--forw", "-t")
+_CUT_SHORT = "the logged command is cut short"
 
 
 class BadLine(NamedTuple):
@@ -112,10 +124,23 @@ def _words(text: str) -> list[str]:
         opens = word[0] in _QUOTES
         value, *after = re.split(f"[{_QUOTES};]", word[opens:])
         if value or opens:
-            words.append(value)
+            words.append(_ESCAPED.sub("", value))
         if len(after) > opens:  # a quote around the whole command, or a semicolon
             break
     return words
+
+
+@functools.lru_cache(1 << 8)
+def _is_meant_as_base(word: str, flag: str) -> bool:
+    """An operation outside the interface, or a misspelt one that has such a flag."""
+    nearest = difflib.get_close_matches(word, BASES, cutoff=0.7)
+    return is_base(word) or any(flag in BASES[base].by_spelling for base in nearest)
+
+
+def _is_cut_short(words: list[str]) -> bool:
+    """As by a crash. The defaults of the missing flags would make it another problem."""
+    family = next(iter(BASES[words[0]].bases))
+    return set(words).isdisjoint(_LAST_LOGGED.get(family, _DIRECTION))
 
 
 def _read(text: str, logged: bool) -> Command | DnnError | None:
@@ -123,8 +148,10 @@ def _read(text: str, logged: bool) -> Command | DnnError | None:
     base, *rest = words = _words(text) or [""]
     if not (is_base(base) or logged or (rest and rest[0].startswith("-"))):
         return None
-    if PROGRAM in text:
+    if _SECOND.search(text):
         return InvalidArgumentError("it holds several commands; give each a line of its own")
+    if logged and base in BASES and _is_cut_short(words):
+        return InvalidArgumentError(_CUT_SHORT)
     try:
         return parse_command(words, logged=logged)
     except DnnError as error:
@@ -154,7 +181,9 @@ class Workload:
         def refuse(number: int) -> None:
             self._reject(BadLine(name, number, f"the line is over {LINE_LIMIT:,} characters long"))
 
+        commands = self.commands
         for number, line in _lines(name, text, refuse):
+            follows_command, commands = self.commands > commands, self.commands
             before, named, after = line.partition(PROGRAM)
             if start := _BARE.match(line):
                 self._add(name, number, "", line[start.end() :])
@@ -162,6 +191,13 @@ class Workload:
                 self.outside[(before.split(" has no ")[0].split() or ["?"])[-1][:40]] += 1
             elif (start := _AFTER_PROGRAM.match(after)) and not _COMMENT.match(before):
                 self._add(name, number, before, after[start.end() :])
+            elif named and not after and "Command [" in before:
+                self._reject(BadLine(name, number, _CUT_SHORT))
+            elif (start := _OTHER_BARE.match(line)) and _is_meant_as_base(*start.groups()):
+                self._add(name, number, "", line[start.end() :])
+            elif follows_command and _ONLY_FLAGS.fullmatch(line):
+                reason = "these flags have no command; to continue a line, end it with a backslash"
+                self._reject(BadLine(name, number, reason))
 
     def _reject(self, bad: BadLine) -> None:
         self.bad_line_count += 1
@@ -172,7 +208,7 @@ class Workload:
     def _add(self, name: str, number: int, prefix: str, text: str) -> None:
         logged = "Command [" in prefix
         read = self._read_short if len(text) < 512 else self._read_long
-        command = read(text.partition(" # ")[0], logged)
+        command = read(_TRAILING_COMMENT.split(text, 1)[0] if "#" in text else text, logged)
         if isinstance(command, OutsideInterfaceError):
             self.outside[command.base] += 1
         elif isinstance(command, DnnError):

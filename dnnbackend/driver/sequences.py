@@ -179,6 +179,9 @@ def _read_ctc(given: Given, dtype: DType) -> list[Job]:
     lengths, labels = _read_list(given, "input_len", batch), _read_list(given, "label_len", batch)
     if any(label > length for label, length in zip(labels, lengths, strict=True)):
         raise given.error("label_len", "a label is longer than its input")
+    # With one class, every symbol repeats. A label that cannot fit leaves nothing to verify.
+    if given["num_class"] == 1 and any(2 * n - 1 > t for n, t in zip(labels, lengths, strict=True)):
+        raise given.error("label_len", "with one class, a label of n symbols needs 2n - 1 steps")
     if not max(lengths):
         raise given.error("input_len", "at least one input must have a step")
     logits = TensorSpec((max(lengths), batch, given["num_class"] + 1), dtype)

@@ -38,6 +38,13 @@ def read(text):
         f" 10%|#  | 1/10\r{LOGGED}{COMMAND}",
         f"MIOpenDriver {COMMAND} --in_d 0 --fil_d 0 --conv_stride_d 0 --dilation_d 0 -# 0",
         f"MIOpenDriver {COMMAND} > out.txt 2>&1",
+        f"MIOpenDriver {COMMAND} |tee out.txt",
+        f"MIOpenDriver {COMMAND} -\\! 0 -\\$ 0\t#as MIOpenDriver has it",
+        f'{{"log":"{LOGGED}{COMMAND}\\n","stream":"stderr"}}',
+        f"- `{COMMAND}`",
+        f"12. {COMMAND}",
+        COMMAND.replace(" ", " \\\n  ", 1),
+        f"make -j 8\nconvert -resize 50 a.png\n  -n 3\n{COMMAND}\n-- done --\ncat -n log",
         f"MIOpenDriver {COMMAND}  # the stem; MIOpenDriver is slow here",
         f"# MIOpenDriver pool\nBuilding MIOpenDriver with clang\nconv is slow\n{LOG}",
     ],
@@ -85,6 +92,29 @@ def test_bad_lines_are_placed_and_the_rest_is_read():
     assert [bad.line for bad in workload.bad_lines] == [1, 3, 4, 5, 6, 7]
     assert f"{LINE_LIMIT:,}" in workload.bad_lines[1].reason
     assert workload.commands == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "reason"),
+    [
+        ("cnov -n 2 -c 4", 1, "did you mean 'conv'"),
+        ("convfp61 -n 2", 1, "no operation 'convfp61'"),
+        (f"{COMMAND}; lrn -n 2", 1, "several commands"),
+        (f"{COMMAND}\n  -p 1 -q 1", 2, "end it with a backslash"),
+        (LOGGED, 1, "cut short"),
+        (f"{LOGGED}convfp16 -n 2 -c 4 -H 6", 1, "cut short"),
+        (f"{LOGGED}lrn -A 0.001 -B 0.75 -F 1 -H 8", 1, "cut short"),
+        (f"{LOGGED}CBAInfer -F 4 -n 2 -c 8 -H 9 -W 9", 1, "cut short"),
+    ],
+)
+def test_a_damaged_command_is_not_taken_for_other_output(text, line, reason):
+    [bad] = read(text).bad_lines
+    assert bad.line == line
+    assert reason in bad.reason
+
+
+def test_a_list_names_its_operations_outside_the_interface():
+    assert read(f"softmax -n 2 -c 8\n{COMMAND}").outside == {"softmax": 1}
 
 
 def test_memory_does_not_grow_with_repeats():

@@ -80,6 +80,11 @@ def test_a_small_error_in_a_long_sum_is_found(cli):
     assert statuses(cli(f"{command} {FAULTY}LastElementWrong")) == {"wrong"}
 
 
+def test_ctc_is_never_verified_on_labels_that_cannot_fit(cli):
+    assert "--label_len" in cli("ctc -c 1 -k 4 -l 3").err
+    assert statuses(cli(f"ctc -c 1 -k 5 -l 3 --json {FAULTY}LastElementWrong")) == {"wrong"}
+
+
 def test_unchecked_and_unsupported_are_not_called_verified(cli):
     assert statuses(cli(f"lrn {IMAGE} -V 0 --json {FAULTY}WritesNothing")) == {"unverified"}
     ran = cli(f"lrn {IMAGE} --json --backend tests.backends:Narrow")

@@ -153,3 +153,11 @@ def test_tuning_export_clear_import(cli, log):
     assert "imported 2 records" in cli("tuning import all.json").out
     assert cli("tuning list --json").json == records
     assert "convolve x=float32[1,2,5,5]" in cli("tuning list").out
+
+
+def test_an_export_replaces_an_export_but_no_log(cli, log):
+    before = log.read_text()
+    cli("tune model.log")
+    assert cli("tuning export model.log").status == 2
+    assert log.read_text() == before
+    assert cli("tuning export saved").status == cli("tuning export saved").status == 0
