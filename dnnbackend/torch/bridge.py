@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import dnnbackend as dnn
 
@@ -88,6 +89,11 @@ def _spec(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int]) -> d
     return dnn.TensorSpec(tuple(shape), DTYPES[dtype], strides)
 
 
+def in_forward_mode() -> bool:
+    """Within `dual_level` or `torch.func.jvp`, where PyTorch drops an operator's tangents."""
+    return forward_ad._current_level >= 0
+
+
 class Bridge:
     """One call's backend and stream, for the device of its first operand."""
 
@@ -97,6 +103,8 @@ class Bridge:
         self.stream: dnn.Stream | None = None
         if self.support.device.is_recording:
             raise dnn.CaptureError("our graph would miss PyTorch's own work; use torch.cuda.graph")
+        if in_forward_mode():
+            raise dnn.UnsupportedError("the adapter's functions have no forward-mode derivatives")
         if first.is_cuda:
             handle = torch.cuda.current_stream(first.device).cuda_stream
             self.stream = _stream(self.support.device, handle)

@@ -205,5 +205,7 @@ def convolve_transposed(
     sizes = [
         (n - 1) * s - lo - hi + d * (k - 1) + extra + 1 for n, k, extra, (lo, hi, s, d) in axes
     ]
+    if any(size < 1 for size in sizes):
+        raise dnn.InvalidArgumentError(f"padding {padding} leaves nothing of x {x.shape}")
     y: Tensor = _data(x, w, [x.shape[0], w.shape[1] * groups, *sizes], geometry, groups)
     return y if bias is None else y + bias.view(-1, *[1] * len(sizes))

@@ -33,12 +33,18 @@ def _forward(
 
 
 def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
+    # The gradient stays differentiable, or a second derivative would take it for a constant.
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1])
 
 
-@torch.autograd.function.once_differentiable
-def _gradients(ctx: Any, dloss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(
+    ctx: Any, dloss: Tensor | None, dgradient: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    if dgradient is not None:
+        raise dnn.UnsupportedError("ctc_loss has no second derivative")
+    if dloss is None:
+        return (None,) * 6
     [gradient] = ctx.saved_tensors
     return (gradient * dloss[:, None]).to(gradient.dtype), None, None, None, None, None
 
@@ -64,7 +70,7 @@ def ctc_loss(
         raise dnn.InvalidArgumentError(f"reduction must be none, mean or sum, not {reduction!r}")
     if torch.is_autocast_enabled(logits.device.type):
         logits = logits.to(wide_dtype(logits))
-    lengths, frames = torch.as_tensor(target_lengths), torch.as_tensor(input_lengths)
+    lengths, frames = (torch.as_tensor(each).flatten() for each in (target_lengths, input_lengths))
     loss: Tensor = _forward(logits, targets, lengths, frames, blank, zero_infinity)[0]
     if reduction == "mean":
         return (loss / lengths.clamp(min=1).to(loss.device, non_blocking=True)).mean()

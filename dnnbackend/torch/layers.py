@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import DEVICE_TYPES, DTYPES
+from dnnbackend.torch.bridge import DEVICE_TYPES, DTYPES, in_forward_mode
 from dnnbackend.torch.convolution import convolve, convolve_transposed
 from dnnbackend.torch.ctc import ctc_loss
 from dnnbackend.torch.normalisation import batch_norm, lrn
@@ -16,8 +16,12 @@ from dnnbackend.torch.pooling import pool
 from dnnbackend.torch.recurrent import rnn
 
 
-def _is_served(x: Any, *ranks: int) -> bool:
-    """Other inputs go to PyTorch's own forward pass, which runs them or says what is wrong."""
+def _serves(layer: "Layer", x: Any, *ranks: int) -> bool:
+    """Other calls go to PyTorch's own forward pass, which runs them or says what is wrong."""
+    if in_forward_mode() or torch._C._are_functorch_transforms_active():
+        return False
+    if not layer.is_expressible():  # its attributes may have changed since `convert`
+        return False
     if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
         return False
     is_float = x.is_floating_point() and x.dtype in DTYPES
@@ -47,7 +51,7 @@ class Convolution(Layer):
 
     def forward(self: Any, input: Tensor) -> Any:
         rank = len(self.kernel_size) + 2
-        if not _is_served(input, rank - 1, rank):
+        if not _serves(self, input, rank - 1, rank):
             return super().forward(input)
         settings = self.stride, self.padding, self.dilation, self.groups
         return _as_batch(convolve, input, rank, self.weight, self.bias, *settings)
@@ -59,7 +63,7 @@ class TransposedConvolution(Layer):
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
         rank = len(self.kernel_size) + 2
-        if output_size is not None or not _is_served(input, rank - 1, rank):
+        if output_size is not None or not _serves(self, input, rank - 1, rank):
             return super().forward(input, output_size)
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         return _as_batch(convolve_transposed, input, rank, self.weight, self.bias, *settings)
@@ -69,7 +73,7 @@ class BatchNorm(Layer):
     def forward(self: Any, input: Tensor) -> Any:
         from_batch = self.training or self.running_mean is None
         # PyTorch refuses statistics of one value.
-        if not _is_served(input, 2, 3, 4, 5) or (from_batch and input.numel() == input.shape[1]):
+        if not _serves(self, input, 2, 3, 4, 5) or (from_batch and input.numel() == input.shape[1]):
             return super().forward(input)
         self._check_input_dim(input)
         running, momentum = (self.running_mean, self.running_var), self.momentum or 0.0
@@ -91,7 +95,7 @@ class Pooling(Layer):
 
     def forward(self: Any, input: Tensor) -> Any:
         rank = self.SPATIAL_AXES + 2
-        if not _is_served(input, rank - 1, rank):
+        if not _serves(self, input, rank - 1, rank):
             return super().forward(input)
         mode = "max"
         if hasattr(self, "count_include_pad"):
@@ -105,7 +109,7 @@ class Lrn(Layer):
         return bool(self.size % 2)  # PyTorch's even windows lean the other way
 
     def forward(self: Any, input: Tensor) -> Any:
-        if not _is_served(input, 3, 4, 5):
+        if not _serves(self, input, 3, 4, 5):
             return super().forward(input)
         return lrn(input, self.size, self.alpha, self.beta, self.k)
 
@@ -115,7 +119,7 @@ class Ctc(Layer):
         self: Any, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
     ) -> Any:
         arguments = log_probs, targets, input_lengths, target_lengths
-        if not _is_served(log_probs, 3) or targets.is_floating_point():
+        if not _serves(self, log_probs, 3) or targets.is_floating_point():
             return super().forward(*arguments)
         return ctc_loss(*arguments, self.blank, self.reduction, self.zero_infinity)
 
@@ -123,9 +127,11 @@ class Ctc(Layer):
 class Recurrent(Layer):
     def forward(self: Any, input: Tensor | PackedSequence, hx: Any = None) -> Any:
         is_packed = isinstance(input, PackedSequence)
-        if not (_is_served(input.data, 2) if is_packed else _is_served(input, 2, 3)):
+        if not (_serves(self, input.data, 2) if is_packed else _serves(self, input, 2, 3)):
             return super().forward(input, hx)
         states = [] if hx is None else list(hx) if isinstance(self, nn.LSTM) else [hx]
+        if isinstance(self, nn.LSTM) and hx is not None and len(states) != 2:
+            raise dnn.InvalidArgumentError(f"hx must be (h0, c0), not {len(states)} tensors")
         if isinstance(input, PackedSequence):
             y, states = self._run_packed(input, states)
         elif input.dim() == 2:
@@ -159,4 +165,6 @@ class Recurrent(Layer):
         )
         params = [weight for layer in self.all_weights for weight in layer]
         y, h, c = rnn(x, params, descriptor, *states, lengths=lengths, training=self.training)
+        if y.is_cpu and y.requires_grad:
+            y = y.clone()  # the backward pass reads y, which PyTorch lets a CPU's caller overwrite
         return y, [h] if c is None else [h, c]

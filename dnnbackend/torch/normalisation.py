@@ -81,13 +81,14 @@ def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     x, scale, offset, mean, variance, side_input, training, _, epsilon, activation = inputs
     ctx.settings = training, epsilon, activation
     ctx.mark_non_differentiable(output[1])
-    used = (output[1],) if training else (mean, variance)
-    ctx.save_for_backward(x, scale, side_input, offset, *used)
+    # A copy, since a training call may update the running statistics before the backward pass.
+    used = output[1] if training else torch.stack((mean, variance))
+    ctx.save_for_backward(x, scale, side_input, offset, used)
 
 
 def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    x, scale, side_input, offset, *used = ctx.saved_tensors
-    mean, spread = used if len(used) == 2 else used[0][:2]
+    x, scale, side_input, offset, used = ctx.saved_tensors
+    mean, spread = used[:2]
     operands = x, dy, scale, side_input, offset, mean, spread
     dx, dscale, doffset, *dside = _backward(*operands, *ctx.settings)
     return dx, dscale, doffset, None, None, dside[0] if dside else None, None, None, None, None

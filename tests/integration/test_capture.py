@@ -9,6 +9,7 @@ import pytest
 
 import dnnbackend as dnn
 from dnnbackend.ops.problem import ALL_FEATURES
+from dnnbackend.runtime import dlpack
 from tests.helpers import Ledger, put, randn, unit_norm
 from tests.hipsim import control
 from tests.integration.helpers import NO_TORCH, Foreign, framework_capture, replay_framework_graph
@@ -299,3 +300,33 @@ def test_our_capture_survives_garbage(support):
         y = support.transform(x, scale=2)
     graph.replay()
     assert y.numpy().tolist() == [2, 4]
+
+
+class Lent:
+    """Another library's tensor, which it can export during our capture."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+        self.__dlpack_device__ = tensor.__dlpack_device__
+
+    def __dlpack__(self, *, stream=None, max_version=None):
+        return dlpack.lend(self.tensor._array(), self.__dlpack_device__(), max_version)
+
+
+def test_partial_outputs_reserves_and_plan_defaults_replay_on_foreign_operands(support):
+    x, y = put(support, 0, SHAPE), put(support, 0, (2, 4, 3, 3))
+    triple = support.plan(support.problem("transform", Lent(y), scale=3))
+
+    def step():
+        pooled, reserve = support.pool_training(Lent(x), POOLING, out=(Lent(y), None))
+        return support.pool_backward(Lent(x), pooled, triple(Lent(y)), POOLING, reserve=reserve)
+
+    step()
+    with support.device.capture() as graph:
+        dx = step()
+    for seed in 1, 2:
+        fill(support, x, values := randn(*SHAPE, seed=seed))
+        graph.replay()
+        maxima = y.numpy().repeat(2, 2).repeat(2, 3)
+        np.testing.assert_array_equal(dx.numpy(), np.where(values == maxima, 3 * values, 0))
+        assert np.count_nonzero(dx.numpy()) == y.spec.size

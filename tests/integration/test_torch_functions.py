@@ -108,6 +108,26 @@ def test_convolution_has_second_derivatives(place, name):
     assert torch.autograd.gradgradcheck(CASES[name][0], operands(name, place), **options)
 
 
+@pytest.mark.parametrize("name", ["fused_relu", "batch_norm", "max_pool", "lrn", "ctc", "lstm"])
+def test_missing_derivatives_raise_and_are_not_taken_for_zero(name):
+    function, (x, *others) = CASES[name][0], operands(name, "cpu")
+    y = function(x.sin(), *others)
+    [gradient] = torch.autograd.grad((y[0] if name == "lstm" else y).sum(), x, create_graph=True)
+    with pytest.raises((dnn.UnsupportedError, RuntimeError), match=r"second deriv|no autograd"):
+        gradient.square().sum().backward()
+    with (
+        torch.autograd.forward_ad.dual_level(),
+        pytest.raises(dnn.UnsupportedError, match="forward-mode"),
+    ):
+        function(x.detach(), *others)
+
+
+def test_ctc_takes_lengths_of_any_shape():
+    [x], (labels, *lengths) = operands("ctc", "cpu"), TARGETS
+    columns = [torch.tensor(each)[:, None] for each in lengths]
+    assert torch.equal(ours.ctc_loss(x, labels, *columns), ours.ctc_loss(x, *TARGETS))
+
+
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if case[1]])
 def test_values_and_gradients_are_pytorchs(place, name):
     function, stock, _ = CASES[name]
@@ -155,6 +175,7 @@ def test_bad_calls_raise_the_librarys_errors(place):
         lambda: ours.convolve(x, w, dilation=3),
         lambda: ours.convolve(x, w, padding="full"),
         lambda: ours.convolve(x, w, stride=(1, 1, 1)),
+        lambda: ours.convolve_transposed(x, w.transpose(0, 1), padding=4),
         lambda: ours.pool(x, "median", 2),
         lambda: ours.pool(x, "max", 2, 0),
         lambda: ours.batch_norm(x, None, None),

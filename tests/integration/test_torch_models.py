@@ -32,13 +32,15 @@ def step(model, *inputs):
     outputs = tensors_of(model(*inputs))
     sum(each.sin().sum() for each in outputs if each.is_floating_point()).backward()
     gradients = [parameter.grad for parameter in model.parameters()]
-    return [each.detach().clone() for each in (*outputs, *gradients, *model.buffers())]
+    # The next step changes the buffers in place, but makes new gradients.
+    buffers = [each.clone() for each in model.buffers()]
+    return [each.detach() for each in (*outputs, *gradients, *buffers)]
 
 
 def errors(got, expected):
     """The relative error of each tensor."""
     pairs = [(a.double().cpu(), b.double().cpu()) for a, b in zip(got, expected, strict=True)]
-    return torch.stack([(a - b).norm() / b.norm().clamp(min=1e-30) for a, b in pairs])
+    return torch.stack([torch.dist(a, b) / b.norm().clamp(min=1e-30) for a, b in pairs])
 
 
 def both(model):
@@ -161,6 +163,47 @@ def test_what_cannot_be_expressed_is_left_alone():
         ours.convert(nn.BatchNorm1d(2))(torch.ones(1, 2))
 
 
+def test_attributes_changed_after_conversion_are_followed():
+    x, results = torch.randn(1, 1, 5, 5), []
+    for model in both(nn.Sequential(nn.Conv2d(1, 1, 3, padding=1), nn.MaxPool2d(2))):
+        model[0].padding_mode, model[1].dilation = "circular", 2
+        results.append(model(x))
+    torch.testing.assert_close(*results)
+
+
+# PyTorch's forward mode loads its rules with TorchScript.
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_function_transforms_give_pytorchs_derivatives():
+    x, tangent = torch.randn(2, 2, 3, 8, 8)
+    expected, got = (
+        (
+            torch.func.jvp(model, (x,), (tangent,)),
+            torch.func.vjp(model, x)[1](torch.ones(2, 8, 2, 2)),
+        )
+        for model in both(small_network().eval())
+    )
+    torch.testing.assert_close(got, expected)
+
+
+def test_a_training_call_leaves_an_earlier_frozen_calls_gradient_alone(place):
+    stock, converted = both(nn.BatchNorm1d(2).to(place, torch.float64).eval())
+    x = torch.randn(3, 2, dtype=torch.float64, device=place, requires_grad=True)
+    y = converted(x)
+    converted.train()(5 * x)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, stock(x))))
+
+
+def test_a_recurrent_result_may_be_overwritten_on_the_cpu():
+    x = torch.randn(3, 2, 2, dtype=torch.float64, requires_grad=True)
+    results = [model(x)[0].relu_() for model in both(nn.GRU(2, 3).double())]
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in results))
+
+
+def test_an_lstm_needs_both_states():
+    with pytest.raises(dnn.InvalidArgumentError, match="h0, c0"):
+        ours.convert(nn.LSTM(2, 2))(torch.ones(3, 1, 2), (torch.ones(1, 1, 2),))
+
+
 def test_parameters_keys_copies_and_pickles_survive():
     model = nn.ModuleDict({"images": small_network(), "sequences": Recogniser()})
     parameters, keys, text = list(map(id, model.parameters())), list(model.state_dict()), str(model)
@@ -242,10 +285,12 @@ def test_scratch_comes_from_pytorch(place):
 
 def test_two_ranks_train_like_the_stock_model_and_share_their_tuning(tmp_path):
     settings = {"DNNBACKEND_TUNING_DIR": str(tmp_path), "DNNBACKEND_ALGORITHM_MODE": "find"}
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    # The ranks fork from a launcher that has done their imports, which take most of the time.
+    launcher = "import torch._dynamo, dnnbackend.torch, torch.distributed.run as run; run.main()"
+    torchrun = ["-c", launcher, "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
-    environment = os.environ | settings | {"GLOO_SOCKET_IFNAME": "lo"}
-    program = "-m", "tests.integration.train_ddp"
+    environment = os.environ | settings | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    program = "--start-method", "fork", "--run-path", "tests/integration/train_ddp.py"
     output = run_python(*torchrun, *rendezvous, *program, env=environment, timeout=180).stdout
     assert output.count("matches the stock model") == 2
     assert any(path.is_file() for path in tmp_path.rglob("*"))
