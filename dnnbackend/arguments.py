@@ -45,7 +45,10 @@ def is_sequence(value: object) -> bool:
 
 
 def as_ints(name: str, values: Any, minimum: int | None = 0) -> tuple[int, ...]:
-    if not is_sequence(values):
+    if type(values) is tuple and set(map(type, values)) == {int}:  # the usual case, checked quickly
+        if minimum is None or min(values) >= minimum:
+            return values
+    elif not is_sequence(values):
         raise InvalidArgumentError(f"{name} must be a sequence of integers, not {values!r}")
     entry = f"each entry of {name}"
     return tuple([as_int(entry, value, minimum) for value in values])

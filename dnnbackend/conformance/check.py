@@ -114,7 +114,7 @@ def run(
         plan.scratch_for(problem.launch_values(values)) if plan.scratch_for else plan.scratch_bytes
     )
     stream.synchronize()
-    if not (scratch.read()[1] and scratch.is_unchanged(needed)):
+    if not scratch.is_unchanged(but_for=needed):
         raise AssertionError(f"memory around the {needed} bytes of scratch was overwritten")
     if reserve and not reserve.read()[1]:
         raise AssertionError("memory around the reserve was overwritten")
@@ -164,10 +164,12 @@ class _Judge:
 
     def verdict(self, trial: Trial, deviations: Sequence[Deviation]) -> Verdict:
         plan, case = trial.plan, self.case
-        if "reserve" not in trial.values:  # a runner must keep nothing from an earlier launch
+        # A lowering's steps are runners that their own operations' cases launch repeatedly.
+        repeats = not plan.steps
+        if repeats and "reserve" not in trial.values:  # it must keep nothing from this launch
             run(self.support, Trial(plan, self._other_arrays, case.fresh_values()), case.reuses)
         results = run(self.support, trial, case.reuses)[0]
-        if plan.deterministic:
+        if repeats and plan.deterministic:
             values = trial.values if "reserve" in trial.values else case.fresh_values()
             again = run(self.support, trial._replace(values=values), case.reuses)[0]
             for name in (

@@ -21,6 +21,7 @@ SETTINGS = {
     "best_algorithm_only": False,
     "host_fallback": False,
 }
+_JOBS = min(os.cpu_count() or 1, 4)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +43,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--deviations", type=Path, metavar="FILE", help="declared deviations, in TOML")
     add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     add("--markdown", type=Path, metavar="FILE", help="also write the report as Markdown")
-    add("--jobs", "-j", type=int, default=1, metavar="N", help="processes to run in")
+    add(
+        "--jobs",
+        "-j",
+        type=int,
+        default=_JOBS,
+        metavar="N",
+        help=f"processes to run in (default: {_JOBS})",
+    )
     add("--timeout", type=float, default=600, metavar="SECONDS", help="for one case (default: 600)")
     add("--no-shrink", action="store_true", help="report a failure as it was first drawn")
 

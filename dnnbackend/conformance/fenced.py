@@ -42,14 +42,15 @@ class Fenced:
     def _elements(self, block: Array) -> Array:
         return array_at(block.ctypes.data + self._start, self._spec, block)
 
-    def is_unchanged(self, past_bytes: int | None = None) -> bool:
-        """Of the whole block, or of what lies so far past the first element."""
-        start = 0 if past_bytes is None else self._start + past_bytes
-        return bool(numpy.array_equal(self._block.numpy()[start:], self._before[start:]))
+    def is_unchanged(self, but_for: int = 0) -> bool:
+        """`but_for` bytes from the first element on may have changed."""
+        block, free = self._block.numpy(), slice(self._start, self._start + but_for)
+        block[free] = self._before[free]
+        return block.tobytes() == self._before.tobytes()
 
     def read(self) -> tuple[Array, bool]:
         """The elements, and whether everything around them is as it was."""
         block = self._block.numpy()
         values = self._elements(block).copy()
         self._elements(block)[...] = self._elements(self._before)
-        return values, bool(numpy.array_equal(block, self._before))
+        return values, block.tobytes() == self._before.tobytes()

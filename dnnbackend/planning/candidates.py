@@ -83,7 +83,9 @@ class Candidates:
         if request.is_step and self.device.is_host:
             yield from map(Candidate, host_copy_runners(problem))
         tunes = request.tunes
-        for name, recipe, next_stage in lowerings(problem, alignment, request.first_stage):
+        for name, recipe, next_stage in lowerings(
+            problem, alignment, request.first_stage, request.algorithm
+        ):
             # Tuning every restatement of a problem would multiply the time that find takes.
             restates = any(type(step.problem) is type(problem) for step in recipe.steps)
             yield self._lowered(

@@ -134,11 +134,9 @@ class Planner:
             _Ranking(self._candidates.all(request), "pinned") if pinned else self._rank(request)
         )
         refused: dict[str, str] = {}
-        others = []
         for candidate in itertools.chain(ranking.candidates, self._fallback(request)):
             name = candidate.runner.name
             if pinned not in (None, name):
-                others.append(name)
                 continue
             try:
                 runner = self._prepared(candidate, request)
@@ -156,12 +154,17 @@ class Planner:
             if not request.is_step and log.isEnabledFor(logging.INFO):
                 log.info("%s planned %s", self.backend, plan.explain())
             return plan
-        if pinned is not None and not refused and others:
+        if pinned is not None and not refused and (others := self._offered(request)):
             raise InvalidArgumentError(
                 f"algorithm {pinned!r} is not offered for {problem}; {suggest(pinned, others)}"
             )
         listed = "".join(f"\n  {name}: {reason}" for name, reason in refused.items())
         return f"the {self.backend} backend cannot run {problem}{listed}"
+
+    def _offered(self, request: Request) -> list[str]:
+        return [
+            each.runner.name for each in self._candidates.all(attrs.evolve(request, algorithm=None))
+        ]
 
     def _fallback(self, request: Request) -> list[Candidate]:
         problem = request.problem

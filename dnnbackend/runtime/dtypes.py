@@ -24,9 +24,12 @@ HALVES = (float16, bfloat16)
 FLOATS = (*HALVES, float32, float64)
 INTEGERS = (int8, int16, int32, uint8)
 DTYPES = (*FLOATS, *INTEGERS)
+_CANONICAL = {dtype: dtype for dtype in DTYPES}
 
 
 def as_dtype(name: str, value: Any) -> DType:
+    if isinstance(value, numpy.dtype) and value in _CANONICAL:
+        return _CANONICAL[value]
     try:
         dtype = None if value is None else numpy.dtype(value)
     except (TypeError, ValueError):
@@ -35,7 +38,7 @@ def as_dtype(name: str, value: Any) -> DType:
         known = ", ".join(map(str, DTYPES))
         shown = repr(value) if dtype is None else dtype
         raise InvalidArgumentError(f"{name} must be one of {known}, not {shown}")
-    return DTYPES[DTYPES.index(dtype)]
+    return _CANONICAL[dtype]
 
 
 def accumulator(*dtypes: DType) -> DType:

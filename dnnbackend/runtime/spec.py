@@ -1,5 +1,6 @@
 """What a tensor is apart from its address: shape, type and strides."""
 
+import functools
 import math
 import threading
 import weakref
@@ -16,6 +17,7 @@ from dnnbackend.runtime.dtypes import DType, as_dtype
 
 Shape = tuple[int, ...]
 MAX_RANK = 8
+_RECENT_SPECS = 256
 
 
 class Layout(StrEnum):
@@ -27,6 +29,11 @@ class Layout(StrEnum):
 
 def packed_strides(shape: Sequence[int], layout: Layout = Layout.CHANNELS_FIRST) -> Shape:
     """The strides, in elements, of a tensor without gaps."""
+    return _packed_strides(tuple(shape), layout)
+
+
+@functools.lru_cache(_RECENT_SPECS)
+def _packed_strides(shape: Shape, layout: Layout) -> Shape:
     order = list(range(len(shape)))
     if layout == Layout.CHANNELS_LAST and len(shape) > 2:
         order.append(order.pop(1))
@@ -39,8 +46,10 @@ def packed_strides(shape: Sequence[int], layout: Layout = Layout.CHANNELS_FIRST)
 
 def _is_packed(shape: Shape, strides: Shape, layout: Layout) -> bool:
     packed = packed_strides(shape, layout)
-    return 0 in shape or all(
-        size == 1 or a == b for size, a, b in zip(shape, strides, packed, strict=True)
+    return (
+        strides == packed
+        or 0 in shape
+        or all(size == 1 or a == b for size, a, b in zip(shape, strides, packed, strict=True))
     )
 
 
@@ -69,9 +78,15 @@ class TensorSpec:
         aligned: bool = True,
     ) -> "TensorSpec":
         shape = as_ints("shape", shape)
+        strides = None if strides is None else as_ints("strides", strides, None)
+        return cls._of(shape, as_dtype("dtype", dtype), strides, as_flag("aligned", aligned))
+
+    @classmethod
+    @functools.lru_cache(_RECENT_SPECS)  # views and lowerings ask for the same ones again and again
+    def _of(cls, shape: Shape, dtype: DType, strides: Shape | None, aligned: bool) -> "TensorSpec":
         if len(shape) > MAX_RANK:
             raise InvalidArgumentError(f"shape {shape} has more than {MAX_RANK} axes")
-        strides = packed_strides(shape) if strides is None else as_ints("strides", strides, None)
+        strides = packed_strides(shape) if strides is None else strides
         if len(strides) != len(shape):
             raise InvalidArgumentError(f"strides {strides} do not match shape {shape}")
         # The stride of an axis of size 1 means nothing; fixing it makes equal tensors equal.
@@ -80,10 +95,10 @@ class TensorSpec:
             strides = tuple(0 if n == 1 else step for n, step in zip(shape, strides, strict=True))
         else:
             strides = packed_strides(shape, layout)
-        fields = shape, as_dtype("dtype", dtype), strides, as_flag("aligned", aligned)
+        fields = shape, dtype, strides, aligned
         with _interning:
             if (spec := _interned.get(fields)) is None:
-                spec = super().__new__(cls)
+                spec = object.__new__(cls)
                 spec.__attrs_init__(*fields)
                 _interned[fields] = spec
         return spec

@@ -51,10 +51,10 @@ _STAGES: tuple[dict[str, Lowering], ...] = (
 
 
 def lowerings(
-    problem: Problem, alignment: int, first_stage: int
+    problem: Problem, alignment: int, first_stage: int, only: str | None = None
 ) -> Iterator[tuple[str, Recipe, int]]:
     """The name and recipe of each lowering that applies, with the stage that follows its own."""
     for index, stage in enumerate(_STAGES[first_stage:], first_stage):
         for name, lower in stage.items():
-            if lower(recipe := Recipe(problem, alignment)):
+            if only in (None, name) and lower(recipe := Recipe(problem, alignment)):
                 yield name, recipe, index + 1
