@@ -95,8 +95,9 @@ class MIOpenSupport(GpuSupport):
         yield from super().fused_convolution_runners(problem)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:
-        ours = super().batch_norm_runners(problem)
-        yield from _exact_first(*batch_norm.runners(self.handle, problem), *ours)
+        runners = *batch_norm.runners(self.handle, problem), *super().batch_norm_runners(problem)
+        # Inference fuses as a convolution does. A wrong variance would harm ordinary data too.
+        yield from runners if problem.kind == "inference" else _exact_first(*runners)
 
     def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
         yield from _exact_first(*lrn.runners(self.handle, problem), *super().lrn_runners(problem))

@@ -28,8 +28,7 @@ def fusion(support, mode, activation="relu", parameters=(8,), dtype="float32", *
 @pytest.mark.parametrize("mode", MODES)
 def test_miopens_plan_is_chosen_and_right(support, mode):
     problem = fusion(support, mode)
-    # MIOpen's ReLU deviates, and without a convolution our own kernel fuses as much.
-    assert support.plan(problem).algorithm == ("kernel" if mode == "na" else f"fusion_{mode}")
+    assert support.plan(problem).algorithm == f"fusion_{mode}"
     for data in Data.NORMAL, Data.INTEGERS:
         assert f"fusion_{mode}" in right_runners(support, problem, data)
 
