@@ -108,6 +108,8 @@ def run(arguments: argparse.Namespace) -> int:
         "seed": str(arguments.seed),
         **{name: str(value) for name, value in limits.items() if value or value == 0},
     }
+    if jobs > 1:  # the processes use the cores, so BLAS's own threads would only compete
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     print(Report(context, []).terminal_header(), flush=True)
     options = {"cases": cases, "seed": arguments.seed, "deviations": deviations, "backend": backend}
     results = []
