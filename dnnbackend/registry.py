@@ -48,7 +48,7 @@ def list_backends() -> list[str]:
 
 
 def _load(name: str) -> type[DnnSupport]:
-    source = _sources().get(name, name)
+    source = _BUILT_IN.get(name) or _sources().get(name, name)  # listing plug-ins takes a while
     try:
         found = pkgutil.resolve_name(source) if isinstance(source, str) else source
     except Exception as error:  # whatever a plug-in raises while it is imported
@@ -86,9 +86,11 @@ def get_backend(
     elif name is not None:
         config = Config(**attrs.asdict(as_instance("config", config, Config)) | {"backend": name})
     wanted = as_instance("config", config, Config).backend
-    names, known = [wanted] if isinstance(wanted, str) else wanted, [*_sources(), "auto"]
+    names = [wanted] if isinstance(wanted, str) else wanted
     for each in names:  # a misspelt name is an error even behind a usable one
-        if each not in known and ":" not in each:
+        if each in (*_BUILT_IN, "auto") or ":" in each:
+            continue
+        if each not in (known := [*_sources(), "auto"]):
             raise ConfigError(f"in {source}: backend cannot be {each!r}; {suggest(each, known)}")
     failures = {}
     for each in names:
