@@ -5,7 +5,7 @@ import pytest
 
 import dnnbackend as dnn
 from dnnbackend.conformance.case import Case, Data
-from dnnbackend.conformance.check import check
+from dnnbackend.conformance.check import judge
 from tests.hipsim import control
 
 TESTED_VERSION = "MIOpen 3.4.0"  # whose faults the tests expect to see
@@ -50,8 +50,9 @@ def names(support, problem):
 
 
 def right_runners(support, problem, data=Data.NORMAL, **values):
-    """The runners that compiled. All of them gave the oracle's answer."""
-    return set(check(support, Case(problem, values, data)))
+    """The runners that gave the oracle's answer, a one-pass variance within its trait's bound."""
+    verdicts = judge(support, Case(problem, data=data))
+    return {v.algorithm for v in verdicts if not v.deviation or "one_pass_variance" in v.deviation}
 
 
 def ones(support, problem):
