@@ -51,7 +51,7 @@ def names(support, problem):
 
 def right_runners(support, problem, data=Data.NORMAL, **values):
     """The runners that gave the oracle's answer, a one-pass variance within its trait's bound."""
-    verdicts = judge(support, Case(problem, data=data))
+    verdicts = judge(support, Case(problem, values, data))
     return {v.algorithm for v in verdicts if not v.deviation or "one_pass_variance" in v.deviation}
 
 
