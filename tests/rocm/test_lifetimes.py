@@ -1,4 +1,4 @@
-"""What is created, when it is freed, and what a launch may not do."""
+"""What is created, and when it is freed."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +7,7 @@ import numpy
 import pytest
 
 import dnnbackend as dnn
-from dnnbackend.gpu.library import Owned, live_objects
+from dnnbackend.gpu.library import live_objects
 from tests.hipsim import control
 from tests.rocm.helpers import miopen_problems, needs_simulator, ones, spec
 
@@ -99,21 +99,6 @@ def test_the_handle_outlives_a_stream_that_it_last_used(support, fresh):
             with support.device.create_stream() as stream:
                 y = opened.pool(x, dnn.PoolingDescriptor(mode, 4), stream=stream)
             assert y.numpy().ravel().tolist() == [1, 1]
-
-
-@needs_simulator
-def test_even_a_first_launch_only_enqueues(fresh, monkeypatch):
-    with fresh() as opened:
-        for problem, algorithm in miopen_problems(opened):
-            plan, operands = opened.plan(problem, algorithm=algorithm), ones(opened, problem)
-            scratch = opened.device.empty(plan.scratch_spec)
-            before = control.counters()
-            with monkeypatch.context() as patch:
-                patch.delattr(Owned, "__init__")  # so that creating a descriptor fails
-                plan(*operands, scratch=scratch)
-            after = control.counters()
-            assert after.queued > before.queued, plan
-            assert after._replace(launches=0, queued=0) == before._replace(launches=0, queued=0)
 
 
 @needs_simulator

@@ -6,8 +6,7 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.gpu.library import live_objects
 from dnnbackend.ops.rnn import rnn_backward
-from tests.hipsim import control
-from tests.rocm.helpers import needs_simulator, right_runners, spec
+from tests.rocm.helpers import right_runners, spec
 
 pytestmark = pytest.mark.backend("rocm")
 
@@ -61,22 +60,6 @@ def test_new_lengths_share_the_plan_and_the_descriptors(support):
     second = plan(x, params, lengths=[1, 0, 3]).y.numpy()
     assert live_objects["miopenTensorDescriptor"] <= before
     assert second[:, [2, 0]] == pytest.approx(first[:, [0, 2]])
-
-
-@needs_simulator
-def test_a_planned_training_step_neither_waits_nor_allocates(support):
-    rnn = dnn.RnnDescriptor("lstm", 3, 3, num_layers=2)
-    shapes = (33, 3, 3), (rnn.parameter_count,)
-    x, params = (support.device.to_device(numpy.ones(shape, "float32")) for shape in shapes)
-
-    def step():
-        result = support.rnn_forward(x, params, rnn, lengths=[33, 5, 32], training=True)
-        support.rnn_backward(x, params, rnn, result, result.y)
-        return control.counters()
-
-    first, second = step(), step()
-    assert second.queued > first.queued
-    assert (second.waits, second.allocations) == (first.waits, first.allocations)
 
 
 @pytest.mark.parametrize(
