@@ -7,6 +7,7 @@ from dnnbackend.cuda import legacy
 from dnnbackend.cuda.enums import ActivationMode, BatchNormMode, BatchNormOps, NanPropagation
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.errors import UnsupportedError
+from dnnbackend.gpu.arguments import addresses, queried_size
 from dnnbackend.ops.activation import Activation
 from dnnbackend.ops.batch_norm import BatchNormProblem, parameter_shape
 from dnnbackend.ops.problem import Feature
@@ -16,12 +17,6 @@ from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
 _CHANNELS_TO_FILL_A_GPU = 128  # the spatial mode does not spread a channel over the GPU
-
-
-def _pointers(call: Call, *names: str) -> list[int]:
-    """Null for an absent operand."""
-    operands = vars(call)
-    return [0 if operands[name] is None else operands[name].pointer for name in names]
 
 
 def _mode(problem: BatchNormProblem) -> BatchNormMode:
@@ -53,7 +48,7 @@ class _Descriptors:
             cudnn.cudnnSetActivationDescriptor(self.relu, ActivationMode.RELU, nan, 0)
         self.modes = _mode(problem), ops
         query = cudnn.cudnnGetBatchNormalizationTrainingExReserveSpaceSize
-        self.reserve_bytes = legacy.size(query, handle, *self.modes, self.relu, self.data)
+        self.reserve_bytes = queried_size(query, handle, *self.modes, self.relu, self.data)
 
 
 def _training(handle: Handle, problem: BatchNormProblem) -> tuple[Launch, int]:
@@ -62,7 +57,7 @@ def _training(handle: Handle, problem: BatchNormProblem) -> tuple[Launch, int]:
         given = _Descriptors(handle, problem)
         data, side, parameter, relu = given.data, given.side, given.parameter, given.relu
         query = cudnn.cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize
-        work_bytes = legacy.size(query, handle, *given.modes, data, side, data, parameter, relu)
+        work_bytes = queried_size(query, handle, *given.modes, data, side, data, parameter, relu)
     regions = Regions()
     regions.add(work_bytes)
     reserve_offset = regions.add(given.reserve_bytes).offset  # no backward pass reads it
@@ -70,10 +65,10 @@ def _training(handle: Handle, problem: BatchNormProblem) -> tuple[Launch, int]:
     function = cudnn.cudnnBatchNormalizationForwardTrainingEx
 
     def launch(call: Call) -> None:
-        x, z, y, scale, offset = _pointers(call, "x", "side_input", "y", "scale", "offset")
+        x, z, y, scale, offset = addresses(call, "x", "side_input", "y", "scale", "offset")
         operands = data, x, side, z, data, y, parameter, scale, offset
-        running = call.factor, *_pointers(call, "mean", "variance")
-        saved = problem.epsilon, *_pointers(call, "saved_mean", "saved_inv_std")
+        running = call.factor, *addresses(call, "mean", "variance")
+        saved = problem.epsilon, *addresses(call, "saved_mean", "saved_inv_std")
         scratch = call.scratch.pointer
         spaces = scratch, work_bytes, scratch + reserve_offset, given.reserve_bytes
         handle.enqueue(call.stream, function, *settings, *operands, *running, *saved, relu, *spaces)
@@ -88,17 +83,17 @@ def _backward(handle: Handle, problem: BatchNormProblem) -> tuple[Launch, int]:
         data, side, parameter, relu = given.data, given.side, given.parameter, given.relu
         query = cudnn.cudnnGetBatchNormalizationBackwardExWorkspaceSize
         described = data, data, data, side, data, parameter, relu
-        work_bytes = legacy.size(query, handle, *given.modes, *described)
+        work_bytes = queried_size(query, handle, *given.modes, *described)
     if given.reserve_bytes:
         raise UnsupportedError("it needs a reserve from cuDNN's own forward pass")
     settings = *given.modes, *legacy.overwriting(problem.dtype) * 2
     function = cudnn.cudnnBatchNormalizationBackwardEx
 
     def launch(call: Call) -> None:
-        x, y, dy, dside, dx = _pointers(call, "x", "y", "dy", "dside", "dx")
+        x, y, dy, dside, dx = addresses(call, "x", "y", "dy", "dside", "dx")
         images = data, x, data, y, data, dy, side, dside, data, dx
-        parameters = parameter, *_pointers(call, "scale", "offset", "dscale", "doffset")
-        saved = problem.epsilon, *_pointers(call, "saved_mean", "saved_inv_std")
+        parameters = parameter, *addresses(call, "scale", "offset", "dscale", "doffset")
+        saved = problem.epsilon, *addresses(call, "saved_mean", "saved_inv_std")
         spaces = call.scratch.pointer, work_bytes, None, 0
         handle.enqueue(
             call.stream, function, *settings, *images, *parameters, *saved, relu, *spaces

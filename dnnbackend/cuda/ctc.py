@@ -1,16 +1,16 @@
 """CTC by cuDNN for the samples that it gets right, and by our kernels for the rest."""
 
 import ctypes
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import numpy
 
 from dnnbackend.cuda import legacy
 from dnnbackend.cuda.enums import CtcAlgorithm, CtcGradientMode, DataType, LossNormalization
 from dnnbackend.cuda.handle import Handle
-from dnnbackend.gpu.kernels.ctc import CtcKernels
+from dnnbackend.gpu.arguments import queried_size
+from dnnbackend.gpu.kernels.ctc import CtcKernels, by_longest_label
 from dnnbackend.ops.ctc import CtcProblem, CtcTargets
 from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.runtime.dtypes import Array, float32
@@ -36,7 +36,7 @@ class CudnnCtc:
             self._handle, self._data = handle, data
             self._settings = CtcAlgorithm.DETERMINISTIC, loss
             query = cudnn.cudnnGetCTCLossWorkspaceSize_v8
-            self._work_bytes = legacy.size(query, handle, *self._settings, data, data)
+            self._work_bytes = queried_size(query, handle, *self._settings, data, data)
         regions = Regions()
         regions.add(self._work_bytes)
         self._table_offset = regions.add(4 * batch * (2 + longest)).offset
@@ -82,9 +82,7 @@ def _prepare(handle: Handle, problem: CtcProblem) -> Runner:
     def scratch_bytes(longest: int) -> int:
         return max(theirs.scratch_bytes, CtcKernels.scratch_bytes(problem, longest))
 
-    def scratch_for(values: Mapping[str, Any]) -> int:
-        return scratch_bytes(values["targets"].longest)
-
+    scratch_for = by_longest_label(scratch_bytes)
     return _runner(launch, scratch_bytes=scratch_bytes(steps), scratch_for=scratch_for)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from dnnbackend.cuda.loader import INSTALL_ADVICE
 from dnnbackend.errors import BackendUnavailableError, LibraryError
+from dnnbackend.gpu.compiler import checked_call, compile_source
 from dnnbackend.gpu.device import GpuDevice, KernelLaunch
 from dnnbackend.runtime.dlpack import DeviceType
 
@@ -21,32 +22,10 @@ def _binding(name: str) -> Any:
     return importlib.import_module(f"cuda.bindings.{name}")
 
 
-def _checked(module: Any, name: str, *arguments: Any) -> Any:
-    status, *results = getattr(module, name)(*arguments)
-    if status:
-        raise LibraryError(name, int(status), status.name)
-    return results[0] if results else None
-
-
 def compile_cubin(source: str, architecture: str) -> bytes:
     """Machine code, which unlike PTX loads on a driver that is older than NVRTC."""
-    nvrtc = _binding("nvrtc")
-    program = _checked(nvrtc, "nvrtcCreateProgram", source.encode(), b"kernel.cu", 0, [], [])
-
-    def read(part: str) -> bytes:
-        buffer = bytes(_checked(nvrtc, f"nvrtcGet{part}Size", program))
-        _checked(nvrtc, f"nvrtcGet{part}", program, buffer)
-        return buffer
-
-    try:
-        options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17"]
-        [status] = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        if status:
-            log = read("ProgramLog").rstrip(b"\0").decode(errors="replace")
-            raise LibraryError("nvrtcCompileProgram", int(status), f"{status.name}: {log}")
-        return read("CUBIN")
-    finally:
-        _checked(nvrtc, "nvrtcDestroyProgram", program)
+    options = [f"--gpu-architecture={architecture}", "--std=c++17"]
+    return bytes(compile_source(_binding("nvrtc"), "nvrtc", source, "kernel.cu", options, "CUBIN"))
 
 
 def _require_driver() -> None:
@@ -110,8 +89,8 @@ class CudaDevice(GpuDevice):
         properties = self.call("GetDeviceProperties", self.ordinal)
         cubin = compile_cubin(source, f"sm_{properties.major}{properties.minor}")
         ensure_context()
-        module = _checked(driver, "cuModuleLoadData", cubin)
-        function = _checked(driver, "cuModuleGetFunction", module, name.encode())
+        module = checked_call(driver, "cuModuleLoadData", cubin)
+        function = checked_call(driver, "cuModuleGetFunction", module, name.encode())
         launch_kernel = driver.cuLaunchKernel
 
         def launch(blocks: int, threads: int, argument: bytes, stream: int) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 
 from dnnbackend.cuda.bindings import Cudnn, is_refusal
 from dnnbackend.cuda.device import CudaDevice
-from dnnbackend.errors import LibraryError, UnsupportedError
-from dnnbackend.gpu.library import Owned
+from dnnbackend.gpu.library import Owned, refusals
 from dnnbackend.runtime.stream import Stream
 
 
@@ -43,12 +42,8 @@ class Handle(Owned):
         self.device.ensure_context()
         with self._lock:
             self._set_stream(self.device.default_stream)  # the last one may be gone by now
-            try:
+            with refusals(is_refusal):
                 yield
-            except LibraryError as error:
-                if is_refusal(error):
-                    raise UnsupportedError(str(error)) from None
-                raise
 
     def _set_stream(self, stream: Stream) -> None:
         self.cudnn.cudnnSetStream(self.address, stream.handle)

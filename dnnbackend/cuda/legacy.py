@@ -7,7 +7,8 @@ from typing import Any
 from dnnbackend.cuda.bindings import Cudnn
 from dnnbackend.cuda.enums import DATA_TYPES
 from dnnbackend.cuda.operands import scalar, strides_of
-from dnnbackend.gpu.library import Owned, c_ints
+from dnnbackend.gpu.arguments import c_ints
+from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.runtime.dtypes import DType
@@ -35,12 +36,6 @@ def _tensor(cudnn: Cudnn, dtype: DType, shape: Shape, strides: Shape) -> Owned:
     result, axes = descriptor(cudnn, "Tensor"), (len(shape), c_ints(shape), c_ints(strides))
     cudnn.cudnnSetTensorNdDescriptor(result, DATA_TYPES[dtype], *axes)
     return result
-
-
-def size(query: Callable[..., None], *arguments: Any) -> int:
-    """The number of bytes that a function gives through its last argument."""
-    query(*arguments, result := ctypes.c_size_t())
-    return result.value
 
 
 def runner(prepare: Callable[[], tuple[Launch, int]], **properties: Any) -> Runner:

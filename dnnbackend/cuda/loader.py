@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from dnnbackend.cuda.bindings import Cudnn
-from dnnbackend.gpu.library import load_first, loaded_path
+from dnnbackend.gpu.loading import load_first, loaded_path
 
 OVERRIDE = "DNNBACKEND_CUDNN_LIBRARY"
 INSTALL_ADVICE = 'To install it, run `pip install ".[cuda]"` in a clone of dnnbackend.'

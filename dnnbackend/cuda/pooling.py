@@ -5,7 +5,7 @@ from functools import partial
 
 from dnnbackend.cuda import enums, legacy
 from dnnbackend.cuda.handle import Handle
-from dnnbackend.gpu.library import c_ints
+from dnnbackend.gpu.arguments import c_window
 from dnnbackend.ops.pooling import PoolingMode, PoolingProblem
 from dnnbackend.ops.problem import Feature
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
@@ -25,10 +25,7 @@ def _prepare(handle: Handle, problem: PoolingProblem) -> Launch:
             window := legacy.descriptor(cudnn, "Pooling"),
             _MODES[pooling.mode],
             enums.NanPropagation.PROPAGATE_NAN,
-            len(pooling.window),
-            c_ints(pooling.window),
-            c_ints([before for before, _ in pooling.padding]),
-            c_ints(pooling.stride),
+            *c_window(pooling),
         )
         x, y = legacy.tensor(cudnn, problem, "x"), legacy.tensor(cudnn, problem, "y")
     one, zero = legacy.overwriting(problem.dtype)

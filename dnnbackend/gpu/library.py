@@ -1,45 +1,14 @@
-"""Vendor C libraries through ctypes: finding them, calling them, and freeing their objects."""
+"""Vendor C libraries through ctypes: calling them, and freeing their objects."""
 
 import collections
+import contextlib
 import ctypes
-import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-from dnnbackend.errors import BackendUnavailableError, UnsupportedError
+from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.runtime import captures
-
-_Loaded = TypeVar("_Loaded")
-
-
-def loaded_path(file_name: str) -> str:
-    """The path of a library that is already in this process, such as a framework's copy."""
-    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
-        path = line.split(maxsplit=5)[-1]
-        if os.path.basename(path).startswith(file_name):
-            return path
-    raise OSError("not loaded")
-
-
-def load_first(
-    what: str,
-    override: str,
-    places: Iterable[tuple[str, Callable[[], str]]],
-    load: Callable[[str], _Loaded],
-    advice: str,
-) -> _Loaded:
-    """Loads from the first place that works, or only from the path in the variable `override`."""
-    if path := os.environ.get(override):
-        places = [(override, lambda: path)]
-    failures = []
-    for place, find in places:
-        try:
-            return load(find())
-        except Exception as error:  # vendors' finders fail in undocumented ways
-            failures.append(f"\n  {place}: {error}")
-    raise BackendUnavailableError(f"cannot load {what}. Tried:{''.join(failures)}\n{advice}")
 
 
 class Library:
@@ -78,6 +47,17 @@ class Library:
         return call
 
 
+@contextlib.contextmanager
+def refusals(is_refusal: Callable[[LibraryError], bool]) -> Iterator[None]:
+    """Turns the errors by which a library declines some work into `UnsupportedError`."""
+    try:
+        yield
+    except LibraryError as error:
+        if not is_refusal(error):
+            raise
+        raise UnsupportedError(str(error)) from error
+
+
 live_objects: collections.Counter[str] = collections.Counter()
 
 
@@ -108,10 +88,3 @@ class Owned:
         # At exit the runtime may be gone already, and the process's end frees everything.
         arguments = kind, destroy, self.address, *needs
         weakref.finalize(self, captures.afterwards, _destroy, *arguments).atexit = False
-
-
-def c_ints(values: Sequence[int]) -> Any:
-    """An array of C ints. ctypes would silently truncate a value that does not fit."""
-    if any(not -(2**31) <= value < 2**31 for value in values):
-        raise UnsupportedError(f"{tuple(values)} does not fit the library's 32-bit integers")
-    return (ctypes.c_int * len(values))(*values)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from dnnbackend.gpu.arguments import addresses
 from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem, parameter_shape
 from dnnbackend.ops.problem import Feature
@@ -28,11 +29,6 @@ def describe_parameters(
     return mode, describe(handle, as_4d(parameter_shape(scale, data)), scale.dtype)
 
 
-def _pointers(call: Call, *names: str) -> list[int | None]:
-    tensors = (getattr(call, name) for name in names)
-    return [None if tensor is None else tensor.pointer for tensor in tensors]
-
-
 def _plain(handle: Handle, problem: BatchNormProblem) -> Launch:
     miopen, epsilon = handle.miopen, problem.epsilon
     data = describe(handle, as_4d(problem.x.shape), problem.dtype)
@@ -41,23 +37,23 @@ def _plain(handle: Handle, problem: BatchNormProblem) -> Launch:
     def inference(call: Call) -> None:
         miopen.miopenBatchNormalizationForwardInference(
             *(handle, mode, ONE, ZERO, data, call.x.pointer, data, call.y.pointer),
-            *(parameters, *_pointers(call, *NORM_OPERANDS), epsilon),
+            *(parameters, *addresses(call, *NORM_OPERANDS), epsilon),
         )
 
     def training(call: Call) -> None:
         miopen.miopenBatchNormalizationForwardTraining(
             *(handle, mode, ONE, ZERO, data, call.x.pointer, data, call.y.pointer),
-            *(parameters, *_pointers(call, "scale", "offset")),
-            *(call.factor, *_pointers(call, "mean", "variance")),
-            *(epsilon, *_pointers(call, "saved_mean", "saved_inv_std")),
+            *(parameters, *addresses(call, "scale", "offset")),
+            *(call.factor, *addresses(call, "mean", "variance")),
+            *(epsilon, *addresses(call, "saved_mean", "saved_inv_std")),
         )
 
     def backward(call: Call) -> None:
         miopen.miopenBatchNormalizationBackward(
             *(handle, mode, ONE, ZERO, ONE, ZERO),
             *(data, call.x.pointer, data, call.dy.pointer, data, call.dx.pointer),
-            *(parameters, *_pointers(call, "scale", "dscale", "doffset")),
-            *(epsilon, *_pointers(call, "saved_mean", "saved_inv_std")),
+            *(parameters, *addresses(call, "scale", "dscale", "doffset")),
+            *(epsilon, *addresses(call, "saved_mean", "saved_inv_std")),
         )
 
     passes = {"inference": inference, "training": training, "backward": backward}

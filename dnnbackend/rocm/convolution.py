@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from dnnbackend.errors import UnsupportedError
-from dnnbackend.gpu.library import Owned, c_ints
+from dnnbackend.gpu.arguments import c_ints, queried_size
+from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.problem import INDEX_LIMIT, Feature
 from dnnbackend.ops.window import padded_sizes
@@ -91,8 +92,7 @@ class _Immediate:
 
     def workspace_bytes(self, solution_id: int) -> int:
         """Computed afresh: the size in a solution may come from an outdated database."""
-        self._ask("GetSolutionWorkspaceSize", solution_id, size := ctypes.c_size_t())
-        return size.value
+        return queried_size(self._ask, "GetSolutionWorkspaceSize", solution_id)
 
     def compile(self, solution: ConvSolution, workspace_bytes: int) -> Launch:
         solution_id = solution.solution_id

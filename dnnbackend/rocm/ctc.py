@@ -1,14 +1,14 @@
 """MIOpen's CTC loss. Our own kernels finish what it leaves."""
 
-import ctypes
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy
 
 from dnnbackend.errors import LibraryError, UnsupportedError
-from dnnbackend.gpu.kernels.ctc import CtcKernels
+from dnnbackend.gpu.arguments import queried_size
+from dnnbackend.gpu.kernels.ctc import CtcKernels, by_longest_label
 from dnnbackend.ops.ctc import CtcProblem, CtcTargets
 from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.planning.runner import Call, Runner, Trait
@@ -47,14 +47,10 @@ class Ctc:
         label = numpy.arange(max(longest, 1)) % 2  # feasible, as it has no repeats
         lengths = numpy.full(batch, len(label)), numpy.full(batch, steps)
         targets = _host_arrays(CtcTargets(numpy.tile(label, batch), *lengths))
-        handle, logits, size = self._handle, self._logits, ctypes.c_size_t()
-        handle.miopen.miopenGetCTCLossWorkspaceSize(
-            handle, logits, logits, *targets, CTCLossAlgo.DETERMINISTIC, self._descriptor, size
-        )
-        return max(size.value, CtcKernels.scratch_bytes(self._problem, longest))
-
-    def scratch_for(self, values: Mapping[str, Any]) -> int:
-        return self.scratch_bytes(values["targets"].longest)
+        handle, logits = self._handle, self._logits
+        arguments = handle, logits, logits, *targets, CTCLossAlgo.DETERMINISTIC, self._descriptor
+        theirs = queried_size(handle.miopen.miopenGetCTCLossWorkspaceSize, *arguments)
+        return max(theirs, CtcKernels.scratch_bytes(self._problem, longest))
 
     def enqueue(self, call: Call, targets: CtcTargets) -> None:
         """MIOpen's part alone."""
@@ -90,7 +86,7 @@ def _prepare(handle: Handle, problem: CtcProblem) -> Runner:
         raise UnsupportedError("its workspace may exceed the device's memory") from error
     if most // float32.itemsize >= INDEX_LIMIT:
         raise UnsupportedError("its workspace may exceed what MIOpen's 32 bits can count")
-    return _runner(ctc, scratch_bytes=most, scratch_for=ctc.scratch_for)
+    return _runner(ctc, scratch_bytes=most, scratch_for=by_longest_label(ctc.scratch_bytes))
 
 
 def runners(handle: Handle, problem: CtcProblem) -> Iterator[Runner]:

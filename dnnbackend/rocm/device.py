@@ -1,10 +1,12 @@
 """An AMD GPU, through hip-python."""
 
 import ctypes
+import operator
 from functools import cached_property
 from typing import Any
 
 from dnnbackend.errors import LibraryError
+from dnnbackend.gpu.compiler import compile_source
 from dnnbackend.gpu.device import GpuDevice, KernelLaunch
 from dnnbackend.rocm import install
 from dnnbackend.runtime.dlpack import DeviceType
@@ -21,30 +23,10 @@ def _text(value: Any) -> str:
     return raw.partition(b"\0")[0].decode(errors="replace")
 
 
-def _hiprtc(name: str, *arguments: Any) -> Any:
-    status, *results = getattr(install.load().hiprtc, f"hiprtc{name}")(*arguments)
-    if int(status):
-        raise LibraryError(f"hiprtc{name}", int(status), status.name)
-    return results[0] if results else None
-
-
-def _read(program: Any, part: str) -> bytearray:
-    buffer = bytearray(_hiprtc(f"Get{part}Size", program) + 1)
-    _hiprtc(f"Get{part}", program, buffer)
-    return buffer
-
-
 def _code_object(source: str, name: str, architecture: str) -> bytearray:
-    program = _hiprtc("CreateProgram", source.encode(), f"{name}.hip".encode(), 0, [], [])
-    options = [f"--offload-arch={architecture}".encode(), b"-std=c++17", b"-O3"]
-    try:
-        _hiprtc("CompileProgram", program, len(options), options)
-        return _read(program, "Code")
-    except LibraryError as error:
-        detail = f"{error.detail}: {_text(_read(program, 'ProgramLog'))}"
-        raise LibraryError(error.function, error.status, detail) from None
-    finally:
-        _hiprtc("DestroyProgram", program.createRef())
+    options = [f"--offload-arch={architecture}", "-std=c++17", "-O3"]
+    hiprtc, reference_to = install.load().hiprtc, operator.methodcaller("createRef")
+    return compile_source(hiprtc, "hiprtc", source, f"{name}.hip", options, "Code", reference_to)
 
 
 class HipDevice(GpuDevice):

@@ -4,8 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from dnnbackend.errors import LibraryError, UnsupportedError
-from dnnbackend.gpu.library import Owned
+from dnnbackend.gpu.library import Owned, refusals
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.rocm.activation import Function
@@ -98,13 +97,9 @@ class FusionPlan:
         """Raises `UnsupportedError` if MIOpen has no kernel for the chain."""
         with self._handle.planning():
             self._handle.miopen.miopenCompileFusionPlan(self._handle, self._plan)
-        try:
+        # ROCm 7 compiles some plans that then refuse to run without a workspace.
+        with refusals(lambda error: error.status == Status.BAD_PARM):
             return self._handle.rehearsed(problem, self._enqueue)
-        except LibraryError as error:
-            if error.status != Status.BAD_PARM:
-                raise
-            # ROCm 7 compiles some plans that then refuse to run without a workspace.
-            raise UnsupportedError(str(error)) from error
 
     def _enqueue(self, call: Call) -> None:
         # Threads can share the arguments, because the handle's lock is held here.

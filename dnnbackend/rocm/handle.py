@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from dnnbackend.errors import LibraryError, OutOfMemoryError, UnsupportedError
+from dnnbackend.errors import LibraryError, OutOfMemoryError
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.library import Library, Owned
+from dnnbackend.gpu.library import Library, Owned, refusals
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.rocm.api import Status
@@ -21,6 +21,10 @@ from dnnbackend.runtime.tensor import Tensor
 
 # Any exception within MIOpen, such as a solver's objection to a type, becomes UNKNOWN_ERROR.
 _REFUSALS = (Status.NOT_IMPLEMENTED, Status.UNSUPPORTED_OP, Status.UNKNOWN_ERROR)
+
+
+def _is_refusal(error: LibraryError) -> bool:
+    return error.status in _REFUSALS
 
 
 def _destroy(miopen: Library, device: GpuDevice, address: int) -> None:
@@ -74,7 +78,7 @@ class Handle:
     @contextlib.contextmanager
     def planning(self) -> Iterator[None]:
         """For queries and compiling. MIOpen's refusals become `UnsupportedError`."""
-        with self._lock, _refusals(), self._lender.raising():
+        with self._lock, refusals(_is_refusal), self._lender.raising():
             self._switch_to(self.device.default_stream)
             yield
 
@@ -111,13 +115,3 @@ class Handle:
                 given = {**dict.fromkeys(problem.signature.inputs), **spares}
                 enqueue(Call(**given, **problem.launch_values({}), stream=stream))
         return self.launch(enqueue)
-
-
-@contextlib.contextmanager
-def _refusals() -> Iterator[None]:
-    try:
-        yield
-    except LibraryError as error:
-        if error.status not in _REFUSALS:
-            raise
-        raise UnsupportedError(str(error)) from error

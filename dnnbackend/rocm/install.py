@@ -9,7 +9,8 @@ from typing import Any
 import attrs
 
 from dnnbackend.errors import BackendUnavailableError, LibraryError
-from dnnbackend.gpu.library import Library, load_first, loaded_path
+from dnnbackend.gpu.library import Library
+from dnnbackend.gpu.loading import load_first, loaded_path
 from dnnbackend.rocm import api
 from dnnbackend.rocm.alias import alias
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
-from dnnbackend.gpu.library import Owned, c_ints
+from dnnbackend.gpu.arguments import c_window
+from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.pooling import PoolingMode, PoolingProblem, ResolvedPooling
 from dnnbackend.ops.problem import Feature
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
@@ -25,10 +26,7 @@ def describe_pooling(handle: Handle, pooling: ResolvedPooling) -> Owned:
     handle.miopen.miopenSetNdPoolingDescriptor(
         descriptor,
         api.PoolingMode[pooling.mode.name],
-        len(pooling.window),
-        c_ints(pooling.window),
-        c_ints([before for before, _ in pooling.padding]),
-        c_ints(pooling.stride),
+        *c_window(pooling),
     )
     # With these two settings, MIOpen's workspace is exactly our `indices`.
     handle.miopen.miopenSetPoolingIndexType(descriptor, api.IndexType.UINT32)

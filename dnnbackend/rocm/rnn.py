@@ -13,6 +13,7 @@ import attrs
 import numpy
 
 from dnnbackend.errors import OutOfMemoryError, UnsupportedError
+from dnnbackend.gpu.arguments import queried_size
 from dnnbackend.gpu.library import Owned
 from dnnbackend.gpu.rnn import Pointers, rnn_runner
 from dnnbackend.ops.problem import INDEX_LIMIT, Feature
@@ -133,15 +134,15 @@ class MIOpenRnn:
         return _Batch([self._step(size) for size in batch_sizes])
 
     def _size(self, name: str, query: Callable[..., None], batch_sizes: Sequence[int]) -> int:
-        size, batch = ctypes.c_size_t(), self._batch(batch_sizes)
+        batch = self._batch(batch_sizes)
         with self._handle.planning():
-            query(self._handle, self._network, len(batch_sizes), batch.x, size)
-        if (count := size.value // float32.itemsize) >= INDEX_LIMIT:
+            size = queried_size(query, self._handle, self._network, len(batch_sizes), batch.x)
+        if (count := size // float32.itemsize) >= INDEX_LIMIT:
             raise UnsupportedError(
                 f"its {name} has {count:,} elements, which MIOpen counts in 32 bits; "
                 f"use a smaller batch"
             )
-        return size.value
+        return size
 
     def _rehearse(self, problem: RnnProblem, batch_sizes: Sequence[int]) -> None:
         """Compiles the kernels of a step. No result is read, so one buffer is every operand."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dnnbackend.gpu.library import loaded_path
+from dnnbackend.gpu.loading import loaded_path
 from dnnbackend.rocm import api
 
 pytestmark = pytest.mark.backend("rocm")

@@ -17,7 +17,8 @@ from dnnbackend.cuda.enums import (
     RnnLayout,
     RnnMode,
 )
-from dnnbackend.gpu.library import Owned, c_ints
+from dnnbackend.gpu.arguments import c_ints
+from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.runtime.dtypes import DType, accumulator
 from dnnbackend.runtime.spec import TensorSpec

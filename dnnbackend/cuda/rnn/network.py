@@ -9,6 +9,7 @@ from dnnbackend.cuda.enums import ForwardMode, MathType, RnnAlgorithm, WeightGra
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.cuda.rnn.descriptors import Batch, describe_batch, describe_network
 from dnnbackend.cuda.rnn.relu import close_at_zero
+from dnnbackend.gpu.arguments import queried_size
 from dnnbackend.gpu.rnn import Pointers
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor, RnnParameter
@@ -46,7 +47,7 @@ class Network:
             self._no_dropout = legacy.descriptor(cudnn, "Dropout")
             cudnn.cudnnSetDropoutDescriptor(self._no_dropout, handle, 0, None, 0, 0)
             self._network = describe_network(cudnn, rnn, dtype, algorithm, math, self._no_dropout)
-            self._weight_bytes = legacy.size(
+            self._weight_bytes = queried_size(
                 cudnn.cudnnGetRNNWeightSpaceSize, handle, self._network
             )
             work, reserve = zip(*map(self._space_bytes, largest), strict=True)

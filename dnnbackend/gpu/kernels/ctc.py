@@ -1,7 +1,8 @@
 """CTC by our own kernels. They also finish the batches that a vendor's library does in part."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import attrs
@@ -69,9 +70,12 @@ class CtcKernels:
             kernel(call.stream, *operands, *buffers, targets.longest)
 
 
-def ctc_runner(device: GpuDevice, problem: CtcProblem) -> Runner:
-    def scratch_for(values: Mapping[str, Any]) -> int:
-        return CtcKernels.scratch_bytes(problem, values["targets"].longest)
+def by_longest_label(scratch_bytes: Callable[[int], int]) -> Callable[[Mapping[str, Any]], int]:
+    """A runner's `scratch_for`, from the bytes that labels up to some length need."""
+    return lambda values: scratch_bytes(values["targets"].longest)
 
-    most = CtcKernels.scratch_bytes(problem, longest=problem.logits.shape[0])
-    return attrs.evolve(runner(lambda: CtcKernels(device, problem), most), scratch_for=scratch_for)
+
+def ctc_runner(device: GpuDevice, problem: CtcProblem) -> Runner:
+    scratch_bytes = partial(CtcKernels.scratch_bytes, problem)
+    ours = runner(partial(CtcKernels, device, problem), scratch_bytes(problem.logits.shape[0]))
+    return attrs.evolve(ours, scratch_for=by_longest_label(scratch_bytes))
