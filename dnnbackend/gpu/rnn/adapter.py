@@ -4,98 +4,17 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-import attrs
 import numpy
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.pointwise import pointwise
-from dnnbackend.gpu.kernels.rows import RowKernels
-from dnnbackend.gpu.rnn.tables import batch_tables, parameter_table
+from dnnbackend.gpu.rnn.staging import STATES_IN, Staging
+from dnnbackend.gpu.rnn.tables import batch_tables
 from dnnbackend.gpu.rnn.vendor import Pointers, VendorRnn
 from dnnbackend.ops.problem import Feature
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnDescriptor
 from dnnbackend.planning.runner import Call, Runner
-from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.tensor import Tensor
-
-_STATES_IN = ("h0", "c0", "dh", "dc")
-_STATES_OUT = ("h", "c", "dh0", "dc0")
-
-
-class _Segment:
-    """The layers that the vendor runs in one call: all of them, or one if there is dropout."""
-
-    def __init__(self, device: GpuDevice, rnn: RnnDescriptor, vendor: VendorRnn) -> None:
-        self.rnn, self.vendor = rnn, vendor
-        table, self.width = parameter_table(rnn, vendor)
-        self.pack, self.unpack = (device.to_device(each) for each in table)
-
-
-def _segment_descriptors(problem: RnnProblem) -> list[RnnDescriptor]:
-    rnn = attrs.evolve(problem.rnn, dropout=0.0)
-    if not problem.dropout:
-        return [rnn]
-    first = attrs.evolve(rnn, num_layers=1)
-    later = attrs.evolve(first, input_size=rnn.output_size, skip_input=False)
-    return [first, *[later] * (rnn.num_layers - 1)]
-
-
-class _Adapter:
-    """What is fixed with the plan: the segments, and where everything lies in scratch."""
-
-    def __init__(
-        self,
-        device: GpuDevice,
-        problem: RnnProblem,
-        build: Callable[[RnnDescriptor], VendorRnn],
-        max_batch: int,
-    ) -> None:
-        descriptors = _segment_descriptors(problem)
-        distinct = {rnn: _Segment(device, rnn, build(rnn)) for rnn in dict.fromkeys(descriptors)}
-        self.device, self.problem = device, problem
-        self.segments = [distinct[rnn] for rnn in descriptors]
-        self.itemsize = problem.dtype.itemsize
-        self.stack = descriptors[0].num_layers * problem.rnn.directions
-        vendors = [segment.vendor for segment in self.segments]
-
-        steps, batch, _ = problem.x.shape
-        self.max_batch, self.slices = max_batch, -(-batch // max_batch)
-
-        kept, reserve = Regions(), Regions()
-        self.kept_reserves = [kept.add(vendor.reserve_bytes).offset for vendor in vendors]
-        output = problem.y.nbytes // batch * max_batch
-        self.kept_outputs = [kept.add(output).offset for _ in vendors[1:]]
-        self.kept_slices = [reserve.add(kept.nbytes).offset for _ in range(self.slices)]
-        self.reserve_bytes = reserve.nbytes
-
-        sequence = max(problem.x.nbytes, problem.y.nbytes)
-        parameters = max(vendor.parameter_count for vendor in vendors) * self.itemsize
-        sizes = {"workspace": max(vendor.workspace_bytes for vendor in vendors)}
-        sizes |= {"tables": 8 * (steps + self.stack) * batch}
-        sizes |= {"params": parameters, "x": sequence, "y": sequence}
-        if problem.kind == "backward":
-            sizes |= {"dparams": parameters, "dx": sequence, "dy": sequence}
-            sizes |= {"reserve": self.whole(max(vendor.reserve_bytes for vendor in vendors))}
-        if problem.dparams and self.slices > 1:
-            sizes["share"] = problem.dparams.nbytes
-            terms = dict.fromkeys(["dparams", "share"], problem.dparams)
-            self.add = pointwise(device, "sum = dparams + share;", {"sum": problem.dparams}, terms)
-        for name in problem.operands.keys() & {*_STATES_IN, *_STATES_OUT}:
-            sizes[name] = problem.operands[name].nbytes // len(vendors)
-        scratch = Regions()
-        self.offsets = {name: scratch.add(size).offset for name, size in sizes.items()}
-        self.scratch_bytes = scratch.nbytes
-        most = max(scratch.nbytes, problem.params.nbytes) // self.itemsize
-        self.rows = RowKernels(device, problem.dtype, most)
-
-    def whole(self, nbytes: int) -> int:
-        return -(-nbytes // self.itemsize) * self.itemsize
-
-    def __call__(self, call: Call) -> None:
-        for number in range(self.slices):
-            launch = _Launch(self, call, number)
-            (launch.backward if self.problem.kind == "backward" else launch.forward)()
 
 
 class _Launch:
@@ -105,20 +24,20 @@ class _Launch:
     their part. With one slice, one segment and whole sequences, only the parameters move.
     """
 
-    def __init__(self, adapter: _Adapter, call: Call, number: int) -> None:
-        self.adapter, self.problem, self.rows = adapter, adapter.problem, adapter.rows
+    def __init__(self, staging: Staging, call: Call, number: int) -> None:
+        self.staging, self.problem, self.rows = staging, staging.problem, staging.rows
         self.call, self.stream, self.is_first = call, call.stream, number == 0
-        self.at = {name: call.scratch.pointer + offset for name, offset in adapter.offsets.items()}
-        self.kept = call.reserve.memory.pointer + adapter.kept_slices[number] if call.reserve else 0
+        self.at = {name: call.scratch.pointer + offset for name, offset in staging.offsets.items()}
+        self.kept = call.reserve.memory.pointer + staging.kept_slices[number] if call.reserve else 0
         steps, batch, _ = self.problem.x.shape
-        lengths = numpy.where(numpy.arange(batch) // adapter.max_batch == number, call.lengths, 0)
-        self.staged = len(adapter.segments) > 1 or lengths.min() < steps
+        lengths = numpy.where(numpy.arange(batch) // staging.max_batch == number, call.lengths, 0)
+        self.staged = len(staging.segments) > 1 or lengths.min() < steps
         self.batch_sizes = [batch] * steps
         if self.staged:
-            self.batch_sizes, sequences, states = batch_tables(lengths, steps, adapter.stack)
+            self.batch_sizes, sequences, states = batch_tables(lengths, steps, staging.stack)
             tables = [*sequences, *states]
             joined = numpy.concatenate(tables)
-            adapter.device.raw_upload(
+            staging.device.raw_upload(
                 self.at["tables"], joined.ctypes.data, joined.nbytes, self.stream.handle
             )
             starts = numpy.cumsum([0, *(table.nbytes for table in tables)]).tolist()
@@ -132,7 +51,7 @@ class _Launch:
         tensor: Any = getattr(self.call, name)
         if tensor is None:
             return 0
-        return int(tensor.pointer + index * (tensor.nbytes // len(self.adapter.segments)))
+        return int(tensor.pointer + index * (tensor.nbytes // len(self.staging.segments)))
 
     def width(self, name: str) -> int:
         return self.problem.operands[name].shape[-1]
@@ -162,32 +81,32 @@ class _Launch:
         return to
 
     def parameters(self, flat: int, index: int) -> int:
-        before = sum(segment.rnn.parameter_count for segment in self.adapter.segments[:index])
-        return flat + before * self.adapter.itemsize
+        before = sum(segment.rnn.parameter_count for segment in self.staging.segments[:index])
+        return flat + before * self.staging.itemsize
 
     def enter(self, index: int) -> Pointers:
         """Stages a segment's parameters, states and input."""
-        adapter, segment = self.adapter, self.adapter.segments[index]
+        staging, segment = self.staging, self.staging.segments[index]
         for table in segment.pack, segment.unpack:
             table.memory.before_read(self.stream)
         rows = segment.pack.pointer, segment.pack.shape[0], segment.width
         params = self.parameters(self.ours("params"), index)
         self.rows.gather(self.stream, self.at["params"], params, *rows)
         pointers = Pointers(self.at["params"], self.at["workspace"])
-        for name in self.problem.operands.keys() & {*_STATES_IN, *_STATES_OUT}:
+        for name in staging.states:
             setattr(pointers, name, self.at[name] if self.staged else self.ours(name))
-            if self.staged and name in _STATES_IN:
+            if self.staged and name in STATES_IN:
                 source = self.ours(name, index)
                 self.rows.gather(
                     self.stream, self.at[name], source, *self.pack_state, self.width(name)
                 )
         if index:
-            below = self.kept + adapter.kept_outputs[index - 1]
+            below = self.kept + staging.kept_outputs[index - 1]
             pointers.x = self.dropped(self.at["x"], below, index)
         else:
             pointers.x = self.packed("x")
-        if index < len(adapter.kept_outputs):
-            pointers.y = self.kept + adapter.kept_outputs[index]
+        if index < len(staging.kept_outputs):
+            pointers.y = self.kept + staging.kept_outputs[index]
         return pointers
 
     def leave(self, index: int, states: Iterable[tuple[str, str]]) -> None:
@@ -199,26 +118,26 @@ class _Launch:
                 self.rows.gather(self.stream, self.ours(name, index), self.at[name], *rows)
 
     def forward(self) -> None:
-        for index, segment in enumerate(self.adapter.segments):
+        for index, segment in enumerate(self.staging.segments):
             pointers = self.enter(index)
             pointers.y = pointers.y or (self.at["y"] if self.staged else self.ours("y"))
             if self.problem.kind == "training":
-                pointers.reserve = self.kept + self.adapter.kept_reserves[index]
+                pointers.reserve = self.kept + self.staging.kept_reserves[index]
             if self.batch_sizes:
                 segment.vendor.forward(self.stream, self.batch_sizes, pointers)
             self.leave(index, [("h", "h0"), ("c", "c0")])
         self.unpack("y", self.at["y"])
 
     def backward(self) -> None:
-        adapter, rows, stream, dy = self.adapter, self.rows, self.stream, self.packed("dy")
+        staging, rows, stream, dy = self.staging, self.rows, self.stream, self.packed("dy")
         dparams = self.ours("dparams") if self.is_first else self.at["share"]
-        for index, segment in reversed(list(enumerate(adapter.segments))):
+        for index, segment in reversed(list(enumerate(staging.segments))):
             vendor, pointers = segment.vendor, self.enter(index)
             pointers.y, pointers.dy = pointers.y or self.packed("y"), dy
             pointers.dx = self.at["dx"] if self.staged else self.ours("dx")
             pointers.reserve, pointers.dparams = self.at["reserve"], self.at["dparams"]
-            elements = adapter.whole(vendor.reserve_bytes) // adapter.itemsize
-            rows.copy(stream, pointers.reserve, self.kept + adapter.kept_reserves[index], elements)
+            elements = staging.whole(vendor.reserve_bytes) // staging.itemsize
+            rows.copy(stream, pointers.reserve, self.kept + staging.kept_reserves[index], elements)
             rows.copy(stream, pointers.dparams, 0, vendor.parameter_count)
             if self.batch_sizes:
                 vendor.backward(stream, self.batch_sizes, pointers)
@@ -231,7 +150,13 @@ class _Launch:
         if not self.is_first:
             total = self.call.dparams
             share = Tensor(self.call.scratch.memory, total.spec, dparams)
-            adapter.add(Call(sum=total, dparams=total, share=share, stream=stream))
+            staging.add(Call(sum=total, dparams=total, share=share, stream=stream))
+
+
+def _launch(staging: Staging, call: Call) -> None:
+    for number in range(staging.slices):
+        launch = _Launch(staging, call, number)
+        (launch.backward if staging.problem.kind == "backward" else launch.forward)()
 
 
 def rnn_runner(
@@ -250,9 +175,11 @@ def rnn_runner(
     runner = partial(Runner, name, handles={*handles, Feature.DROPOUT}, **properties)
 
     def prepare() -> Runner:
-        adapter = _Adapter(device, problem, build, max_batch or problem.x.shape[1])
+        staging = Staging(device, problem, build, max_batch or problem.x.shape[1])
         return runner(
-            launch=adapter, scratch_bytes=adapter.scratch_bytes, reserve_bytes=adapter.reserve_bytes
+            launch=partial(_launch, staging),
+            scratch_bytes=staging.scratch_bytes,
+            reserve_bytes=staging.reserve_bytes,
         )
 
     return runner(prepare=prepare)
