@@ -198,7 +198,7 @@ CONV = Family(
         Flag("s", "search", "0", flags.SWITCH, "find, and let the vendor tune its kernels"),
         *flags.control_flags(10),
         Flag("M", "math_type", "0", flags.SWITCH, "no effect: the setting allow_tf32 decides"),
-        Flag("P", "printconv", "1", flags.SWITCH, f"no effect: {flags.PRINTS_SHAPES}"),
+        flags.PRINT_CONV,
         refused("Z", "tensor_vect", "0", _NO_VECTORS),
         refused("L", "vector_length", "1", _NO_VECTORS),
         refused("U", "in_cast_type", "-1", _NO_CASTS),

@@ -114,7 +114,7 @@ def image_flags(batch: int) -> tuple[Flag, ...]:
 
 
 NO_FILES = "tensors are generated, never read from or written to files"
-PRINTS_SHAPES = "shapes are always printed"
+PRINT_CONV = Flag("P", "printconv", "1", SWITCH, "no effect: shapes are always printed")
 PAD_VALUE = refused("r", "pad_val", "0", "padding is always zero", real)
 DUMP_OUTPUT = refused("o", "dump_output", "0", NO_FILES)
 

@@ -4,6 +4,7 @@ import attrs
 
 from dnnbackend.driver import flags
 from dnnbackend.driver.activation import ActivationFlags
+from dnnbackend.driver.batch_norm import EPSILON, MODE_HELP, norm_parameter
 from dnnbackend.driver.command import Job
 from dnnbackend.driver.convolution import (
     geometry_flags,
@@ -12,7 +13,6 @@ from dnnbackend.driver.convolution import (
     write_geometry,
 )
 from dnnbackend.driver.flags import Family, Flag, Given, Values, refused, shown
-from dnnbackend.driver.normalisation import EPSILON, MODE_HELP, norm_parameter
 from dnnbackend.driver.tensors import read_axes, read_image, read_tensor, write_image, write_layout
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.batch_norm import BatchNormProblem, batch_norm_inference
@@ -76,7 +76,7 @@ CBA_INFER = Family(
         Flag("M", "bnMode", "0", flags.SWITCH, MODE_HELP),
         *_ACTIVATION.flags,
         *flags.control_flags(1),
-        Flag("P", "printconv", "1", flags.SWITCH, f"no effect: {flags.PRINTS_SHAPES}"),
+        flags.PRINT_CONV,
         refused("D", "dot_graph", "", "no graph is drawn; --explain shows the steps"),
     ),
     _read,

@@ -7,13 +7,15 @@ import attrs
 
 from dnnbackend.arguments import suggest
 from dnnbackend.driver.activation import ACTIV
+from dnnbackend.driver.batch_norm import BNORM
 from dnnbackend.driver.command import Command, Controls
 from dnnbackend.driver.convolution import CONV
+from dnnbackend.driver.ctc import CTC
 from dnnbackend.driver.flags import Family, Given, Values
 from dnnbackend.driver.fusion import CBA_INFER
-from dnnbackend.driver.normalisation import BNORM, LRN
+from dnnbackend.driver.lrn import LRN
 from dnnbackend.driver.pooling import POOL
-from dnnbackend.driver.sequences import CTC, RNN, RNN_SEQ
+from dnnbackend.driver.rnn import RNN, RNN_SEQ
 from dnnbackend.errors import InvalidArgumentError, UnsupportedError
 
 FAMILIES = (CONV, CBA_INFER, BNORM, POOL, LRN, ACTIV, RNN, RNN_SEQ, CTC)

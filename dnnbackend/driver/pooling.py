@@ -145,7 +145,7 @@ POOL = Family(
         *flags.control_flags(10),
         Flag("M", "index_position", "0", flags.SWITCH, _OPAQUE),
         Flag("I", "index_type", "miopenIndexUint8", _INDEX_TYPE, _OPAQUE),
-        Flag("P", "print", "1", flags.SWITCH, f"no effect: {flags.PRINTS_SHAPES}"),
+        attrs.evolve(flags.PRINT_CONV, long="print"),
         flags.PAD_VALUE,
         refused("j", "in_data", "", flags.NO_FILES),
         refused("k", "out_data", "", flags.NO_FILES),

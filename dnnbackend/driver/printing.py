@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from dnnbackend.driver import activation, convolution, fusion, normalisation, pooling, sequences
+from dnnbackend.driver import activation, batch_norm, convolution, ctc, fusion, lrn, pooling, rnn
 from dnnbackend.driver.command import Job
 from dnnbackend.driver.flags import Family, Values
 from dnnbackend.driver.parsing import PROGRAM, parse_command
@@ -39,19 +39,19 @@ def _values(job: Job) -> tuple[Family, Values]:
         case ConvolutionProblem():
             return convolution.CONV, convolution.write(problem)
         case BatchNormProblem() if problem.kind != "inference" or not problem.activation:
-            return normalisation.BNORM, normalisation.write_batch_norm(problem)
+            return batch_norm.BNORM, batch_norm.write(problem)
         case FusedConvolutionProblem() | BatchNormProblem():
             return fusion.CBA_INFER, fusion.write(problem)
         case PoolingProblem():
             return pooling.POOL, pooling.write(problem)
         case LrnProblem():
-            return normalisation.LRN, normalisation.write_lrn(problem)
+            return lrn.LRN, lrn.write(problem)
         case ActivationProblem():
             return activation.ACTIV, activation.write(problem)
         case RnnProblem():
-            return sequences.write_rnn(problem, job)
+            return rnn.write(problem, job)
         case CtcProblem():
-            return sequences.CTC, sequences.write_ctc(problem, job)
+            return ctc.CTC, ctc.write(problem, job)
     raise UnsupportedError("MIOpenDriver has no such operation")
 
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from dnnbackend.driver.command import Job
+from dnnbackend.driver.lengths import unless_full
 from dnnbackend.driver.printing import format_command
-from dnnbackend.driver.sequences import unless_full
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.problem import Problem

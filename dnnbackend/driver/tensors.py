@@ -1,7 +1,6 @@
 """Shapes and layouts as the driver writes them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from dnnbackend.driver.flags import Given, Values, choice
 from dnnbackend.runtime.dtypes import DType
@@ -55,7 +54,7 @@ def write_image(shape: Shape) -> Values:
     return {"batchsize": shape[0], "in_channels": shape[1], **write_axes("in", shape[2:])}
 
 
-def write_padding(pads: Sequence[tuple[int, int]]) -> dict[str, Any]:
+def write_padding(pads: Sequence[tuple[int, int]]) -> Values:
     """The only uneven padding that a command can have is that of "same"."""
     if any(before != after for before, after in pads):
         return {"pad_mode": "same"}

@@ -1,7 +1,7 @@
-"""`bnorm` and `lrn`."""
+"""`bnorm`."""
 
 from dnnbackend.driver import flags
-from dnnbackend.driver.activation import PASSES, ActivationFlags, read_passes, write_pass
+from dnnbackend.driver.activation import ActivationFlags
 from dnnbackend.driver.command import Job
 from dnnbackend.driver.flags import SWITCH, Family, Flag, Given, Values, refused, shown
 from dnnbackend.driver.tensors import (
@@ -14,14 +14,12 @@ from dnnbackend.driver.tensors import (
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops import batch_norm
 from dnnbackend.ops.batch_norm import BatchNorm, BatchNormProblem
-from dnnbackend.ops.lrn import LrnDescriptor, LrnProblem, lrn, lrn_backward
 from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32
 from dnnbackend.runtime.spec import TensorSpec
 
 EPSILON = BatchNorm(None, None).epsilon  # no flag sets it, so it is our default
 MODE_HELP = "0 per-activation, 1 spatial"
 
-_PRINT = Flag("P", "printconv", "1", SWITCH, f"no effect: {flags.PRINTS_SHAPES}")
 _NO_BLENDING = "the result is not blended with the old output"
 _ACTIVATION = ActivationFlags(
     "fxyz", ("activ_mode", "activ_alpha", "activ_beta", "activ_gamma"), (0, 1, 1, 1)
@@ -32,7 +30,7 @@ def norm_parameter(data: TensorSpec, spatial: int) -> TensorSpec:
     return TensorSpec(data.shape[1:2] if spatial else data.shape[1:], float32)
 
 
-def _read_batch_norm(given: Given, dtype: DType) -> list[Job]:
+def _read(given: Given, dtype: DType) -> list[Job]:
     x = read_tensor(given, "layout", read_image(given, "dhw" if given["in_d"] else "hw"), dtype)
     each = norm_parameter(x, given["mode"])
     settings = EPSILON, _ACTIVATION.read(given)
@@ -52,7 +50,7 @@ def _read_batch_norm(given: Given, dtype: DType) -> list[Job]:
     return [Job(problem)]
 
 
-def write_batch_norm(problem: BatchNormProblem) -> Values:
+def write(problem: BatchNormProblem) -> Values:
     if problem.frozen:
         raise UnsupportedError("MIOpenDriver has no backward pass with frozen statistics")
     return {
@@ -87,53 +85,10 @@ BNORM = Family(
         Flag("r", "run", "0", SWITCH, "training updates running statistics; inference has them"),
         *_ACTIVATION.flags,
         *flags.control_flags(1),
-        _PRINT,
+        flags.PRINT_CONV,
         refused("A", "alpha", "1", _NO_BLENDING, flags.real),
         refused("B", "beta", "0", _NO_BLENDING, flags.real),
         refused("I", "inverse_variance", "0", "inference takes the variance itself"),
     ),
-    _read_batch_norm,
-)
-
-
-def _read_lrn(given: Given, dtype: DType) -> list[Job]:
-    x = TensorSpec(read_image(given), dtype)
-    numbers = given["lrnN"], given["alpha"], given["beta"], given["lrnK"]
-    descriptor = LrnDescriptor(*numbers, mode=f"{given['mode']}_channel")
-    return read_passes(given, Job(lrn(x, descriptor)), Job(lrn_backward(x, x, x, descriptor)))
-
-
-def write_lrn(problem: LrnProblem) -> Values:
-    descriptor, shape = problem.lrn, problem.x.shape
-    if len(shape) == 5:  # then the window runs across channels, and any folding of the rest does
-        shape = (*shape[:2], shape[2] * shape[3], shape[4])
-    return {
-        **write_image(shape),
-        "mode": descriptor.mode.removesuffix("_channel"),
-        "lrnN": descriptor.size,
-        "alpha": descriptor.alpha,
-        "beta": descriptor.beta,
-        "lrnK": descriptor.bias,
-        **write_pass(problem.kind),
-    }
-
-
-_LRN_MODE = flags.choice("within", "cross", **{"0": "within", "1": "cross"})  # as it is logged
-
-LRN = Family(
-    "local response normalisation",
-    {"lrn": float32, "lrnfp16": float16},
-    (
-        *flags.image_flags(100),
-        shown("m", "mode", "within", _LRN_MODE, "within or cross (channels)"),
-        shown("N", "lrnN", 5, flags.SIZE, "window size"),
-        Flag("A", "alpha", "0.001", flags.real, "the weight of the squares"),
-        Flag("B", "beta", "0.75", flags.real, "the exponent"),
-        Flag("K", "lrnK", "1", flags.real, "the constant term"),
-        PASSES,
-        *flags.control_flags(10),
-        Flag("b", "back", "1", SWITCH, "no effect: -F chooses the passes"),
-        _PRINT,
-    ),
-    _read_lrn,
+    _read,
 )

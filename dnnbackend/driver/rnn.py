@@ -1,4 +1,4 @@
-"""`rnn`, `rnn_seq` and `ctc`."""
+"""`rnn` and `rnn_seq`."""
 
 import itertools
 
@@ -6,32 +6,15 @@ import attrs
 
 from dnnbackend.driver import flags
 from dnnbackend.driver.command import Job
-from dnnbackend.driver.flags import COUNT, SIZE, SWITCH, Family, Flag, Given, Values, refused, shown
-from dnnbackend.ops.ctc import CtcProblem, ctc_loss
+from dnnbackend.driver.flags import SIZE, SWITCH, Family, Flag, Given, Values, refused, shown
+from dnnbackend.driver.lengths import LIST_LIMIT, read_list, unless_full, write_list
 from dnnbackend.ops.rnn import RnnProblem, rnn_backward, rnn_forward
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.runtime.dtypes import DType, float16, float32
 from dnnbackend.runtime.spec import Shape, TensorSpec
 
-# Reading a command spells out each sample's length and each layer's parameters.
-_LIST_LIMIT = 1 << 20
-_LAYERS = flags.integer(1, 1024)
+_LAYERS = flags.integer(1, 1024)  # reading a command spells out each layer's parameters
 _SEED_HALF = flags.integer(-(2**31), 2**32 - 1)  # logged unsigned, but read as an int
-
-
-def _read_list(given: Given, long: str, count: int) -> Shape:
-    """The last entry repeats."""
-    entries: Shape = given[long]
-    if count > _LIST_LIMIT:
-        raise given.error(long, f"it would stand for more than {_LIST_LIMIT:,} entries")
-    if not 0 < len(entries) <= count:
-        raise given.error(long, f"give 1 to {count} entries, not {len(entries)}")
-    return entries + entries[-1:] * (count - len(entries))
-
-
-def _write_list(entries: Shape) -> Shape:
-    repeats = len(list(itertools.takewhile(entries[-1].__eq__, reversed(entries))))
-    return entries[: len(entries) - repeats + 1]
 
 
 def _conjugate(falling: Shape) -> Shape:
@@ -44,10 +27,6 @@ def _conjugate(falling: Shape) -> Shape:
 
 def _is_falling(entries: Shape) -> bool:
     return all(first >= second for first, second in itertools.pairwise(entries))
-
-
-def unless_full(lengths: Shape | None, steps: int) -> Shape | None:
-    return lengths if lengths and min(lengths) < steps else None
 
 
 def _sequence(shape: Shape, dtype: DType, batch_major: bool) -> TensorSpec:
@@ -84,23 +63,23 @@ def _read_network(
 
 
 def _read_rnn(given: Given, dtype: DType) -> list[Job]:
-    batches = _read_list(given, "batchsize", given["seq_len"])
-    if not _is_falling(batches) or batches[0] > _LIST_LIMIT:
-        raise given.error("batchsize", f"it may not rise, or be over {_LIST_LIMIT:,}")
+    batches = read_list(given, "batchsize", given["seq_len"])
+    if not _is_falling(batches) or batches[0] > LIST_LIMIT:
+        raise given.error("batchsize", f"it may not rise, or be over {LIST_LIMIT:,}")
     x = TensorSpec((len(batches), batches[0], given["in_h"]), dtype)
     return _read_network(given, x, _conjugate(batches), False)
 
 
 def _read_rnn_seq(given: Given, dtype: DType) -> list[Job]:
     steps, batch, batch_major = given["seq_len"], given["batch_size"], given["io_layout"] == 3
-    lengths = _read_list(given, "seq_len_array", batch) if given["seq_len_array"] else None
+    lengths = read_list(given, "seq_len_array", batch) if given["seq_len_array"] else None
     if lengths and max(lengths) > steps:
         raise given.error("seq_len_array", f"{max(lengths)} is more than -k/--seq_len, {steps}")
     x = _sequence((steps, batch, given["in_vec"]), dtype, batch_major)
     return _read_network(given, x, lengths, batch_major)
 
 
-def write_rnn(problem: RnnProblem, job: Job) -> tuple[Family, Values]:
+def write(problem: RnnProblem, job: Job) -> tuple[Family, Values]:
     rnn, (steps, batch, size), lengths = problem.rnn, problem.x.shape, job.lengths
     values = {
         "seq_len": steps,
@@ -121,7 +100,7 @@ def write_rnn(problem: RnnProblem, job: Job) -> tuple[Family, Values]:
     batch_major = not x.is_packed() and x == _sequence(x.shape, x.dtype, True)
     is_packable = not lengths or (_is_falling(lengths) and lengths[0] == steps and lengths[-1] > 0)
     if is_packable and not batch_major:
-        batches = _write_list(_conjugate(lengths)) if lengths else (batch,)
+        batches = write_list(_conjugate(lengths)) if lengths else (batch,)
         return RNN, {**values, "batchsize": batches, "in_h": size}
     values |= {"batch_size": batch, "in_vec": size, "io_layout": 3 if batch_major else 2}
     return RNN_SEQ, {**values, "seq_len_array": lengths or ()}
@@ -171,50 +150,4 @@ RNN_SEQ = Family(
         *_NETWORK_FLAGS,
     ),
     _read_rnn_seq,
-)
-
-
-def _read_ctc(given: Given, dtype: DType) -> list[Job]:
-    batch = given["batchsize"]
-    lengths, labels = _read_list(given, "input_len", batch), _read_list(given, "label_len", batch)
-    if any(label > length for label, length in zip(labels, lengths, strict=True)):
-        raise given.error("label_len", "a label is longer than its input")
-    # With one class, every symbol repeats. A label that cannot fit leaves nothing to verify.
-    if given["num_class"] == 1 and any(2 * n - 1 > t for n, t in zip(labels, lengths, strict=True)):
-        raise given.error("label_len", "with one class, a label of n symbols needs 2n - 1 steps")
-    if not max(lengths):
-        raise given.error("input_len", "at least one input must have a step")
-    logits = TensorSpec((max(lengths), batch, given["num_class"] + 1), dtype)
-    problem = ctc_loss(logits, given["blank_label_id"], False)
-    return [Job(problem, unless_full(lengths, max(lengths)), labels)]
-
-
-def write_ctc(problem: CtcProblem, job: Job) -> Values:
-    steps, batch, classes = problem.logits.shape
-    return {
-        "batchsize": batch,
-        "num_class": classes - 1,
-        "blank_label_id": problem.blank,
-        "input_len": _write_list(job.lengths or (steps,)),
-        "label_len": _write_list(job.label_lengths or (steps // 4,)),
-    }
-
-
-CTC = Family(
-    "CTC loss and its gradient",
-    {"ctc": float32},
-    (
-        shown("n", "batchsize", 4, SIZE, "batch size"),
-        shown("c", "num_class", 9, SIZE, "classes, without the blank"),
-        shown("k", "input_len", 20, flags.integers(0), "each input's length; the last repeats"),
-        shown("l", "label_len", 5, flags.integers(0), "each label's length; the last repeats"),
-        Flag("b", "blank_label_id", "0", COUNT, "the blank's class"),
-        *flags.control_flags(1),
-        Flag("F", "forw", "1", SWITCH, "no effect: the loss comes with its gradient"),
-        refused("m", "apply_softmax_layer", "1", "ctc_loss always takes logits"),
-        refused("a", "ctcalgo", "0", "the backend chooses the algorithm"),
-        refused("v", "verify_path", "1", "there is one oracle"),
-        flags.DUMP_OUTPUT,
-    ),
-    _read_ctc,
 )
