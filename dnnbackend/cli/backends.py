@@ -10,6 +10,7 @@ from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.registry import get_backend
 from dnnbackend.support import DnnSupport
 
+BACKEND_HELP = "run on this backend, not on the configured one; repeat it for several"
 SIMULATED = "simulated device: its timings are meaningless"
 
 
@@ -58,7 +59,7 @@ def add_backend_option(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="run on this backend, not on the configured one; repeat it for several",
+        help=BACKEND_HELP,
     )
 
 

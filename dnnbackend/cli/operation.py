@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from dnnbackend.arguments import suggest
-from dnnbackend.cli.backends import Target, open_targets
+from dnnbackend.cli.backends import BACKEND_HELP, Target, open_targets
 from dnnbackend.cli.measure import Outcome, measure
 from dnnbackend.cli.terminal import complain, say, table
 from dnnbackend.cli.wording import MEASUREMENT_HEADS, label, measurement_cells, shapes
@@ -18,7 +18,7 @@ from dnnbackend.driver.parsing import BASES, is_base, is_program
 from dnnbackend.errors import InvalidArgumentError
 
 _OUR_OPTIONS = {
-    "--backend NAME": "run on this backend, not on the configured one; repeat it for several",
+    "--backend NAME": BACKEND_HELP,
     "--json": "print the results as JSON",
     "--explain": "verify and time every algorithm, and say how the choice was made",
     "-h, --help": "show this help",

@@ -1,8 +1,7 @@
 """Runs one case on every runner that a backend offers, and judges each result."""
 
-import copy
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -12,31 +11,19 @@ from dnnbackend.conformance.bounds import allowed
 from dnnbackend.conformance.case import Case, Data, forward_of
 from dnnbackend.conformance.compare import WrongValue, check_scale, compare
 from dnnbackend.conformance.deviations import Deviation, algorithms
-from dnnbackend.conformance.fenced import Fenced
+from dnnbackend.conformance.launching import Trial, run, trials
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.convolution import ConvolutionProblem
-from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning import host_copies, host_fallback
 from dnnbackend.planning.plan import Plan
-from dnnbackend.planning.runner import Call, Trait
+from dnnbackend.planning.runner import Trait
 from dnnbackend.reference.formulas import evaluate
 from dnnbackend.runtime.dtypes import Array
-from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.support import DnnSupport
-
-__all__ = ["check", "compare", "oracle_inputs"]
 
 _SPREAD_NAN = frozenset({Trait.NON_FINITE, Trait.WINOGRAD, Trait.FFT})
 _THE_CORES_OWN = ("empty", host_copies.NAME, host_fallback.NAME)
-
-
-class Trial(NamedTuple):
-    """A plan, with all that it is launched on."""
-
-    plan: Plan
-    arrays: Mapping[str, Array]
-    values: Mapping[str, Any]
 
 
 class Verdict(NamedTuple):
@@ -46,96 +33,12 @@ class Verdict(NamedTuple):
     by_backend: bool  # False where the core did all the work
 
 
-def plans(support: DnnSupport, problem: Problem) -> Iterator[Plan]:
-    """A plan for each runner, but for those that refuse when they are compiled."""
-    names = [runner.name for runner in support.runners(problem)]
-    if len(set(names)) < len(names):
-        raise AssertionError(f"two runners have one name, so one cannot be reached: {names}")
-    for name in names:
-        try:
-            yield support.plan(problem, algorithm=name)
-        except UnsupportedError:
-            continue
-
-
-def trials(support: DnnSupport, case: Case, arrays: Mapping[str, Array]) -> Iterator[Trial]:
-    problem, forward = case.problem, forward_of(case.problem)
-    if not (isinstance(problem, RnnProblem) and forward):
-        yield from (Trial(plan, arrays, case.fresh_values()) for plan in plans(support, problem))
-        return
-    # An RNN's backward pass follows the backend's own forward, whose reserve they all share.
-    for first in {plan.origin: plan for plan in plans(support, forward)}.values():
-        results, returned = run(support, Trial(first, arrays, case.fresh_values()))
-        for plan in plans(support, attrs.evolve(problem, origin=first.origin)):
-            yield Trial(plan, {**arrays, "y": results["y"]}, {"reserve": returned.reserve})
-
-
 def oracle_inputs(case: Case, arrays: Mapping[str, Array]) -> dict[str, Any]:
     stated = forward_of(case.problem) if isinstance(case.problem, RnnProblem) else None
     values = (stated or case.problem).launch_values(case.fresh_values())
     if (reserve := values.get("reserve")) and reserve.dropout_state:
         reserve.dropout_key = reserve.dropout_state.advance()
     return {**arrays, **values}
-
-
-def run(
-    support: DnnSupport, trial: Trial, reuses: str | None = None
-) -> tuple[dict[str, Array], Any]:
-    """Launches on fenced operands and scratch. Gives what was written, and what was returned."""
-    (plan, arrays, values), device = trial, support.device
-    problem, stream = plan.problem, _side_stream(device)
-    read, written = (
-        (*problem.input_names, *problem.updated),
-        (*problem.output_names, *problem.updated),
-    )
-    scratch = Fenced(device, plan.scratch_spec)
-    operands = {
-        name: Fenced(device, spec, arrays[name] if name in read else None, stream)
-        for name, spec in problem.operands.items()
-    }
-    if reuses:
-        operands[problem.output_names[0]] = operands[reuses]
-    tensors = [each.tensor for each in operands.values()]
-    reserve = None
-    if plan.reserve_bytes and problem.kind == "training":
-        plan = _with_reserve(
-            plan, reserve := Fenced(device, TensorSpec([plan.reserve_bytes], "uint8"))
-        )
-    returned = plan(*tensors, stream=stream, scratch=scratch.tensor, **values)
-    results = {}
-    for name in written:
-        results[name], intact = operands[name].read()
-        if not intact:
-            raise AssertionError(f"memory around {name} was overwritten")
-    for name in operands.keys() - {*written, reuses}:
-        if not operands[name].is_unchanged():
-            raise AssertionError(f"the input {name} was changed")
-    needed = (
-        plan.scratch_for(problem.launch_values(values)) if plan.scratch_for else plan.scratch_bytes
-    )
-    stream.synchronize()
-    if not scratch.is_unchanged(but_for=needed):
-        raise AssertionError(f"memory around the {needed} bytes of scratch was overwritten")
-    if reserve and not reserve.read()[1]:
-        raise AssertionError("memory around the reserve was overwritten")
-    return results, returned
-
-
-def _with_reserve(plan: Plan, reserve: Fenced) -> Plan:
-    def launch(call: Call) -> None:
-        reserve.tensor.memory.before_write(call.stream)
-        call.reserve.memory = reserve.tensor
-        plan.launch(call)
-
-    fenced = copy.copy(plan)
-    fenced.launch = launch
-    return fenced
-
-
-@functools.cache
-def _side_stream(device: Any) -> Any:
-    """Not the default stream, which is where a launch that ignores `call.stream` tends to go."""
-    return device.create_stream()
 
 
 class _Judge:

@@ -9,7 +9,7 @@ from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor, array_at
 
 _GUARD_BYTES = 1024
-_POISON = 0xFF  # NaN in every float type
+POISON = 0xFF  # NaN in every float type
 
 
 class Fenced:
@@ -29,7 +29,7 @@ class Fenced:
         self._spec = spec
         self._start = _GUARD_BYTES - low // _GUARD_BYTES * _GUARD_BYTES
         self._start += 0 if spec.aligned else spec.dtype.itemsize
-        self._before = numpy.full(self._start + high + _GUARD_BYTES, _POISON, numpy.uint8)
+        self._before = numpy.full(self._start + high + _GUARD_BYTES, POISON, numpy.uint8)
         self._block = device.to_device(self._before)
         self._stream = device.resolve_stream(stream)
         self.tensor = Tensor(self._block.memory, spec, self._block.pointer + self._start)

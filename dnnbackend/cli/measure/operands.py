@@ -5,12 +5,11 @@ from typing import Any, Self
 import numpy
 
 from dnnbackend.cli.measure.verifying import Question
+from dnnbackend.conformance.fenced import POISON
 from dnnbackend.ops.problem import Problem
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.tensor import Tensor
-
-_POISON = 0xFF  # NaN in every float type, so that an element left unwritten is wrong
 
 
 class Operands(dict[str, Tensor]):
@@ -34,7 +33,7 @@ class Operands(dict[str, Tensor]):
     def _upload(self, tensor: Tensor, values: Array | None) -> None:
         """Keeps the tensor's own strides, which a command never makes negative."""
         spec, stream = tensor.spec, self._device.default_stream
-        raw = numpy.full(spec.extent[1], _POISON, numpy.uint8)
+        raw = numpy.full(spec.extent[1], POISON, numpy.uint8)  # so what stays unwritten is wrong
         if values is not None:
             strides = [step * spec.dtype.itemsize for step in spec.strides]
             numpy.ndarray(spec.shape, spec.dtype, raw.data, 0, strides)[...] = values

@@ -9,7 +9,8 @@ import numpy
 from dnnbackend.cli.measure.folding import Folding
 from dnnbackend.conformance.bounds import allowed
 from dnnbackend.conformance.case import Case, Data
-from dnnbackend.conformance.check import compare, oracle_inputs
+from dnnbackend.conformance.check import oracle_inputs
+from dnnbackend.conformance.compare import compare
 from dnnbackend.driver import Job
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.dropout import DropoutState
