@@ -10,11 +10,16 @@ import time
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 import dnnbackend as dnn
+
+ADVICE = 'Run `pip install ".[examples]"` in a clone of dnnbackend.'
+try:
+    from PIL import Image, ImageOps
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+except ModuleNotFoundError as missing:
+    sys.exit(f"error: {missing}. {ADVICE}")
 
 MODEL = "microsoft/resnet-50"
 Weights = dict[str, np.ndarray]
@@ -142,6 +147,8 @@ def main() -> None:
         net = ResNet50(support, weights, args.dtype, args.layout, fold=not args.no_fold)
     except (dnn.DnnError, OSError, SafetensorError, json.JSONDecodeError) as error:
         sys.exit(f"error: {error}")
+    except ModuleNotFoundError as missing:
+        sys.exit(f"error: {missing}. {ADVICE}")
     except KeyError as error:
         sys.exit(f"error: {args.weights} is not {MODEL}: it lacks {error}")
 

@@ -13,9 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 from rich.progress import Progress
-from sklearn.datasets import load_digits
 
 import dnnbackend as dnn
+
+try:
+    from sklearn.datasets import load_digits
+except ModuleNotFoundError as missing:
+    sys.exit(f'error: {missing}. Run `pip install ".[examples]"` in a clone of dnnbackend.')
 
 HEIGHT, WIDTH, LONGEST = 8, 56, 5
 CHANNELS, HIDDEN, CLASSES = 16, 64, 11  # class 0 is CTC's blank, and digit d is class d + 1
