@@ -19,7 +19,6 @@ def fallback_runner(problem: Problem, plan_on_host: Callable[[Problem], Plan]) -
     written = {*problem.output_names, *problem.updated}
 
     def prepare() -> Launch:
-        # The host keeps nothing in a reserve: its backward pass runs the forward again.
         stated = attrs.evolve(problem, origin=None) if isinstance(problem, RnnProblem) else problem
         plan = plan_on_host(stated)
 

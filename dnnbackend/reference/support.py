@@ -1,11 +1,9 @@
 """The reference backend's runners."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy
 
-from dnnbackend.errors import OutOfMemoryError
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
@@ -16,40 +14,31 @@ from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
-from dnnbackend.ops.problem import ALL_FEATURES, Problem
+from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
 from dnnbackend.planning.host_copies import host_copy_runners
-from dnnbackend.planning.runner import Call, Runner
-from dnnbackend.reference.formulas import evaluate
-from dnnbackend.reference.gemm import gemm_runner
-from dnnbackend.runtime.dtypes import DType, accumulator, float64, store
+from dnnbackend.planning.runner import Launch, Runner
+from dnnbackend.reference.fast import pointwise
+from dnnbackend.reference.fast.batch_norm import batch_norm
+from dnnbackend.reference.fast.blocks import formula_in_blocks
+from dnnbackend.reference.fast.convolution import convolution_runners
+from dnnbackend.reference.fast.ctc import ctc_loss
+from dnnbackend.reference.fast.lstm import lstm_runners
+from dnnbackend.reference.runners import formula, host_runner
+from dnnbackend.runtime.dtypes import accumulator, float64
 from dnnbackend.support import DnnSupport
-
-
-def _formula(name: str, problem: Problem, dtype: DType, last_resort: bool = False) -> Runner:
-    def launch(call: Call) -> None:
-        try:
-            results = evaluate(problem, vars(call), dtype)
-        except OutOfMemoryError:
-            raise
-        except MemoryError as error:  # NumPy's says what it was asked for
-            nbytes = math.prod(getattr(error, "shape", (0,))) * dtype.itemsize
-            raise OutOfMemoryError(nbytes, "the host") from None
-        for output, values in results.items():
-            store(numpy.asarray(getattr(call, output)), values)
-
-    return Runner(name, launch, handles=ALL_FEATURES, deterministic=True, last_resort=last_resort)
 
 
 def _direct(problem: Problem) -> Runner:
     """The oracle. It is slow, so even a lowering comes before it."""
-    return _formula("direct", problem, float64, last_resort=True)
+    return host_runner("direct", formula(problem, float64), last_resort=True)
 
 
-def _formulas(problem: Problem) -> Iterator[Runner]:
-    yield _formula("numpy", problem, accumulator(problem.dtype))
-    yield _direct(problem)
+def _numpy(problem: Problem, launch: Launch | None = None) -> tuple[Runner, Runner]:
+    """The runner `numpy`, by default the formula in the accumulator's type, and the oracle."""
+    launch = launch or formula(problem, accumulator(problem.dtype))
+    return host_runner("numpy", launch), _direct(problem)
 
 
 class ReferenceSupport(DnnSupport):
@@ -63,41 +52,40 @@ class ReferenceSupport(DnnSupport):
         return f"NumPy {numpy.__version__}"
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
-        return gemm_runner(problem), _direct(problem)
+        return *convolution_runners(problem), _direct(problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterable[Runner]:
         return (_direct(problem),)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:
-        return _formulas(problem)
+        return _numpy(problem, batch_norm(problem))
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
-        return _formulas(problem)
+        return _numpy(problem, formula_in_blocks(problem, problem.x, (0, 1)))
 
     def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
-        return _formulas(problem)
+        return _numpy(problem, formula_in_blocks(problem, problem.x, (0,)))
 
     def rnn_runners(self, problem: RnnProblem) -> Iterable[Runner]:
-        return _formulas(problem)
+        return *lstm_runners(problem), *_numpy(problem)
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
-        return _formulas(problem)
+        return _numpy(problem)
 
     def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
-        return _formulas(problem)
+        return _numpy(problem)
 
     def ctc_runners(self, problem: CtcProblem) -> Iterable[Runner]:
-        # Sums of logarithms along a sequence need float64.
-        return (_formula("direct", problem, float64),)
+        return _numpy(problem, ctc_loss(problem))
 
     def composite_runners(self, problem: CompositeProblem) -> Iterable[Runner]:
         return (_direct(problem),)
 
     def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
-        return _formulas(problem)
+        return _numpy(problem, pointwise.activation(problem))
 
     def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
-        return _formulas(problem)
+        return _numpy(problem, pointwise.elementwise(problem))
 
     def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
         return *host_copy_runners(problem, "numpy"), _direct(problem)

@@ -161,7 +161,10 @@ class Backend:
 
     def plan_on_host(self, problem: Problem) -> Plan:
         """The plan that `host_fallback` runs."""
-        return Backend.open_host().plan(problem)
+        host = Backend.open_host()
+        # A reserve lies on the device, so the host's backward pass must run the forward again.
+        runner = next((each for each in host.runners(problem) if not each.reserve_bytes), None)
+        return host.plan(problem, algorithm=runner and runner.name)
 
     # What a backend supplies. Each `_runners` hook gives its best guess first.
 

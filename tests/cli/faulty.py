@@ -1,9 +1,8 @@
 """Backends with one fault each, for verification to find."""
 
+import attrs
 import numpy as np
 
-import dnnbackend as dnn
-from dnnbackend.ops.problem import ALL_FEATURES
 from dnnbackend.reference import ReferenceSupport
 
 
@@ -14,7 +13,7 @@ class _Spoiled(ReferenceSupport):
         def launch(call):
             self.launch(first.launch, call, np.asarray(getattr(call, problem.output_names[0])))
 
-        yield dnn.Runner("faulty", launch, scratch_bytes=first.scratch_bytes, handles=ALL_FEATURES)
+        yield attrs.evolve(first, name="faulty", launch=launch)
 
 
 class LastElementWrong(_Spoiled):

@@ -45,6 +45,17 @@ def inference(problem: BatchNormProblem, given: SimpleNamespace) -> dict[str, Ar
     return {"y": _output(problem, given, given.mean, given.variance)}
 
 
+def running_statistics(
+    problem: BatchNormProblem, factor: float, old: tuple[Array, Array], batch: tuple[Array, Array]
+) -> dict[str, Array]:
+    """`old` and `batch` are each a mean and a variance."""
+    unbiased = batch[1] * (problem.count / max(problem.count - 1, 1))
+    return {
+        "mean": (1 - factor) * old[0] + factor * batch[0],
+        "variance": (1 - factor) * old[1] + factor * unbiased,
+    }
+
+
 def training(problem: BatchNormProblem, given: SimpleNamespace) -> dict[str, Array]:
     mean, variance = statistics(problem, given.x)
     results = {
@@ -53,9 +64,8 @@ def training(problem: BatchNormProblem, given: SimpleNamespace) -> dict[str, Arr
         "saved_inv_std": 1 / numpy.sqrt(variance + problem.epsilon),
     }
     if problem.updated:
-        unbiased = variance * (problem.count / max(problem.count - 1, 1))
-        results["mean"] = (1 - given.factor) * given.mean + given.factor * mean
-        results["variance"] = (1 - given.factor) * given.variance + given.factor * unbiased
+        old = given.mean, given.variance
+        results |= running_statistics(problem, given.factor, old, (mean, variance))
     return results
 
 

@@ -13,12 +13,12 @@ from dnnbackend.runtime.dtypes import Array
 NEVER = -numpy.inf
 
 
-def _log_softmax(logits: Array) -> Array:
+def log_softmax(logits: Array) -> Array:
     shifted = logits - logits.max(-1, keepdims=True)
     return numpy.asarray(shifted - numpy.log(numpy.exp(shifted).sum(-1, keepdims=True)))
 
 
-def _states(targets: CtcTargets, blank: int) -> Array:
+def states_of(targets: CtcTargets, blank: int) -> Array:
     """The class of each state, padded with blanks. Infeasible samples get only blanks."""
     states = numpy.full((len(targets.starts), 2 * targets.longest + 1), blank)
     for sample in numpy.flatnonzero(targets.feasible):
@@ -40,7 +40,7 @@ def _moved(scores: Array, by: int) -> Array:
 def ctc_loss(problem: CtcProblem, given: SimpleNamespace) -> dict[str, Array]:
     targets: CtcTargets = given.targets
     steps, batch, classes = problem.logits.shape
-    log_p, states = _log_softmax(given.logits), _states(targets, problem.blank)
+    log_p, states = log_softmax(given.logits), states_of(targets, problem.blank)
     position, last = numpy.arange(states.shape[1]), 2 * targets.label_lengths[:, None]
     emitted = numpy.take_along_axis(log_p, states[None], axis=2)
     running = numpy.arange(steps)[:, None, None] < targets.input_lengths[:, None]

@@ -65,12 +65,13 @@ def pool_training(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, 
 
 def _scatter(problem: PoolingProblem, positions: Array, values: Array) -> Array:
     """Adds each value at its position in its own sample and channel."""
-    batch, channels, *sizes = problem.x.shape
+    (batch, channels), sizes = values.shape[:2], problem.x.shape[2:]
     starts = numpy.arange(batch * channels).reshape(batch, channels, *[1] * len(sizes))
     places = starts * math.prod(sizes) + positions
     if not (positions.min() >= 0 and positions.max() < math.prod(sizes)):
         raise InvalidArgumentError("reserve is not from pool_training on this x")
-    return numpy.bincount(places.ravel(), values.ravel(), problem.x.size).reshape(problem.x.shape)
+    sums = numpy.bincount(places.ravel(), values.ravel(), starts.size * math.prod(sizes))
+    return sums.reshape(batch, channels, *sizes)
 
 
 def pool_backward(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, Array]:
@@ -89,7 +90,7 @@ def pool_backward(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, 
         strict=True,
     )
     room = [max(size, (count - 1) * step + window) for size, count, step, window in axes]
-    dx = numpy.zeros((*share.shape[:2], *room), share.dtype)
+    dx = numpy.zeros_like(share, shape=(*share.shape[:2], *room))
     for _, met in taps(pooling.window, share.shape[2:], pooling.stride):
         dx[met] += share
     return {"dx": dx[interior(sizes, pooling.padding)]}

@@ -113,7 +113,7 @@ def _sweep(
     return y, h, c, back
 
 
-def _by_sweep(rnn: RnnDescriptor, flat: Array) -> list[Weights]:
+def by_sweep(rnn: RnnDescriptor, flat: Array) -> list[Weights]:
     sweeps: list[Weights] = [{} for _ in range(rnn.num_layers * rnn.directions)]
     for part, view in zip(rnn.parameters, rnn.unpack(flat), strict=True):
         sweeps[part.layer * rnn.directions + part.direction][part.name] = view
@@ -141,7 +141,7 @@ def _states(problem: RnnProblem, h: Array | None, c: Array | None, like: Array) 
 
 
 def _network(problem: RnnProblem, given: SimpleNamespace) -> tuple[Array, Array, Array, list[Back]]:
-    rnn, weights = problem.rnn, _by_sweep(problem.rnn, given.params)
+    rnn, weights = problem.rnn, by_sweep(problem.rnn, given.params)
     running = numpy.arange(problem.x.shape[0])[:, None, None] < given.lengths[:, None]
     x, backs = numpy.where(running, given.x, 0), []
     h, c = _states(problem, given.h0, given.c0, x)
@@ -166,7 +166,7 @@ def forward(problem: RnnProblem, given: SimpleNamespace) -> dict[str, Array]:
 def backward(problem: RnnProblem, given: SimpleNamespace) -> dict[str, Array]:
     rnn, backs = problem.rnn, _network(problem, given)[3]
     dparams = numpy.zeros(rnn.parameter_count, given.x.dtype)
-    dweights, dy = _by_sweep(rnn, dparams), given.dy
+    dweights, dy = by_sweep(rnn, dparams), given.dy
     dh, dc = _states(problem, given.dh, given.dc, dy)
     for layer in reversed(range(rnn.num_layers)):
         dx = 0

@@ -13,7 +13,7 @@ from dnnbackend.reference.formulas import windows
 from dnnbackend.reference.formulas.batch_norm import over_batch
 from dnnbackend.runtime.dtypes import Array
 
-_OPERATIONS: dict[str, numpy.ufunc] = {
+OPERATIONS: dict[str, numpy.ufunc] = {
     "add": numpy.add,
     "multiply": numpy.multiply,
     "min": numpy.minimum,
@@ -24,7 +24,7 @@ _OPERATIONS: dict[str, numpy.ufunc] = {
 def elementwise(problem: ElementwiseProblem, given: SimpleNamespace) -> dict[str, Array]:
     a = given.a if given.a_scale == 1 else given.a_scale * given.a
     b = given.b if given.b_scale == 1 else given.b_scale * given.b
-    return {"y": numpy.asarray(_OPERATIONS[problem.operation](a, b))}
+    return {"y": numpy.asarray(OPERATIONS[problem.operation](a, b))}
 
 
 def transform(problem: TransformProblem, given: SimpleNamespace) -> dict[str, Array]:

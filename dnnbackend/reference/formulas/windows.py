@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy
 
 from dnnbackend.errors import OutOfMemoryError
-from dnnbackend.ops.window import Pads, padded_sizes
+from dnnbackend.ops.window import Pads, interior, padded_sizes
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import Shape
 
@@ -18,10 +18,12 @@ Index = tuple[slice, ...]
 def pad(x: Array, pads: Pads, value: float = 0) -> Array:
     if not any(map(any, pads)):
         return x
-    nbytes = math.prod((*x.shape[:2], *padded_sizes(x.shape[2:], pads))) * x.itemsize
-    if nbytes > _FAR_BEYOND_MEMORY:
+    shape = (*x.shape[:2], *padded_sizes(x.shape[2:], pads))
+    if (nbytes := math.prod(shape) * x.itemsize) > _FAR_BEYOND_MEMORY:
         raise OutOfMemoryError(nbytes, "the host, for a padded copy")
-    return numpy.pad(x, [(0, 0), (0, 0), *pads], constant_values=value)
+    padded = numpy.full_like(x, value, shape=shape)
+    padded[interior(x.shape[2:], pads)] = x
+    return padded
 
 
 def taps(

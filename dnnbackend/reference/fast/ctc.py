@@ -1,0 +1,77 @@
+"""CTC with both recursions in one loop: the backward one is the forward one, mirrored.
+
+Scores are float64 logarithms, indexed `(step, state, sample)` so that moving a state is a slice.
+"""
+
+import numpy
+
+from dnnbackend.ops.ctc import CtcProblem, CtcTargets
+from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.reference.formulas.ctc import NEVER, log_softmax, states_of
+from dnnbackend.runtime.dtypes import Array, float64, store
+
+_LOWEST = numpy.finfo(float64).min
+_NEGLIGIBLE = -700.0  # exp is several times slower where it underflows
+
+
+def _exp_in_place(scores: Array) -> Array:
+    return numpy.asarray(numpy.exp(scores.clip(_NEGLIGIBLE, numpy.inf, scores), out=scores))
+
+
+def _with_mirror(array: Array) -> Array:
+    """More samples, in which all other axes run backwards."""
+    return numpy.concatenate([array, numpy.flip(array, tuple(range(array.ndim - 1)))], axis=-1)
+
+
+def _arrivals(emitted: Array, states: Array, first_step: Array, first_state: Array) -> Array:
+    """The score of all paths into each state at each step, before that step's own."""
+    arrivals, (count, batch) = numpy.empty_like(emitted), states.shape
+    # A path may jump over the blank between two different labels.
+    jump_into = numpy.where(states != numpy.roll(states, 2, axis=0), 0, NEVER)
+    scores, ways = numpy.full((2 + count, batch), NEVER), numpy.empty((3, count, batch))
+    for t, arriving in enumerate(arrivals):
+        if (starting := numpy.flatnonzero(first_step == t)).size:
+            scores[:, starting] = NEVER
+            scores[2 + first_state[starting], starting] = 0
+        stay, step, jump = scores[2:], scores[1:-1], scores[:-2] + jump_into
+        top = numpy.maximum(numpy.maximum(stay, step), jump)
+        finite_top = top.clip(_LOWEST, numpy.inf)
+        for way, before in zip(ways, (stay, step, jump), strict=True):
+            numpy.subtract(before, finite_top, out=way)
+        numpy.add(top, numpy.log(_exp_in_place(ways).sum(0)), out=arriving)
+        numpy.add(arriving, emitted[t], out=stay)
+    return arrivals
+
+
+def ctc_loss(problem: CtcProblem) -> Launch:
+    steps, batch, classes = problem.logits.shape
+    samples = numpy.arange(batch)
+
+    def launch(call: Call) -> None:
+        targets: CtcTargets = call.targets
+        log_p = log_softmax(numpy.array(call.logits, float64, order="C"))
+        states, lengths = states_of(targets, problem.blank).T, targets.input_lengths
+        last, slots = 2 * targets.label_lengths * targets.feasible, samples * classes + states
+        emitted = log_p.reshape(steps, -1).take(slots, axis=1)
+        arrivals = _arrivals(
+            _with_mirror(emitted),
+            _with_mirror(states),
+            numpy.concatenate([0 * lengths, steps - lengths]),
+            numpy.concatenate([0 * last, len(states) - 1 - last]),
+        )
+        # All paths that are in a state at a step. At any one step they add up to the total.
+        through = numpy.add(emitted, arrivals[..., :batch], out=emitted)
+        through += arrivals[::-1, ::-1, batch:]
+        log_total = numpy.where(lengths > 0, numpy.logaddexp.reduce(through[0]), 0)
+        through -= log_total
+
+        places = numpy.arange(steps)[:, None, None] * (batch * classes) + slots
+        occupancy = numpy.bincount(places.ravel(), _exp_in_place(through).ravel(), log_p.size)
+        gradient = numpy.exp(log_p) - occupancy.reshape(log_p.shape)
+        possible = targets.feasible & (log_total != NEVER)
+        gradient[(numpy.arange(steps)[:, None] >= lengths) | ~possible] = 0
+        loss = numpy.where(possible, 0 - log_total, 0 if problem.zero_infeasible else numpy.inf)
+        store(numpy.asarray(call.loss), loss)
+        store(numpy.asarray(call.gradient), gradient)
+
+    return launch

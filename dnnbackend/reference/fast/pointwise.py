@@ -1,0 +1,33 @@
+"""Elementwise work. What one NumPy call can do goes straight to the result."""
+
+import numpy
+
+from dnnbackend.ops.activation import ActivationProblem
+from dnnbackend.ops.tensor import ElementwiseProblem
+from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.reference.fast.blocks import formula_in_blocks
+from dnnbackend.reference.formulas.tensor import OPERATIONS
+from dnnbackend.runtime.dtypes import HALVES
+
+
+def activation(problem: ActivationProblem) -> Launch:
+    def relu(call: Call) -> None:
+        # Against a scalar, clip is three times as fast as maximum.
+        numpy.asarray(call.x).clip(0, numpy.inf, numpy.asarray(call.y))
+
+    if (problem.kind, problem.activation.mode) == (
+        "forward",
+        "relu",
+    ) and problem.dtype not in HALVES:
+        return relu
+    return formula_in_blocks(problem, problem.x, None)
+
+
+def elementwise(problem: ElementwiseProblem) -> Launch:
+    def unscaled(call: Call) -> None:
+        a, b, y = map(numpy.asarray, (call.a, call.b, call.y))
+        OPERATIONS[problem.operation](a, b, out=y)
+
+    if problem.scaled or problem.dtype in HALVES:
+        return formula_in_blocks(problem, problem.y, None)
+    return unscaled

@@ -1,0 +1,83 @@
+"""Cuts a convolution into tiles: some whole samples, or some rows of one sample's output.
+
+The buffers of a tile stay bounded however large the batch. Images are indexed
+`(channels, samples, *spatial)` here, whatever their order in memory.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy
+from numpy.lib.stride_tricks import as_strided
+
+from dnnbackend.ops.convolution import ResolvedConvolution
+from dnnbackend.ops.window import interior, padded_sizes
+from dnnbackend.reference.fast.buffers import copy
+from dnnbackend.runtime.dtypes import Array
+from dnnbackend.runtime.spec import Shape
+
+Tile = tuple[slice, slice, slice]  # its index in the output
+
+
+def by_channel(tensor: object) -> Array:
+    return numpy.asarray(tensor).swapaxes(0, 1)
+
+
+def _runs(count: int, length: int) -> Iterator[slice]:
+    return (slice(at, min(at + length, count)) for at in range(0, count, length))
+
+
+class Tiles:
+    """Each has up to `positions` of the windows, of which there are `counts` along the axes."""
+
+    def __init__(
+        self, x: Shape, conv: ResolvedConvolution, window: Shape, counts: Shape, positions: int
+    ) -> None:
+        self.conv, self.window, self.counts = conv, window, counts
+        self.batch, channels, *sizes = x
+        self.inside = interior(tuple(sizes), conv.padding)
+        self.is_padded = any(map(any, conv.padding))
+        padded, row = padded_sizes(tuple(sizes), conv.padding), math.prod(counts[1:])
+        # Under a long stride, a sample's image is far larger than its windows.
+        plane = max(row * counts[0], math.prod(padded) // (4 * math.prod(window)))
+        self.samples = min(max(positions // plane, 1), self.batch)
+        self.rows = math.ceil(counts[0] / math.ceil(counts[0] / max(positions // row, 1)))
+        self.positions = self.samples * self.rows * row
+        self.image_shape = channels, self.samples, *padded
+
+    def __len__(self) -> int:
+        return math.ceil(self.batch / self.samples) * math.ceil(self.counts[0] / self.rows)
+
+    def sample_runs(self) -> Iterator[slice]:
+        return _runs(self.batch, self.samples)
+
+    def within(self, samples: slice) -> Iterator[Tile]:
+        return ((slice(None), samples, rows) for rows in _runs(self.counts[0], self.rows))
+
+    def windows_of(self, image: Array) -> Array:
+        """A view of a padded image, indexed `(channels, *window, samples, *counts)`."""
+        channel, sample, *steps = image.strides
+        gaps = (step * gap for step, gap in zip(steps, self.conv.dilation, strict=True))
+        hops = (step * hop for step, hop in zip(steps, self.conv.stride, strict=True))
+        shape = len(image), *self.window, image.shape[1], *self.counts
+        windows = as_strided(image, shape, (channel, *gaps, sample, *hops))
+        step = -1 if self.conv.flip_filter else 1
+        return windows[:, *[slice(None, None, step)] * len(self.window)]
+
+    def rows_of(self, windows: Array, tile: Tile) -> Array:
+        return windows[*[slice(None)] * (2 + len(self.window)), tile[2]]
+
+    def gather(self, x: Array, room: Array | None) -> Iterator[tuple[Tile, Array]]:
+        """Each tile with its windows of x. Padding needs `room`, which has the `image_shape`."""
+        if room is not None:
+            for axis, inside in enumerate(self.inside[2:], 2):
+                along = room.swapaxes(0, axis)
+                along[: inside.start] = along[inside.stop :] = 0
+        for samples in self.sample_runs():
+            image = x[:, samples]
+            if room is not None:
+                copy((padded := room[:, : image.shape[1]])[self.inside], image)
+                image = padded
+            windows = self.windows_of(image)
+            for tile in self.within(samples):
+                yield tile, self.rows_of(windows, tile)

@@ -1,0 +1,43 @@
+"""What all of the reference's runners share."""
+
+import math
+from typing import Any
+
+import numpy
+
+from dnnbackend.errors import OutOfMemoryError
+from dnnbackend.ops.problem import ALL_FEATURES, Problem
+from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.reference.formulas import evaluate
+from dnnbackend.runtime.dtypes import DType, store, uint8
+
+# To broadcast along rows shorter than its buffer, NumPy first copies them. The default is 8,192.
+_BUFFER_ELEMENTS = 1024
+
+
+def host_runner(name: str, compute: Launch, **declared: Any) -> Runner:
+    """It is deterministic, and handles every feature unless `declared` says otherwise."""
+
+    @numpy.errstate(all="ignore")  # NaN and infinity are results like any other
+    def launch(call: Call) -> None:
+        numpy.setbufsize(_BUFFER_ELEMENTS)  # until errstate is left
+        try:
+            compute(call)
+        except OutOfMemoryError:
+            raise
+        except MemoryError as error:  # NumPy's says what it was asked for
+            count, dtype = math.prod(getattr(error, "shape", (0,))), getattr(error, "dtype", uint8)
+            raise OutOfMemoryError(count * dtype.itemsize, "the host") from None
+
+    declared.setdefault("handles", ALL_FEATURES)
+    return Runner(name, launch, deterministic=True, **declared)
+
+
+def formula(problem: Problem, dtype: DType) -> Launch:
+    """Evaluates the whole problem at once."""
+
+    def launch(call: Call) -> None:
+        for output, values in evaluate(problem, vars(call), dtype).items():
+            store(numpy.asarray(getattr(call, output)), values)
+
+    return launch

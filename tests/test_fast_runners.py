@@ -1,0 +1,142 @@
+"""The reference's fast runners, with tiles and blocks so small that test problems span many."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import dnnbackend as dnn
+from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.check import check
+from dnnbackend.conformance.strategies import cases
+from dnnbackend.reference.fast import batch_norm, blocks, gemm, winograd
+from tests.helpers import get, randn, spec
+
+CONVOLUTIONS = "convolve", "convolve_backward_data", "convolve_backward_filter"
+IN_BLOCKS = (
+    *("batch_norm_inference", "batch_norm_training", "batch_norm_backward"),
+    *("pool", "pool_training", "pool_backward", "lrn", "lrn_backward"),
+    *("activate", "activate_backward", "elementwise"),
+)
+LOWERINGS = "*_layout", "as_*", "*_pad", "*_copies", "flip_copy", "accumulate_after", "direct"
+
+
+def cut_small(patch, case, pieces):
+    """A reference that cuts this case into about so many pieces, and has no lowerings."""
+    size = max(each.size for each in case.problem.operands.values()) // pieces + 1
+    for module, name, value in (
+        (blocks, "BLOCK_ELEMENTS", size // 4 + 1),
+        (batch_norm, "_LONG_RUN", 4),
+        (gemm, "CACHED_TILE_BYTES", 4 * size),
+        (gemm, "LARGE_TILE_BYTES", 32 * size),
+        (gemm, "_POSITIONS_PER_FILTER", 0),
+        (winograd, "TILE_BYTES", 4 * size),
+    ):
+        patch.setattr(module, name, value)
+    return dnn.get_backend("reference", config=dnn.Config(denied_algorithms=LOWERINGS))
+
+
+def convolution_problem(support, method, x, w, conv):
+    y = x.like(conv.output_shape(x.shape, w.shape))
+    arguments = (x, w, conv), (y, w, conv, x.shape), (x, y, conv, w.shape)
+    return support.problem(method, *arguments[CONVOLUTIONS.index(method)])
+
+
+@pytest.mark.parametrize("operation", CONVOLUTIONS + IN_BLOCKS)
+def test_cutting_changes_no_answer(operation):
+    @settings(max_examples=settings().max_examples // 2)
+    @given(cases(operation), st.integers(2, 6))
+    def conforms(case, pieces):
+        with pytest.MonkeyPatch.context() as patch:
+            assert check(cut_small(patch, case, pieces), case)
+
+    conforms()
+
+
+@pytest.mark.parametrize("method", CONVOLUTIONS)
+@settings(max_examples=settings().max_examples // 2)
+@given(data=st.data())
+def test_winograd_and_the_transposed_filter_conform(method, data):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    dtype = draw("float32", "float64", "float16", "bfloat16")
+    channels, sides = draw(16, 17, 32), (draw(6, 7, 13), draw(6, 8, 9, 10))
+    padding = [(draw(1, 0, 2), draw(1, 0, 2)) for _ in sides]
+    outputs = math.prod(side + sum(pad) - 2 for side, pad in zip(sides, padding, strict=True))
+    batch = math.ceil(winograd.SHORTEST_SUM / outputs) + draw(0, 1, 4)
+    x, w = (
+        dnn.TensorSpec.packed(shape, dtype, draw(*dnn.Layout))
+        for shape in [(batch, channels, *sides), (draw(16, 19), channels, 3, 3)]
+    )
+    conv = dnn.ConvolutionDescriptor(padding, flip_filter=draw(False, True))
+    problem = convolution_problem(dnn.get_backend("reference"), method, x, w, conv)
+    case = Case(problem, data=draw("normal", "integers"), seed=draw(*range(9)))
+    with pytest.MonkeyPatch.context() as patch:
+        right = check(cut_small(patch, case, draw(1, 3, 9)), case)
+    assert "winograd" in right
+    assert ("gemm_transposed" in right) == (method == "convolve_backward_data")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("operand", [0, 1])
+@pytest.mark.parametrize("method", CONVOLUTIONS)
+def test_a_non_finite_value_reaches_no_further_than_in_the_formula(
+    reference, method, operand, poison, dtype
+):
+    x, w = dnn.TensorSpec((2, 16, 9, 9), dtype), dnn.TensorSpec((16, 16, 3, 3), dtype)
+    problem = convolution_problem(reference, method, x, w, dnn.ConvolutionDescriptor(1))
+    inputs = [randn(*each.shape).astype(each.dtype) for each in problem.inputs]
+    inputs[operand][0, 0, 0, 0] = poison
+    names = [runner.name for runner in reference.runners(problem)]
+    finite = {
+        name: np.isfinite(get(reference.plan(problem, algorithm=name)(*inputs))) for name in names
+    }
+    assert "winograd" in names
+    for name in names:
+        assert_array_equal(finite[name], finite["direct"], name)
+
+
+def test_find_has_a_choice_but_immediate_mode_stays_exact(reference):
+    x, w, conv = spec(4, 32, 40, 40), spec(32, 32, 3, 3), dnn.ConvolutionDescriptor(1)
+    problem = convolution_problem(reference, "convolve_backward_data", x, w, conv)
+    names = [runner.name for runner in reference.runners(problem)]
+    assert names[:4] == ["gemm_transposed", "gemm", "gemm_large_tiles", "winograd"]
+
+
+@pytest.mark.parametrize("method", CONVOLUTIONS)
+def test_scratch_does_not_grow_with_the_batch(reference, method):
+    def needs(batch):
+        x, w, conv = spec(batch, 32, 28, 28), spec(32, 32, 3, 3), dnn.ConvolutionDescriptor(1)
+        runners = reference.runners(convolution_problem(reference, method, x, w, conv))
+        return {r.name: r.scratch_bytes for r in runners if r.name.startswith(("gemm", "wino"))}
+
+    assert needs(100) == needs(1000) != {}
+
+
+def test_a_launch_leaves_numpys_settings_alone(reference):
+    before = np.getbufsize(), np.geterr()
+    reference.activate(randn(4), "relu")
+    assert (np.getbufsize(), np.geterr()) == before
+
+
+@pytest.mark.parametrize("layout", list(dnn.Layout))
+def test_batch_norm_keeps_its_digits_over_a_million_values(reference, layout):
+    x = reference.device.to_device(1000 + randn(16, 2, 256, 256), layout=layout)
+    norm = dnn.BatchNorm(np.ones(2, np.float32), np.zeros(2, np.float32))
+    got, want = (reference.batch_norm_training(x, norm, algorithm=a) for a in ("numpy", "direct"))
+    for name in "saved_mean", "saved_inv_std":
+        assert_allclose(get(getattr(got, name)), get(getattr(want, name)), rtol=1e-6)
+
+
+def test_ctc_keeps_paths_that_are_far_too_unlikely_for_float64(reference):
+    logits, rng = 300 * randn(40, 3, 5).astype(np.float64), np.random.default_rng(0)
+    targets = rng.integers(1, 5, (3, 12)), [12, 7, 0], [40, 31, 9]
+    got, want = (reference.ctc_loss(logits, *targets, algorithm=a) for a in ("numpy", "direct"))
+    assert get(want.loss).min() > 745
+    assert_allclose(get(got.loss), get(want.loss), rtol=1e-13)
+    assert_allclose(get(got.gradient), get(want.gradient), atol=1e-10)
