@@ -1,0 +1,104 @@
+"""Checks that time and memory grow no faster than the work, at ten times the batch or sequence.
+
+python -m benchmarks.growth [--backend NAME]
+
+It exits with 1 when one does.
+"""
+
+import argparse
+import sys
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+import dnnbackend as dnn
+
+FACTOR = 10
+ALLOWED_TIME, ALLOWED_MEMORY = 13, 10.5  # caches and noise; the pool's rounding
+ROUNDS = 7
+
+Work = Callable[[], object]
+
+
+def calls(support: dnn.DnnSupport, scale: int) -> Iterator[tuple[str, Work]]:
+    rng = np.random.default_rng(0)
+
+    def random(*shape: int) -> dnn.Tensor:
+        return support.device.to_device((rng.random(shape, np.float32) - 0.5) / 8)
+
+    x, dy = random(8 * scale, 64, 56, 56), random(8 * scale, 64, 56, 56)
+    w, conv = random(64, 64, 3, 3), dnn.ConvolutionDescriptor(padding=1)
+    yield "Convolution, forward", partial(support.convolve, x, w, conv)
+    yield (
+        "Convolution, backward data",
+        partial(support.convolve_backward_data, dy, w, conv, x.shape),
+    )
+    backward_filter = partial(support.convolve_backward_filter, x, dy, conv, w.shape)
+    yield "Convolution, backward filter", backward_filter
+    norm = dnn.BatchNorm(random(64), random(64))
+    yield "Batch norm, training", partial(support.batch_norm_training, x, norm)
+    yield "Batch norm, backward", partial(support.batch_norm_backward, x, dy, norm)
+    pooling = dnn.PoolingDescriptor("max", 3, stride=2, padding=1)
+    y, reserve = support.pool_training(x, pooling)
+    yield "Max pooling, training", partial(support.pool_training, x, pooling)
+    yield "Max pooling, backward", partial(support.pool_backward, x, y, y, pooling, reserve=reserve)
+    yield "LRN", partial(support.lrn, x, dnn.LrnDescriptor(5))
+
+    def step(rnn: dnn.RnnDescriptor, x: dnn.Tensor, params: dnn.Tensor) -> object:
+        forward = support.rnn_forward(x, params, rnn, training=True)
+        return support.rnn_backward(x, params, rnn, forward, x)
+
+    for axis, steps, batch in ("batch", 100, 8 * scale), ("sequence", 100 * scale, 8):
+        for cell in "lstm", "gru":
+            rnn = dnn.RnnDescriptor(cell, 128, 128, num_layers=2)
+            operands = random(steps, batch, 128), random(rnn.parameter_count)
+            yield f"{cell.upper()} training step, by {axis}", partial(step, rnn, *operands)
+        targets = rng.integers(1, 29, (batch, 30)), [30] * batch, [steps] * batch
+        yield f"CTC, by {axis}", partial(support.ctc_loss, random(steps, batch, 29), *targets)
+
+
+def seconds(support: dnn.DnnSupport, work: Work) -> float:
+    support.device.synchronize()
+    start = time.perf_counter()
+    work()
+    support.device.synchronize()
+    return time.perf_counter() - start
+
+
+def working_bytes(support: dnn.DnnSupport, work: Work) -> int:
+    """The most that a call holds beyond its results: scratch, a reserve and NumPy's temporaries."""
+    pool = support.device.allocator
+    work()
+    pool.reset_peak()
+    tracemalloc.start()
+    result = work()
+    nbytes = pool.peak_bytes - pool.current_bytes + tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    del result
+    return nbytes
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--backend")
+    support, is_met = dnn.get_backend(parser.parse_args().backend), True
+    is_timed = "simulated" not in support.device.name
+    print(f"{support.version} on {support.device.name}\n")
+    print("| Call | Time | Working memory | Result |\n|---|---|---|---|")
+    for (name, small), (_, large) in zip(calls(support, 1), calls(support, FACTOR), strict=True):
+        before, after = (working_bytes(support, work) / 2**20 for work in (small, large))
+        is_linear, growth = after <= ALLOWED_MEMORY * max(before, 0.1), "not timed"
+        if is_timed:
+            times = [[seconds(support, work) for work in (small, large)] for _ in range(ROUNDS)]
+            ratio = np.median([long / short for short, long in times])
+            is_linear, growth = is_linear and ratio <= ALLOWED_TIME, f"{ratio:.1f}x"
+        verdict, is_met = "met" if is_linear else "**missed**", is_met and is_linear
+        print(f"| {name} | {growth} | {before:.1f} to {after:.1f} MiB | {verdict} |", flush=True)
+    return 0 if is_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""dnnbackend beside PyTorch, in one process. docs/performance.md has the method and the results."""

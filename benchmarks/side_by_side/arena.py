@@ -1,0 +1,124 @@
+"""Where the two libraries meet: one device, one type, one layout and the same data."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import torch
+
+import dnnbackend as dnn
+
+Contender = Callable[[], Any]  # gives a tensor, or a tuple of them
+
+
+class Pair(NamedTuple):
+    """The same values, in each library's own memory."""
+
+    ours: dnn.Tensor
+    peer: torch.Tensor
+
+
+@attrs.frozen
+class Contest:
+    """One comparison. The fastest of the `peers` counts, and the first gives the right answer."""
+
+    label: str
+    ours: Contender
+    peers: tuple[Contender, ...]
+    oracle: Contender | None = None  # for where the peer is known to be wrong
+
+
+@attrs.frozen
+class Arena:
+    support: dnn.DnnSupport
+    peer_device: str
+    dtype: str
+    layout: str
+    miniature: bool = False  # tiny problems, to check the answers without timing them
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.peer_device != "cpu"
+
+    @property
+    def peer_format(self) -> dict[str, Any]:
+        is_last = self.layout == "channels_last"
+        return {
+            "device": self.peer_device,
+            "dtype": getattr(torch, self.dtype),
+            "memory_format": torch.channels_last if is_last else torch.contiguous_format,
+        }
+
+    def size(self, full: int, miniature: int) -> int:
+        return min(full, miniature) if self.miniature else full
+
+    def put(self, array: np.ndarray, dtype: str | None = None) -> Pair:
+        array, layout = array.astype(dtype or self.dtype), None
+        peer = torch.tensor(array, device=self.peer_device)
+        if array.ndim == 4:
+            layout, peer = self.layout, peer.to(memory_format=self.peer_format["memory_format"])
+        return Pair(self.support.device.to_device(array, layout=layout), peer)
+
+    def random(self, *shape: int, scale: float = 1.0, dtype: str | None = None) -> Pair:
+        values = np.random.default_rng(torch.randint(2**31, ()).item()).random(shape, np.float32)
+        return self.put((values - 0.5) * (2 * scale), dtype)
+
+    def wait(self) -> None:
+        self.support.device.synchronize()  # of the whole device, so the peer's work too
+
+    def our_graph(self, function: Contender, calls: int = 1) -> Contender:
+        function()  # a capture may not plan
+        with self.support.device.capture() as graph:
+            for _ in range(calls - 1):
+                function()
+            result = function()
+        return lambda: (graph.replay(), result)[1]
+
+    def peer_graph(self, function: Contender, calls: int = 1) -> Contender:
+        if not self.is_gpu:
+            return lambda: [function() for _ in range(calls)][-1]
+        function()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for _ in range(calls - 1):
+                function()
+            result = function()
+        # The graph reads the function's tensors, but does not own them.
+        return lambda: (graph.replay(), result, function)[1]
+
+    def tunings(self, function: Contender) -> tuple[Contender, ...]:
+        """The peer with each of its settings for choosing a convolution algorithm."""
+        if not self.is_gpu:
+            return (function,)
+        return tuple(_cudnn_benchmark(is_on)(function) for is_on in (True, False))
+
+
+@contextlib.contextmanager
+def _cudnn_benchmark(is_on: bool) -> Iterator[None]:
+    # PyTorch remembers its choice by allow_tf32, which means nothing to float16, but not by
+    # benchmark. Were they not changed together, the first setting would choose for both.
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.allow_tf32
+    cudnn.benchmark = cudnn.allow_tf32 = is_on
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.allow_tf32 = before
+
+
+def backward_of(forward: Callable[[], torch.Tensor], dy: torch.Tensor) -> Contender:
+    """The backward pass of one PyTorch operation, without the autograd engine's cost."""
+    with torch.enable_grad():
+        y = forward()
+
+    def backward() -> tuple[torch.Tensor, ...]:
+        gradients = y.grad_fn(dy)
+        listed = gradients if isinstance(gradients, tuple) else (gradients,)
+        return tuple(each for each in listed if each is not None)
+
+    return backward
+
+
+def leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_()
