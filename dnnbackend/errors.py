@@ -1,5 +1,7 @@
 """Every error that the library raises."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -54,3 +56,14 @@ class LibraryError(DnnError):
         if self.detail:
             text += f" ({self.detail})"
         return text if self.problem is None else f"{text} in {self.problem}"
+
+
+@contextlib.contextmanager
+def from_extra(extra: str, *modules: str) -> Iterator[None]:
+    """Around imports that need these modules: says how to install one that is missing."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name in modules:
+            error.add_note(f'Install it with `pip install ".[{extra}]"` in a clone of dnnbackend.')
+        raise

@@ -32,11 +32,41 @@ def test_lowerings_fill_a_narrow_backends_gaps(operation):
 
 def test_what_nothing_can_run_is_unsupported_with_reasons():
     with pytest.raises(
-        dnn.UnsupportedError, match=r"narrow backend cannot run convolve.*\n.*its step"
+        dnn.UnsupportedError, match=r"narrow backend cannot run convolve.*\n.*nothing.*\n.*its step"
     ):
         Narrow().convolve(np.ones((1, 1, 3, 3, 3)), np.ones((1, 1, 3, 3, 3)), PADDED)
     with pytest.raises(dnn.UnsupportedError, match="cannot run transform"):
         dnn.DnnSupport().transform(np.ones(3))
+
+
+@pytest.mark.parametrize(
+    ("offer", "message"),
+    [
+        (
+            dnn.Runner("lone", print),
+            "activation_runners must yield its runners, not return a Runner",
+        ),
+        ([print], "activation_runners yields must be of type Runner"),
+    ],
+)
+def test_a_hook_that_gives_no_runners_is_named(offer, message):
+    class Careless(dnn.DnnSupport):
+        def activation_runners(self, problem):
+            return offer
+
+    with pytest.raises(dnn.InvalidArgumentError, match=message):
+        Careless().activate(np.ones(3), "relu")
+
+
+@pytest.mark.parametrize(
+    ("name", "hook"),
+    [("convolve", "convolution"), ("pool", "pooling"), ("batchnorm", "batch_norm")],
+)
+def test_a_misspelt_hook_warns_but_a_helper_does_not(name, hook, recwarn):
+    type("Helped", (dnn.DnnSupport,), {f"{n}_runners": None for n in (name, hook, "fft")})
+    assert not recwarn
+    with pytest.warns(RuntimeWarning, match=f"did you mean {hook}_runners"):
+        type("Misspelt", (dnn.DnnSupport,), {f"{name}_runners": None})
 
 
 @pytest.mark.parametrize(

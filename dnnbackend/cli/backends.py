@@ -1,6 +1,8 @@
 """Opens the backends that a subcommand runs on."""
 
 import argparse
+import os
+import sys
 from collections.abc import Sequence
 
 import attrs
@@ -66,6 +68,8 @@ def add_backend_option(parser: argparse.ArgumentParser) -> None:
 def open_targets(names: Sequence[str]) -> list[Target]:
     targets: dict[str, Target] = {}
     for name in list[str | None](names) or [None]:
+        if name and ":" in name and os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())  # an author's module usually lies here
         support = get_backend(name)
         # A subclass that is chosen by its path may have kept its parent's name.
         label = name if name and ":" in name else support.name

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from dnnbackend.errors import from_extra
+
 if TYPE_CHECKING:
     from dnnbackend.conformance.testing import ConformanceSuite
 
@@ -11,7 +13,7 @@ __all__ = ["ConformanceSuite"]
 def __getattr__(name: str) -> Any:
     # The command line verifies with this package's bounds, and must not need pytest for that.
     if name == "ConformanceSuite":
-        from dnnbackend.conformance.testing import ConformanceSuite
-
+        with from_extra("conformance", "pytest", "hypothesis"):
+            from dnnbackend.conformance.testing import ConformanceSuite
         return ConformanceSuite
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -159,6 +159,8 @@ class Planner:
                 f"algorithm {pinned!r} is not offered for {problem}; {suggest(pinned, others)}"
             )
         listed = "".join(f"\n  {name}: {reason}" for name, reason in refused.items())
+        if pinned is None and all(each.recipe for each in self._candidates.all(request)):
+            listed = f"\n  {problem.FAMILY}_runners offers nothing for it{listed}"
         return f"the {self.backend} backend cannot run {problem}{listed}"
 
     def _offered(self, request: Request) -> list[str]:

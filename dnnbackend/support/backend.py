@@ -1,6 +1,8 @@
 """The half of `DnnSupport` that backends fill in, and that frameworks plan with."""
 
 import copy
+import difflib
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -39,11 +41,26 @@ class _Described(Exception):
     """Carries a problem out of the public method that was about to run it."""
 
 
+def _stems(backend: type) -> dict[str, str]:
+    """The public names in a class that look like hooks, by what comes before their ending."""
+    names = (name for name in vars(backend) if name.endswith("_runners") and name[0] != "_")
+    return {name.removesuffix("_runners"): name for name in names}
+
+
 class Backend:
     name: ClassVar[str] = "unnamed"
     priority: ClassVar[int] = -1  # "auto" tries the highest first; the reference has 0
     OPERATIONS: ClassVar[tuple[str, ...]] = ()
     open_host: ClassVar[Callable[[], "Backend"]]  # the registry supplies it
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        # A misspelt hook would never be called. One that is named like a hook in use is its helper.
+        hooks, own = _stems(Backend), _stems(cls)
+        for stem in own.keys() - hooks.keys():
+            for near in {*difflib.get_close_matches(stem, hooks, n=1, cutoff=0.5)} - own.keys():
+                message = f"{cls.__name__}.{own[stem]} is no hook; did you mean {hooks[near]}?"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def __init__(self, config: Config | None = None, *, allocator: Allocator | None = None) -> None:
         config = Config() if config is None else as_instance("config", config, Config)
@@ -163,8 +180,8 @@ class Backend:
         """The plan that `host_fallback` runs."""
         host = Backend.open_host()
         # A reserve lies on the device, so the host's backward pass must run the forward again.
-        runner = next((each for each in host.runners(problem) if not each.reserve_bytes), None)
-        return host.plan(problem, algorithm=runner and runner.name)
+        names = (each.name for each in host.runners(problem) if not each.reserve_bytes)
+        return host.plan(problem, algorithm=next(names, None))
 
     # What a backend supplies. Each `_runners` hook gives its best guess first.
 
@@ -195,7 +212,15 @@ class Backend:
 
     def offered_runners(self, problem: Problem) -> Iterable[Runner]:
         """What the hook of the problem's family gives. A closed backend has nothing to offer."""
-        return (self._dispatcher and getattr(self, f"{problem.FAMILY}_runners")(problem)) or ()
+        hook = f"{problem.FAMILY}_runners"
+        offered = (self._dispatcher and getattr(self, hook)(problem)) or ()
+        if not isinstance(offered, Iterable):
+            raise InvalidArgumentError(
+                f"{type(self).__name__}.{hook} must yield its runners, not return a "
+                f"{type(offered).__name__}"
+            )
+        label = f"what {type(self).__name__}.{hook} yields"
+        return (as_instance(label, each, Runner) for each in offered)
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
         return ()

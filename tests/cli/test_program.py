@@ -82,6 +82,12 @@ def test_without_nvidias_driver_the_slow_bindings_are_not_imported(monkeypatch):
         CudaDevice.open(0)
 
 
+def test_a_backend_in_the_working_directory_is_found(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    (tmp_path / "beside_us.py").write_text("from dnnbackend.reference import ReferenceSupport as S")
+    assert cli("conv -n 1 -F 1 -i 1 --backend beside_us:S").status == 0
+
+
 def test_standard_input():
     ran = process("replay - --dry-run", input="pool -F 1".encode("utf-16"), stdout=subprocess.PIPE)
     assert (ran.returncode, ran.stderr) == (0, b"")
