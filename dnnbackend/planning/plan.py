@@ -71,6 +71,10 @@ class Plan:
         self.blank_call = blank_call(problem, planner.device)
         self._planner = planner
         self._choice = choice
+        listed = [(at, *operand) for at, operand in enumerate(problem.operands.items())]
+        self._expected = {
+            count: listed[:count] for count in (len(problem.input_names), len(listed))
+        }
         self._defaults: dict[str, Any] = {}
         self._reads = [name for name in problem.input_names if name not in problem.updated]
         self._outputs = [(name, problem.operands[name]) for name in problem.output_names]
@@ -89,7 +93,7 @@ class Plan:
         **values: Any,
     ) -> Any:
         problem, device = self.problem, self._planner.device
-        if len(operands) not in (len(problem.input_names), len(problem.operands)):
+        if (expected := self._expected.get(len(operands))) is None:
             raise InvalidArgumentError(
                 f"the plan takes the operands ({', '.join(problem.input_names)}), then optionally "
                 f"({', '.join(problem.output_names)}); it got {len(operands)}"
@@ -98,7 +102,8 @@ class Plan:
             problem.launch_values(self._defaults | values) if values or self._takes_values else {}
         )
         loans: list[ForeignMemory] = []
-        for (name, spec), operand in zip(problem.operands.items(), operands, strict=False):
+        for at, name, spec in expected:
+            operand = operands[at]
             if type(operand) is not Tensor or operand.device is not device:
                 operand = take_for_call(device, operand, name, stream, loans)
             if operand.spec is not spec and not _serves_as(operand.spec, spec):
