@@ -1,11 +1,12 @@
 """Runs dnnbackend and PyTorch side by side, checks the answers and prints the table.
 
-python -m benchmarks.side_by_side [--backend NAME] [-k WORDS] [--out FOLDER]
+python -m benchmarks.side_by_side [--backend NAME] [-k REGEX] [--out FOLDER]
 
 It exits with 1 when an answer is wrong or a target is missed.
 """
 
 import argparse
+import ctypes
 import os
 import re
 import sys
@@ -28,13 +29,28 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text, re.IGNORECASE)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
+
+
+def _keep_freed_memory() -> None:
+    """Our results come from a pool. PyTorch's large ones would be mapped anew for every call."""
+    trim_threshold, mmap_max = -1, -4  # glibc's M_ constants
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(mmap_max, 0)
+    mallopt(trim_threshold, 2**31 - 1)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.side_by_side", description=__doc__.splitlines()[0]
     )
     add = parser.add_argument
     add("--backend", help="default: from the configuration")
-    add("-k", default="", metavar="WORDS", help="only the rows whose title has these")
+    add("-k", default="", type=_pattern, metavar="REGEX", help="only the rows that match")
     add("--layout", choices=list(map(str, dnn.Layout)), help="default: last on a GPU, else first")
     add("--threads", type=_positive, help="of both libraries; default: one for each core")
     add("--rounds", type=_positive, default=5, help="turns that each library gets; default: 5")
@@ -85,6 +101,7 @@ def main(arguments: list[str] | None = None) -> int:
         threads = args.threads or len(os.sched_getaffinity(0))
         threadpoolctl.threadpool_limits(threads)
         torch.set_num_threads(threads)
+        _keep_freed_memory()
     elif "simulated" in support.device.name:
         parser.error("the device is simulated, so its times would mean nothing")
     elif not torch.cuda.is_available():
@@ -92,20 +109,25 @@ def main(arguments: list[str] | None = None) -> int:
     elif args.threads:
         parser.error("--threads is for the CPU")
     else:
+        # Unless asked, PyTorch gives MIOpen channels-first copies.
+        os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
+        os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM", "1")
         torch.cuda.set_device(support.config.device)
         torch.backends.cudnn.benchmark = True
         arena = Arena(support, "cuda", "float16", args.layout or "channels_last")
-    rows = [
-        r for r in (gpu_rows if arena.is_gpu else cpu_rows)() if args.k.lower() in r.title.lower()
-    ]
+    listed = gpu_rows() if arena.is_gpu else cpu_rows()
+    rows = [row for row in listed if args.k.search(f"{row.title}, {row.peer}")]
     if not rows:
-        parser.error(f"no row's title has {args.k!r}")
+        parser.error(f"no row matches {args.k.pattern!r}")
 
-    outcomes, setting = [run(arena, row, args.rounds) for row in rows], _setting(arena)
-    print(page := f"{setting}\n\n{report.table(outcomes)}", end="")
-    if args.out:
-        (args.out / f"{support.name}.md").write_text(page, "utf-8")
-        (args.out / f"{support.name}.svg").write_text(report.chart(outcomes, setting), "utf-8")
+    outcomes, setting = [], _setting(arena)
+    print(f"{setting}\n\n{report.table([])}", end="")
+    for row in rows:  # a run that is cut short keeps what it has measured
+        outcomes.append(run(arena, row, args.rounds))
+        print((table := report.table(outcomes)).splitlines()[-1], flush=True)
+        if args.out:
+            (args.out / f"{support.name}.md").write_text(f"{setting}\n\n{table}", "utf-8")
+            (args.out / f"{support.name}.svg").write_text(report.chart(outcomes, setting), "utf-8")
     return 0 if all(outcome.is_met for outcome in outcomes) else 1
 
 

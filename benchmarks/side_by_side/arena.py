@@ -22,12 +22,12 @@ class Pair(NamedTuple):
 
 @attrs.frozen
 class Contest:
-    """One comparison. The fastest of the `peers` counts, and the first gives the right answer."""
+    """One comparison. The fastest of the `peers` counts."""
 
     label: str
     ours: Contender
     peers: tuple[Contender, ...]
-    oracle: Contender | None = None  # for where the peer is known to be wrong
+    oracle: Contender | None = None  # the right answer, where it is not the peers' own
 
 
 @attrs.frozen

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.linalg import norm
 
 from benchmarks.side_by_side.arena import Arena, Contender, Contest
 
@@ -49,11 +50,13 @@ def _arrays(results: Any) -> list[np.ndarray]:
 
 
 def checked_error(arena: Arena, contest: Contest) -> float:
-    """How far our answer is from the peer's."""
-    got, want = _arrays(contest.ours()), _arrays((contest.oracle or contest.peers[0])())
-    if [each.shape for each in got] != [each.shape for each in want]:
-        raise WrongAnswerError(f"{contest.label}: the answers differ in shape")
-    errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(got, want, strict=True)]
+    """How far our answer is from the peers'."""
+    got, errors = _arrays(contest.ours()), []
+    for peer in [contest.oracle] if contest.oracle else contest.peers:
+        want = _arrays(peer())
+        if [each.shape for each in got] != [each.shape for each in want]:
+            raise WrongAnswerError(f"{contest.label}: the answers differ in shape")
+        errors += (norm(a - b) / norm(b) for a, b in zip(got, want, strict=True))
     if not (error := float(np.max(errors))) <= TOLERANCES[arena.dtype]:
         raise WrongAnswerError(f"{contest.label}: the answers differ by {error:.1e}")
     return error

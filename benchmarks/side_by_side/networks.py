@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks.side_by_side.arena import Arena, Contender, Contest
-from benchmarks.torch_resnet50 import TorchResNet50, random_weights
+from benchmarks.torch_resnet50 import TorchResNet50, Weights, random_weights
 from examples.resnet50 import ResNet50
 
 
@@ -62,9 +62,20 @@ def _compiled(model: TorchResNet50, x: torch.Tensor) -> Contender:
     return forward
 
 
+def _lively_weights() -> Weights:
+    """PyTorch's initial filters shrink the signal, until the logits hardly depend on a layer."""
+    weights = random_weights()
+    for name, array in weights.items():
+        if name.endswith("convolution.weight"):
+            array *= 6**0.5
+        elif name.endswith("layer.2.normalization.weight"):  # keeps the sums within float16
+            array *= 0.5
+    return weights
+
+
 def resnet(peer: str, batch: int, arena: Arena) -> Iterator[Contest]:
     """`peer` is "eager", or "compiled" or "fused", against which we replay a graph too."""
-    weights, x = random_weights(), arena.random(arena.size(batch, 1), 3, 224, 224)
+    weights, x = _lively_weights(), arena.random(arena.size(batch, 1), 3, 224, 224)
     ours = partial(ResNet50(arena.support, weights, arena.dtype, arena.layout), x.ours)
     model = TorchResNet50(weights)
     if peer == "fused":

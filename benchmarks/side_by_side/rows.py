@@ -83,7 +83,7 @@ def gpu_rows() -> Iterator[Row]:
 
 
 def cpu_rows() -> Iterator[Row]:
-    yield from _convolutions("oneDNN", Clock.WALL, 0.85, None)
+    yield from _convolutions("eager", Clock.WALL, 0.85, None)
     yield Row("ResNet-50, batch 1", "eager", partial(networks.resnet, "eager", 1), target=0.8)
     yield Row("LSTM, inference", "eager", partial(sequences.lstm, False), floor=0.3)
     yield Row("LSTM, training step", "eager", partial(sequences.lstm, True), floor=0.3)
