@@ -133,6 +133,15 @@ def test_batch_norm_keeps_its_digits_over_a_million_values(reference, layout):
         assert_allclose(get(getattr(got, name)), get(getattr(want, name)), rtol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("layout", list(dnn.Layout))
+def test_batch_norm_sums_a_few_repeated_values_without_drift(reference, layout, dtype):
+    """Their roundings do not cancel, as those of random values do."""
+    x, parameter = spec(1, 2, 65537, 1, dtype=dtype, layout=layout), spec(2, dtype=dtype)
+    problem = reference.problem("batch_norm_training", x, dnn.BatchNorm(parameter, parameter))
+    assert check(reference, Case(problem, data="integers", seed=1))["numpy"] < 0.25
+
+
 def test_ctc_keeps_paths_that_are_far_too_unlikely_for_float64(reference):
     logits, rng = 300 * randn(40, 3, 5).astype(np.float64), np.random.default_rng(0)
     targets = rng.integers(1, 5, (3, 12)), [12, 7, 0], [40, 31, 9]
@@ -140,3 +149,24 @@ def test_ctc_keeps_paths_that_are_far_too_unlikely_for_float64(reference):
     assert get(want.loss).min() > 745
     assert_allclose(get(got.loss), get(want.loss), rtol=1e-13)
     assert_allclose(get(got.gradient), get(want.gradient), atol=1e-10)
+
+
+@pytest.mark.parametrize("setting", ["stride", "dilation"])
+def test_a_step_that_is_never_taken_may_be_huge(reference, setting):
+    x, conv = randn(1, 1, 2, 2**21 + 8), dnn.ConvolutionDescriptor(**{setting: (2**40, 1)})
+    y = get(reference.convolve(x, np.ones((1, 1, 1, 1), np.float32), conv, algorithm="gemm"))
+    assert_array_equal(y, x[:, :, :1] if setting == "stride" else x)
+
+
+@pytest.mark.parametrize("algorithm", ["lstm", "numpy", "direct"])
+def test_a_nan_does_not_reach_the_gradient_past_a_length(reference, algorithm):
+    rnn, x = dnn.RnnDescriptor("lstm", 1, 1), np.array([np.nan, 0]).reshape(2, 1, 1)
+    params = np.ones(rnn.parameter_count)
+    forward = reference.rnn_forward(x, params, rnn, lengths=[1], training=True, algorithm=algorithm)
+    assert_array_equal(get(reference.rnn_backward(x, params, rnn, forward, np.ones_like(x)).dx), x)
+
+
+def test_a_filter_is_not_transposed_to_multiply_mostly_padding(reference):
+    x, w, conv = spec(8, 32, 2100), spec(32, 32, 3), dnn.ConvolutionDescriptor(dilation=1024)
+    problem = convolution_problem(reference, "convolve_backward_data", x, w, conv)
+    assert reference.plan(problem).algorithm == "gemm"

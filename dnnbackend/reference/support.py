@@ -25,6 +25,7 @@ from dnnbackend.reference.fast.blocks import formula_in_blocks
 from dnnbackend.reference.fast.convolution import convolution_runners
 from dnnbackend.reference.fast.ctc import ctc_loss
 from dnnbackend.reference.fast.lstm import lstm_runners
+from dnnbackend.reference.fast.pooling import pooling
 from dnnbackend.reference.runners import formula, host_runner
 from dnnbackend.runtime.dtypes import accumulator, float64
 from dnnbackend.support import DnnSupport
@@ -61,10 +62,10 @@ class ReferenceSupport(DnnSupport):
         return _numpy(problem, batch_norm(problem))
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
-        return _numpy(problem, formula_in_blocks(problem, problem.x, (0, 1)))
+        return _numpy(problem, pooling(problem))
 
     def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
-        return _numpy(problem, formula_in_blocks(problem, problem.x, (0,)))
+        return _numpy(problem, formula_in_blocks(problem, problem.x, (0,), 4))
 
     def rnn_runners(self, problem: RnnProblem) -> Iterable[Runner]:
         return *lstm_runners(problem), *_numpy(problem)

@@ -10,8 +10,8 @@ from dnnbackend.ops.batch_norm import BatchNormProblem, parameter_shape
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.reference.fast.blocks import Block, blocks, part
 from dnnbackend.reference.formulas.activation import apply, slope
-from dnnbackend.reference.formulas.batch_norm import running_statistics
-from dnnbackend.runtime.dtypes import Array, accumulator, float64, store
+from dnnbackend.reference.formulas.batch_norm import running_statistics, wider
+from dnnbackend.runtime.dtypes import Array, accumulator, store
 
 _LONG_RUN = 128
 
@@ -37,9 +37,9 @@ class _Passes:
             # BLAS keeps many partial sums along a run, and so needs no wider type.
             rows = a.reshape(len(a), -1, run)
             other = numpy.ones(run, a.dtype) if b is None else b.reshape(rows.shape)
-            return numpy.asarray(numpy.vecdot(rows, other).sum(0, float64).reshape(kept))
+            return numpy.asarray(numpy.vecdot(rows, other).sum(0, wider(a)).reshape(kept))
         terms = a if b is None else a * b
-        return numpy.asarray(terms.sum((0, *range(inner, a.ndim)), float64, keepdims=True))
+        return numpy.asarray(terms.sum((0, *range(inner, a.ndim)), wider(a), keepdims=True))
 
     def sums(self, factors: Callable[[Block], tuple[Array, Array | None]]) -> tuple[Array, Array]:
         """The totals of a first factor, and of its product with a second if there is one."""

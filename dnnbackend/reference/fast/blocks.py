@@ -20,7 +20,10 @@ Block = tuple[slice, ...]
 def blocks(
     spec: TensorSpec, axes: Collection[int] | None = None, scale: int = 1
 ) -> Iterator[Block]:
-    """Cuts the axes that are outermost in memory, as far as those are among `axes`."""
+    """Cuts the axes that are outermost in memory, as far as those are among `axes`.
+
+    A block has up to `scale` times the usual number of elements.
+    """
     cuts, size, most = [[slice(None)]] * spec.rank, spec.size, scale * BLOCK_ELEMENTS
     for axis in sorted(range(spec.rank), key=lambda axis: -abs(spec.strides[axis])):
         if (count := spec.shape[axis]) == 1:
@@ -41,11 +44,11 @@ def part(array: Array, block: Block) -> Array:
     return array[tuple(cuts)] if cuts else array
 
 
-def formula_in_blocks(problem: Problem, lead: TensorSpec, axes: Collection[int] | None) -> Launch:
+def formula_in_blocks(
+    problem: Problem, lead: TensorSpec, axes: Collection[int] | None = None, scale: int = 1
+) -> Launch:
     """For an operation that treats the slices along those axes of `lead` apart; None is all."""
     dtype = accumulator(problem.dtype)
-    # A formula over windows makes many NumPy calls, which a small block would not repay.
-    scale = 1 if axes is None else 4
 
     def launch(call: Call) -> None:
         arrays = {name: numpy.asarray(getattr(call, name)) for name in problem.operands}

@@ -86,6 +86,7 @@ def convolution_runners(problem: ConvolutionProblem) -> Iterator[Runner]:
         way = Gemm(restated, gemm.CACHED_TILE_BYTES)
         # Transposing an element costs about as much as col2im's sum, and four times im2col's copy.
         pays = filters * (channels + positions / 4) < channels * positions
+        pays &= problem.x.size // problem.x.shape[1] <= 1.25 * positions  # or it multiplies padding
         runners.insert(0 if pays else 1, _rearranged("gemm_transposed", problem, way, plain))
     # It is not exact on integers, so only timing or its name chooses it.
     if restated is not None and winograd.applies(restated):

@@ -18,6 +18,7 @@ CACHED_TILE_BYTES = 1 << 20  # about a core's own cache
 LARGE_TILE_BYTES = 16 << 20
 
 _POSITIONS_PER_FILTER = 4  # BLAS packs the filters again for each tile, which this many repay
+_LONG_ROW = 32
 _WIDE_PLANE = 512  # positions, enough for a product of their own
 
 
@@ -28,10 +29,12 @@ class Gemm:
         conv, window, counts = problem.conv, problem.w.shape[2:], problem.y.shape[2:]
         self.dtype, self.groups = accumulator(problem.y.dtype), conv.groups
         self.accumulates = problem.accumulate
-        self.is_last = problem.layout == Layout.CHANNELS_LAST and conv.groups == 1
         self.is_pointwise = max(*window, *conv.stride) == 1 and counts == problem.x.shape[2:]
         reach = filter_reach(window, conv.dilation)
         self.overlaps = any(n > step for n, step in zip(reach, conv.stride, strict=True))
+        self.is_last = problem.layout == Layout.CHANNELS_LAST and conv.groups == 1
+        if problem.kind == "backward_data" and self.overlaps:  # col2im adds along the last axis
+            self.is_last &= problem.x.shape[1] >= min(counts[-1], _LONG_ROW)
 
         filters, depth = problem.w.shape[0], problem.x.shape[1] * math.prod(window)
         column_bytes, plane = (depth + filters) * self.dtype.itemsize, math.prod(counts)

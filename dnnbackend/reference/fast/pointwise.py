@@ -20,7 +20,7 @@ def activation(problem: ActivationProblem) -> Launch:
         "relu",
     ) and problem.dtype not in HALVES:
         return relu
-    return formula_in_blocks(problem, problem.x, None)
+    return formula_in_blocks(problem, problem.x)
 
 
 def elementwise(problem: ElementwiseProblem) -> Launch:
@@ -29,5 +29,5 @@ def elementwise(problem: ElementwiseProblem) -> Launch:
         OPERATIONS[problem.operation](a, b, out=y)
 
     if problem.scaled or problem.dtype in HALVES:
-        return formula_in_blocks(problem, problem.y, None)
+        return formula_in_blocks(problem, problem.y)
     return unscaled

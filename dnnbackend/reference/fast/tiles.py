@@ -60,7 +60,9 @@ class Tiles:
         gaps = (step * gap for step, gap in zip(steps, self.conv.dilation, strict=True))
         hops = (step * hop for step, hop in zip(steps, self.conv.stride, strict=True))
         shape = len(image), *self.window, image.shape[1], *self.counts
-        windows = as_strided(image, shape, (channel, *gaps, sample, *hops))
+        # A step that is never taken may be too long for NumPy to hold.
+        strides = zip(shape, (channel, *gaps, sample, *hops), strict=True)
+        windows = as_strided(image, shape, [step * (size > 1) for size, step in strides])
         step = -1 if self.conv.flip_filter else 1
         return windows[:, *[slice(None, None, step)] * len(self.window)]
 

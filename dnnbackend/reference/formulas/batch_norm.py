@@ -21,11 +21,14 @@ def normalise(
     return numpy.asarray((x - over_batch(mean, x)) * over_batch(gain, x) + over_batch(offset, x))
 
 
+def wider(values: Array) -> type:
+    return numpy.longdouble if values.dtype == numpy.float64 else numpy.float64
+
+
 def total(problem: BatchNormProblem, values: Array) -> Array:
     """The sum over all that shares a parameter. It is long, so it is taken in a wider type."""
     axes = (0, *range(1 + problem.scale.rank, values.ndim))
-    wider = numpy.longdouble if values.dtype == numpy.float64 else numpy.float64
-    return numpy.asarray(values.sum(axes, dtype=wider), values.dtype)
+    return numpy.asarray(values.sum(axes, dtype=wider(values)), values.dtype)
 
 
 def statistics(problem: BatchNormProblem, x: Array) -> tuple[Array, Array]:

@@ -102,6 +102,7 @@ def _sweep(
                 dw["b_hh"] += d_from_h.sum(0)
             dh = numpy.where(running[t], old_dh + d_from_h @ w["w_hh"], dh)
             dc = numpy.where(running[t], old_dc, dc)
+        d_from_x = numpy.where(running, d_from_x, 0)  # a NaN state must not reach the padding
         d_rows = d_from_x.reshape(steps * batch, -1)
         if "b_ih" in w:
             dw["b_ih"] += d_rows.sum(0)

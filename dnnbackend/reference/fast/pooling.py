@@ -1,0 +1,62 @@
+"""Pooling. The forward pass takes one axis at a time, so a window costs its sides, not its area."""
+
+import math
+
+import numpy
+
+from dnnbackend.ops.pooling import PoolingMode, PoolingProblem
+from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.reference.fast.blocks import blocks, formula_in_blocks
+from dnnbackend.runtime.dtypes import Array, accumulator, float64, store
+
+_LONGEST_FLOAT32_SUM = 64
+
+
+def _pool_axis(problem: PoolingProblem, x: Array, axis: int) -> Array:
+    """The maxima or sums along one spatial axis, looping over its windows or their taps."""
+    pooling, count, size = problem.pooling, problem.y.shape[2 + axis], x.shape[2 + axis]
+    window, step, before = pooling.window[axis], pooling.stride[axis], pooling.padding[axis][0]
+    is_max = pooling.mode == PoolingMode.MAX
+    combine, nothing = (numpy.maximum, -numpy.inf) if is_max else (numpy.add, 0)
+    y = numpy.full_like(x, nothing, shape=(*x.shape[: 2 + axis], count, *x.shape[3 + axis :]))
+    source, target = x.swapaxes(0, 2 + axis), y.swapaxes(0, 2 + axis)
+    if count < window:
+        for at, start in enumerate(range(-before, count * step - before, step)):
+            combine.reduce(source[max(start, 0) : start + window], out=target[at])
+        return y
+    for offset in range(-before, window - before):
+        first = max(-(offset // step), 0)  # the first window whose tap is past the padding
+        met = source[first * step + offset : size : step][: count - first]
+        combine(into := target[first : first + len(met)], met, out=into)
+    return y
+
+
+def _divisors(problem: PoolingProblem) -> Array:
+    pooling, divisors = problem.pooling, numpy.ones(())
+    is_inclusive = pooling.mode == PoolingMode.AVERAGE_INCLUSIVE
+    for axis, (before, after) in enumerate(pooling.padding):
+        starts = numpy.arange(problem.y.shape[2 + axis]) * pooling.stride[axis] - before
+        low, high = -before * is_inclusive, problem.x.shape[2 + axis] + after * is_inclusive
+        counts = (starts + pooling.window[axis]).clip(low, high) - starts.clip(low, high)
+        divisors = numpy.multiply.outer(divisors, counts)
+    return divisors
+
+
+def pooling(problem: PoolingProblem) -> Launch:
+    window, is_max = problem.pooling.window, problem.pooling.mode == PoolingMode.MAX
+    if problem.kind == "backward" or problem.indices is not None:
+        # The formula makes a few NumPy calls for each tap, which a small block would not repay.
+        return formula_in_blocks(problem, problem.x, (0, 1), max(math.prod(window) // 2, 4))
+    is_long = not is_max and math.prod(window) > _LONGEST_FLOAT32_SUM
+    dtype = float64 if is_long else accumulator(problem.dtype)
+
+    def forward(call: Call) -> None:
+        x, y = numpy.asarray(call.x), numpy.asarray(call.y)
+        divisors = None if is_max else _divisors(problem).astype(dtype)
+        for block in blocks(problem.x, (0, 1), 2):
+            values = x[block].astype(dtype, copy=False)
+            for axis in range(len(window)):
+                values = _pool_axis(problem, values, axis)
+            store(y[block], values if divisors is None else values / divisors)
+
+    return forward
