@@ -1,6 +1,7 @@
 """The reference's fast runners, with tiles and blocks so small that test problems span many."""
 
 import math
+import threading
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import dnnbackend as dnn
 from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.check import check
 from dnnbackend.conformance.strategies import cases
-from dnnbackend.reference.fast import batch_norm, blocks, gemm, winograd
+from dnnbackend.reference.fast import batch_norm, blocks, gemm, threads, winograd
 from tests.helpers import get, randn, spec
 
 CONVOLUTIONS = "convolve", "convolve_backward_data", "convolve_backward_filter"
@@ -28,7 +29,10 @@ def cut_small(patch, case, pieces):
     """A reference that cuts this case into about so many pieces, and has no lowerings."""
     size = max(each.size for each in case.problem.operands.values()) // pieces + 1
     for module, name, value in (
-        (blocks, "BLOCK_ELEMENTS", size // 4 + 1),
+        (blocks, "BLOCK_ELEMENTS", size + 1),
+        (blocks, "FEWEST_FOR_THREADS", 0),
+        (blocks, "_WAVE", 3),
+        (threads, "thread_count", lambda: 2),
         (batch_norm, "_LONG_RUN", 4),
         (gemm, "CACHED_TILE_BYTES", 4 * size),
         (gemm, "LARGE_TILE_BYTES", 32 * size),
@@ -116,6 +120,47 @@ def test_scratch_does_not_grow_with_the_batch(reference, method):
         return {r.name: r.scratch_bytes for r in runners if r.name.startswith(("gemm", "wino"))}
 
     assert needs(100) == needs(1000) != {}
+
+
+class TestThreads:
+    @pytest.mark.parametrize(
+        ("blas", "openmp", "count"),
+        [("", "", 3), ("1", "2", 1), ("0", "2,1", 2), ("many", "", 3), ("64", "", 3)],
+    )
+    def test_they_follow_the_variables_of_blas(self, monkeypatch, blas, openmp, count):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1, 2})
+        monkeypatch.setenv("OPENBLAS_NUM_THREADS", blas)
+        monkeypatch.setenv("OMP_NUM_THREADS", openmp)
+        assert threads.thread_count() == count
+
+    def test_their_number_changes_no_bit(self, reference, monkeypatch):
+        x, norm = randn(8, 4, 256, 256), dnn.BatchNorm(randn(4), randn(4))
+        results = []
+        for count in 1, 4:
+            monkeypatch.setattr(threads, "thread_count", lambda count=count: count)
+            results.append([get(t).tobytes() for t in reference.batch_norm_training(x, norm)])
+        assert results[0] == results[1]
+
+    def test_a_helper_has_the_callers_settings_and_its_error_is_the_callers(self, monkeypatch):
+        monkeypatch.setattr(threads, "thread_count", lambda: 2)
+        both, before = threading.Barrier(2, timeout=30), threading.enumerate()
+
+        def work(_):
+            both.wait()
+            if threading.current_thread() not in before:
+                np.log(np.zeros(1))
+
+        with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+            threads.in_threads(work, [0, 1])
+        assert set(threading.enumerate()) <= set(before)
+
+    def test_the_caller_works_alone_when_none_can_start(self, monkeypatch):
+        def refuse(_):
+            raise RuntimeError("can't start new thread")
+
+        monkeypatch.setattr(threads, "thread_count", lambda: 4)
+        monkeypatch.setattr(threading.Thread, "start", refuse)
+        assert threads.in_threads(abs, [-1, -2, -3]) == [1, 2, 3]
 
 
 def test_a_launch_leaves_numpys_settings_alone(reference):

@@ -101,6 +101,7 @@ def main(arguments: list[str] | None = None) -> int:
         threads = args.threads or len(os.sched_getaffinity(0))
         threadpoolctl.threadpool_limits(threads)
         torch.set_num_threads(threads)
+        os.environ["OPENBLAS_NUM_THREADS"] = str(threads)  # for our passes outside BLAS
         _keep_freed_memory()
     elif "simulated" in support.device.name:
         parser.error("the device is simulated, so its times would mean nothing")

@@ -65,7 +65,7 @@ class ReferenceSupport(DnnSupport):
         return _numpy(problem, pooling(problem))
 
     def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
-        return _numpy(problem, formula_in_blocks(problem, problem.x, (0,), 4))
+        return _numpy(problem, formula_in_blocks(problem, problem.x, (0,)))
 
     def rnn_runners(self, problem: RnnProblem) -> Iterable[Runner]:
         return *lstm_runners(problem), *_numpy(problem)

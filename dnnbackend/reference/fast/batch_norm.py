@@ -8,7 +8,7 @@ import numpy
 
 from dnnbackend.ops.batch_norm import BatchNormProblem, parameter_shape
 from dnnbackend.planning.runner import Call, Launch
-from dnnbackend.reference.fast.blocks import Block, blocks, part
+from dnnbackend.reference.fast.blocks import Block, each_block, map_blocks, part
 from dnnbackend.reference.formulas.activation import apply, slope
 from dnnbackend.reference.formulas.batch_norm import running_statistics, wider
 from dnnbackend.runtime.dtypes import Array, accumulator, store
@@ -43,12 +43,15 @@ class _Passes:
 
     def sums(self, factors: Callable[[Block], tuple[Array, Array | None]]) -> tuple[Array, Array]:
         """The totals of a first factor, and of its product with a second if there is one."""
-        firsts, products = numpy.zeros((2, *self.shape))
-        for block in blocks(self.problem.x):
+
+        def totals(block: Block) -> tuple[Block, Array, Array | int]:
             a, b = factors(block)
-            part(firsts, block)[...] += self.total(a)
-            if b is not None:
-                part(products, block)[...] += self.total(a, b)
+            return block, self.total(a), 0 if b is None else self.total(a, b)
+
+        firsts, products = numpy.zeros((2, *self.shape))
+        for block, first, product in map_blocks(totals, self.problem.x):
+            part(firsts, block)[...] += first
+            part(products, block)[...] += product
         return firsts, products
 
     def statistics(self) -> tuple[Array, Array]:
@@ -80,9 +83,12 @@ class _Passes:
 
     def normalise(self, mean: Array, inv_std: Array) -> None:
         gain = self.arrays["scale"] * inv_std
-        for block in blocks(self.problem.x):
+
+        def write_y(block: Block) -> None:
             z = self.before_activation(block, mean, gain)
             self.write(block, y=apply(self.problem.activation, z))
+
+        each_block(write_y, self.problem.x)
 
     def inference(self) -> None:
         self.normalise(self.arrays["mean"], self.inv_std(self.arrays["variance"]))
@@ -117,7 +123,8 @@ class _Passes:
         shift, tilt = (
             numpy.asarray(s / problem.count, self.dtype) for s in (doffset, dscale * inv_std)
         )
-        for block in blocks(problem.x):
+
+        def write_dx(block: Block) -> None:
             dz, through = gradient_and_centred(block)
             if not problem.frozen:
                 through *= part(tilt, block)
@@ -128,6 +135,8 @@ class _Passes:
             )
             if "dside" in given:
                 self.write(block, dside=dz)
+
+        each_block(write_dx, problem.x)
         self.write(dscale=dscale, doffset=doffset)
 
 

@@ -2,22 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeVar
 
 import numpy
 
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.reference.fast.threads import in_threads
 from dnnbackend.reference.formulas import evaluate
 from dnnbackend.runtime.dtypes import Array, accumulator, store
 from dnnbackend.runtime.spec import TensorSpec
 
-BLOCK_ELEMENTS = 1 << 16
+BLOCK_ELEMENTS = 1 << 18
+FEWEST_FOR_THREADS = 1 << 21  # elements: a millisecond or so
+_WAVE = 64  # blocks whose results are held at once
 
 Block = tuple[slice, ...]
+_Result = TypeVar("_Result")
 
 
-def blocks(
+def _blocks(
     spec: TensorSpec, axes: Collection[int] | None = None, scale: int = 1
 ) -> Iterator[Block]:
     """Cuts the axes that are outermost in memory, as far as those are among `axes`.
@@ -37,6 +42,29 @@ def blocks(
     return itertools.product(*cuts)
 
 
+def map_blocks(
+    work: Callable[[Block], _Result],
+    spec: TensorSpec,
+    axes: Collection[int] | None = None,
+    scale: int = 1,
+) -> Iterator[_Result]:
+    """The results in order. Blocks do not depend on the number of threads, and so nor do sums."""
+    waiting = _blocks(spec, axes, scale)
+    while wave := list(itertools.islice(waiting, _WAVE)):
+        is_long = spec.size >= FEWEST_FOR_THREADS and len(wave) > 1
+        yield from in_threads(work, wave) if is_long else map(work, wave)
+
+
+def each_block(
+    work: Callable[[Block], None],
+    spec: TensorSpec,
+    axes: Collection[int] | None = None,
+    scale: int = 1,
+) -> None:
+    for _ in map_blocks(work, spec, axes, scale):
+        pass
+
+
 def part(array: Array, block: Block) -> Array:
     """What a block meets of an array that broadcasts over the tensor."""
     axes = zip(array.shape, block[len(block) - array.ndim :], strict=True)
@@ -52,9 +80,12 @@ def formula_in_blocks(
 
     def launch(call: Call) -> None:
         arrays = {name: numpy.asarray(getattr(call, name)) for name in problem.operands}
-        for block in blocks(lead, axes, scale):
+
+        def compute(block: Block) -> None:
             parts = {name: part(array, block) for name, array in arrays.items()}
             for output, values in evaluate(problem, vars(call) | parts, dtype).items():
                 store(parts[output], values)
+
+        each_block(compute, lead, axes, scale)
 
     return launch

@@ -14,7 +14,7 @@ from dnnbackend.reference.fast.tiles import Tile, Tiles
 from dnnbackend.runtime.dtypes import Array, accumulator
 from dnnbackend.runtime.spec import Layout, Shape
 
-CACHED_TILE_BYTES = 1 << 20  # about a core's own cache
+CACHED_TILE_BYTES = 2 << 20  # about the cores' own caches
 LARGE_TILE_BYTES = 16 << 20
 
 _POSITIONS_PER_FILTER = 4  # BLAS packs the filters again for each tile, which this many repay

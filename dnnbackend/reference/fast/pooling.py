@@ -6,7 +6,7 @@ import numpy
 
 from dnnbackend.ops.pooling import PoolingMode, PoolingProblem
 from dnnbackend.planning.runner import Call, Launch
-from dnnbackend.reference.fast.blocks import blocks, formula_in_blocks
+from dnnbackend.reference.fast.blocks import Block, each_block, formula_in_blocks
 from dnnbackend.runtime.dtypes import Array, accumulator, float64, store
 
 _LONGEST_FLOAT32_SUM = 64
@@ -46,17 +46,20 @@ def pooling(problem: PoolingProblem) -> Launch:
     window, is_max = problem.pooling.window, problem.pooling.mode == PoolingMode.MAX
     if problem.kind == "backward" or problem.indices is not None:
         # The formula makes a few NumPy calls for each tap, which a small block would not repay.
-        return formula_in_blocks(problem, problem.x, (0, 1), max(math.prod(window) // 2, 4))
+        return formula_in_blocks(problem, problem.x, (0, 1), max(math.prod(window) // 8, 1))
     is_long = not is_max and math.prod(window) > _LONGEST_FLOAT32_SUM
     dtype = float64 if is_long else accumulator(problem.dtype)
 
     def forward(call: Call) -> None:
         x, y = numpy.asarray(call.x), numpy.asarray(call.y)
         divisors = None if is_max else _divisors(problem).astype(dtype)
-        for block in blocks(problem.x, (0, 1), 2):
+
+        def compute(block: Block) -> None:
             values = x[block].astype(dtype, copy=False)
             for axis in range(len(window)):
                 values = _pool_axis(problem, values, axis)
             store(y[block], values if divisors is None else values / divisors)
+
+        each_block(compute, problem.x, (0, 1))
 
     return forward
