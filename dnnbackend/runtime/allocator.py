@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import functools
 import threading
 import weakref
 from typing import TYPE_CHECKING
@@ -34,7 +33,6 @@ class Allocator(abc.ABC):
         """Takes a block back. Work already enqueued on `stream` may still be using it."""
 
 
-@functools.lru_cache(1024)  # every call asks twice for each result
 def _block_size(nbytes: int) -> int:
     """Eight sizes to each doubling, so similar requests share blocks and waste under 1/8."""
     step = 1 << (nbytes.bit_length() - 4) if nbytes > 8 * ALIGNMENT else ALIGNMENT
