@@ -155,6 +155,8 @@ def test_ever_new_shapes_leave_memory_bounded(support, monkeypatch):
             )
         support.device.synchronize()
         gc.collect()
+        # Python itself keeps up to 4,096 of the names given to getattr, by their chance addresses.
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         pool = support.device.allocator
         return (
             sys.getallocatedblocks(),
