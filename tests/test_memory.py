@@ -165,7 +165,8 @@ def test_ever_new_shapes_leave_memory_bounded(support, monkeypatch):
         )
 
     support.device.free_caches()
-    early, late = usage(range(1, count // 2)), usage(range(count // 2, count + 1))
+    # All sizes are over 256: Python allocates no smaller integer, so those would look cheaper.
+    early, late = (usage(range(first, first + count // 2)) for first in (count // 2, count))
     assert late[0] - early[0] < count // 2  # less than one small object for each new shape
     assert late[1] <= early[1] + 16
     assert late[2] - early[2] < 20 * 28 * count
