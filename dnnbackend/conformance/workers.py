@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from dnnbackend.conformance.report import Failure, Result
 from dnnbackend.conformance.reproduce import reproducer
 from dnnbackend.conformance.suite import conform
 from dnnbackend.registry import get_backend
+
+_THREADS = "OMP_NUM_THREADS"
 
 
 def _serve(pipe: Connection, config: Config, options: dict[str, Any]) -> None:
@@ -54,6 +57,19 @@ class _Worker:
         self._process.kill()
 
 
+@contextlib.contextmanager
+def _sharing_cores(jobs: int) -> Iterator[None]:
+    """Each worker's BLAS would otherwise keep a thread spinning on every core."""
+    if jobs == 1 or _THREADS in os.environ:
+        yield
+        return
+    os.environ[_THREADS] = str(max(len(os.sched_getaffinity(0)) // jobs, 1))
+    try:
+        yield
+    finally:
+        del os.environ[_THREADS]
+
+
 def results(
     config: Config, pairs: Sequence[tuple[str, str]], jobs: int, timeout: float, **options: Any
 ) -> Iterator[Result]:
@@ -72,7 +88,8 @@ def results(
 
     threads = ThreadPoolExecutor(jobs)
     try:
-        yield from threads.map(one, pairs)
+        with _sharing_cores(jobs):
+            yield from threads.map(one, pairs)
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
         for worker in workers:

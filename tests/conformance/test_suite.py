@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import dnnbackend as dnn
-from dnnbackend.conformance import adjoint, command
+from dnnbackend.conformance import adjoint, command, workers
 from dnnbackend.conformance.anchors import typical
 from dnnbackend.conformance.deviations import Deviation, read_deviations
 from dnnbackend.conformance.report import Failure, Report, Result
@@ -257,3 +257,21 @@ def test_the_example_plug_in(monkeypatch):
     result = conform(support, "convolve", "float32")
     assert result.failure is None
     assert result.runs_by_algorithm["fft"] > 10
+
+
+class TellsItsThreads(dnn.DnnSupport):
+    def activation_runners(self, problem):
+        raise RuntimeError(f"threads: {os.environ.get('OMP_NUM_THREADS')}")
+
+
+@pytest.mark.parametrize(("setting", "threads"), [(None, 3), ("5", 5)])
+def test_workers_share_the_cores_unless_told_otherwise(monkeypatch, setting, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if setting:
+        monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    backend = f"{__name__}:TellsItsThreads"
+    pairs, options = [("activate", "float32")], {"backend": backend, "shrink": False}
+    [result] = workers.results(dnn.Config(backend=backend), pairs, 2, 60, **options)
+    assert f"threads: {threads}" in result.failure.message
+    assert os.environ.get("OMP_NUM_THREADS") == setting
