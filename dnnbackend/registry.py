@@ -2,7 +2,9 @@
 
 import functools
 import importlib.metadata
+import os
 import pkgutil
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -34,6 +36,12 @@ def register_backend(backend: type[DnnSupport], name: str | None = None) -> type
         raise InvalidArgumentError(f"name {name!r} is taken; give {backend.__name__} its own")
     _registered[name] = backend
     return backend
+
+
+def look_in_working_directory(backend: object) -> None:
+    """Lets a command find a `module:Class` there, where an author's module usually lies."""
+    if ":" in str(backend) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
 
 
 def _sources() -> dict[str, str | type[DnnSupport]]:

@@ -1,15 +1,13 @@
 """Opens the backends that a subcommand runs on."""
 
 import argparse
-import os
-import sys
 from collections.abc import Sequence
 
 import attrs
 
 from dnnbackend.driver import Controls
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.registry import get_backend
+from dnnbackend.registry import get_backend, look_in_working_directory
 from dnnbackend.support import DnnSupport
 
 BACKEND_HELP = "run on this backend, not on the configured one; repeat it for several"
@@ -68,8 +66,7 @@ def add_backend_option(parser: argparse.ArgumentParser) -> None:
 def open_targets(names: Sequence[str]) -> list[Target]:
     targets: dict[str, Target] = {}
     for name in list[str | None](names) or [None]:
-        if name and ":" in name and os.getcwd() not in sys.path:
-            sys.path.append(os.getcwd())  # an author's module usually lies here
+        look_in_working_directory(name)
         support = get_backend(name)
         # A subclass that is chosen by its path may have kept its parent's name.
         label = name if name and ":" in name else support.name

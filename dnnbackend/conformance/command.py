@@ -4,14 +4,13 @@ import argparse
 import importlib.util
 import os
 import platform
-import sys
 from pathlib import Path
 
 from dnnbackend import __version__
 from dnnbackend.arguments import as_finite, as_int
 from dnnbackend.config import Config
 from dnnbackend.errors import BackendUnavailableError, InvalidArgumentError
-from dnnbackend.registry import get_backend
+from dnnbackend.registry import get_backend, look_in_working_directory
 
 # Every runner is on offer, TF32 too, and none computes anywhere but on the backend.
 SETTINGS = {
@@ -87,8 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
     _check_report_paths(arguments)
     chosen = {} if arguments.backend is None else {"backend": arguments.backend}
     config = Config.load(**SETTINGS, **chosen)
-    if ":" in str(config.backend):
-        sys.path.append(os.getcwd())  # an author's module usually lies here
+    look_in_working_directory(config.backend)
     support = get_backend(config=config)
     backend = (
         config.backend

@@ -134,8 +134,10 @@ class Planner:
             _Ranking(self._candidates.all(request), "pinned") if pinned else self._rank(request)
         )
         refused: dict[str, str] = {}
+        has_own = False
         for candidate in itertools.chain(ranking.candidates, self._fallback(request)):
             name = candidate.runner.name
+            has_own |= candidate.recipe is None and name != host_fallback.NAME
             if pinned not in (None, name):
                 continue
             try:
@@ -159,7 +161,7 @@ class Planner:
                 f"algorithm {pinned!r} is not offered for {problem}; {suggest(pinned, others)}"
             )
         listed = "".join(f"\n  {name}: {reason}" for name, reason in refused.items())
-        if pinned is None and all(each.recipe for each in self._candidates.all(request)):
+        if pinned is None and not has_own:
             listed = f"\n  {problem.FAMILY}_runners offers nothing for it{listed}"
         return f"the {self.backend} backend cannot run {problem}{listed}"
 

@@ -75,20 +75,23 @@ def convolution_runners(problem: ConvolutionProblem) -> Iterator[Runner]:
     runners = [tiled("gemm", plain)]
     if len(plain.tiles) > 1:
         large = Gemm(problem, gemm.LARGE_TILE_BYTES)
-        runners += [tiled("gemm_large_tiles", large)] * (len(large.tiles) < len(plain.tiles))
+        if len(large.tiles) < len(plain.tiles):
+            runners.append(tiled("gemm_large_tiles", large))
 
     filters, channels = problem.w.shape[0] // problem.conv.groups, problem.w.shape[1]
     positions = problem.y.size // problem.y.shape[1]
     if min(filters, channels) < _FEWEST_CHANNELS or positions < _FEWEST_POSITIONS:
         return iter(runners)
     restated = _as_forward(problem) if problem.kind == "backward_data" else problem
-    if restated is not None and restated is not problem:
+    if restated is None:
+        return iter(runners)
+    if problem.kind == "backward_data":
         way = Gemm(restated, gemm.CACHED_TILE_BYTES)
         # Transposing an element costs about as much as col2im's sum, and four times im2col's copy.
         pays = filters * (channels + positions / 4) < channels * positions
         pays &= problem.x.size // problem.x.shape[1] <= 1.25 * positions  # or it multiplies padding
         runners.insert(0 if pays else 1, _rearranged("gemm_transposed", problem, way, plain))
     # It is not exact on integers, so only timing or its name chooses it.
-    if restated is not None and winograd.applies(restated):
+    if winograd.applies(restated):
         runners.append(_rearranged("winograd", problem, Winograd(restated), plain, Trait.WINOGRAD))
     return iter(runners)

@@ -67,19 +67,19 @@ class Gemm:
 
     def backward_data(self, scratch: Array, dx: Array, w: Array, dy: Array) -> None:
         tiles, filters = self.tiles, self._filters(scratch, w).swapaxes(1, 2)
+        if self.is_pointwise:
+            for tile in tiles:
+                part = self._read(scratch, "product", dy[tile])
+                self._multiply(scratch, "columns", filters, part, dx[tile])
+            return
         for samples in tiles.sample_runs():
-            parts = ((t, self._read(scratch, "product", dy[t])) for t in tiles.within(samples))
-            if self.is_pointwise:
-                for tile, part in parts:
-                    self._multiply(scratch, "columns", filters, part, dx[tile])
-                continue
             image = target = dx[:, samples]
             if self.copies_image:
                 image = self._image(scratch, "image", tiles.image_shape)[:, : target.shape[1]]
             image.fill(0)
             windows = tiles.windows_of(image)
-            for tile, part in parts:
-                met = tiles.rows_of(windows, tile)
+            for tile in tiles.within(samples):
+                part, met = self._read(scratch, "product", dy[tile]), tiles.rows_of(windows, tile)
                 matrices, columns = self._room_for_columns(scratch, met.shape)
                 numpy.matmul(filters, part, out=matrices)
                 if self.overlaps:
@@ -153,10 +153,7 @@ class Gemm:
         """im2col: each tile, with the matrices whose columns are its windows."""
         tiles = self.tiles
         if self.is_pointwise:
-            for samples in tiles.sample_runs():
-                yield from (
-                    (t, self._read(scratch, "columns", x[t])) for t in tiles.within(samples)
-                )
+            yield from ((tile, self._read(scratch, "columns", x[tile])) for tile in tiles)
             return
         room = self._image(scratch, "image", tiles.image_shape) if self.copies_image else None
         for tile, windows in tiles.gather(x, room):

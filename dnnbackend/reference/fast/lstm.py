@@ -82,8 +82,8 @@ def _in_order(sequence: Array, direction: int) -> Array:
 
 class _Network:
     def __init__(self, problem: RnnProblem) -> None:
-        self.problem, self.rnn = problem, problem.rnn
-        rnn, (steps, batch, _) = problem.rnn, problem.x.shape
+        self.rnn = rnn = problem.rnn
+        steps, batch, _ = problem.x.shape
         kept = 1 if problem.kind == "inference" else rnn.num_layers * rnn.directions
         states = kept, steps + 1, batch, rnn.hidden_size
         self.shapes = {

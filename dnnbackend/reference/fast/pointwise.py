@@ -15,10 +15,8 @@ def activation(problem: ActivationProblem) -> Launch:
         # Against a scalar, clip is three times as fast as maximum.
         numpy.asarray(call.x).clip(0, numpy.inf, numpy.asarray(call.y))
 
-    if (problem.kind, problem.activation.mode) == (
-        "forward",
-        "relu",
-    ) and problem.dtype not in HALVES:
+    is_relu = problem.kind == "forward" and problem.activation.mode == "relu"
+    if is_relu and problem.dtype not in HALVES:
         return relu
     return formula_in_blocks(problem, problem.x)
 

@@ -7,9 +7,8 @@ import numpy
 from dnnbackend.ops.pooling import PoolingMode, PoolingProblem
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.reference.fast.blocks import Block, each_block, formula_in_blocks
+from dnnbackend.reference.formulas.pooling import LONGEST_FLOAT32_SUM
 from dnnbackend.runtime.dtypes import Array, accumulator, float64, store
-
-_LONGEST_FLOAT32_SUM = 64
 
 
 def _pool_axis(problem: PoolingProblem, x: Array, axis: int) -> Array:
@@ -47,7 +46,7 @@ def pooling(problem: PoolingProblem) -> Launch:
     if problem.kind == "backward" or problem.indices is not None:
         # The formula makes a few NumPy calls for each tap, which a small block would not repay.
         return formula_in_blocks(problem, problem.x, (0, 1), max(math.prod(window) // 8, 1))
-    is_long = not is_max and math.prod(window) > _LONGEST_FLOAT32_SUM
+    is_long = not is_max and math.prod(window) > LONGEST_FLOAT32_SUM
     dtype = float64 if is_long else accumulator(problem.dtype)
 
     def forward(call: Call) -> None:

@@ -45,6 +45,9 @@ class Tiles:
         self.positions = self.samples * self.rows * row
         self.image_shape = channels, self.samples, *padded
 
+    def __iter__(self) -> Iterator[Tile]:
+        return (tile for samples in self.sample_runs() for tile in self.within(samples))
+
     def __len__(self) -> int:
         return math.ceil(self.batch / self.samples) * math.ceil(self.counts[0] / self.rows)
 

@@ -4,6 +4,7 @@ Correlation is the transpose of multiplying polynomials, and that can be done by
 at six points, multiplying the values and interpolating. Each of those steps is a small matrix.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -32,6 +33,7 @@ def _evaluation(coefficients: int) -> Array:
     return numpy.vstack([finite, numpy.eye(coefficients)[-1]])
 
 
+@functools.cache
 def _transforms(dtype: DType) -> list[Array]:
     """Those of a patch of inputs, of a filter and of a patch of outputs, each over both axes."""
     # Each of Lagrange's polynomials vanishes at all other points. Their coefficients are exact

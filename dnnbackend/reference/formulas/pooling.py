@@ -12,6 +12,9 @@ from dnnbackend.ops.window import interior, padded_sizes
 from dnnbackend.reference.formulas.windows import pad, taps
 from dnnbackend.runtime.dtypes import Array
 
+# The terms come one by one, so a larger window needs more digits than float32 has.
+LONGEST_FLOAT32_SUM = 64
+
 
 def _window_elements(
     problem: PoolingProblem, x: Array, padding: float, beyond: float
@@ -35,8 +38,8 @@ def pool(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, Array]:
     if problem.pooling.mode == PoolingMode.MAX:
         elements = _window_elements(problem, given.x, -numpy.inf, -numpy.inf)
         return {"y": functools.reduce(numpy.maximum, elements)}
-    # The terms come one by one, so a large window needs more digits than float32 has.
-    x = given.x.astype(numpy.float64) if math.prod(problem.pooling.window) > 64 else given.x
+    is_long = math.prod(problem.pooling.window) > LONGEST_FLOAT32_SUM
+    x = given.x.astype(numpy.float64) if is_long else given.x
     total = functools.reduce(numpy.add, _window_elements(problem, x, 0, 0))
     return {"y": total / _divisors(problem, total)}
 
