@@ -3,12 +3,14 @@
 import ctypes
 import importlib
 import threading
+from functools import cached_property
 from typing import Any
 
 from dnnbackend.cuda.loader import INSTALL_ADVICE
 from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.compiler import checked_call, compile_source
-from dnnbackend.gpu.device import GpuDevice, KernelLaunch
+from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.library import Library
 from dnnbackend.runtime.dlpack import DeviceType
 
 _DRIVER = "libcuda.so.1"
@@ -35,6 +37,10 @@ def _require_driver() -> None:
         raise BackendUnavailableError(f"found no cuda GPU: {error}. {_DRIVER_ADVICE}") from error
 
 
+def _driver_error(function: str, status: int) -> LibraryError:
+    return LibraryError(function, status, _binding("driver").CUresult(status).name)
+
+
 class _ThreadState(threading.local):
     has_context = False
 
@@ -42,11 +48,15 @@ class _ThreadState(threading.local):
 class CudaDevice(GpuDevice):
     PLATFORM = "cuda"
     PREFIX = "cuda"
+    LAUNCH = "cuLaunchKernel"
     dlpack_types = (DeviceType.CUDA, DeviceType.CUDA_MANAGED)
 
     def __init__(self, runtime: Any, ordinal: int) -> None:
         self._thread = _ThreadState()
         super().__init__(runtime, ordinal)
+        properties = self.call("GetDeviceProperties", ordinal)
+        self.capability: int = 10 * properties.major + properties.minor
+        self.multiprocessors: int = properties.multiProcessorCount
 
     @classmethod
     def load_runtime(cls) -> Any:
@@ -84,22 +94,12 @@ class CudaDevice(GpuDevice):
             self.call("SetDevice", self.ordinal)
             self._thread.has_context = True
 
-    def compile(self, source: str, name: str) -> KernelLaunch:
-        driver, ensure_context = _binding("driver"), self.ensure_context
-        properties = self.call("GetDeviceProperties", self.ordinal)
-        cubin = compile_cubin(source, f"sm_{properties.major}{properties.minor}")
-        ensure_context()
+    @cached_property
+    def driver(self) -> Library:
+        return Library(ctypes.CDLL(_DRIVER), {}, _driver_error)
+
+    def compile(self, source: str, name: str) -> int:
+        driver, cubin = _binding("driver"), compile_cubin(source, f"sm_{self.capability}")
+        self.ensure_context()
         module = checked_call(driver, "cuModuleLoadData", cubin)
-        function = checked_call(driver, "cuModuleGetFunction", module, name.encode())
-        launch_kernel = driver.cuLaunchKernel
-
-        def launch(blocks: int, threads: int, argument: bytes, stream: int) -> None:
-            ensure_context()
-            pointer = ctypes.c_char_p(argument)  # serves as the array of one argument's address
-            [status] = launch_kernel(
-                function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(pointer), 0
-            )
-            if status:
-                raise LibraryError("cuLaunchKernel", int(status), status.name)
-
-        return launch
+        return int(checked_call(driver, "cuModuleGetFunction", module, name.encode()))

@@ -24,6 +24,10 @@ def scratch_for(workspace_bytes: int) -> int:
     return workspace_bytes and workspace_bytes + _WORKSPACE_ALIGNMENT
 
 
+def workspace_in(scratch: int) -> int:
+    return scratch + -scratch % _WORKSPACE_ALIGNMENT
+
+
 def stand_in_scales(problem: Problem) -> dict[str, float]:
     """Values to plan with, so that only engines which can scale are proposed."""
     return dict.fromkeys(sorted(problem.scaled), _SOME_SCALE)
@@ -52,15 +56,14 @@ def _planned(
             Kind.VARIANT_PACK,
             VARIANT_PACK_UNIQUE_IDS=list(ids.values()),
             VARIANT_PACK_DATA_POINTERS=[ctypes.c_void_p(pointer) for pointer in pointers],
-            VARIANT_PACK_WORKSPACE=ctypes.c_void_p(scratch + -scratch % _WORKSPACE_ALIGNMENT),
+            VARIANT_PACK_WORKSPACE=ctypes.c_void_p(workspace_in(scratch)),
         )
 
-    ids, enqueue, execute = operand_ids(problem), handle.enqueue, cudnn.cudnnBackendExecute
+    ids = operand_ids(problem)
     addresses = operator.attrgetter(*[f"{name}.pointer" for name in ("scratch", *ids)])
 
     def launch(call: Call) -> None:
-        pack = pack_for(*addresses(call))
-        enqueue(call.stream, execute, plan.address, pack.address)
+        handle.execute(call.stream, plan, pack_for(*addresses(call)))
 
     return launch, scratch_for(workspace_bytes)
 

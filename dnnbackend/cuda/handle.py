@@ -1,50 +1,50 @@
 """A cuDNN handle that threads and streams may share."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from dnnbackend.cuda.bindings import Cudnn, is_refusal
 from dnnbackend.cuda.device import CudaDevice
-from dnnbackend.gpu.library import Owned, refusals
+from dnnbackend.errors import LibraryError
+from dnnbackend.gpu.handle import SharedHandle
+from dnnbackend.gpu.library import Owned
 from dnnbackend.runtime.stream import Stream
 
 
-class Handle(Owned):
-    """Calls take turns, because neither a handle nor an execution plan is safe across threads.
+class Handle(SharedHandle):
+    """Its turns also protect execution plans, which are no safer across threads."""
 
-    A call only enqueues, so work on different streams still overlaps on the GPU.
-    """
-
-    __slots__ = ("_lock", "_stream_serial", "cudnn", "device")
+    device: CudaDevice
 
     def __init__(self, cudnn: Cudnn, device: CudaDevice) -> None:
         create, destroy = device.bound(cudnn.cudnnCreate), device.bound(cudnn.cudnnDestroy)
         device.ensure_context()
-        super().__init__("cudnn handle", create, destroy)
+        super().__init__(device, owned := Owned("cudnn handle", create, destroy))
         self.cudnn = cudnn
-        self.device = device
-        self._lock = threading.RLock()
-        self._stream_serial: int | None = None
+        self.address = owned.address
+        self._execute, self._argument = cudnn.bare("cudnnBackendExecute"), owned.argument
+
+    def _set_stream(self, stream: int) -> None:
+        self.cudnn.cudnnSetStream(self.address, stream)
+
+    def _is_refusal(self, error: LibraryError) -> bool:
+        return is_refusal(error)
 
     def enqueue(self, stream: Stream, function: Callable[..., None], *arguments: Any) -> None:
         """Calls a function whose first argument is the handle."""
         self.device.ensure_context()
         with self._lock:
-            if stream.serial != self._stream_serial:
-                self._set_stream(stream)
+            self._switch_to(stream)
             function(self.address, *arguments)
 
-    @contextlib.contextmanager
-    def planning(self) -> Iterator[None]:
-        """Holds the handle, and turns cuDNN's refusals into `UnsupportedError`."""
+    def execute(self, stream: Stream, plan: Owned, pack: Owned) -> None:
+        """`enqueue` for `cudnnBackendExecute`, at half the cost: most calls end here."""
         self.device.ensure_context()
-        with self._lock:
-            self._set_stream(self.device.default_stream)  # the last one may be gone by now
-            with refusals(is_refusal):
-                yield
-
-    def _set_stream(self, stream: Stream) -> None:
-        self.cudnn.cudnnSetStream(self.address, stream.handle)
-        self._stream_serial = stream.serial
+        self._lock.acquire()
+        try:
+            if stream.serial != self._stream_serial:
+                self._switch_to(stream)
+            if status := self._execute(self._argument, plan.argument, pack.argument):
+                raise self.cudnn.error("cudnnBackendExecute", status)
+        finally:
+            self._lock.release()

@@ -2,13 +2,16 @@
 
 import abc
 import contextlib
+import ctypes
 import functools
+import struct
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 from dnnbackend.errors import BackendUnavailableError, LibraryError, OutOfMemoryError
+from dnnbackend.gpu.library import Library, as_pointer
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.graph import Enqueue
@@ -22,6 +25,18 @@ _STREAM_NON_BLOCKING = 1
 _EVENT_DISABLE_TIMING = 2
 _CAPTURE_RELAXED = 2
 
+# Each step must wait for the last, which takes four cycles or more.
+_STALL_STEPS_PER_SECOND = 5e8
+_STALL = """
+struct Arguments { int steps; };
+extern "C" __global__ void stall(Arguments a) {
+  __shared__ volatile unsigned kept;
+  unsigned value = 0;
+  for (int step = 0; step < a.steps; ++step) value = value * value + 1;
+  kept = value;
+}
+"""
+
 # Enqueues a kernel: (blocks, threads per block, the bytes of its one struct argument, stream).
 KernelLaunch = Callable[[int, int, bytes, int], None]
 
@@ -34,6 +49,7 @@ class GpuDevice(Device):
 
     PLATFORM: ClassVar[str]
     PREFIX: ClassVar[str]
+    LAUNCH: ClassVar[str]  # the function of `driver` that launches a kernel
 
     def __init__(self, runtime: Any, ordinal: int) -> None:
         self.runtime = runtime
@@ -100,8 +116,21 @@ class GpuDevice(Device):
         """The kernel `name` of a source, compiled once in a process."""
         with self._compiling:
             if (key := name + source) not in self._kernels:
-                self._kernels[key] = self.bound(self.compile)(source, name)
+                self._kernels[key] = self._launcher(self.bound(self.compile)(source, name))
             return self._kernels[key]
+
+    def _launcher(self, kernel: int) -> KernelLaunch:
+        launch_kernel, function = self.driver.bare(self.LAUNCH), as_pointer(kernel)
+
+        def launch(blocks: int, threads: int, argument: bytes, stream: int) -> None:
+            self.ensure_context()
+            pointers = ctypes.byref(ctypes.c_char_p(argument))  # an array of one
+            if status := launch_kernel(
+                function, blocks, 1, 1, threads, 1, 1, 0, as_pointer(stream), pointers, None
+            ):
+                raise self.driver.error(self.LAUNCH, status)
+
+        return launch
 
     # What each vendor supplies
 
@@ -117,8 +146,17 @@ class GpuDevice(Device):
     @abc.abstractmethod
     def model_name(self) -> str: ...
 
+    @property
     @abc.abstractmethod
-    def compile(self, source: str, name: str) -> KernelLaunch: ...
+    def driver(self) -> Library:
+        """The C library that launches kernels, for which the binding is too slow."""
+
+    @abc.abstractmethod
+    def compile(self, source: str, name: str) -> int:
+        """The handle of a kernel, loaded for as long as the process lasts."""
+
+    def ensure_context(self) -> None:
+        """Readies this thread for calls that go past the runtime."""
 
     @abc.abstractmethod
     def exchange_capture_mode(self, mode: int) -> int:
@@ -153,6 +191,10 @@ class GpuDevice(Device):
 
         weakref.finalize(launch, self.call, "GraphExecDestroy", executable).atexit = False
         return launch
+
+    def stall(self, stream: Stream, seconds: float) -> None:
+        steps = struct.pack("i", round(seconds * _STALL_STEPS_PER_SECOND))
+        self.bound(self.kernel(_STALL, "stall"))(1, 1, steps, stream.handle)
 
     def raw_stream_is_capturing(self, stream: int) -> bool:
         return bool(stream and int(self.call("StreamIsCapturing", stream)))

@@ -26,17 +26,21 @@ class Library:
     ) -> None:
         self.dll = dll
         self._signatures = signatures
-        self._error = error
+        self.error = error
 
     def has(self, name: str) -> bool:
         return hasattr(self.dll, name)
+
+    def bare(self, name: str) -> Callable[..., int]:
+        """A function that gives its status, and converts nothing: pointers come by `as_pointer`."""
+        return self.dll[name]
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("_") or name not in self._signatures:
             raise AttributeError(name)
         if not self.has(name):
             raise UnsupportedError(f"{self.dll._name} has no {name}")
-        function, error = self.dll[name], self._error
+        function, error = self.dll[name], self.error
         function.argtypes, function.restype = self._signatures[name], ctypes.c_int
 
         def call(*arguments: Any) -> None:
@@ -45,6 +49,9 @@ class Library:
 
         setattr(self, name, call)
         return call
+
+
+as_pointer: Callable[[int], Any] = ctypes.c_void_p.from_param
 
 
 @contextlib.contextmanager
@@ -72,7 +79,7 @@ class Owned:
     `create` fills in the pointer that it is given. `needs` are kept alive until after `destroy`.
     """
 
-    __slots__ = ("__weakref__", "_as_parameter_", "address")
+    __slots__ = ("__weakref__", "_as_parameter_", "address", "argument")
 
     def __init__(
         self,
@@ -84,6 +91,7 @@ class Owned:
         self._as_parameter_ = ctypes.c_void_p()
         create(ctypes.byref(self._as_parameter_))
         self.address = self._as_parameter_.value or 0
+        self.argument = as_pointer(self.address)
         live_objects[kind] += 1
         # At exit the runtime may be gone already, and the process's end frees everything.
         arguments = kind, destroy, self.address, *needs

@@ -7,11 +7,14 @@ from typing import Any
 
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.compiler import compile_source
-from dnnbackend.gpu.device import GpuDevice, KernelLaunch
+from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.library import Library
 from dnnbackend.rocm import install
 from dnnbackend.runtime.dlpack import DeviceType
 
 DRIVER_FILE = "/dev/kfd"
+
+_SIGNATURES = {"hipThreadExchangeStreamCaptureMode": [ctypes.POINTER(ctypes.c_int)]}
 
 # Kernels last as long as the process, and HIP may read their code as late as a launch.
 _loaded_code: list[bytearray] = []
@@ -32,6 +35,7 @@ def _code_object(source: str, name: str, architecture: str) -> bytearray:
 class HipDevice(GpuDevice):
     PLATFORM = "rocm"
     PREFIX = "hip"
+    LAUNCH = "hipModuleLaunchKernel"
     dlpack_types = (DeviceType.ROCM,)
 
     @classmethod
@@ -59,24 +63,19 @@ class HipDevice(GpuDevice):
         return _text(self._properties.name) or self.architecture
 
     @cached_property
-    def _library(self) -> ctypes.CDLL:
-        return install.load().miopen.dll  # a symbol is also looked up in its dependencies
+    def driver(self) -> Library:
+        # A symbol is also looked up in a library's dependencies.
+        return Library(install.load().miopen.dll, _SIGNATURES, self._error)
+
+    def _error(self, function: str, status: int) -> LibraryError:
+        self.runtime.hipGetLastError()  # or the next library that asks would get it
+        return LibraryError(function, status, self.runtime.hipError_t(status).name)
 
     def exchange_capture_mode(self, mode: int) -> int:
         """Through ctypes, because hip-python has no way to pass the new mode."""
-        value, name = ctypes.c_int(mode), "hipThreadExchangeStreamCaptureMode"
-        if status := getattr(self._library, name)(ctypes.byref(value)):
-            raise LibraryError(name, status)
+        self.driver.hipThreadExchangeStreamCaptureMode(value := ctypes.c_int(mode))
         return value.value
 
-    def compile(self, source: str, name: str) -> KernelLaunch:
+    def compile(self, source: str, name: str) -> int:
         _loaded_code.append(code := _code_object(source, name, self.architecture))
-        function = self.call("ModuleGetFunction", self.call("ModuleLoadData", code), name.encode())
-        call = self.call
-
-        def launch(blocks: int, threads: int, arguments: bytes, stream: int) -> None:
-            pointers = ctypes.c_char_p(arguments)  # an array of one, as there is one argument
-            grid, address = (blocks, 1, 1, threads, 1, 1), ctypes.addressof(pointers)
-            call("ModuleLaunchKernel", function, *grid, 0, stream, address, None)
-
-        return launch
+        return int(self.call("ModuleGetFunction", self.call("ModuleLoadData", code), name.encode()))

@@ -1,14 +1,14 @@
 """MIOpen's handle, which holds its compiled kernels and the stream that it works on."""
 
 import contextlib
-import threading
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from dnnbackend.errors import LibraryError, OutOfMemoryError
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.library import Library, Owned, refusals
+from dnnbackend.gpu.handle import SharedHandle
+from dnnbackend.gpu.library import Library, Owned
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.rocm.api import Status
@@ -16,15 +16,10 @@ from dnnbackend.rocm.lender import Lender
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.dtypes import uint8
 from dnnbackend.runtime.spec import TensorSpec
-from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor
 
 # Any exception within MIOpen, such as a solver's objection to a type, becomes UNKNOWN_ERROR.
 _REFUSALS = (Status.NOT_IMPLEMENTED, Status.UNSUPPORTED_OP, Status.UNKNOWN_ERROR)
-
-
-def _is_refusal(error: LibraryError) -> bool:
-    return error.status in _REFUSALS
 
 
 def _destroy(miopen: Library, device: GpuDevice, address: int) -> None:
@@ -35,30 +30,27 @@ def _destroy(miopen: Library, device: GpuDevice, address: int) -> None:
         miopen.miopenDestroy(address)
 
 
-class Handle:
-    """Lends the handle to one thread at a time. It lives as long as any launch made from it."""
+class Handle(SharedHandle):
+    """It lives as long as any launch made from it."""
 
     def __init__(
         self, miopen: Library, device: GpuDevice, allocator: Allocator, deterministic: bool
     ) -> None:
         self.miopen = miopen
-        self.device = device
         self.allocator = allocator
         self.deterministic = deterministic
         self.launches_made = 0  # MIOpen keeps the kernels of each until the handle is destroyed
         self._lender = lender = Lender(device, allocator)
         callbacks = lender.callbacks()
         stream = device.default_stream
-        self._owned = device.bound(Owned)(
+        owned = device.bound(Owned)(
             "miopenHandle",
             lambda new: miopen.miopenCreateWithStream(new, stream.handle),
             device.bound(partial(_destroy, miopen, device)),
             callbacks,
         )
-        miopen.miopenSetAllocator(self._owned, *callbacks, None)
-        self._as_parameter_ = self._owned._as_parameter_
-        self._stream_serial = stream.serial
-        self._lock = threading.Lock()
+        miopen.miopenSetAllocator(owned, *callbacks, None)
+        super().__init__(device, owned, stream)
 
     def renewed(self) -> "Handle":
         """Another with the same settings, and nothing in its caches."""
@@ -70,23 +62,15 @@ class Handle:
         destroy = getattr(self.miopen, f"miopenDestroy{kind}")
         return Owned(f"miopen{kind}", lambda new: create(new, *settings), destroy, *settings)
 
-    def _switch_to(self, stream: Stream) -> None:
-        if stream.serial != self._stream_serial:  # MIOpen queries the device at every switch
-            self.miopen.miopenSetStream(self, stream.handle)
-            self._stream_serial = stream.serial
+    def _set_stream(self, stream: int) -> None:
+        self.miopen.miopenSetStream(self, stream)
+
+    def _is_refusal(self, error: LibraryError) -> bool:
+        return error.status in _REFUSALS
 
     @contextlib.contextmanager
     def planning(self) -> Iterator[None]:
-        """For queries and compiling. MIOpen's refusals become `UnsupportedError`."""
-        with self._lock, refusals(_is_refusal), self._lender.raising():
-            self._switch_to(self.device.default_stream)
-            yield
-
-    @contextlib.contextmanager
-    def on(self, stream: Stream) -> Iterator[None]:
-        """For work that is enqueued in the midst of a longer launch."""
-        with self._lock:
-            self._switch_to(stream)
+        with super().planning(), self._lender.raising():
             yield
 
     def launch(self, enqueue: Launch) -> Launch:
