@@ -27,6 +27,7 @@ SAMPLES = 5
 _HOPELESS = 3  # times the best so far
 _START_UP_SECONDS = 0.25  # what a first launch may spend on loading its code
 _SAMPLE_SECONDS = 2e-4  # shorter launches are timed several at once
+_LONGEST_STALL = 5e-3
 _PATTERN_ELEMENTS = 1 << 20
 
 
@@ -87,7 +88,9 @@ class Bench:
         fields = {**blank_call(self._problem, self._device), **self._operands, **values}
         return Call(**fields, stream=self._stream)
 
-    def _seconds(self, plan: Plan, launches: int) -> float:
+    def _seconds(self, plan: Plan, launches: int, host_seconds: float = 0) -> float:
+        if launches > 1:  # they must all be waiting, or the host's pace is what gets timed
+            self._device.stall(self._stream, min(launches * host_seconds, _LONGEST_STALL))
         start = self._stream.record(timing=True)
         for _ in range(launches):
             plan(*self._operands.values(), stream=self._stream, **self._values)
@@ -102,7 +105,7 @@ class Bench:
         launches = 1
         goes_on = warm_up < _HOPELESS * best + _START_UP_SECONDS
         while goes_on and len(times) < samples and time.monotonic() < deadline:
-            times.append(self._seconds(plan, launches))
+            times.append(self._seconds(plan, launches, max(times, default=0)))
             launches = min(math.ceil(_SAMPLE_SECONDS / max(times[-1], 1e-9)), 20)
             # One short launch is mostly latency, so it gets a second chance.
             goes_on = min(times) < _HOPELESS * best or (len(times) == 1 and launches > 1)

@@ -286,6 +286,10 @@ class Device(abc.ABC):
         """A function that enqueues the same work as `enqueue`, at less cost if the device can."""
         return enqueue
 
+    def stall(self, stream: Stream, seconds: float) -> None:
+        """Delays a stream's later work by about this long, if the host can run ahead of it."""
+        return
+
     def raw_stream_is_capturing(self, stream: int) -> bool:
         return False
 
