@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dnnbackend as dnn
 from dnnbackend.conformance.bounds.model import sum_error
+from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.check import check
 from tests.helpers import get, put, randn, spec, unit_norm
 
 PADDED = dnn.ConvolutionDescriptor(padding=1)
@@ -181,3 +183,12 @@ def test_ctc_needs_scratch_only_for_the_labels_that_it_gets(support):
 def test_rnn_parameters_pack_by_pytorchs_names():
     named = {"weight_hh_l0": [[2]], "bias_hh_l0": [4], "weight_ih_l0": [[1]], "bias_ih_l0": [3]}
     assert dnn.RnnDescriptor("tanh", 1, 1).pack(named).tolist() == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("mode", ["average", "average_inclusive"])
+@pytest.mark.parametrize("layout", dnn.Layout)
+def test_an_average_over_wide_windows(support, mode, layout):
+    for shape, window in ((3, 24, 7, 7), 7), ((1, 3, 5, 9, 8), (3, 4, 5)):
+        pooling = dnn.PoolingDescriptor(mode, window, stride=3, padding=2, ceil_mode=True)
+        x = dnn.TensorSpec.packed(shape, "float32", layout)
+        assert check(support, Case(support.problem("pool", x, pooling)))

@@ -55,6 +55,35 @@ KERNEL pool_forward(Arguments a) {
   }
 }
 
+// An average for few outputs with large windows, where one thread would mostly wait for memory.
+KERNEL pool_in_teams(Arguments a) {
+  constexpr int TEAMS = 16, MEMBERS = 16;
+  __shared__ Real sums[MEMBERS][LANES][TEAMS];
+  const int team = threadIdx.x % TEAMS, member = threadIdx.x / TEAMS;
+  const Index item = Index(blockIdx.x) * TEAMS + team;
+  const Position output = a.y.position(item < a.y.count() ? item : 0);
+  const Window window(a, output);
+  Index sizes[3];
+  for (int axis = 0; axis < 3; ++axis) sizes[axis] = window.high[axis] - window.low[axis];
+  Real sum[LANES] = {};
+#pragma unroll 4
+  for (Index at = member; at < sizes[0] * sizes[1] * sizes[2]; at += MEMBERS) {
+    Position input = output;
+    Index rest = at;
+    for (int axis = 2; axis >= 0; --axis)
+      input.at[axis] = window.low[axis] + Image::take(rest, sizes[axis]);
+    const Values x = Values::at(a.x_data, a.x.offset(input));
+    FOR_LANES sum[lane] += x[lane];
+  }
+  FOR_LANES sums[member][lane][team] = sum[lane];
+  __syncthreads();
+  if (member > 0 || item >= a.y.count()) return;
+  for (int other = 1; other < MEMBERS; ++other) FOR_LANES sum[lane] += sums[other][lane][team];
+  Values y;
+  FOR_LANES y.set(lane, sum[lane] / window.divisor);
+  Values::at(a.y_data, a.y.offset(output)) = y;
+}
+
 // Each element of dx gathers from the windows that cover it, so no atomics are needed.
 KERNEL pool_backward(Arguments a) {
   for (Index item = first_item(); item < a.x.count(); item += item_step()) {

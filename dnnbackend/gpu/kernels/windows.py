@@ -14,6 +14,8 @@ from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
 _LONG_SUM = 4096  # beyond this, a thread that adds in float32 drifts
+_FEW_ITEMS = 1 << 15  # threads, that leave most of a GPU idle
+_TEAM_MEMBERS = 16
 
 
 def _images(*specs: TensorSpec) -> list[int]:
@@ -36,6 +38,16 @@ def _macros(problem: Problem, lanes: int, *reach: int) -> dict[str, Any]:
     }
 
 
+def _pooling_kernel(problem: PoolingProblem, items: int) -> tuple[str, int]:
+    """Its name, and its number of blocks."""
+    if problem.kind == "backward":
+        return "pool_backward", blocks_for(items)
+    is_wide = math.prod(problem.pooling.window) >= 2 * _TEAM_MEMBERS
+    if problem.pooling.mode != "max" and is_wide and items <= _FEW_ITEMS:
+        return "pool_in_teams", blocks_for(items * _TEAM_MEMBERS)
+    return "pool_forward", blocks_for(items)
+
+
 def pooling_runner(device: GpuDevice, problem: PoolingProblem) -> Runner:
     pooling, specs, backward = problem.pooling, problem.operands, problem.kind == "backward"
     x, y = ("dx", "dy") if backward else ("x", "y")
@@ -52,8 +64,7 @@ def pooling_runner(device: GpuDevice, problem: PoolingProblem) -> Runner:
         before, after = zip(*[(0, 0)] * len(ones), *pooling.padding, strict=True)
         fields = [*ones, *pooling.window, *ones, *pooling.stride, *before, *after]
         fields += _images(specs[x], specs[y], problem.indices or specs[y])
-        name = "pool_backward" if backward else "pool_forward"
-        blocks = blocks_for(problem.outputs[0].size // lanes)
+        name, blocks = _pooling_kernel(problem, problem.outputs[0].size // lanes)
         kernel = Kernel(device, "image pooling", name, macros, fields, "QQQ", blocks)
 
         def launch(call: Call) -> None:
