@@ -13,8 +13,10 @@ from dnnbackend.cuda import (
     fused_convolution,
     pooling,
     rnn,
+    stem,
 )
 from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.gemm import Gemm
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.cuda.loader import load_cudnn
 from dnnbackend.cuda.selection import EngineSelector
@@ -48,6 +50,7 @@ class CudnnSupport(GpuSupport):
             message = f"{self.version} cannot start on {self.device.name}: {error}"
             raise BackendUnavailableError(message) from error
         self._open_selector: EngineSelector | None = EngineSelector(handle)
+        self._gemm = Gemm(self.device)
 
     @classmethod
     def open_device(cls, ordinal: int) -> CudaDevice:
@@ -62,19 +65,23 @@ class CudnnSupport(GpuSupport):
         return "cuDNN {}.{}.{}".format(*self._cudnn.version)
 
     def close(self) -> None:
-        """The handle is freed with its last user: a `with_config` copy or a plan may hold it."""
+        """A handle is freed with its last user: a `with_config` copy or a plan may hold it."""
         super().close()
-        self._open_selector = None
+        self._open_selector, self._gemm = None, Gemm(self.device)
 
     @property
     def _selector(self) -> EngineSelector:
         return self._open_selector or self._refuse()
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
+        yield from stem.runners(self.device, problem)
+        yield from self._gemm.runners(problem)
         yield from convolution.runners(self._selector, problem)
         yield from super().convolution_runners(problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
+        yield from stem.runners(self.device, problem)
+        yield from self._gemm.runners(problem)
         yield from fused_convolution.runners(self._selector, problem)
         yield from super().fused_convolution_runners(problem)
 

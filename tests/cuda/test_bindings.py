@@ -1,4 +1,4 @@
-"""The ctypes declarations against cuDNN's own headers. These need the wheel, but no GPU."""
+"""The ctypes declarations against NVIDIA's own headers. These need the wheels, but no GPU."""
 
 import ctypes
 import re
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from dnnbackend.cuda import enums
+from dnnbackend.cuda import cublas, enums
 from dnnbackend.cuda.bindings import QUERIES, SIGNATURES, Cudnn, is_refusal
 from dnnbackend.cuda.descriptor import Descriptor
 from dnnbackend.cuda.loader import wheel_path
@@ -15,8 +15,12 @@ from dnnbackend.errors import LibraryError
 
 pytestmark = pytest.mark.backend("cuda")
 
-ENUMS = [each for each in IntEnum.__subclasses__() if each.__module__ == enums.__name__]
-FUNCTIONS = {**{name: (ctypes.c_int, types) for name, types in SIGNATURES.items()}, **QUERIES}
+MODULES = enums.__name__, cublas.__name__
+ENUMS = [each for each in IntEnum.__subclasses__() if each.__module__ in MODULES]
+FUNCTIONS = {
+    name: (ctypes.c_int, types) for name, types in (SIGNATURES | cublas.SIGNATURES).items()
+}
+FUNCTIONS |= QUERIES
 PLAIN_TYPES = {
     "void": None,
     "int": ctypes.c_int,
@@ -28,7 +32,10 @@ PLAIN_TYPES = {
     "size_t": ctypes.c_size_t,
     "float": ctypes.c_float,
     "double": ctypes.c_double,
+    "cudaDataType": ctypes.c_int,
+    "cudaDataType_t": ctypes.c_int,
 }
+STRUCTS = "cublasLtMatmulAlgo_t", "cublasLtMatmulHeuristicResult_t"
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +49,10 @@ def library():
 @pytest.fixture(scope="module")
 def header(library):
     folder = library.parents[1] / "include"
-    text = "".join(path.read_text() for path in sorted(folder.glob("cudnn*.h")))
+    paths = [*sorted(folder.glob("cudnn*.h")), *library.parents[2].glob("cu13/include/cublas*.h")]
+    text = "".join(path.read_text() for path in paths)
     text = re.sub(r"/\*.*?\*/|//[^\n]*", "", text, flags=re.DOTALL)
-    return re.sub(r"\b(CUDNN_DEPRECATED\w*|CUDNNWINAPI|const)\b", "", text)
+    return re.sub(r"\b(CUDNN_DEPRECATED\w*|\w+WINAPI|const)\b", "", text)
 
 
 def c_type(declaration, header):
@@ -55,6 +63,8 @@ def c_type(declaration, header):
     is_pointer = "*" in declaration or "[" in declaration
     if is_pointer and name in ("void", "char"):
         return ctypes.c_void_p if name == "void" else ctypes.c_char_p
+    if is_pointer and name in STRUCTS:
+        return ctypes.c_void_p
     if name in PLAIN_TYPES:
         base = PLAIN_TYPES[name]
     elif re.search(rf"typedef enum\s*{{[^}}]*}}\s*{name}\b", header):
@@ -76,9 +86,15 @@ def test_signature_matches_the_header(header, name):
 
 @pytest.mark.parametrize("enum", ENUMS, ids=lambda enum: enum.__name__)
 def test_enum_matches_the_header(header, enum):
-    values = {name: int(value) for name, value in re.findall(r"(CUDNN_\w+)\s*=\s*(\d+)", header)}
+    values = {name: int(value) for name, value in re.findall(r"(CU\w+)\s*=\s*(\d+)", header)}
     for name, member in enum.__members__.items():
         assert values[enum.__doc__.replace("*", name)] == member
+
+
+def test_a_proposal_has_the_headers_fields(header):
+    [body] = re.findall(r"{([^{}]*)} cublasLtMatmulHeuristicResult_t", header)
+    assert re.findall(r"(\w+)(?:\[\d\])?;", body) == [name for name, _ in cublas.Proposal._fields_]
+    assert re.search(r"uint64_t data\[8\];\s*} cublasLtMatmulAlgo_t", header)
 
 
 def test_an_error_names_the_function_and_cudnns_status(library):

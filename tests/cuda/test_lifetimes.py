@@ -43,6 +43,7 @@ def test_close_frees_every_descriptor_and_the_handle(support):
         own.pool(x, dnn.PoolingDescriptor("average", 2), algorithm="cudnn")
         own.batch_norm_inference(x, dnn.BatchNorm(*[channel] * 4), algorithm="cudnn")
         half = own.transform(x, dtype="float16", layout="channels_last")
+        own.convolve(half, own.transform(w, dtype="float16"), CONV, algorithm="gemm0")
         norm = dnn.BatchNorm(channel, channel)
         y, *saved = own.batch_norm_training(half, norm, activation="relu", algorithm="cudnn")
         own.batch_norm_backward(half, y, norm, *saved, algorithm="cudnn")

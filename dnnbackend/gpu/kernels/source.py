@@ -33,8 +33,8 @@ def runner(prepare: Callable[[], Launch], scratch_bytes: int = 0) -> Runner:
 
 
 @functools.cache
-def _text(stem: str) -> str:
-    return importlib.resources.files(__package__).joinpath(f"{stem}.cu").read_text()
+def _text(stem: str, package: str = __package__) -> str:
+    return importlib.resources.files(package).joinpath(f"{stem}.cu").read_text()
 
 
 def common_macros(specs: Iterable[TensorSpec], *distances: int) -> dict[str, Any]:
@@ -71,11 +71,11 @@ class Kernel:
         launch_format: str,
         blocks: int,
         threads: int = THREADS,
+        package: str = __package__,  # where the files are
     ) -> None:
         defines = "".join(f"#define {key} {_spelled(value)}\n" for key, value in macros.items())
-        self._launch = device.kernel(
-            defines + "".join(map(_text, ["prelude", *files.split()])), name
-        )
+        texts = [_text(stem, package) for stem in files.split()]
+        self._launch = device.kernel("".join([defines, _text("prelude"), *texts]), name)
         letters = "".join("d" if isinstance(value, float) else "q" for value in constants)
         self._constants = struct.pack(letters, *constants)
         self._pack = struct.Struct(launch_format).pack

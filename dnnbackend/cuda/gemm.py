@@ -1,0 +1,166 @@
+"""1 x 1 convolutions of channels-last 16-bit data, as matrix products by cuBLASLt.
+
+cuDNN's best engines for them are cuBLAS too, but offer one kernel, which may round partial sums.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from dnnbackend.cuda import cublas
+from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.execution import PACKS_PER_PLAN, scratch_for, workspace_in
+from dnnbackend.errors import UnsupportedError
+from dnnbackend.gpu.library import Owned, as_pointer, refusals
+from dnnbackend.ops.activation import IDENTITY
+from dnnbackend.ops.convolution import ConvolutionBase
+from dnnbackend.ops.problem import Feature
+from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.runtime.dtypes import HALVES, float32
+from dnnbackend.runtime.spec import Layout
+
+_HANDLES = frozenset(
+    {
+        Feature.CHANNELS_LAST,
+        Feature.DILATION,  # these two mean nothing to a 1 x 1 filter
+        Feature.FLIP,
+        Feature.ACCUMULATE,
+        Feature.BIAS,
+        Feature.SIDE_INPUT,
+        Feature.ACTIVATION,
+        Feature.IN_PLACE,
+    }
+)
+_PROPOSALS = 4
+_MOST_WORKSPACE = 32 << 20
+_HOPPER = 90
+
+# To cuBLAS each operand has a row for each channel. The factors, and whether each is transposed:
+_FACTORS = {
+    "forward": {"w": True, "x": False},
+    "backward_data": {"w": False, "dy": False},
+    "backward_filter": {"x": False, "dy": True},
+}
+_ZERO, _ONE = (ctypes.byref(ctypes.c_float(value)) for value in (0, 1))
+
+
+def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
+    # cuBLAS does not say whether its ReLU keeps a NaN. Hopper's kernels were seen to.
+    activations = ("identity", "relu") if device.capability == _HOPPER else ("identity",)
+    return (
+        problem.dtype in HALVES
+        and getattr(problem, "activation", IDENTITY).mode in activations
+        and problem.features <= _HANDLES
+        and math.prod(problem.w.shape[2:]) == 1
+        and all(spec.is_packed(Layout.CHANNELS_LAST) for spec in problem.images.values())
+        and all(
+            size * problem.dtype.itemsize % device.alignment == 0 for size in problem.w.shape[:2]
+        )
+    )
+
+
+class _Product:
+    """D = A B + C, where C is the side input, the gradient so far, or nothing."""
+
+    def __init__(self, device: CudaDevice, handle: Owned, problem: ConvolutionBase) -> None:
+        self._device, self._handle, self._problem = device, handle, problem
+        self._library, [result] = cublas.load_cublas(), problem.output_names
+        added = "side_input" if Feature.SIDE_INPUT in problem.features else result
+        self._names = *_FACTORS[problem.kind], added, result
+        self._layouts = [self._layout(name) for name in self._names]
+
+    def _layout(self, name: str) -> Owned:
+        spec = self._problem.operands[name]
+        rows, dtype = spec.shape[1], cublas.DATA_TYPES[spec.dtype]
+        return self._library.create("MatrixLayout", dtype, rows, spec.size // rows, rows)
+
+    def _operation(self, bias: int = 0) -> Owned:
+        features, (a, b) = self._problem.features, _FACTORS[self._problem.kind].values()
+        epilogue = cublas.Epilogue.BIAS * (Feature.BIAS in features)
+        epilogue |= cublas.Epilogue.RELU * (Feature.ACTIVATION in features)
+        return self._library.create(
+            "MatmulDesc",
+            cublas.Compute.COMPUTE_32F,
+            cublas.DATA_TYPES[float32],
+            TRANSA=c_int(a),
+            TRANSB=c_int(b),
+            EPILOGUE=c_uint32(epilogue or cublas.Epilogue.DEFAULT),
+            BIAS_POINTER=c_void_p(bias),
+        )
+
+    def proposals(self) -> list[cublas.Proposal]:
+        """The fastest first, by the heuristic's guess. All keep partial sums in float32."""
+        alignment = self._device.alignment
+        wishes = self._library.create(
+            "MatmulPreference",
+            MAX_WORKSPACE_BYTES=c_uint64(_MOST_WORKSPACE),
+            REDUCTION_SCHEME_MASK=c_uint32(cublas.ReductionScheme.COMPUTE_TYPE),
+            **{f"MIN_ALIGNMENT_{matrix}_BYTES": c_uint32(alignment) for matrix in "ABCD"},
+        )
+        operation = self._operation(bias=alignment)  # it looks only at the address's alignment
+        proposals, count = (cublas.Proposal * _PROPOSALS)(), c_int()
+        with refusals(lambda error: error.status == cublas.Status.NOT_SUPPORTED):
+            self._library.cublasLtMatmulAlgoGetHeuristic(
+                self._handle, operation, *self._layouts, wishes, _PROPOSALS, proposals, count
+            )
+        return [each for each in proposals[: count.value] if not each.state]
+
+    def launch(self, proposal: cublas.Proposal) -> Launch:
+        features, library, device = self._problem.features, self._library, self._device
+        beta = _ONE if features & {Feature.SIDE_INPUT, Feature.ACCUMULATE} else _ZERO
+
+        # Converting the arguments costs as much as the call, and a steady loop repeats them.
+        @functools.lru_cache(PACKS_PER_PLAN)
+        def arguments_for(stream: int, scratch: int, *pointers: int) -> tuple[Any, ...]:
+            a, b, c, d = (
+                (as_pointer(pointer), layout.argument)
+                for pointer, layout in zip(pointers, self._layouts, strict=False)
+            )
+            operation = self._operation(*pointers[len(self._layouts) :])
+            workspace = as_pointer(workspace_in(scratch)), c_size_t(proposal.workspaceSize)
+            terms = _ONE, *a, *b, beta, *c, *d
+            settings = ctypes.byref(proposal), *workspace, as_pointer(stream)
+            return self._handle.argument, operation, *terms, *settings
+
+        names = "scratch", *self._names, *["bias"] * (Feature.BIAS in features)
+        addresses = operator.attrgetter("stream.handle", *[f"{name}.pointer" for name in names])
+        matmul = library.bare("cublasLtMatmul")
+
+        def launch(call: Call) -> None:
+            device.ensure_context()
+            if status := matmul(*arguments_for(*addresses(call))):
+                raise library.error("cublasLtMatmul", status)
+
+        return launch
+
+
+class Gemm:
+    """Loads cuBLASLt when a problem first suits it. Threads need no turns at its handle."""
+
+    def __init__(self, device: CudaDevice) -> None:
+        self._device = device
+
+    @functools.cached_property
+    def _handle(self) -> Owned:
+        library, bound = cublas.load_cublas(), self._device.bound
+        return Owned("cublasLt handle", library.cublasLtCreate, bound(library.cublasLtDestroy))
+
+    def runners(self, problem: ConvolutionBase) -> Iterator[Runner]:
+        if not _is_product(problem, self._device):
+            return
+        self._device.ensure_context()
+        with contextlib.suppress(UnsupportedError):  # cuDNN's engines follow
+            product = _Product(self._device, self._handle, problem)
+            for rank, proposal in enumerate(product.proposals()):
+                yield Runner(
+                    f"gemm{rank}",
+                    prepare=functools.partial(product.launch, proposal),
+                    scratch_bytes=scratch_for(proposal.workspaceSize),
+                    handles=_HANDLES,
+                    deterministic=True,
+                )

@@ -1,0 +1,279 @@
+// Convolution of an image of up to four channels, on tensor cores.
+// Macros: T is the 16-bit element type, and PTX_TYPE its name in PTX. CHANNELS, FILTERS (32 or 64),
+// WINDOW_H, WINDOW_W, STRIDE_H and STRIDE_W give the filter, and BIAS, SIDE_INPUT, ACTIVATION and
+// ACCUMULATE the options. One of FORWARD, BACKWARD_DATA and BACKWARD_FILTER is defined.
+//
+// No value is ever multiplied by a filler's zero, so a NaN reaches only the results that it should.
+
+constexpr int WARPS = 8, THREADS = 32 * WARPS, TAPS = WINDOW_H * WINDOW_W;
+constexpr int TILE_W = 16, TILE_H = WARPS * ROWS_PER_WARP;  // a block's part of y
+constexpr int PATCH_W = (TILE_W - 1) * STRIDE_W + WINDOW_W;  // and the part of x under it
+constexpr int PATCH_H = (TILE_H - 1) * STRIDE_H + WINDOW_H;
+
+struct Strides {
+  int64 outer, channel, row, column;
+
+  DEVICE Index operator()(Index n, Index c, Index h, Index w) const {
+    return n * Index(outer) + c * Index(channel) + h * Index(row) + w * Index(column);
+  }
+};
+
+// x, w and y stand for their gradients too. y and the side input are packed channels-last.
+struct Arguments {
+  int64 batch, x_height, x_width, y_height, y_width, pad_top, pad_left;
+  Strides x_strides, w_strides;
+  ActivationParameters activation;
+  int64 shares;  // how many blocks sum a filter's gradient
+  T *x, *w, *y, *bias, *side_input;
+  float* partial;  // [shares][FILTERS][TAPS * CHANNELS]
+  double conv_scale, side_scale;
+
+  DEVICE bool in_x(Index h, Index w) const {
+    return 0 <= h && h < Index(x_height) && 0 <= w && w < Index(x_width);
+  }
+  DEVICE bool in_y(Index h, Index w) const {
+    return 0 <= h && h < Index(y_height) && 0 <= w && w < Index(y_width);
+  }
+  DEVICE Index y_offset(Index n, Index h, Index w) const {
+    return ((n * Index(y_height) + h) * Index(y_width) + w) * FILTERS;
+  }
+  DEVICE T& weight(int filter, int channel, int tap) const {
+    return w[w_strides(filter, channel, tap / WINDOW_W, tap % WINDOW_W)];
+  }
+};
+
+// One of the `height` x TILE_W pieces that cover a batch of images.
+struct Tile { Index n, top, left; };
+
+struct Tiling {
+  Index height, down, across, count;
+
+  DEVICE Tiling(Index batch, Index rows, Index columns, Index height)
+      : height(height), down((rows + height - 1) / height), across((columns + TILE_W - 1) / TILE_W),
+        count(batch * down * across) {}
+  DEVICE Tile operator[](Index at) const {
+    return {at / across / down, at / across % down * height, at % across * TILE_W};
+  }
+};
+
+#define UNROLLED _Pragma("unroll") for
+
+// A warp adds the product of a 16 x 16 and a 16 x 8 matrix to `sums`. A thread gives rows group()
+// and group() + 8 of the first, and column group() of the second, each at the four depths that
+// belong to its member(). It holds those two rows' sums for columns 2 * member() and the next.
+DEVICE int group() { return threadIdx.x % 32 / 4; }
+DEVICE int member() { return threadIdx.x % 4; }
+DEVICE void multiply_add(float (&sums)[4], uint2 upper, uint2 lower, uint2 column) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." PTX_TYPE "." PTX_TYPE ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(column.x), "r"(column.y));
+}
+
+// Four elements in two registers: element(i) for each i under `count`, then zeros.
+template <class Element> DEVICE uint2 four(int count, Element element) {
+  unsigned bits[4];
+  UNROLLED (int i = 0; i < 4; ++i) bits[i] = i < count ? element(i).bits : 0;
+  return {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16};
+}
+
+// Fills a shared array. A thread starts all of its loads before it waits for the first.
+template <class Item, int COUNT, class Load> DEVICE void stage(Item (&items)[COUNT], Load load) {
+  constexpr int EACH = (COUNT + THREADS - 1) / THREADS;
+  Item loaded[EACH];
+  UNROLLED (int i = 0; i < EACH; ++i) loaded[i] = load(min(i * THREADS + threadIdx.x, COUNT - 1));
+  UNROLLED (int i = 0; i < EACH; ++i)
+    if (i * THREADS + threadIdx.x < COUNT) items[i * THREADS + threadIdx.x] = loaded[i];
+}
+
+DEVICE void stage_patch(uint2 (&patch)[PATCH_H * PATCH_W], const Arguments& a, Tile tile) {
+  stage(patch, [&](int at) {
+    const Index h = tile.top * STRIDE_H - Index(a.pad_top) + at / PATCH_W;
+    const Index w = tile.left * STRIDE_W - Index(a.pad_left) + at % PATCH_W;
+    const T* pixel = a.x + a.x_strides(tile.n, 0, h, w);
+    return four(a.in_x(h, w) ? CHANNELS : 0, [&](int c) { return pixel[a.x_strides(0, c, 0, 0)]; });
+  });
+}
+
+// Where in the patch a tap reads for one of the tile's pixels.
+DEVICE int patch_index(int row, int column, int tap) {
+  return (row * STRIDE_H + tap / WINDOW_W) * PATCH_W + column * STRIDE_W + tap % WINDOW_W;
+}
+
+#ifdef FORWARD
+// Eight neighbouring filters' results, whose sums lie in four products.
+DEVICE void finish(const Arguments& a, Index offset, int filter, const float (*sums)[4], int half) {
+  using Eight = Lanes<T, 8>;
+  const Activation activation(Activation::ACTIVATION, a.activation);
+  const Eight bias = BIAS ? Eight::at(a.bias, filter) : Eight{};
+  const Eight side = SIDE_INPUT ? Eight::at(a.side_input, offset + filter) : Eight{};
+  Eight y;
+  UNROLLED (int i = 0; i < 8; ++i) {
+    Real total = Real(a.conv_scale) * sums[i / 2][2 * half + i % 2];
+    if (BIAS) total += bias[i];
+    if (SIDE_INPUT) total += Real(a.side_scale) * side[i];
+    y.set(i, activation(total));
+  }
+  Eight::at(a.y, offset + filter) = y;
+}
+
+// The products' rows are pixels, their columns filters, and each member's depths are one tap.
+KERNEL __launch_bounds__(THREADS, 2) forward(Arguments a) {
+  constexpr int STEPS = (TAPS + 3) / 4, PRODUCTS = FILTERS / 8;
+  __shared__ uint2 patch[PATCH_H * PATCH_W], filters[STEPS * PRODUCTS * 32];
+  stage(filters, [&](int at) {
+    const int tap = at / (PRODUCTS * 32) * 4 + at % 4, product = at / 32 % PRODUCTS;
+    const int column = at % 32 / 4;
+    const int filter = product / 4 * 32 + column / 2 * 8 + product % 4 * 2 + column % 2;
+    return four(tap < TAPS ? CHANNELS : 0, [&](int c) { return a.weight(filter, c, tap); });
+  });
+  const Tiling tiling(a.batch, a.y_height, a.y_width, TILE_H);
+  const int first_row = threadIdx.x / 32 * ROWS_PER_WARP;
+  for (Index at = blockIdx.x; at < tiling.count; at += gridDim.x) {
+    const Tile tile = tiling[at];
+    stage_patch(patch, a, tile);
+    __syncthreads();
+    float sums[ROWS_PER_WARP][PRODUCTS][4] = {};
+    UNROLLED (int step = 0; step < STEPS; ++step) {
+      const int tap = 4 * step + member();
+      uint2 pixels[ROWS_PER_WARP][2] = {};
+      UNROLLED (int row = 0; row < ROWS_PER_WARP; ++row)
+        UNROLLED (int half = 0; half < 2; ++half)
+          if (tap < TAPS) pixels[row][half] = patch[patch_index(first_row + row, group() + 8 * half, tap)];
+      UNROLLED (int product = 0; product < PRODUCTS; ++product) {
+        const uint2 filter = filters[(step * PRODUCTS + product) * 32 + threadIdx.x % 32];
+        UNROLLED (int row = 0; row < ROWS_PER_WARP; ++row)
+          multiply_add(sums[row][product], pixels[row][0], pixels[row][1], filter);
+      }
+    }
+    __syncthreads();
+    UNROLLED (int row = 0; row < ROWS_PER_WARP; ++row)
+      UNROLLED (int half = 0; half < 2; ++half) {
+        const Index h = tile.top + first_row + row, w = tile.left + group() + 8 * half;
+        if (!a.in_y(h, w)) continue;
+        UNROLLED (int filter = 0; filter < FILTERS; filter += 32)
+          finish(a, a.y_offset(tile.n, h, w), filter + 8 * member(), sums[row] + filter / 8, half);
+      }
+  }
+}
+#endif
+
+#ifdef BACKWARD_DATA
+// The padded x falls into cells of STRIDE_H x STRIDE_W pixels, and each tap of a window reaches
+// one place in a cell. The products' rows are cells, their columns channels, their depths filters.
+KERNEL __launch_bounds__(THREADS, 2) backward_data(Arguments a) {
+  constexpr int VECTORS = FILTERS / 8;
+  __shared__ uint4 filters[TAPS * CHANNELS * VECTORS];
+  stage(filters, [&](int at) {
+    const int first = at / (4 * CHANNELS) % (VECTORS / 4) * 32 + at % 4 * 8;
+    const int c = at / 4 % CHANNELS, tap = at / (CHANNELS * VECTORS);
+    const uint2 low = four(4, [&](int i) { return a.weight(first + i, c, tap); });
+    const uint2 high = four(4, [&](int i) { return a.weight(first + 4 + i, c, tap); });
+    return uint4{low.x, low.y, high.x, high.y};
+  });
+  __syncthreads();
+  const Tiling tiling(a.batch, (a.pad_top + a.x_height + STRIDE_H - 1) / STRIDE_H,
+                      (a.pad_left + a.x_width + STRIDE_W - 1) / STRIDE_W, 1);
+  const int channel = min(group(), CHANNELS - 1);  // the other columns are not stored
+  for (Index at = first_item() / 32; at < tiling.count; at += item_step() / 32) {
+    const Tile tile = tiling[at];
+    float sums[STRIDE_H][STRIDE_W][4] = {};
+    UNROLLED (int up = 0; up * STRIDE_H < WINDOW_H; ++up)
+      UNROLLED (int back = 0; back * STRIDE_W < WINDOW_W; ++back)
+        UNROLLED (int first = 0; first < FILTERS; first += 32) {
+          uint4 dy[2] = {};
+          UNROLLED (int half = 0; half < 2; ++half) {
+            const Index h = tile.top - up, w = tile.left + group() + 8 * half - back;
+            if (a.in_y(h, w)) dy[half] = ((uint4*)(a.y + a.y_offset(tile.n, h, w) + first))[member()];
+          }
+          UNROLLED (int r = up * STRIDE_H; r < min(up * STRIDE_H + STRIDE_H, WINDOW_H); ++r)
+            UNROLLED (int s = back * STRIDE_W; s < min(back * STRIDE_W + STRIDE_W, WINDOW_W); ++s) {
+              const int place = (r * WINDOW_W + s) * (VECTORS / 4) + first / 32;
+              const uint4 w = filters[(place * CHANNELS + channel) * 4 + member()];
+              auto& sum = sums[r % STRIDE_H][s % STRIDE_W];
+              multiply_add(sum, {dy[0].x, dy[0].y}, {dy[1].x, dy[1].y}, {w.x, w.y});
+              multiply_add(sum, {dy[0].z, dy[0].w}, {dy[1].z, dy[1].w}, {w.z, w.w});
+            }
+        }
+    UNROLLED (int r = 0; r < STRIDE_H; ++r)
+      UNROLLED (int s = 0; s < STRIDE_W; ++s)
+        UNROLLED (int i = 0; i < 4; ++i) {
+          const Index h = tile.top * STRIDE_H + r - Index(a.pad_top), c = 2 * member() + i % 2;
+          const Index w = (tile.left + group() + i / 2 * 8) * STRIDE_W + s - Index(a.pad_left);
+          if (c < CHANNELS && a.in_x(h, w)) narrow(a.x[a.x_strides(tile.n, c, h, w)], sums[r][s][i]);
+        }
+  }
+}
+#endif
+
+#ifdef BACKWARD_FILTER
+constexpr int WEIGHTS = TAPS * CHANNELS;  // of one filter
+
+// Each block sums its tiles' share of the gradient. The products' rows are filters, their columns
+// a filter's weights, and their depths the pixels in one of a tile's rows.
+KERNEL __launch_bounds__(THREADS, 2) backward_filter(Arguments a) {
+  constexpr int ACROSS = (WEIGHTS + 8 * WARPS - 1) / (8 * WARPS), DOWN = FILTERS / 16;
+  constexpr int VECTORS = FILTERS / 8 + 1;  // with one to spare, rows start in different banks
+  __shared__ uint2 patch[PATCH_H * PATCH_W];
+  __shared__ uint4 dy[TILE_H * TILE_W * VECTORS];
+  const int lane = threadIdx.x % 32, first_weight = threadIdx.x / 32 * ACROSS * 8;
+  const Tiling tiling(a.batch, a.y_height, a.y_width, TILE_H);
+  float sums[DOWN][ACROSS][4] = {};
+  for (Index at = blockIdx.x; at < tiling.count; at += gridDim.x) {
+    const Tile tile = tiling[at];
+    stage_patch(patch, a, tile);
+    stage(dy, [&](int i) {
+      const Index h = tile.top + i / VECTORS / TILE_W, w = tile.left + i / VECTORS % TILE_W;
+      const bool exists = a.in_y(h, w) && i % VECTORS < VECTORS - 1;
+      return exists ? ((uint4*)(a.y + a.y_offset(tile.n, h, w)))[i % VECTORS] : uint4{};
+    });
+    __syncthreads();
+    const int rows = min(Index(TILE_H), Index(a.y_height) - tile.top);
+    const int columns = min(Index(TILE_W), Index(a.y_width) - tile.left);
+    for (int row = 0; row < rows && first_weight < WEIGHTS; ++row) {
+      uint2 x[ACROSS];
+      UNROLLED (int j = 0; j < ACROSS; ++j) {
+        const int weight = min(first_weight + 8 * j + group(), WEIGHTS - 1);
+        x[j] = four(4, [&](int i) {
+          const int column = 2 * member() + i % 2 + i / 2 * 8;
+          const T* pixel = (T*)&patch[patch_index(row, column, weight / CHANNELS)];
+          return column < columns ? pixel[weight % CHANNELS] : T{};
+        });
+      }
+      UNROLLED (int i = 0; i < DOWN; ++i) {
+        const int pixel = row * TILE_W + lane / 16 * 8 + lane % 8;
+        uint2 upper, lower;
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(upper.x), "=r"(lower.x), "=r"(upper.y), "=r"(lower.y)
+                     : "l"(&dy[pixel * VECTORS + 2 * i + lane / 8 % 2])
+                     : "memory");
+        UNROLLED (int j = 0; j < ACROSS; ++j) multiply_add(sums[i][j], upper, lower, x[j]);
+      }
+    }
+    __syncthreads();
+  }
+  UNROLLED (int i = 0; i < DOWN; ++i)
+    UNROLLED (int j = 0; j < ACROSS; ++j)
+      UNROLLED (int k = 0; k < 4; ++k) {
+        const int filter = 16 * i + group() + k / 2 * 8;
+        const int weight = first_weight + 8 * j + 2 * member() + k % 2;
+        if (weight < WEIGHTS) a.partial[(blockIdx.x * FILTERS + filter) * WEIGHTS + weight] = sums[i][j][k];
+      }
+}
+
+// A block adds up the shares of 32 weights, always in the same order.
+KERNEL add_shares(Arguments a) {
+  __shared__ float sums[THREADS];
+  const int at = blockIdx.x * 32 + threadIdx.x % 32;
+  float sum = 0;
+#pragma unroll 16
+  for (int share = threadIdx.x / 32; share < int(a.shares); share += WARPS)
+    sum += a.partial[share * FILTERS * WEIGHTS + at];
+  sums[threadIdx.x] = sum;
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+  for (int warp = 1; warp < WARPS; ++warp) sum += sums[32 * warp + threadIdx.x];
+  T& dw = a.weight(at / WEIGHTS, at % CHANNELS, at % WEIGHTS / CHANNELS);
+  narrow(dw, ACCUMULATE ? widen(dw) + sum : sum);
+}
+#endif

@@ -1,0 +1,120 @@
+"""A network's first convolution, by our own kernels: cuDNN's want eight channels or more."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import attrs
+
+from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.gpu.kernels.source import Kernel, common_macros
+from dnnbackend.ops.activation import IDENTITY
+from dnnbackend.ops.convolution import ConvolutionBase
+from dnnbackend.ops.problem import ALL_FEATURES, Feature
+from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.runtime.dtypes import HALVES, float16, float32
+from dnnbackend.runtime.spec import Layout
+
+_HANDLES = ALL_FEATURES - {
+    Feature.DILATION,
+    Feature.GROUPS,
+    Feature.FLIP,
+    Feature.BATCH_NORM,
+    Feature.LARGE,
+}
+_AMPERE = 80
+_WARPS, _TILE_WIDTH = 8, 16
+_BLOCKS_PER_MULTIPROCESSOR = 2
+
+
+def _suits(problem: ConvolutionBase) -> bool:
+    filters, channels, *window = problem.w.shape
+    in_vectors = [problem.operands.get(name, problem.y) for name in ("y", "bias", "side_input")]
+    return (
+        problem.dtype in HALVES
+        and problem.features <= _HANDLES
+        and channels <= 4
+        and filters in (32, 64)
+        and len(window) == 2
+        and all(3 <= size <= 7 for size in window)
+        and max(problem.conv.stride) <= 2
+        and all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in in_vectors)
+    )
+
+
+@attrs.frozen
+class _Grid:
+    rows_per_warp: int
+    blocks: int
+
+    @classmethod
+    def of(cls, problem: ConvolutionBase, device: CudaDevice) -> "_Grid":
+        """Blocks stay for many tiles, because each must first fetch the filters."""
+        (batch, _, height, width), most = (
+            problem.y.shape,
+            _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors,
+        )
+
+        def tiles(rows_per_warp: int) -> int:
+            return batch * -(-height // (_WARPS * rows_per_warp)) * -(-width // _TILE_WIDTH)
+
+        if problem.kind == "backward_data":  # its tiles cover the padding too
+            return cls(1, min(2 * tiles(1), most))
+        rows_per_warp = 2 if problem.kind == "forward" and tiles(1) > most else 1
+        return cls(rows_per_warp, min(tiles(rows_per_warp), most))
+
+
+def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launch:
+    (filters, channels, *window), conv = problem.w.shape, problem.conv
+    activation = getattr(problem, "activation", IDENTITY)
+    options = Feature.BIAS, Feature.SIDE_INPUT, Feature.ACCUMULATE
+    macros = {
+        **common_macros(problem.operands.values()),
+        "T": problem.dtype,
+        "PTX_TYPE": '"f16"' if problem.dtype == float16 else '"bf16"',
+        "CHANNELS": channels,
+        "FILTERS": filters,
+        **dict(zip(("WINDOW_H", "WINDOW_W"), window, strict=True)),
+        **dict(zip(("STRIDE_H", "STRIDE_W"), conv.stride, strict=True)),
+        **{option.name: option in problem.features for option in options},
+        "ACTIVATION": activation.mode.name,
+        "ROWS_PER_WARP": grid.rows_per_warp,
+        problem.kind.upper(): True,
+    }
+    fields = [
+        *(problem.x.shape[0], *problem.x.shape[2:], *problem.y.shape[2:]),
+        *(before for before, _ in conv.padding),
+        *(*problem.x.strides, *problem.w.strides),
+        *(activation.alpha, activation.beta, activation.gamma),
+        grid.blocks,
+    ]
+    launches = {problem.kind: grid.blocks}
+    if problem.kind == "backward_filter":
+        launches["add_shares"] = problem.w.size // 32
+    kernels = [
+        Kernel(device, "stem", name, macros, fields, "6Q2d", blocks, package=__package__)
+        for name, blocks in launches.items()
+    ]
+    by_role = {problem.FIELDS.get(name, name): name for name in (*problem.operands, "scratch")}
+    names = [by_role.get(role) for role in ("x", "w", "y", "bias", "side_input", "scratch")]
+
+    def launch(call: Call) -> None:
+        given = vars(call)
+        pointers = [given[name].pointer if name else 0 for name in names]
+        scales = given.get("conv_scale", 1), given.get("side_scale", 1)
+        for kernel in kernels:
+            kernel(call.stream, *pointers, *scales)
+
+    return launch
+
+
+def runners(device: CudaDevice, problem: ConvolutionBase) -> Iterator[Runner]:
+    if device.capability >= _AMPERE and _suits(problem):
+        grid = _Grid.of(problem, device)
+        shares = grid.blocks if problem.kind == "backward_filter" else 0
+        yield Runner(
+            "stem",
+            prepare=partial(_prepare, device, problem, grid),
+            scratch_bytes=shares * problem.w.size * float32.itemsize,
+            handles=_HANDLES,
+            deterministic=True,
+        )

@@ -1,0 +1,20 @@
+import dnnbackend as dnn
+
+
+def last(shape, dtype):
+    return dnn.TensorSpec.packed(shape, dtype, "channels_last")
+
+
+def directions(support, x, w, conv, dtype):
+    """A channels-last layer's problems: plain, accumulating and fused."""
+    x, w, y = (last(shape, dtype) for shape in (x, w, conv.output_shape(x, w)))
+    bias = dnn.TensorSpec(w.shape[:1], dtype)
+    residual = {"side_input": y, "activation": "relu"}
+    return [
+        support.problem("convolve", x, w, conv, out=y),
+        support.problem("convolve_backward_data", y, w, conv, x.shape),
+        support.problem("convolve_backward_filter", x, y, conv, w.shape),
+        support.problem("convolve_backward_filter", x, y, conv, w.shape, accumulate=True),
+        support.problem("fused_convolve", x, w, conv, bias=bias, out=y),
+        support.problem("fused_convolve", x, w, conv, bias=bias, **residual, out=y),
+    ]

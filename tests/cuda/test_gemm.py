@@ -1,0 +1,73 @@
+"""1 x 1 convolutions through cuBLASLt."""
+
+import numpy
+import pytest
+
+import dnnbackend as dnn
+from dnnbackend import ConvolutionDescriptor as Conv
+from dnnbackend.conformance.case import Case, Data
+from dnnbackend.conformance.check import check
+from dnnbackend.cuda import cublas
+from tests.cuda.helpers import directions, last
+
+pytestmark = pytest.mark.backend("cuda")
+
+LAYERS = {
+    "resnet": ((2, 64, 14, 14), (256, 64, 1, 1)),
+    "least": ((1, 8, 1, 1), (8, 8, 1, 1)),
+    "classifier": ((1, 2048, 1, 1), (1000, 2048, 1, 1)),
+    "odd_pixels": ((3, 24, 5, 7), (40, 24, 1, 1)),
+    "many_pixels": ((4, 16, 64, 64), (8, 16, 1, 1)),  # the filter's gradient is split
+    "1d": ((2, 16, 9), (8, 16, 1)),
+    "3d": ((2, 8, 3, 4, 5), (16, 8, 1, 1, 1)),
+}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_every_direction_is_right(support, layer, dtype):
+    support = support.with_config(denied_algorithms=["eng*"])
+    for problem in directions(support, *LAYERS[layer], Conv(), dtype):
+        for data in Data.NORMAL, Data.NON_FINITE:
+            assert "gemm0" in check(support, Case(problem, data=data))
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_the_side_input_may_be_written_over(support, activation):
+    x, w = (last(shape, "float16") for shape in [(2, 16, 5, 5), (16, 16, 1, 1)])
+    parts = {"side_input": x, "activation": activation, "in_place": True}
+    problem = support.problem("fused_convolve", x, w, Conv(), **parts)
+    assert "gemm0" in check(support, Case(problem, reuses="side_input"))
+
+
+@pytest.mark.parametrize("pixels", [2**9, 2**13, 2**17])
+def test_partial_sums_are_never_rounded(support, pixels):
+    rng, shape = numpy.random.default_rng(0), (1, 16, pixels, 1)
+    arrays = [rng.integers(-8, 9, shape) for _ in range(2)]
+    x, dy = (support.device.to_device(a, dtype="bfloat16", layout="channels_last") for a in arrays)
+    exact = numpy.einsum("nchw,nkhw->kc", *arrays).astype(x.dtype)
+    arguments = x, dy, Conv(), (16, 16, 1, 1)
+    runners = support.runners(support.problem("convolve_backward_filter", *arguments))
+    names = [runner.name for runner in runners if runner.name.startswith("gemm")]
+    assert names
+    for name in names:
+        dw = support.convolve_backward_filter(*arguments, algorithm=name)
+        assert (dw.numpy().squeeze() == exact).all()
+
+
+def test_one_plan_takes_each_calls_own_bias(support):
+    x, w = (support.device.to_device(numpy.ones((8, 8, 1, 1), "float16")) for _ in range(2))
+    biases = [support.device.to_device(numpy.full(8, value, "float16")) for value in range(3)]
+    for value, bias in 2 * list(enumerate(biases)):
+        y = support.fused_convolve(x, w, Conv(), bias=bias, algorithm="gemm0")
+        assert (y.numpy() == 8 + value).all()
+
+
+def test_cudnn_serves_without_cublas(support, monkeypatch):
+    def missing():
+        raise dnn.UnsupportedError("cannot load cuBLASLt")
+
+    monkeypatch.setattr(cublas, "load_cublas", missing)
+    with type(support)() as own:
+        problem, *_ = directions(own, *LAYERS["resnet"], Conv(), "float16")
+        assert own.plan(problem).algorithm.startswith("eng")
