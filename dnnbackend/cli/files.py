@@ -5,14 +5,13 @@ import contextlib
 import gzip
 import io
 import os
-import shutil
 import sys
-import uuid
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dnnbackend.atomic import private_path, write_whole
 from dnnbackend.cli.terminal import complain, visible
 from dnnbackend.driver.logs import LINE_LIMIT, Workload, as_text
 from dnnbackend.errors import InvalidArgumentError
@@ -82,10 +81,6 @@ def _is_special(path: Path) -> bool:
     return path.exists() and not path.is_file()
 
 
-def _private_path(path: Path) -> Path:
-    return path.with_name(f".{uuid.uuid4().hex}.tmp")
-
-
 def check_outputs(outputs: Mapping[str, str], inputs: Sequence[str]) -> None:
     """Finds now what would stop a report later. `outputs` are by option."""
     taken = {os.path.realpath(name): "a log" for name in inputs if name != STANDARD}
@@ -107,7 +102,7 @@ def check_outputs(outputs: Mapping[str, str], inputs: Sequence[str]) -> None:
             if path.is_file() and path.stat().st_size and not name.lower().endswith(suffix):
                 raise FileExistsError(f"{option} replaces only a file that ends in {suffix}")
             if not _is_special(Path(name)):
-                (probe := _private_path(path)).touch()
+                (probe := private_path(path)).touch()
                 probe.unlink()
 
 
@@ -121,11 +116,4 @@ def write_output(name: str, text: str) -> None:
         if _is_special(Path(name)):
             Path(name).write_bytes(data)
             return
-        private = _private_path(path)
-        try:
-            private.write_bytes(data)
-            if path.exists():
-                shutil.copymode(path, private)
-            private.replace(path)
-        finally:
-            private.unlink(missing_ok=True)
+        write_whole(path, data)

@@ -4,18 +4,17 @@ There are no locks. A file is written under a private name and renamed into plac
 sees a whole record or none, on NFS too.
 """
 
-import contextlib
 import json
 import os
 import stat
 import threading
-import uuid
 import warnings
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from dnnbackend.atomic import write_whole
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.planning.tuning_record import (
     EXPORT_FORMAT,
@@ -51,17 +50,7 @@ def _read_json(path: Path, limit: int) -> Any:
 
 
 def _write_json(path: Path, document: Any) -> None:
-    private = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with open(private, "x", encoding="utf-8") as file:
-            file.write(json.dumps(document, indent=1) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(private, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            private.unlink()
-        raise
+    write_whole(path, f"{json.dumps(document, indent=1)}\n".encode())
 
 
 class TuningStore:
