@@ -10,7 +10,7 @@ from dnnbackend.cuda import legacy
 from dnnbackend.cuda.enums import CtcAlgorithm, CtcGradientMode, DataType, LossNormalization
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.gpu.arguments import queried_size
-from dnnbackend.gpu.kernels.ctc import CtcKernels, by_longest_label
+from dnnbackend.gpu.kernels.ctc import CtcKernels, by_longest_label, with_stand_ins
 from dnnbackend.ops.ctc import CtcProblem, CtcTargets
 from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.runtime.dtypes import Array, float32
@@ -60,13 +60,6 @@ def _suit_cudnn(targets: CtcTargets) -> Array:
     return numpy.asarray(targets.feasible & fit)
 
 
-def _only(targets: CtcTargets, kept: Array) -> CtcTargets:
-    """The other samples become one step without a label."""
-    labels = targets.labels[numpy.repeat(kept, targets.label_lengths)]
-    steps = numpy.where(kept, targets.input_lengths, 1)
-    return CtcTargets(labels, targets.label_lengths * kept, steps)
-
-
 def _prepare(handle: Handle, problem: CtcProblem) -> Runner:
     theirs, ours = CudnnCtc(handle, problem), CtcKernels(handle.device, problem)
     steps = problem.logits.shape[0]
@@ -74,7 +67,7 @@ def _prepare(handle: Handle, problem: CtcProblem) -> Runner:
     def launch(call: Call) -> None:
         targets: CtcTargets = call.targets
         done = _suit_cudnn(targets)
-        theirs(call, targets if done.all() else _only(targets, done))
+        theirs(call, targets if done.all() else with_stand_ins(targets, done))
         # cuDNN leaves the gradient unwritten past an input's length.
         if not done.all() or targets.input_lengths.min() < steps:
             ours(call, done)

@@ -8,27 +8,19 @@ import numpy
 
 from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.gpu.arguments import queried_size
-from dnnbackend.gpu.kernels.ctc import CtcKernels, by_longest_label
+from dnnbackend.gpu.kernels.ctc import CtcKernels, by_longest_label, with_stand_ins
 from dnnbackend.ops.ctc import CtcProblem, CtcTargets
 from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.rocm.api import CTCLossAlgo, Status
 from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.tensors import DATA_TYPES, describe_array
-from dnnbackend.runtime.dtypes import Array, float32
+from dnnbackend.runtime.dtypes import float32
 
 
 def _host_arrays(targets: CtcTargets) -> list[Any]:
     arrays = targets.labels, targets.label_lengths, targets.input_lengths
     return [numpy.ctypeslib.as_ctypes(numpy.array(each, numpy.int32)) for each in arrays]
-
-
-def _with_stand_ins(targets: CtcTargets, taken: Array, symbol: int) -> CtcTargets:
-    """The samples that are not `taken` get one symbol and one step."""
-    label_lengths = numpy.where(taken, targets.label_lengths, 1)
-    labels = numpy.full(label_lengths.sum(), symbol)
-    labels[taken.repeat(label_lengths)] = targets.labels[taken.repeat(targets.label_lengths)]
-    return CtcTargets(labels, label_lengths, numpy.where(taken, targets.input_lengths, 1))
 
 
 class Ctc:
@@ -68,7 +60,7 @@ class Ctc:
         # One infeasible sample would fail the batch, and its recursion needs at least one label.
         taken = call.targets.feasible & (call.targets.label_lengths > 0)
         if taken.any():
-            self.enqueue(call, _with_stand_ins(call.targets, taken, int(self._problem.blank == 0)))
+            self.enqueue(call, with_stand_ins(call.targets, taken, int(self._problem.blank == 0)))
         self._finish(call, done=taken)
 
 

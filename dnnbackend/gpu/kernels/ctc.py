@@ -70,6 +70,14 @@ class CtcKernels:
             kernel(call.stream, *operands, *buffers, targets.longest)
 
 
+def with_stand_ins(targets: CtcTargets, kept: Array, symbol: int | None = None) -> CtcTargets:
+    """For a vendor's library: the other samples become one step, with `symbol` or no label."""
+    lengths = numpy.where(kept, targets.label_lengths, int(symbol is not None))
+    labels = numpy.full(lengths.sum(), symbol or 0)
+    labels[kept.repeat(lengths)] = targets.labels[kept.repeat(targets.label_lengths)]
+    return CtcTargets(labels, lengths, numpy.where(kept, targets.input_lengths, 1))
+
+
 def by_longest_label(scratch_bytes: Callable[[int], int]) -> Callable[[Mapping[str, Any]], int]:
     """A runner's `scratch_for`, from the bytes that labels up to some length need."""
     return lambda values: scratch_bytes(values["targets"].longest)
