@@ -85,7 +85,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backend")
     support, is_met = dnn.get_backend(parser.parse_args().backend), True
-    is_timed = "simulated" not in support.device.name
+    is_timed = not support.device.is_simulated
     print(f"{support.version} on {support.device.name}\n")
     print("| Call | Time | Working memory | Result |\n|---|---|---|---|")
     for (name, small), (_, large) in zip(calls(support, 1), calls(support, FACTOR), strict=True):

@@ -152,7 +152,7 @@ def main() -> None:
     except KeyError as error:
         sys.exit(f"error: {args.weights} is not {MODEL}: it lacks {error}")
 
-    x, simulated, seconds = net.put(photo), "simulated" in support.device.name, []
+    x, simulated, seconds = net.put(photo), support.device.is_simulated, []
     for _ in range(1 if simulated else 2):
         start = time.perf_counter()
         logits = net(x).numpy().ravel().astype(np.float64)

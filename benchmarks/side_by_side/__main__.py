@@ -103,7 +103,7 @@ def main(arguments: list[str] | None = None) -> int:
         torch.set_num_threads(threads)
         os.environ["OPENBLAS_NUM_THREADS"] = str(threads)  # for our passes outside BLAS
         _keep_freed_memory()
-    elif "simulated" in support.device.name:
+    elif support.device.is_simulated:
         parser.error("the device is simulated, so its times would mean nothing")
     elif not torch.cuda.is_available():
         parser.error(f"this PyTorch has no GPU; install its build for {support.name}")

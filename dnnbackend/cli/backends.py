@@ -14,10 +14,6 @@ BACKEND_HELP = "run on this backend, not on the configured one; repeat it for se
 SIMULATED = "simulated device: its timings are meaningless"
 
 
-def is_simulated(device_name: str) -> bool:
-    return "(simulated)" in device_name
-
-
 @attrs.frozen
 class Target:
     """An open backend, under the name that the user knows it by."""
@@ -28,7 +24,7 @@ class Target:
 
     @property
     def is_simulated(self) -> bool:
-        return is_simulated(self.support.device.name)
+        return self.support.device.is_simulated
 
     def __str__(self) -> str:
         text = f"{self.name}: {self.support.version} on {self.support.device.name}"

@@ -13,12 +13,13 @@ import attrs
 import numpy
 
 import dnnbackend
-from dnnbackend.cli.backends import Target, is_simulated
+from dnnbackend.cli.backends import Target
 from dnnbackend.cli.terminal import say, table
 from dnnbackend.config import Config, read_settings
 from dnnbackend.errors import BackendUnavailableError, DnnError
 from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.registry import get_backend, list_backends
+from dnnbackend.runtime.device import names_a_simulator
 from dnnbackend.support import DnnSupport
 
 _LIBRARIES = {"rocm": "MIOpen|amdhip64|hiprtc", "cuda": "cudnn|nvrtc|cuda"}  # by device platform
@@ -67,7 +68,7 @@ def _backend_text(backend: dict[str, Any]) -> str:
     lines = [f"{backend['name']}: usable, {backend['library']}"]
     lines += [f"  library {path}" for path in backend["paths"]]
     for ordinal, name in enumerate(backend["devices"]):
-        lines.append(f"  device {ordinal}: {name}{', not hardware' * is_simulated(name)}")
+        lines.append(f"  device {ordinal}: {name}{', not hardware' * names_a_simulator(name)}")
     return "\n".join(lines)
 
 

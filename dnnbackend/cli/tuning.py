@@ -4,13 +4,14 @@ import argparse
 import json
 import os
 
-from dnnbackend.cli.backends import SIMULATED, is_simulated
+from dnnbackend.cli.backends import SIMULATED
 from dnnbackend.cli.terminal import counted, duration, say, table
 from dnnbackend.cli.tune import check_writable
 from dnnbackend.config import Config
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.planning.tuning_record import EXPORT_FORMAT, TuningRecord
 from dnnbackend.planning.tuning_store import TuningStore
+from dnnbackend.runtime.device import names_a_simulator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,7 @@ def _list(store: TuningStore, as_json: bool) -> None:
         return
     if rows := sorted(map(_cells, records), key=lambda row: (*row[:3], row[-1])):
         say(table([["backend", "library", "device", "fastest", "time", "problem"], *rows], [4]))
-    for device in sorted({row[2] for row in rows if is_simulated(row[2])}):
+    for device in sorted({row[2] for row in rows if names_a_simulator(row[2])}):
         say(f"{device} is a {SIMULATED}")
     say(f"{counted(len(records), 'record')} in {store.folder}")
 

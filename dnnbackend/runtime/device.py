@@ -33,6 +33,10 @@ class Cache(Protocol):
     def clear(self) -> None: ...
 
 
+def names_a_simulator(device_name: str) -> bool:
+    return "(simulated)" in device_name
+
+
 def _host_buffer(spec: TensorSpec) -> Array:
     """A new array with the strides of a packed spec."""
     try:
@@ -75,6 +79,11 @@ class Device(abc.ABC):
         if not self.dlpack_types:
             raise BufferError(f"{self} has no DLPack device type")
         return int(self.dlpack_types[0]), self.ordinal
+
+    @property
+    def is_simulated(self) -> bool:
+        """If so, its timings mean nothing."""
+        return names_a_simulator(self.name)
 
     @property
     def is_cuda(self) -> bool:
