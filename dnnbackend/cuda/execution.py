@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import operator
 
 from dnnbackend.cuda.descriptor import Descriptor
 from dnnbackend.cuda.engines import Engine
@@ -12,6 +11,8 @@ from dnnbackend.cuda.handle import Handle
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.planning.shortcut import Addresses, AddressLaunch
+from dnnbackend.runtime.stream import Stream
 
 PACKS_PER_PLAN = 128
 PLANS_PER_SCALED_PROBLEM = 32
@@ -50,22 +51,20 @@ def _planned(
     # A pack cannot be pointed elsewhere, and making one costs more than the launch. A steady
     # loop gets the same addresses from its allocator again and again.
     @functools.lru_cache(PACKS_PER_PLAN)
-    def pack_for(scratch: int, *pointers: int) -> Descriptor:
+    def pack_for(addresses: Addresses) -> Descriptor:
+        scratch, *pointers = addresses
         return Descriptor(
             cudnn,
             Kind.VARIANT_PACK,
-            VARIANT_PACK_UNIQUE_IDS=list(ids.values()),
+            VARIANT_PACK_UNIQUE_IDS=list(operand_ids(problem).values()),
             VARIANT_PACK_DATA_POINTERS=[ctypes.c_void_p(pointer) for pointer in pointers],
             VARIANT_PACK_WORKSPACE=ctypes.c_void_p(workspace_in(scratch)),
         )
 
-    ids = operand_ids(problem)
-    addresses = operator.attrgetter(*[f"{name}.pointer" for name in ("scratch", *ids)])
+    def enqueue(stream: Stream, addresses: Addresses) -> None:
+        handle.execute(stream, plan, pack_for(addresses))
 
-    def launch(call: Call) -> None:
-        handle.execute(call.stream, plan, pack_for(*addresses(call)))
-
-    return launch, scratch_for(workspace_bytes)
+    return AddressLaunch(problem, enqueue), scratch_for(workspace_bytes)
 
 
 def prepare(handle: Handle, build: Build, problem: Problem, engine: Engine) -> tuple[Launch, int]:

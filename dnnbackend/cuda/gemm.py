@@ -7,7 +7,6 @@ import contextlib
 import ctypes
 import functools
 import math
-import operator
 from collections.abc import Iterator
 from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -20,9 +19,11 @@ from dnnbackend.gpu.library import Owned, as_pointer, refusals
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.problem import Feature
-from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.planning.runner import Launch, Runner
+from dnnbackend.planning.shortcut import Addresses, AddressLaunch
 from dnnbackend.runtime.dtypes import HALVES, float32
 from dnnbackend.runtime.spec import Layout
+from dnnbackend.runtime.stream import Stream
 
 _HANDLES = frozenset(
     {
@@ -79,7 +80,7 @@ class _Product:
         rows, dtype = spec.shape[1], cublas.DATA_TYPES[spec.dtype]
         return self._library.create("MatrixLayout", dtype, rows, spec.size // rows, rows)
 
-    def _operation(self, bias: int = 0) -> Owned:
+    def _operation(self, bias: int) -> Owned:
         features, (a, b) = self._problem.features, _FACTORS[self._problem.kind].values()
         epilogue = cublas.Epilogue.BIAS * (Feature.BIAS in features)
         epilogue |= cublas.Epilogue.RELU * (Feature.ACTIVATION in features)
@@ -116,27 +117,25 @@ class _Product:
 
         # Converting the arguments costs as much as the call, and a steady loop repeats them.
         @functools.lru_cache(PACKS_PER_PLAN)
-        def arguments_for(stream: int, scratch: int, *pointers: int) -> tuple[Any, ...]:
+        def arguments_for(stream: int, addresses: Addresses) -> tuple[Any, ...]:
+            at = dict(zip(["scratch", *self._problem.operands], addresses, strict=True))
             a, b, c, d = (
-                (as_pointer(pointer), layout.argument)
-                for pointer, layout in zip(pointers, self._layouts, strict=False)
+                (as_pointer(at[name]), layout.argument)
+                for name, layout in zip(self._names, self._layouts, strict=True)
             )
-            operation = self._operation(*pointers[len(self._layouts) :])
-            workspace = as_pointer(workspace_in(scratch)), c_size_t(proposal.workspaceSize)
-            terms = _ONE, *a, *b, beta, *c, *d
+            operation, terms = self._operation(at.get("bias", 0)), (_ONE, *a, *b, beta, *c, *d)
+            workspace = as_pointer(workspace_in(at["scratch"])), c_size_t(proposal.workspaceSize)
             settings = ctypes.byref(proposal), *workspace, as_pointer(stream)
             return self._handle.argument, operation, *terms, *settings
 
-        names = "scratch", *self._names, *["bias"] * (Feature.BIAS in features)
-        addresses = operator.attrgetter("stream.handle", *[f"{name}.pointer" for name in names])
         matmul = library.bare("cublasLtMatmul")
 
-        def launch(call: Call) -> None:
+        def enqueue(stream: Stream, addresses: Addresses) -> None:
             device.ensure_context()
-            if status := matmul(*arguments_for(*addresses(call))):
+            if status := matmul(*arguments_for(stream.handle, addresses)):
                 raise library.error("cublasLtMatmul", status)
 
-        return launch
+        return AddressLaunch(self._problem, enqueue)
 
 
 class Gemm:

@@ -91,7 +91,7 @@ def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launc
     if problem.kind == "backward_filter":
         launches["add_shares"] = problem.w.size // 32
     kernels = [
-        Kernel(device, "stem", name, macros, fields, "6Q2d", blocks, package=__package__)
+        Kernel(device, "stem", name, macros, fields, "6Q2d", blocks, 32 * _WARPS, __package__)
         for name, blocks in launches.items()
     ]
     by_role = {problem.FIELDS.get(name, name): name for name in (*problem.operands, "scratch")}

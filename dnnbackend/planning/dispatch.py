@@ -80,17 +80,23 @@ class Dispatcher:
         scratch: Scratch = None,
         algorithm: str | None = None,
     ) -> Any:
-        """`describe` takes the inputs' specs and then the settings, and gives the problem."""
-        device, specs = self.device, []
+        """`describe` takes the inputs' specs and then the settings, and gives the problem.
+
+        The inputs are in the order of the problem's signature.
+        """
+        device, tensors = self.device, []
+        specs: list[TensorSpec | None] = []
         loans: list[ForeignMemory] = []
         if stream is not None and type(stream) is not Stream:
             stream = device.resolve_stream(stream)  # before planning, which minds its capture
         for name, operand in inputs.items():
-            if operand is not None and (
-                type(operand) is not Tensor or operand.device is not device
-            ):
+            if operand is None:
+                specs.append(None)
+                continue
+            if type(operand) is not Tensor or operand.device is not device:
                 operand = inputs[name] = take_for_call(device, operand, name, stream, loans)
-            specs.append(operand and operand.spec)
+            specs.append(operand.spec)
+            tensors.append(operand)
         out_specs = None
         if out is not None:
             out = [
@@ -103,6 +109,9 @@ class Dispatcher:
             plan = self._cached(*key)
         except TypeError:  # an unhashable argument, which validation will name
             plan = self._plan(*key)
+        is_usual = out is None and scratch is None and not loans
+        if is_usual and plan.shortcut and (result := plan.shortcut(tensors, stream)):
+            return result
         if out is not None:
             inputs.update(_by_name(plan.problem, out))
         if plan.problem.VALUES:  # checking these takes the problem

@@ -17,6 +17,7 @@ from dnnbackend.planning import capturing
 from dnnbackend.planning.operands import check_writes
 from dnnbackend.planning.profiling import SAMPLES, Bench, ProfileResult
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait, blank_call
+from dnnbackend.planning.shortcut import shortcut
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.dtypes import uint8
@@ -60,6 +61,7 @@ class Plan:
         self.traits = cast(frozenset[Trait], runner.traits)
         self.steps = runner.steps
         self.launch = planner.device.bound(cast(Launch, runner.launch))
+        self.shortcut = shortcut(problem, runner, planner.device, planner.allocator)
         self.reserve_bytes = runner.reserve_bytes
         self.scratch_for = runner.scratch_for
         # The backend's own runner that does this problem's work, below any lowerings.
@@ -69,19 +71,23 @@ class Plan:
                 self.origin = step.origin
         self.scratch_spec = TensorSpec((runner.scratch_bytes,), uint8)
         self.blank_call = blank_call(problem, planner.device)
-        self._planner = planner
+        self._planner, self._device, self._allocator = planner, planner.device, planner.allocator
+        self._default_stream = planner.device.default_stream
         self._choice = choice
         listed = [(at, *operand) for at, operand in enumerate(problem.operands.items())]
-        self._expected = {
-            count: listed[:count] for count in (len(problem.input_names), len(listed))
-        }
+        self._input_count = len(problem.input_names)
+        self._expected = {count: listed[:count] for count in (self._input_count, len(listed))}
         self._defaults: dict[str, Any] = {}
         self._reads = [name for name in problem.input_names if name not in problem.updated]
-        self._outputs = [(name, problem.operands[name]) for name in problem.output_names]
+        self._outputs = [
+            (name, spec, spec.nbytes if spec.is_plain else 0)
+            for name, spec in zip(problem.output_names, problem.outputs, strict=True)
+        ]
         self._result = problem.signature.result
         self._has_reserve = "reserve" in problem.VALUES
         self._result_names = problem.signature.outputs + ("reserve",) * (self._result is RnnResult)
-        self._takes_values = bool(problem.SCALES or problem.VALUES)
+        # What a call without launch values gets, where that is known ahead.
+        self._usual_values = None if problem.scaled or problem.VALUES else problem.launch_values({})
         self._updated = list(problem.updated)
         self._written = list(dict.fromkeys(problem.output_names + problem.updated))
 
@@ -92,15 +98,19 @@ class Plan:
         scratch: Scratch = None,
         **values: Any,
     ) -> Any:
-        problem, device = self.problem, self._planner.device
+        quick = self.shortcut
+        if quick and scratch is None and not values and (result := quick(operands, stream)):
+            return result
+        problem, device = self.problem, self._device
         if (expected := self._expected.get(len(operands))) is None:
             raise InvalidArgumentError(
                 f"the plan takes the operands ({', '.join(problem.input_names)}), then optionally "
                 f"({', '.join(problem.output_names)}); it got {len(operands)}"
             )
-        fields = (
-            problem.launch_values(self._defaults | values) if values or self._takes_values else {}
-        )
+        if values or self._usual_values is None:
+            fields = problem.launch_values(self._defaults | values)
+        else:
+            fields = self._usual_values.copy()
         loans: list[ForeignMemory] = []
         for at, name, spec in expected:
             operand = operands[at]
@@ -110,7 +120,7 @@ class Plan:
                 raise InvalidArgumentError(f"{name} is {operand.spec}, but the plan is for {spec}")
             fields[name] = operand
         try:
-            return self.run(fields, len(operands) > len(problem.input_names), stream, scratch)
+            return self.run(fields, len(operands) > self._input_count, stream, scratch)
         finally:
             if loans:
                 hand_back(loans)
@@ -119,28 +129,20 @@ class Plan:
         self, fields: dict[str, Any], has_outputs: bool, stream: Stream | None, scratch: Scratch
     ) -> Any:
         """Launches on operands and values that are known to match the problem."""
-        planner, problem = self._planner, self.problem
-        stream = (
-            planner.device.default_stream
-            if stream is None
-            else planner.device.resolve_stream(stream)
-        )
-        missing = self._outputs
-        if has_outputs or self._updated:
-            missing = [(name, spec) for name, spec in missing if name not in fields]
-            if any(name not in fields for name in self._updated):
+        stream = self._default_stream if stream is None else self._device.resolve_stream(stream)
+        missing, written = self._outputs, self._updated
+        if has_outputs or written:
+            if any(name not in fields for name in written):
                 raise InvalidArgumentError("accumulate needs out=, the tensor to add to")
-            in_place = check_writes(problem, fields, [n for n in self._written if n in fields])
-            if in_place and not problem.in_place:
+            missing = [each for each in missing if each[0] not in fields]
+            written = [name for name in self._written if name in fields]
+            if check_writes(self.problem, fields, written) and not self.problem.in_place:
                 algorithm = self.algorithm if self._choice.pinned else None
-                plan = planner.plan(attrs.evolve(problem, in_place=True), algorithm)
+                plan = self._planner.plan(attrs.evolve(self.problem, in_place=True), algorithm)
                 return plan.run(fields, has_outputs, stream, scratch)
-        limit = planner.config.scratch_limit
-        if self.scratch_for and limit is not None and (needed := self.scratch_for(fields)) > limit:
-            raise OutOfMemoryError(needed, f"{planner.device} within scratch_limit, {limit:,}")
-        if scratch is not None:
+        if self.scratch_for or scratch is not None:
             self._check_scratch(scratch, fields)
-        allocator, recorder = planner.allocator, None
+        allocator, recorder = self._allocator, None
         if captures.recorders or stream.shared:
             if recorder := captures.recorder():
                 capturing.check_recorder(recorder, stream)
@@ -149,29 +151,33 @@ class Plan:
             elif stream.is_capturing:
                 self._join_framework_capture(fields, not missing, scratch)
 
-        call = Call()
+        call = Call(**fields)
         given = vars(call)
         given |= self.blank_call
-        given |= fields
-        call.stream = stream
-        for name, spec in missing:
-            if spec.is_plain:
-                memory = DeviceMemory.allocate(allocator, spec.nbytes, stream)
+        given["stream"] = stream
+        for name, spec, plain_bytes in missing:
+            if plain_bytes:
+                memory = DeviceMemory.allocate(allocator, plain_bytes, stream)
                 given[name] = Tensor(memory, spec, memory.pointer)
             else:
-                given[name] = planner.device.empty(spec, stream=stream, allocator=allocator)
-        if recorder is None:
-            self._enqueue(call, scratch)
-        else:
+                given[name] = self._device.empty(spec, stream=stream, allocator=allocator)
+        if recorder:
             self._record(recorder, call, scratch)
+        else:
+            for name in self._reads:
+                if stream not in given[name].memory.users:
+                    given[name].memory.before_read(stream)
+            for name in written:  # a new result is in order already
+                given[name].memory.before_write(stream)
+            self._enqueue(call, scratch)
         if self._result is None:
-            return given[self._outputs[0][0]]
+            return given[self._result_names[0]]
         return self._result(*[given[name] for name in self._result_names])
 
     def with_defaults(self, values: Mapping[str, Any]) -> Plan:
         """The same plan, which takes these launch values unless a call gives others."""
         plan = copy.copy(self)
-        plan._defaults = dict(values)
+        plan._defaults, plan._usual_values = dict(values), None
         return plan
 
     def scratch_spec_for(self, values: Mapping[str, Any]) -> TensorSpec:
@@ -180,31 +186,27 @@ class Plan:
         return TensorSpec((self.scratch_for(values),), uint8)
 
     def _enqueue(self, call: Call, scratch: Scratch) -> None:
-        stream, given, borrowed = call.stream, vars(call), None
-        if not self.scratch_bytes:
-            call.scratch = self.blank_call["scratch"]
-        elif isinstance(scratch, Tensor):
-            scratch.memory.before_write(stream)
-            call.scratch = Tensor(scratch.memory, self.scratch_spec_for(given), scratch.pointer)
-        else:
-            allocator = self._planner.allocator if scratch is None else scratch
-            spec = self.scratch_spec_for(given)
-            try:
-                borrowed = DeviceMemory.allocate(allocator, spec.nbytes, stream)
-            except OutOfMemoryError as error:
-                if (leaner := self._leaner()) is None:
-                    raise
-                log.info("%s; %s serves in place of %s", error, leaner.algorithm, self.algorithm)
-                return leaner._enqueue(call, scratch)
-            call.scratch = Tensor(borrowed, spec, borrowed.pointer)
+        borrowed = None
+        if self.scratch_bytes:
+            spec = self.scratch_spec_for(vars(call))
+            if isinstance(scratch, Tensor):
+                scratch.memory.before_write(call.stream)
+                call.scratch = Tensor(scratch.memory, spec, scratch.pointer)
+            else:
+                allocator = self._allocator if scratch is None else scratch
+                try:
+                    borrowed = DeviceMemory.allocate(allocator, spec.nbytes, call.stream)
+                except OutOfMemoryError as error:
+                    if (leaner := self._leaner()) is None:
+                        raise
+                    log.info(
+                        "%s; %s serves in place of %s", error, leaner.algorithm, self.algorithm
+                    )
+                    return leaner._enqueue(call, scratch)
+                call.scratch = Tensor(borrowed, spec, borrowed.pointer)
         try:
             if self._has_reserve and call.reserve is not None:
-                self._open_reserve(call.reserve, stream, self._planner.allocator)
-            for name in self._reads:
-                if stream not in given[name].memory.users:
-                    given[name].memory.before_read(stream)
-            for name in self._written:
-                given[name].memory.before_write(stream)
+                self._open_reserve(call.reserve, call.stream, self._allocator)
             self.launch(call)
         except LibraryError as error:
             error.problem = self.problem
@@ -214,7 +216,7 @@ class Plan:
                 borrowed.release()
 
     def _record(self, recorder: Recorder, call: Call, scratch: Scratch) -> None:
-        device, allocator, given = self._planner.device, self._planner.allocator, vars(call)
+        device, allocator, given = self._device, self._allocator, vars(call)
         written = {*self._written, "scratch"}
         if self.scratch_bytes:
             spec = self.scratch_spec_for(given)
@@ -232,7 +234,7 @@ class Plan:
     def _join_framework_capture(
         self, fields: Mapping[str, Any], has_outputs: bool, scratch: Scratch
     ) -> None:
-        allocator = self._planner.allocator
+        allocator = self._allocator
         capturing.check_replayable(self, fields)
         if not has_outputs or (self.reserve_bytes and self.problem.kind != "backward"):
             capturing.check_allocator(allocator, "results")
@@ -243,7 +245,7 @@ class Plan:
         self._planner.captured.add(self)
 
     def _open_reserve(self, reserve: Reserve, stream: Stream, allocator: Allocator) -> None:
-        device = self._planner.device
+        device = self._device
         if self.problem.kind == "backward":
             device.as_tensor(reserve.memory, "reserve").memory.before_read(stream)
         else:
@@ -260,13 +262,15 @@ class Plan:
             return None
 
     def _check_scratch(self, scratch: object, fields: Mapping[str, Any]) -> None:
-        if isinstance(scratch, Allocator):
+        needed, limit = self.scratch_spec_for(fields).nbytes, self._planner.config.scratch_limit
+        if self.scratch_for and limit is not None and needed > limit:
+            raise OutOfMemoryError(needed, f"{self._device} within scratch_limit, {limit:,}")
+        if scratch is None or isinstance(scratch, Allocator):
             return
         if not isinstance(scratch, Tensor):
             kind = type(scratch).__name__
             raise InvalidArgumentError(f"scratch must be an Allocator or a Tensor, not {kind}")
-        spec = self._planner.device.as_tensor(scratch, "scratch").spec
-        needed = self.scratch_spec_for(fields).nbytes
+        spec = self._device.as_tensor(scratch, "scratch").spec
         if not spec.is_plain or spec.nbytes < needed or scratch.memory.read_only:
             raise InvalidArgumentError(
                 f"scratch must be writable, packed, aligned and of at least "
@@ -279,9 +283,7 @@ class Plan:
     def profile(self, *, samples: int = SAMPLES, **values: Any) -> ProfileResult:
         """Times launches on private buffers, with these launch values or with made-up ones."""
         samples = as_int("samples", samples, 1)
-        with Bench(
-            self.problem, self._planner.device, self._planner.allocator, self._defaults | values
-        ) as bench:
+        with Bench(self.problem, self._device, self._allocator, self._defaults | values) as bench:
             pinned = copy.copy(self)  # short of scratch, another runner would be timed
             pinned._choice = Choice("timing", True)
             return bench.profile(pinned, samples=samples)

@@ -150,9 +150,9 @@ class Planner:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             reasons = functools.partial(self._reasons, request, name, refused, ranking.times)
             choice = Choice(ranking.basis, pinned is not None, ranking.times.get(name), reasons)
+            if self.config.log_commands and runner.launch and not request.is_step:
+                runner = attrs.evolve(runner, launch=recorded(problem, runner.launch))
             plan = Plan(self, problem, runner, choice)
-            if self.config.log_commands and not request.is_step:
-                plan.launch = recorded(problem, plan.launch)
             if not request.is_step and log.isEnabledFor(logging.INFO):
                 log.info("%s planned %s", self.backend, plan.explain())
             return plan

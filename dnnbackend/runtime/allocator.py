@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import abc
-import threading
+import collections
+import functools
 import weakref
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 256
 _IDLE_FLOOR = 256 << 20
+
+_Idle = dict[tuple[int, int], collections.deque[int]]  # addresses, by stream serial and size
 
 
 class Allocator(abc.ABC):
@@ -33,26 +36,29 @@ class Allocator(abc.ABC):
         """Takes a block back. Work already enqueued on `stream` may still be using it."""
 
 
+@functools.lru_cache(256)
 def _block_size(nbytes: int) -> int:
     """Eight sizes to each doubling, so similar requests share blocks and waste under 1/8."""
     step = 1 << (nbytes.bit_length() - 4) if nbytes > 8 * ALIGNMENT else ALIGNMENT
     return -(-nbytes // step) * step
 
 
-def _free_all(device: Device, idle: dict[tuple[int, int], list[int]]) -> None:
+def _free_all(device: Device, idle: _Idle) -> None:
     for blocks in idle.values():
         for pointer in blocks:
             captures.afterwards(device.raw_free, pointer)
 
 
 class CachingAllocator(Allocator):
-    """Keeps freed blocks for the stream that freed them, so a steady loop never allocates."""
+    """Keeps freed blocks for the stream that freed them, so a steady loop never allocates.
+
+    Every call pays for this, so it takes no lock. Other threads and the garbage collector may
+    come in at any function call, but not within an operation on a deque or a `+=` on an integer.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._idle: dict[tuple[int, int], list[int]] = {}
-        # Reentrant: the garbage collector may free a tensor in the middle of any method here.
-        self._lock = threading.RLock()
+        self._idle: _Idle = {}
         self.current_bytes = 0
         self.peak_bytes = 0
         self.cached_bytes = 0
@@ -61,35 +67,38 @@ class CachingAllocator(Allocator):
 
     def allocate(self, nbytes: int, stream: Stream) -> int:
         size = _block_size(nbytes)
-        with self._lock:
-            if blocks := self._idle.get((stream.serial, size)):
-                pointer = blocks.pop()
-                self.cached_bytes -= size
-            else:
-                pointer = self._new_block(size, nbytes)
-            self.current_bytes += size
-            if self.current_bytes > self.peak_bytes:
-                self.peak_bytes = self.current_bytes
+        try:
+            pointer = self._idle[stream.serial, size].pop()
+            self.cached_bytes -= size
+        except LookupError:
+            pointer = self._new_block(size, nbytes)
+        self.current_bytes += size
+        if self.current_bytes > self.peak_bytes:
+            self.peak_bytes = self.current_bytes
         return pointer
 
     def deallocate(self, pointer: int, nbytes: int, stream: Stream) -> None:
         size = _block_size(nbytes)
-        with self._lock:
-            self.current_bytes -= size
-            self.cached_bytes += size
-            self._idle.setdefault((stream.serial, size), []).append(pointer)
+        self.current_bytes -= size
+        self.cached_bytes += size
+        try:
+            self._idle[stream.serial, size].append(pointer)
+        except KeyError:
+            self._idle.setdefault((stream.serial, size), collections.deque()).append(pointer)
 
     def reset_peak(self) -> None:
         self.peak_bytes = self.current_bytes
 
     def trim(self, stream_serial: int | None = None) -> None:
-        """Returns cached blocks to the device: all of them, or one stream's."""
-        with self._lock:
-            for key in self._idle.copy():
-                if stream_serial in (None, key[0]):
-                    for pointer in self._idle.pop(key, ()):
-                        self.cached_bytes -= key[1]
-                        captures.afterwards(self._device.raw_free, pointer)
+        """Returns cached blocks to the device: all of them, or those of a stream that has ended."""
+        for key, blocks in self._idle.copy().items():
+            serial, size = key
+            if serial == stream_serial:  # any other stream's deque may be about to get a block
+                self._idle.pop(key, None)
+            if stream_serial in (None, serial):
+                for pointer in captures.drain(blocks):
+                    self.cached_bytes -= size
+                    captures.afterwards(self._device.raw_free, pointer)
 
     def _new_block(self, size: int, asked: int) -> int:
         # Ever-changing shapes would otherwise leave blocks of every size behind.

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dnnbackend.runtime.device import Device
 
 _serials = itertools.count()
+_open_serials: set[int] = set()  # of the streams that are not closed
 _LEGACY = 1  # the null stream's other name
 
 
@@ -43,6 +44,11 @@ class Event:
 
 
 def _retire(device: Device, handle: int, serial: int, owned: bool) -> None:
+    _open_serials.remove(serial)
+    captures.afterwards(_destroy, device, handle, serial, owned)
+
+
+def _destroy(device: Device, handle: int, serial: int, owned: bool) -> None:
     if owned:
         device.raw_stream_synchronize(handle)
     device.trim_pools(serial)
@@ -69,8 +75,8 @@ class Stream:
         self.serial = next(_serials)  # unlike a handle, never used again
         self._owner = owner
         self.shared = False  # whether a capture may begin on it without our being told
-        retire = _retire, device, handle, self.serial, owned
-        self._retire = weakref.finalize(self, captures.afterwards, *retire)
+        _open_serials.add(self.serial)
+        self._retire = weakref.finalize(self, _retire, device, handle, self.serial, owned)
         self._retire.atexit = False
         if not owned and handle > _LEGACY:  # the null stream cannot be captured
             captures.watch(self)
@@ -97,7 +103,7 @@ class Stream:
     @property
     def closed(self) -> bool:
         """Also for one that the garbage collector retired before the memory that it last used."""
-        return not self._retire.alive
+        return self.serial not in _open_serials
 
     def check_usable(self, device: Device) -> None:
         if self.device is not device:

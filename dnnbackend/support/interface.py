@@ -43,7 +43,7 @@ from dnnbackend.support.backend import Backend
 
 Operand = Any  # a Tensor, or whatever the device's `as_tensor` takes
 
-_NO_NORM = dict.fromkeys(NORM_OPERANDS)
+_FUSED_INPUTS: dict[str, Operand] = dict.fromkeys(["x", "w", "bias", *NORM_OPERANDS, "side_input"])
 _ONE = 1.0
 _UNSCALED = {"conv_scale": _ONE, "side_scale": _ONE}
 _NO_NAMES: frozenset[str] = frozenset()
@@ -155,8 +155,10 @@ class DnnSupport(Backend):
             if side_input is None and not side_scale:  # StreamExecutor's "no side input"
                 scales["side_scale"] = 1.0
             scaled = scaled_names(scales)
-        norm = _NO_NORM if batch_norm is None else _norm_operands("batch_norm", batch_norm)
-        inputs = {"x": x, "w": w, "bias": bias, **norm, "side_input": side_input}
+        inputs = _FUSED_INPUTS.copy()  # quicker than building it
+        inputs["x"], inputs["w"], inputs["bias"], inputs["side_input"] = x, w, bias, side_input
+        if batch_norm is not None:
+            inputs |= _norm_operands("batch_norm", batch_norm)
         settings = conv, batch_norm and batch_norm.epsilon, activation, scaled
         return self._run(fused_convolution.fused_convolve, inputs, settings, scales, **options)
 
