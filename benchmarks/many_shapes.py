@@ -19,8 +19,10 @@ MIB = 1 << 20
 ALLOWED_GROWTH = 32 * MIB
 
 
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def resident_bytes() -> list[int]:
+    """The process's own memory, and the pages of files that it has touched, such as kernels."""
+    resident, of_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    return [pages * os.sysconf("SC_PAGE_SIZE") for pages in (resident - of_files, of_files)]
 
 
 def main() -> int:
@@ -34,7 +36,7 @@ def main() -> int:
     device, conv = support.device, dnn.ConvolutionDescriptor()
     flat, w = (device.to_device(np.ones(shape, np.float32)) for shape in [40_000, (4, 4, 1, 1)])
     print(f"{support.version} on {device.name}\n")
-    print("| Shapes | Host, MiB | Device pool, MiB |\n|---|---|---|")
+    print("| Shapes | Heap, MiB | Mapped files, MiB | Device pool, MiB |\n|---|---|---|---|")
 
     usage = []
     for part in np.array_split(np.random.default_rng(0).permutation(10_000)[: args.shapes], 10):
@@ -42,14 +44,10 @@ def main() -> int:
             support.convolve(flat[: 4 * height * width].reshape((1, 4, height, width)), w, conv)
         device.synchronize()
         gc.collect()
-        usage.append(
-            (resident_bytes(), device.allocator.current_bytes + device.allocator.cached_bytes)
-        )
-        host, pool = usage[-1]
-        print(
-            f"| {len(usage) * args.shapes // 10} | {host / MIB:.0f} | {pool / MIB:.1f} |",
-            flush=True,
-        )
+        pool = device.allocator.current_bytes + device.allocator.cached_bytes
+        usage.append([*resident_bytes(), pool])
+        cells = " | ".join(f"{nbytes / MIB:.1f}" for nbytes in usage[-1])
+        print(f"| {len(usage) * args.shapes // 10} | {cells} |", flush=True)
     bounded = all(np.max(usage[5:], axis=0) - np.max(usage[:5], axis=0) < ALLOWED_GROWTH)
     verdict = "met" if bounded else "MISSED"
     print(f"\nless than {ALLOWED_GROWTH // MIB} MiB of growth in the second half: {verdict}")
