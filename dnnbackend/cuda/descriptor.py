@@ -49,7 +49,11 @@ class Descriptor(Owned):
         """Up to `limit` descriptors, or as many as cuDNN says that it has."""
         code = AttributeType.BACKEND_DESCRIPTOR
         count = self._get(attribute, code, None) if limit is None else limit
-        blanks = [Descriptor(self._cudnn, kind) for _ in range(count)]
+        return self.fill(attribute, [Descriptor(self._cudnn, kind) for _ in range(count)])
+
+    def fill(self, attribute: Attribute, blanks: list["Descriptor"]) -> list["Descriptor"]:
+        """As many of the blanks as cuDNN writes over."""
+        code = AttributeType.BACKEND_DESCRIPTOR
         return blanks and blanks[: self._get(attribute, code, _array(ctypes.c_void_p, blanks))]
 
     def _get(self, attribute: Attribute, code: AttributeType, array: Any) -> int:

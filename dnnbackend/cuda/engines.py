@@ -70,16 +70,14 @@ class Engine:
         )
 
 
-def _read(config: Descriptor) -> Engine:
+def _read(config: Descriptor, choices: list[Descriptor]) -> Engine:
     [engine] = config.children(Attribute.ENGINECFG_ENGINE, Kind.ENGINE, 1)
     knobs = [
         (
             choice.numbers(Attribute.KNOB_CHOICE_KNOB_TYPE, Knob)[0],
             choice.numbers(Attribute.KNOB_CHOICE_KNOB_VALUE)[0],
         )
-        for choice in config.children(
-            Attribute.ENGINECFG_KNOB_CHOICES, Kind.KNOB_CHOICE, _MOST_KNOBS
-        )
+        for choice in config.fill(Attribute.ENGINECFG_KNOB_CHOICES, choices)
     ]
     return Engine(
         engine.numbers(Attribute.ENGINE_GLOBAL_INDEX)[0],
@@ -95,10 +93,12 @@ def proposed_engines(cudnn: Cudnn, graph: Descriptor, mode: HeuristicMode) -> tu
     heuristic = Descriptor(
         cudnn, Kind.ENGINEHEUR, ENGINEHEUR_OPERATION_GRAPH=graph, ENGINEHEUR_MODE=mode
     )
+    # Making these anew for each engine would take most of a plan's time.
+    choices = [Descriptor(cudnn, Kind.KNOB_CHOICE) for _ in range(_MOST_KNOBS)]
     engines = []
     for config in heuristic.children(Attribute.ENGINEHEUR_RESULTS, Kind.ENGINECFG):
         try:
-            engines.append(_read(config))
+            engines.append(_read(config, choices))
         except LibraryError as error:
             if not is_refusal(error):
                 raise
