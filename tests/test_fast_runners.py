@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import threadpoolctl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -13,7 +14,7 @@ import dnnbackend as dnn
 from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.check import check
 from dnnbackend.conformance.strategies import cases
-from dnnbackend.reference.fast import batch_norm, blocks, gemm, threads, winograd
+from dnnbackend.reference.fast import batch_norm, blas, blocks, gemm, shares, threads, winograd
 from tests.helpers import get, randn, spec
 
 CONVOLUTIONS = "convolve", "convolve_backward_data", "convolve_backward_filter"
@@ -33,6 +34,9 @@ def cut_small(patch, case, pieces):
         (blocks, "FEWEST_FOR_THREADS", 0),
         (blocks, "_WAVE", 3),
         (threads, "thread_count", lambda: 2),
+        (blas, "thread_count", lambda: 2),
+        (shares, "FEWEST_FLOPS", 0),
+        (shares, "FEWEST_SAMPLES", 1),
         (batch_norm, "_LONG_RUN", 4),
         (gemm, "CACHED_TILE_BYTES", 4 * size),
         (gemm, "LARGE_TILE_BYTES", 32 * size),
@@ -215,3 +219,28 @@ def test_a_filter_is_not_transposed_to_multiply_mostly_padding(reference):
     x, w, conv = spec(8, 32, 2100), spec(32, 32, 3), dnn.ConvolutionDescriptor(dilation=1024)
     problem = convolution_problem(reference, "convolve_backward_data", x, w, conv)
     assert reference.plan(problem).algorithm == "gemm"
+
+
+@pytest.mark.parametrize("layout", dnn.Layout)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_uneven_shares_of_a_batch_conform(monkeypatch, reference, dtype, layout):
+    conv = dnn.ConvolutionDescriptor(1, groups=2)
+    x, w = (dnn.TensorSpec.packed(s, dtype, layout) for s in [(5, 32, 6, 7), (32, 16, 3, 3)])
+    problems = [convolution_problem(reference, method, x, w, conv) for method in CONVOLUTIONS]
+    problems.append(
+        reference.problem("convolve_backward_filter", x, x, conv, w.shape, accumulate=True)
+    )
+    for case in map(Case, problems):
+        assert "gemm_in_threads" in check(cut_small(monkeypatch, case, 3), case)
+
+
+def test_blas_gets_its_threads_back_from_the_last_caller_even_after_an_error():
+    count, _ = blas._controls()
+    with threadpoolctl.threadpool_limits(3):
+        if count() != 3:
+            pytest.skip("NumPy's BLAS is not OpenBLAS")
+        first, second = blas.one_thread(), blas.one_thread()
+        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
+        assert (count(), blas.thread_count()) == (1, 3)
+        second.__exit__(KeyError, KeyError(), None)
+        assert count() == 3

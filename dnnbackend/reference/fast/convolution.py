@@ -1,6 +1,6 @@
 """The fast convolution runners, and their order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import attrs
 import numpy
@@ -9,6 +9,7 @@ from dnnbackend.ops.convolution import ConvolutionProblem, filter_reach
 from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.reference.fast import gemm, winograd
 from dnnbackend.reference.fast.gemm import Gemm
+from dnnbackend.reference.fast.shares import Way, in_shares
 from dnnbackend.reference.fast.tiles import by_channel
 from dnnbackend.reference.fast.winograd import Winograd
 from dnnbackend.reference.runners import host_runner
@@ -18,21 +19,18 @@ from dnnbackend.runtime.dtypes import Array
 _FEWEST_CHANNELS = 16
 _FEWEST_POSITIONS = 32
 
-Compute = Callable[[Array, Array, Array, Array], None]  # of scratch, x, w and y
 
-
-def _runner(
-    name: str, problem: ConvolutionProblem, compute: Compute, scratch_bytes: int, *traits: Trait
-) -> Runner:
+def _runner(problem: ConvolutionProblem, way: Way) -> Runner:
     x, w, y = (each if each in problem.operands else f"d{each}" for each in "xwy")
     grouped = problem.conv.groups, -1, *problem.w.shape[1:]
 
     def launch(call: Call) -> None:
         given = vars(call)
         filters = numpy.asarray(given[w]).reshape(grouped)
-        compute(numpy.asarray(call.scratch), by_channel(given[x]), filters, by_channel(given[y]))
+        scratch = numpy.asarray(call.scratch)
+        way.compute(scratch, by_channel(given[x]), filters, by_channel(given[y]))
 
-    return host_runner(name, launch, scratch_bytes=scratch_bytes, traits=traits)
+    return host_runner(way.name, launch, scratch_bytes=way.scratch_bytes, traits=way.traits)
 
 
 def _as_forward(problem: ConvolutionProblem) -> ConvolutionProblem | None:
@@ -52,8 +50,8 @@ def _as_forward(problem: ConvolutionProblem) -> ConvolutionProblem | None:
 
 def _rearranged(
     name: str, problem: ConvolutionProblem, way: Gemm | Winograd, plain: Gemm, *traits: Trait
-) -> Runner:
-    """Such a runner spreads a NaN or an infinity too far, and so leaves those cases to `plain`."""
+) -> Way:
+    """Such a way spreads a NaN or an infinity too far, and so leaves those cases to `plain`."""
 
     def compute(scratch: Array, x: Array, w: Array, y: Array) -> None:
         if problem.kind == "backward_data":
@@ -64,34 +62,39 @@ def _rearranged(
         if not (numpy.isfinite(result.min()) and numpy.isfinite(result.max())):
             getattr(plain, problem.kind)(scratch, x, w, y)
 
-    return _runner(name, problem, compute, max(way.buffers.nbytes, plain.buffers.nbytes), *traits)
+    return Way(name, compute, max(way.buffers.nbytes, plain.buffers.nbytes), traits)
 
 
-def convolution_runners(problem: ConvolutionProblem) -> Iterator[Runner]:
-    def tiled(name: str, way: Gemm) -> Runner:
-        return _runner(name, problem, getattr(way, problem.kind), way.buffers.nbytes)
+def _ways(problem: ConvolutionProblem) -> list[Way]:
+    def tiled(name: str, way: Gemm) -> Way:
+        return Way(name, getattr(way, problem.kind), way.buffers.nbytes)
 
     plain = Gemm(problem, gemm.CACHED_TILE_BYTES)
-    runners = [tiled("gemm", plain)]
+    ways = [tiled("gemm", plain)]
     if len(plain.tiles) > 1:
         large = Gemm(problem, gemm.LARGE_TILE_BYTES)
         if len(large.tiles) < len(plain.tiles):
-            runners.append(tiled("gemm_large_tiles", large))
+            ways.append(tiled("gemm_large_tiles", large))
 
     filters, channels = problem.w.shape[0] // problem.conv.groups, problem.w.shape[1]
     positions = problem.y.size // problem.y.shape[1]
     if min(filters, channels) < _FEWEST_CHANNELS or positions < _FEWEST_POSITIONS:
-        return iter(runners)
+        return ways
     restated = _as_forward(problem) if problem.kind == "backward_data" else problem
     if restated is None:
-        return iter(runners)
+        return ways
     if problem.kind == "backward_data":
         way = Gemm(restated, gemm.CACHED_TILE_BYTES)
         # Transposing an element costs about as much as col2im's sum, and four times im2col's copy.
         pays = filters * (channels + positions / 4) < channels * positions
         pays &= problem.x.size // problem.x.shape[1] <= 1.25 * positions  # or it multiplies padding
-        runners.insert(0 if pays else 1, _rearranged("gemm_transposed", problem, way, plain))
+        ways.insert(0 if pays else 1, _rearranged("gemm_transposed", problem, way, plain))
     # It is not exact on integers, so only timing or its name chooses it.
     if winograd.applies(restated):
-        runners.append(_rearranged("winograd", problem, Winograd(restated), plain, Trait.WINOGRAD))
-    return iter(runners)
+        ways.append(_rearranged("winograd", problem, Winograd(restated), plain, Trait.WINOGRAD))
+    return ways
+
+
+def convolution_runners(problem: ConvolutionProblem) -> Iterator[Runner]:
+    shared = in_shares(problem, lambda share: _ways(share)[0])
+    return (_runner(problem, way) for way in (shared, *_ways(problem)) if way)

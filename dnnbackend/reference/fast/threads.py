@@ -22,7 +22,9 @@ def thread_count() -> int:
     return count
 
 
-def in_threads(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+def in_threads(
+    work: Callable[[_Item], _Result], items: Sequence[_Item], most: int = MOST_THREADS
+) -> list[_Result]:
     """The results, in order. No thread outlives the call, so a process may fork at any time."""
     results: dict[int, _Result] = {}
     errors: list[BaseException] = []
@@ -40,7 +42,7 @@ def in_threads(work: Callable[[_Item], _Result], items: Sequence[_Item]) -> list
     helpers = []
     try:
         with contextlib.suppress(RuntimeError):  # the system has no more threads to give
-            for _ in range(thread_count() - 1):
+            for _ in range(min(thread_count(), most) - 1):
                 # NumPy keeps its settings in the context.
                 helper = threading.Thread(target=contextvars.copy_context().run, args=[take_turns])
                 helper.start()
