@@ -4,6 +4,8 @@ import contextlib
 import gc
 import itertools
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -201,3 +203,22 @@ def test_eight_threads_on_eight_streams_get_their_serial_results(support, mode, 
         together = list(threads.map(work, range(8), [50] * 8))
     assert together == [work(index, 1) for index in range(8)]
     assert len(set.union(*together)) == 8
+
+
+def test_a_trim_waits_for_another_threads_frees(reference, monkeypatch):
+    """Or else the thread's one retry could come before the memory is back."""
+    device, begun, freed = reference.device, threading.Event(), []
+    allocator, stream, free = dnn.CachingAllocator(device), device.default_stream, device.raw_free
+    allocator.deallocate(allocator.allocate(256, stream), 256, stream)
+
+    def slow_free(pointer):
+        begun.set()
+        time.sleep(0.05)
+        freed.append(free(pointer))
+
+    monkeypatch.setattr(device, "raw_free", slow_free)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(allocator.trim)
+        assert begun.wait(30)
+        allocator.trim()
+        assert freed

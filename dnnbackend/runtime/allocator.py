@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import collections
 import functools
+import threading
 import weakref
 from typing import TYPE_CHECKING
 
@@ -52,13 +53,14 @@ def _free_all(device: Device, idle: _Idle) -> None:
 class CachingAllocator(Allocator):
     """Keeps freed blocks for the stream that freed them, so a steady loop never allocates.
 
-    Every call pays for this, so it takes no lock. Other threads and the garbage collector may
-    come in at any function call, but not within an operation on a deque or a `+=` on an integer.
+    Every call takes and returns blocks, so that needs no lock: other threads and the garbage
+    collector cannot come in within an operation on a deque, or a `+=` on an integer.
     """
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._idle: _Idle = {}
+        self._trimming = threading.RLock()
         self.current_bytes = 0
         self.peak_bytes = 0
         self.cached_bytes = 0
@@ -91,14 +93,15 @@ class CachingAllocator(Allocator):
 
     def trim(self, stream_serial: int | None = None) -> None:
         """Returns cached blocks to the device: all of them, or those of a stream that has ended."""
-        for key, blocks in self._idle.copy().items():
-            serial, size = key
-            if serial == stream_serial:  # any other stream's deque may be about to get a block
-                self._idle.pop(key, None)
-            if stream_serial in (None, serial):
-                for pointer in captures.drain(blocks):
-                    self.cached_bytes -= size
-                    captures.afterwards(self._device.raw_free, pointer)
+        with self._trimming:  # a second thread that is short of memory must wait for the frees
+            for key, blocks in self._idle.copy().items():
+                serial, size = key
+                if serial == stream_serial:  # any other stream's deque may be about to get a block
+                    self._idle.pop(key, None)
+                if stream_serial in (None, serial):
+                    for pointer in captures.drain(blocks):
+                        self.cached_bytes -= size
+                        captures.afterwards(self._device.raw_free, pointer)
 
     def _new_block(self, size: int, asked: int) -> int:
         # Ever-changing shapes would otherwise leave blocks of every size behind.
