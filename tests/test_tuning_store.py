@@ -15,6 +15,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import dnnbackend as dnn
+from dnnbackend.atomic import private_path
 from dnnbackend.planning.tuning_record import digest, tuning_key
 from tests.backends import Scripted, scripted
 from tests.helpers import get, spec
@@ -165,10 +166,18 @@ def test_a_bad_export_changes_nothing(record, tmp_path, damage):
     assert not store.folder.exists()
 
 
-def test_clear_deletes_only_records(record):
+def test_clear_deletes_only_records_and_leftovers(record):
     (notes := record.with_name("notes.json")).touch()
+    private_path(record).touch()  # as a killed writer leaves it
     dnn.TuningStore(record.parent).clear()
     assert list(record.parent.iterdir()) == [notes]
+
+
+def test_a_replaced_record_is_readable_again(record):
+    [stored], mode = (store := dnn.TuningStore(record.parent)).records(), record.stat().st_mode
+    record.chmod(0o400)
+    store.put(stored)
+    assert record.stat().st_mode == mode
 
 
 def test_format_version_1_still_opens(tmp_path):

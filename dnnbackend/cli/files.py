@@ -116,4 +116,4 @@ def write_output(name: str, text: str) -> None:
         if _is_special(Path(name)):
             Path(name).write_bytes(data)
             return
-        write_whole(path, data)
+        write_whole(path, data, keeps_mode=True)
