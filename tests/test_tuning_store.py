@@ -59,6 +59,13 @@ def test_a_new_candidate_is_timed(record):
     assert chosen(scripted(tuning_dir=record.parent)) == "fast"
 
 
+def test_a_record_outlasts_a_runner_that_a_release_added(record, monkeypatch):
+    monkeypatch.setattr(Scripted, "_later_runners", ("new*",))
+    script = ("new", 0.0005, {}), *Scripted.SCRIPT
+    assert chosen(scripted(*script, tuning_dir=record.parent)) == "fast"
+    assert chosen(scripted(*script, tuning_dir=record.parent, algorithm_mode="find")) == "new"
+
+
 def test_an_exhaustive_search_replaces_a_quick_one_but_not_the_reverse(record):
     searches = []
     for exhaustive in True, True, False:

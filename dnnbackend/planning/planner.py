@@ -52,6 +52,8 @@ class Source(Protocol):
 
     def offered_runners(self, problem: Problem) -> Iterable[Runner]: ...
 
+    def _came_later(self, runner_name: str) -> bool: ...
+
     def search(self, problem: Problem, call: Call, exhaustive: bool) -> None: ...
 
     def plan_on_host(self, problem: Problem) -> Plan: ...
@@ -229,7 +231,10 @@ class Planner:
             return None
         names = self._names(request)
         timed = any(result.algorithm in names for result in record.results)
-        return record if timed and names <= record.candidates else None
+        unseen = names - record.candidates
+        if not request.tunes:  # an upgrade must not change what a shipped store chooses
+            unseen = {name for name in unseen if not self._source._came_later(name)}
+        return record if timed and not unseen else None
 
     def _rank(self, request: Request) -> _Ranking:
         problem, record = request.problem, self._stored(request)
