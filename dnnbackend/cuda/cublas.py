@@ -12,12 +12,6 @@ from dnnbackend.gpu.library import Library, Owned
 from dnnbackend.runtime.dtypes import bfloat16, float16, float32
 
 
-class Status(IntEnum):
-    """CUBLAS_STATUS_*"""
-
-    NOT_SUPPORTED = 15
-
-
 class Compute(IntEnum):
     """CUBLAS_*"""
 

@@ -3,9 +3,9 @@
 cuDNN's best engines for them are cuBLAS too, but offer one kernel, which may round partial sums.
 """
 
-import contextlib
 import ctypes
 import functools
+import logging
 import math
 from collections.abc import Iterator
 from ctypes import c_int, c_size_t, c_uint32, c_uint64, c_void_p
@@ -14,8 +14,8 @@ from typing import Any
 from dnnbackend.cuda import cublas
 from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.execution import PACKS_PER_PLAN, scratch_for, workspace_in
-from dnnbackend.errors import UnsupportedError
-from dnnbackend.gpu.library import Owned, as_pointer, refusals
+from dnnbackend.errors import LibraryError, UnsupportedError
+from dnnbackend.gpu.library import Owned, as_pointer
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.problem import Feature
@@ -24,6 +24,8 @@ from dnnbackend.planning.shortcut import Addresses, AddressLaunch
 from dnnbackend.runtime.dtypes import HALVES, float32
 from dnnbackend.runtime.spec import Layout
 from dnnbackend.runtime.stream import Stream
+
+log = logging.getLogger("dnnbackend")
 
 _HANDLES = frozenset(
     {
@@ -105,10 +107,9 @@ class _Product:
         )
         operation = self._operation(bias=alignment)  # it looks only at the address's alignment
         proposals, count = (cublas.Proposal * _PROPOSALS)(), c_int()
-        with refusals(lambda error: error.status == cublas.Status.NOT_SUPPORTED):
-            self._library.cublasLtMatmulAlgoGetHeuristic(
-                self._handle, operation, *self._layouts, wishes, _PROPOSALS, proposals, count
-            )
+        self._library.cublasLtMatmulAlgoGetHeuristic(
+            self._handle, operation, *self._layouts, wishes, _PROPOSALS, proposals, count
+        )
         return [each for each in proposals[: count.value] if not each.state]
 
     def launch(self, proposal: cublas.Proposal) -> Launch:
@@ -153,13 +154,17 @@ class Gemm:
         if not _is_product(problem, self._device):
             return
         self._device.ensure_context()
-        with contextlib.suppress(UnsupportedError):  # cuDNN's engines follow
+        try:
             product = _Product(self._device, self._handle, problem)
-            for rank, proposal in enumerate(product.proposals()):
-                yield Runner(
-                    f"gemm{rank}",
-                    prepare=functools.partial(product.launch, proposal),
-                    scratch_bytes=scratch_for(proposal.workspaceSize),
-                    handles=_HANDLES,
-                    deterministic=True,
-                )
+            proposals = product.proposals()
+        except (UnsupportedError, LibraryError) as error:  # cuDNN's engines follow
+            log.info("cuBLASLt offers nothing for %s: %s", problem, error)
+            return
+        for rank, proposal in enumerate(proposals):
+            yield Runner(
+                f"gemm{rank}",
+                prepare=functools.partial(product.launch, proposal),
+                scratch_bytes=scratch_for(proposal.workspaceSize),
+                handles=_HANDLES,
+                deterministic=True,
+            )

@@ -1,11 +1,12 @@
 // Convolution of an image of up to four channels, on tensor cores.
 // Macros: T is the 16-bit element type, and PTX_TYPE its name in PTX. CHANNELS, FILTERS (32 or 64),
 // WINDOW_H, WINDOW_W, STRIDE_H and STRIDE_W give the filter, and BIAS, SIDE_INPUT, ACTIVATION and
-// ACCUMULATE the options. One of FORWARD, BACKWARD_DATA and BACKWARD_FILTER is defined.
+// ACCUMULATE the options. One of FORWARD, BACKWARD_DATA and BACKWARD_FILTER is defined. A block
+// has WARPS, each takes ROWS_PER_WARP of a tile, and BLOCKS_PER_MULTIPROCESSOR run at once.
 //
-// No value is ever multiplied by a filler's zero, so a NaN reaches only the results that it should.
+// The zeros that fill a filter out to whole products never meet an image, so its NaNs do not spread.
 
-constexpr int WARPS = 8, THREADS = 32 * WARPS, TAPS = WINDOW_H * WINDOW_W;
+constexpr int THREADS = 32 * WARPS, TAPS = WINDOW_H * WINDOW_W;
 constexpr int TILE_W = 16, TILE_H = WARPS * ROWS_PER_WARP;  // a block's part of y
 constexpr int PATCH_W = (TILE_W - 1) * STRIDE_W + WINDOW_W;  // and the part of x under it
 constexpr int PATCH_H = (TILE_H - 1) * STRIDE_H + WINDOW_H;
@@ -118,7 +119,7 @@ DEVICE void finish(const Arguments& a, Index offset, int filter, const float (*s
 }
 
 // The products' rows are pixels, their columns filters, and each member's depths are one tap.
-KERNEL __launch_bounds__(THREADS, 2) forward(Arguments a) {
+KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) forward(Arguments a) {
   constexpr int STEPS = (TAPS + 3) / 4, PRODUCTS = FILTERS / 8;
   __shared__ uint2 patch[PATCH_H * PATCH_W], filters[STEPS * PRODUCTS * 32];
   stage(filters, [&](int at) {
@@ -161,7 +162,7 @@ KERNEL __launch_bounds__(THREADS, 2) forward(Arguments a) {
 #ifdef BACKWARD_DATA
 // The padded x falls into cells of STRIDE_H x STRIDE_W pixels, and each tap of a window reaches
 // one place in a cell. The products' rows are cells, their columns channels, their depths filters.
-KERNEL __launch_bounds__(THREADS, 2) backward_data(Arguments a) {
+KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) backward_data(Arguments a) {
   constexpr int VECTORS = FILTERS / 8;
   __shared__ uint4 filters[TAPS * CHANNELS * VECTORS];
   stage(filters, [&](int at) {
@@ -211,7 +212,7 @@ constexpr int WEIGHTS = TAPS * CHANNELS;  // of one filter
 
 // Each block sums its tiles' share of the gradient. The products' rows are filters, their columns
 // a filter's weights, and their depths the pixels in one of a tile's rows.
-KERNEL __launch_bounds__(THREADS, 2) backward_filter(Arguments a) {
+KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) backward_filter(Arguments a) {
   constexpr int ACROSS = (WEIGHTS + 8 * WARPS - 1) / (8 * WARPS), DOWN = FILTERS / 16;
   constexpr int VECTORS = FILTERS / 8 + 1;  // with one to spare, rows start in different banks
   __shared__ uint2 patch[PATCH_H * PATCH_W];

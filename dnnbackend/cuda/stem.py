@@ -22,7 +22,8 @@ _HANDLES = ALL_FEATURES - {
     Feature.LARGE,
 }
 _AMPERE = 80
-_WARPS, _TILE_WIDTH = 8, 16
+_WARPS = 8
+_TILE_WIDTH = 16  # the rows of a product
 _BLOCKS_PER_MULTIPROCESSOR = 2
 
 
@@ -49,10 +50,8 @@ class _Grid:
     @classmethod
     def of(cls, problem: ConvolutionBase, device: CudaDevice) -> "_Grid":
         """Blocks stay for many tiles, because each must first fetch the filters."""
-        (batch, _, height, width), most = (
-            problem.y.shape,
-            _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors,
-        )
+        batch, _, height, width = problem.y.shape
+        most = _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors
 
         def tiles(rows_per_warp: int) -> int:
             return batch * -(-height // (_WARPS * rows_per_warp)) * -(-width // _TILE_WIDTH)
@@ -77,6 +76,8 @@ def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launc
         **dict(zip(("STRIDE_H", "STRIDE_W"), conv.stride, strict=True)),
         **{option.name: option in problem.features for option in options},
         "ACTIVATION": activation.mode.name,
+        "WARPS": _WARPS,
+        "BLOCKS_PER_MULTIPROCESSOR": _BLOCKS_PER_MULTIPROCESSOR,
         "ROWS_PER_WARP": grid.rows_per_warp,
         problem.kind.upper(): True,
     }

@@ -23,7 +23,7 @@ from dnnbackend.cuda.selection import EngineSelector
 from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.support import GpuSupport
 from dnnbackend.ops.batch_norm import BatchNormProblem
-from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.pooling import PoolingProblem
@@ -51,7 +51,7 @@ class CudnnSupport(GpuSupport):
             message = f"{self.version} cannot start on {self.device.name}: {error}"
             raise BackendUnavailableError(message) from error
         self._open_selector: EngineSelector | None = EngineSelector(handle)
-        self._gemm = Gemm(self.device)
+        self._gemm: Gemm | None = Gemm(self.device)
 
     @classmethod
     def open_device(cls, ordinal: int) -> CudaDevice:
@@ -68,21 +68,23 @@ class CudnnSupport(GpuSupport):
     def close(self) -> None:
         """A handle is freed with its last user: a `with_config` copy or a plan may hold it."""
         super().close()
-        self._open_selector, self._gemm = None, Gemm(self.device)
+        self._open_selector = self._gemm = None
 
     @property
     def _selector(self) -> EngineSelector:
         return self._open_selector or self._refuse()
 
-    def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
+    def _before_cudnn(self, problem: ConvolutionBase) -> Iterator[Runner]:
         yield from stem.runners(self.device, problem)
-        yield from self._gemm.runners(problem)
+        yield from (self._gemm or self._refuse()).runners(problem)
+
+    def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
+        yield from self._before_cudnn(problem)
         yield from convolution.runners(self._selector, problem)
         yield from super().convolution_runners(problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
-        yield from stem.runners(self.device, problem)
-        yield from self._gemm.runners(problem)
+        yield from self._before_cudnn(problem)
         yield from fused_convolution.runners(self._selector, problem)
         yield from super().fused_convolution_runners(problem)
 

@@ -73,7 +73,7 @@ class CtcKernels:
 def with_stand_ins(targets: CtcTargets, kept: Array, symbol: int | None = None) -> CtcTargets:
     """For a vendor's library: the other samples become one step, with `symbol` or no label."""
     lengths = numpy.where(kept, targets.label_lengths, int(symbol is not None))
-    labels = numpy.full(lengths.sum(), symbol or 0)
+    labels = numpy.full(lengths.sum(), symbol or 0, numpy.int32)
     labels[kept.repeat(lengths)] = targets.labels[kept.repeat(targets.label_lengths)]
     return CtcTargets(labels, lengths, numpy.where(kept, targets.input_lengths, 1))
 

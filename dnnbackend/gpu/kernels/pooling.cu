@@ -1,4 +1,5 @@
-// Pooling. Macros: MODE is a Mode, and INDICES says whether the forward pass saves indices.
+// Pooling. Macros: MODE is a Mode, and INDICES says whether the forward pass saves indices. Where
+// threads share windows, a block has TEAMS of MEMBERS.
 
 enum Mode { MAX, AVERAGE, AVERAGE_INCLUSIVE };
 using Indices = Lanes<int32, LANES>;
@@ -57,7 +58,6 @@ KERNEL pool_forward(Arguments a) {
 
 // An average for few outputs with large windows, where one thread would mostly wait for memory.
 KERNEL pool_in_teams(Arguments a) {
-  constexpr int TEAMS = 16, MEMBERS = 16;
   __shared__ Real sums[MEMBERS][LANES][TEAMS];
   const int team = threadIdx.x % TEAMS, member = threadIdx.x / TEAMS;
   const Index item = Index(blockIdx.x) * TEAMS + team;

@@ -4,7 +4,14 @@ import math
 from typing import Any
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.source import VECTOR_BYTES, Kernel, blocks_for, common_macros, runner
+from dnnbackend.gpu.kernels.source import (
+    THREADS,
+    VECTOR_BYTES,
+    Kernel,
+    blocks_for,
+    common_macros,
+    runner,
+)
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
@@ -58,6 +65,7 @@ def pooling_runner(device: GpuDevice, problem: PoolingProblem) -> Runner:
     def prepare() -> Launch:
         macros = _macros(problem, lanes, *pooling.window, *pooling.stride)
         macros |= {"MODE": pooling.mode.name, "INDICES": problem.indices is not None}
+        macros |= {"TEAMS": THREADS // _TEAM_MEMBERS, "MEMBERS": _TEAM_MEMBERS}
         if pooling.mode != "max" and math.prod(pooling.window) > _LONG_SUM:
             macros["REAL"] = "float64"
         ones = [1] * (5 - problem.x.rank)
