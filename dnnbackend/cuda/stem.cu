@@ -4,7 +4,7 @@
 // ACCUMULATE the options. One of FORWARD, BACKWARD_DATA and BACKWARD_FILTER is defined. A block
 // has WARPS, each takes ROWS_PER_WARP of a tile, and BLOCKS_PER_MULTIPROCESSOR run at once.
 //
-// The zeros that fill a filter out to whole products never meet an image, so its NaNs do not spread.
+// The zeros that fill a filter out to whole products never meet the image, and so spread no NaN.
 
 constexpr int THREADS = 32 * WARPS, TAPS = WINDOW_H * WINDOW_W;
 constexpr int TILE_W = 16, TILE_H = WARPS * ROWS_PER_WARP;  // a block's part of y
@@ -140,7 +140,8 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) forward(Arguments a
       uint2 pixels[ROWS_PER_WARP][2] = {};
       UNROLLED (int row = 0; row < ROWS_PER_WARP; ++row)
         UNROLLED (int half = 0; half < 2; ++half)
-          if (tap < TAPS) pixels[row][half] = patch[patch_index(first_row + row, group() + 8 * half, tap)];
+          if (tap < TAPS)
+            pixels[row][half] = patch[patch_index(first_row + row, group() + 8 * half, tap)];
       UNROLLED (int product = 0; product < PRODUCTS; ++product) {
         const uint2 filter = filters[(step * PRODUCTS + product) * 32 + threadIdx.x % 32];
         UNROLLED (int row = 0; row < ROWS_PER_WARP; ++row)
@@ -185,7 +186,8 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) backward_data(Argum
           uint4 dy[2] = {};
           UNROLLED (int half = 0; half < 2; ++half) {
             const Index h = tile.top - up, w = tile.left + group() + 8 * half - back;
-            if (a.in_y(h, w)) dy[half] = ((uint4*)(a.y + a.y_offset(tile.n, h, w) + first))[member()];
+            if (a.in_y(h, w))
+              dy[half] = ((uint4*)(a.y + a.y_offset(tile.n, h, w) + first))[member()];
           }
           UNROLLED (int r = up * STRIDE_H; r < min(up * STRIDE_H + STRIDE_H, WINDOW_H); ++r)
             UNROLLED (int s = back * STRIDE_W; s < min(back * STRIDE_W + STRIDE_W, WINDOW_W); ++s) {
@@ -201,7 +203,8 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) backward_data(Argum
         UNROLLED (int i = 0; i < 4; ++i) {
           const Index h = tile.top * STRIDE_H + r - Index(a.pad_top), c = 2 * member() + i % 2;
           const Index w = (tile.left + group() + i / 2 * 8) * STRIDE_W + s - Index(a.pad_left);
-          if (c < CHANNELS && a.in_x(h, w)) narrow(a.x[a.x_strides(tile.n, c, h, w)], sums[r][s][i]);
+          if (c < CHANNELS && a.in_x(h, w))
+            narrow(a.x[a.x_strides(tile.n, c, h, w)], sums[r][s][i]);
         }
   }
 }
@@ -258,7 +261,8 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) backward_filter(Arg
       UNROLLED (int k = 0; k < 4; ++k) {
         const int filter = 16 * i + group() + k / 2 * 8;
         const int weight = first_weight + 8 * j + 2 * member() + k % 2;
-        if (weight < WEIGHTS) a.partial[(blockIdx.x * FILTERS + filter) * WEIGHTS + weight] = sums[i][j][k];
+        if (weight < WEIGHTS)
+          a.partial[(blockIdx.x * FILTERS + filter) * WEIGHTS + weight] = sums[i][j][k];
       }
 }
 
