@@ -41,6 +41,7 @@ _HANDLES = frozenset(
 )
 _PROPOSALS = 4
 _MOST_WORKSPACE = 32 << 20
+_LONG_PRODUCT_FLOPS = 1 << 29
 _HOPPER = 90
 
 # To cuBLAS each operand has a row for each channel. The factors, and whether each is transposed:
@@ -65,6 +66,11 @@ def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
             size * problem.dtype.itemsize % device.alignment == 0 for size in problem.w.shape[:2]
         )
     )
+
+
+def beats_cudnn(problem: ConvolutionBase) -> bool:
+    """It costs the host less, but cuDNN guesses better for products that take longer than that."""
+    return problem.kind == "backward_filter" or problem.flops < _LONG_PRODUCT_FLOPS
 
 
 class _Product:

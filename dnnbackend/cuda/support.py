@@ -11,12 +11,12 @@ from dnnbackend.cuda import (
     convolution,
     ctc,
     fused_convolution,
+    gemm,
     pooling,
     rnn,
     stem,
 )
 from dnnbackend.cuda.device import CudaDevice
-from dnnbackend.cuda.gemm import Gemm
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.cuda.loader import load_cudnn
 from dnnbackend.cuda.selection import EngineSelector
@@ -51,7 +51,7 @@ class CudnnSupport(GpuSupport):
             message = f"{self.version} cannot start on {self.device.name}: {error}"
             raise BackendUnavailableError(message) from error
         self._open_selector: EngineSelector | None = EngineSelector(handle)
-        self._gemm: Gemm | None = Gemm(self.device)
+        self._gemm: gemm.Gemm | None = gemm.Gemm(self.device)
 
     @classmethod
     def open_device(cls, ordinal: int) -> CudaDevice:
@@ -74,18 +74,17 @@ class CudnnSupport(GpuSupport):
     def _selector(self) -> EngineSelector:
         return self._open_selector or self._refuse()
 
-    def _before_cudnn(self, problem: ConvolutionBase) -> Iterator[Runner]:
+    def _around(self, cudnns: Iterable[Runner], problem: ConvolutionBase) -> Iterator[Runner]:
+        products = (self._gemm or self._refuse()).runners(problem)
         yield from stem.runners(self.device, problem)
-        yield from (self._gemm or self._refuse()).runners(problem)
+        yield from _ranked(products, cudnns, not gemm.beats_cudnn(problem))
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
-        yield from self._before_cudnn(problem)
-        yield from convolution.runners(self._selector, problem)
+        yield from self._around(convolution.runners(self._selector, problem), problem)
         yield from super().convolution_runners(problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
-        yield from self._before_cudnn(problem)
-        yield from fused_convolution.runners(self._selector, problem)
+        yield from self._around(fused_convolution.runners(self._selector, problem), problem)
         yield from super().fused_convolution_runners(problem)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterator[Runner]:

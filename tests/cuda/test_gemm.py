@@ -71,3 +71,11 @@ def test_cudnn_serves_without_cublas(support, monkeypatch):
     with type(support)() as own:
         problem, *_ = directions(own, *LAYERS["resnet"], Conv(), "float16")
         assert own.plan(problem).algorithm.startswith("eng")
+
+
+def test_cudnn_comes_first_for_long_products_except_a_filters_gradient(support):
+    def firsts(batch):
+        problems = directions(support, (batch, 128, 28, 28), (512, 128, 1, 1), Conv(), "float16")
+        return [support.plan(problem).algorithm[:3] for problem in problems[:3]]
+
+    assert (firsts(1), firsts(32)) == (["gem", "gem", "gem"], ["eng", "eng", "gem"])
