@@ -48,6 +48,22 @@ def _outputs(out: Any) -> list[Any]:
     return [None if isinstance(each, Reserve) else each for each in listed]
 
 
+def spelled_out(
+    out: Any = None,
+    stream: Any = None,
+    scratch: Scratch = None,
+    algorithm: str | None = None,
+    **rest: Any,
+) -> tuple[Any, Stream | None, Scratch, str | None]:
+    """The keywords of every operation."""
+    for name in rest:
+        raise TypeError(f"the operation got an unexpected keyword argument {name!r}")
+    return out, stream, scratch, algorithm
+
+
+_NO_OPTIONS = spelled_out()
+
+
 class Dispatcher:
     def __init__(self, planner: Planner) -> None:
         self.planner = planner
@@ -75,15 +91,13 @@ class Dispatcher:
         inputs: dict[str, Any],
         settings: tuple[Any, ...],
         values: Mapping[str, Any] | None,
-        out: Any = None,
-        stream: Stream | None = None,
-        scratch: Scratch = None,
-        algorithm: str | None = None,
+        options: Mapping[str, Any],
     ) -> Any:
         """`describe` takes the inputs' specs and then the settings, and gives the problem.
 
         The inputs are in the order of the problem's signature.
         """
+        out, stream, scratch, algorithm = spelled_out(**options) if options else _NO_OPTIONS
         device, tensors = self.device, []
         specs: list[TensorSpec | None] = []
         loans: list[ForeignMemory] = []

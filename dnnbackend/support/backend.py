@@ -25,7 +25,7 @@ from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
-from dnnbackend.planning.dispatch import Dispatcher
+from dnnbackend.planning.dispatch import Dispatcher, spelled_out
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import Planner
 from dnnbackend.planning.pooling_cache import PoolingCache
@@ -134,9 +134,8 @@ class Backend:
         for name in keywords.keys() & {"stream", "scratch", "algorithm"}:
             raise InvalidArgumentError(f"{name} is no part of a problem; give it to the plan")
 
-        def describe(
-            function: Any, inputs: Any, settings: Any, values: Any, out: Any = None
-        ) -> Any:
+        def describe(function: Any, inputs: Any, settings: Any, values: Any, options: Any) -> Any:
+            out, *_ = spelled_out(**options)
             problem = dispatcher.describe(function, inputs, settings, out)
             if as_flag("in_place", in_place):
                 if not problem.operands.keys() & problem.signature.reusable:

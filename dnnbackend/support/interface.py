@@ -96,7 +96,7 @@ class DnnSupport(Backend):
         self, x: Operand, w: Operand, conv: ConvolutionDescriptor, **options: Unpack[Options]
     ) -> Tensor:
         """`y`, in the type of `x`; int8 gives int32."""
-        return self._run(convolution.convolve, {"x": x, "w": w}, (conv,), None, **options)
+        return self._run(convolution.convolve, {"x": x, "w": w}, (conv,), None, options)
 
     def convolve_backward_data(
         self,
@@ -108,7 +108,7 @@ class DnnSupport(Backend):
     ) -> Tensor:
         """`dx`. This is also transposed convolution."""
         describe, settings = convolution.convolve_backward_data, (conv, _hashable(x_shape))
-        return self._run(describe, {"dy": dy, "w": w}, settings, None, **options)
+        return self._run(describe, {"dy": dy, "w": w}, settings, None, options)
 
     def convolve_backward_filter(
         self,
@@ -123,15 +123,13 @@ class DnnSupport(Backend):
         """`dw`, added to `out` with `accumulate`."""
         describe = convolution.convolve_backward_filter
         settings = conv, _hashable(w_shape), accumulate
-        return self._run(describe, {"x": x, "dy": dy}, settings, None, **options)
+        return self._run(describe, {"x": x, "dy": dy}, settings, None, options)
 
     def convolve_backward_bias(
         self, dy: Operand, *, accumulate: bool = False, **options: Unpack[Options]
     ) -> Tensor:
         """`db`, the sum of `dy` over each channel, added to `out` with `accumulate`."""
-        return self._run(
-            bias_ops.convolve_backward_bias, {"dy": dy}, (accumulate,), None, **options
-        )
+        return self._run(bias_ops.convolve_backward_bias, {"dy": dy}, (accumulate,), None, options)
 
     def fused_convolve(
         self,
@@ -160,7 +158,7 @@ class DnnSupport(Backend):
         if batch_norm is not None:
             inputs |= _norm_operands("batch_norm", batch_norm)
         settings = conv, batch_norm and batch_norm.epsilon, activation, scaled
-        return self._run(fused_convolution.fused_convolve, inputs, settings, scales, **options)
+        return self._run(fused_convolution.fused_convolve, inputs, settings, scales, options)
 
     def separable_convolve(
         self,
@@ -172,7 +170,7 @@ class DnnSupport(Backend):
     ) -> Tensor:
         """`conv` with `(C * multiplier, 1, *window)`, then `(K, C * multiplier, 1, ...)`."""
         inputs = {"x": x, "depthwise": depthwise, "pointwise": pointwise}
-        return self._run(composite.separable_convolve, inputs, (conv,), None, **options)
+        return self._run(composite.separable_convolve, inputs, (conv,), None, options)
 
     def convolve_quantized(
         self,
@@ -184,7 +182,7 @@ class DnnSupport(Backend):
     ) -> Tensor:
         """Convolves float `x` with int8 or int16 filters, each times its entry in `scales`."""
         inputs = {"x": x, "w": w, "scales": scales}
-        return self._run(composite.convolve_quantized, inputs, (conv,), None, **options)
+        return self._run(composite.convolve_quantized, inputs, (conv,), None, options)
 
     def batch_norm_inference(
         self,
@@ -198,7 +196,7 @@ class DnnSupport(Backend):
         """`activation(x normalised with norm.mean and norm.variance + side_input)`."""
         inputs = {"x": x, **_norm_operands("norm", norm), "side_input": side_input}
         describe = batch_norm_ops.batch_norm_inference
-        return self._run(describe, inputs, (norm.epsilon, activation), None, **options)
+        return self._run(describe, inputs, (norm.epsilon, activation), None, options)
 
     def batch_norm_training(
         self,
@@ -214,7 +212,7 @@ class DnnSupport(Backend):
         inputs = {"x": x, **_norm_operands("norm", norm), "side_input": side_input}
         describe, settings = batch_norm_ops.batch_norm_training, (norm.epsilon, activation)
         values = {"factor": factor}
-        return cast(BatchNormResult, self._run(describe, inputs, settings, values, **options))
+        return cast(BatchNormResult, self._run(describe, inputs, settings, values, options))
 
     def batch_norm_backward(
         self,
@@ -241,7 +239,7 @@ class DnnSupport(Backend):
         inputs |= {"saved_mean": saved_mean, "saved_inv_std": saved_inv_std}
         inputs |= {"y": y, "side_input": side_input}
         describe, settings = batch_norm_ops.batch_norm_backward, (norm.epsilon, activation, frozen)
-        return cast(BatchNormGradients, self._run(describe, inputs, settings, None, **options))
+        return cast(BatchNormGradients, self._run(describe, inputs, settings, None, options))
 
     def pool(self, x: Operand, pooling: PoolingDescriptor, **options: Unpack[Options]) -> Tensor:
         """The maximum or the average of each window."""
@@ -256,14 +254,14 @@ class DnnSupport(Backend):
                 y, indices = self.pool_training(x, pooling, **options)
                 cache.store(x, y, pooling, cast(Tensor, indices))
                 return y
-        return self._run(pooling_ops.pool, {"x": x}, (pooling,), None, **options)
+        return self._run(pooling_ops.pool, {"x": x}, (pooling,), None, options)
 
     def pool_training(
         self, x: Operand, pooling: PoolingDescriptor, **options: Unpack[Options]
     ) -> PoolingResult:
         """`y`, and a reserve that spares `pool_backward` from finding the maxima again."""
         describe = pooling_ops.pool_training
-        result = cast(PoolingResult, self._run(describe, {"x": x}, (pooling,), None, **options))
+        result = cast(PoolingResult, self._run(describe, {"x": x}, (pooling,), None, options))
         if result.reserve is not None and hasattr(x, "shape"):
             pooling_ops.remember_origin(result.reserve, x, pooling)
         return result
@@ -284,7 +282,7 @@ class DnnSupport(Backend):
         if asks:
             reserve = self.pooling_cache.find(x, y, pooling)
         inputs = {"x": x, "y": y, "dy": dy, "indices": reserve}
-        dx = self._run(pooling_ops.pool_backward, inputs, (pooling,), None, **options)
+        dx = self._run(pooling_ops.pool_backward, inputs, (pooling,), None, options)
         if asks and reserve is None:
             self.pooling_cache.note_miss(x, y, pooling)
         return dx
@@ -299,13 +297,13 @@ class DnnSupport(Backend):
 
     def lrn(self, x: Operand, lrn: LrnDescriptor, **options: Unpack[Options]) -> Tensor:
         """Local response normalisation."""
-        return self._run(lrn_ops.lrn, {"x": x}, (lrn,), None, **options)
+        return self._run(lrn_ops.lrn, {"x": x}, (lrn,), None, options)
 
     def lrn_backward(
         self, x: Operand, y: Operand, dy: Operand, lrn: LrnDescriptor, **options: Unpack[Options]
     ) -> Tensor:
         """`dx`, where `y` is the forward's result."""
-        return self._run(lrn_ops.lrn_backward, {"x": x, "y": y, "dy": dy}, (lrn,), None, **options)
+        return self._run(lrn_ops.lrn_backward, {"x": x, "y": y, "dy": dy}, (lrn,), None, options)
 
     def dropout_state(self, seed: int) -> DropoutState:
         """The source of an RNN's dropout masks. It advances at each training call."""
@@ -327,7 +325,7 @@ class DnnSupport(Backend):
         """Runs `x`, which is `(T, N, features)`. `lengths` are host integers, in any order."""
         inputs = {"x": x, "params": params, "h0": h0, "c0": c0}
         describe, values = rnn_ops.rnn_forward, {"lengths": lengths, "dropout_state": dropout_state}
-        return cast(RnnResult, self._run(describe, inputs, (rnn, training), values, **options))
+        return cast(RnnResult, self._run(describe, inputs, (rnn, training), values, options))
 
     def rnn_backward(
         self,
@@ -364,7 +362,7 @@ class DnnSupport(Backend):
             "dc": dc,
         }
         describe, values = rnn_ops.rnn_backward, {"reserve": reserve}
-        return cast(RnnGradients, self._run(describe, inputs, (rnn, origin), values, **options))
+        return cast(RnnGradients, self._run(describe, inputs, (rnn, origin), values, options))
 
     def ctc_loss(
         self,
@@ -383,13 +381,13 @@ class DnnSupport(Backend):
         """
         values = {"labels": labels, "label_lengths": label_lengths, "input_lengths": input_lengths}
         inputs, settings = {"logits": logits}, (blank, zero_infeasible)
-        return cast(CtcResult, self._run(ctc.ctc_loss, inputs, settings, values, **options))
+        return cast(CtcResult, self._run(ctc.ctc_loss, inputs, settings, values, options))
 
     def activate(
         self, x: Operand, activation: ActivationLike, **options: Unpack[Options]
     ) -> Tensor:
         """An activation function, given as an `Activation` or by name."""
-        return self._run(activation_ops.activate, {"x": x}, (activation,), None, **options)
+        return self._run(activation_ops.activate, {"x": x}, (activation,), None, options)
 
     def activate_backward(
         self,
@@ -401,22 +399,22 @@ class DnnSupport(Backend):
     ) -> Tensor:
         """`dx`: `dy` times the slope at `x`, where `y` is the forward's result."""
         inputs = {"x": x, "y": y, "dy": dy}
-        return self._run(activation_ops.activate_backward, inputs, (activation,), None, **options)
+        return self._run(activation_ops.activate_backward, inputs, (activation,), None, options)
 
     def bias_add(self, x: Operand, bias: Operand, **options: Unpack[Options]) -> Tensor:
         """Adds `bias[c]` throughout each channel `c`."""
-        return self._run(composite.bias_add, {"x": x, "bias": bias}, (), None, **options)
+        return self._run(composite.bias_add, {"x": x, "bias": bias}, (), None, options)
 
     def matmul(self, a: Operand, b: Operand, **options: Unpack[Options]) -> Tensor:
         """`a @ b` in the last two axes. Any others broadcast."""
-        return self._run(matmul.matmul, {"a": a, "b": b}, (), None, **options)
+        return self._run(matmul.matmul, {"a": a, "b": b}, (), None, options)
 
     def matmul_quantized(
         self, x: Operand, w: Operand, scales: Operand, **options: Unpack[Options]
     ) -> Tensor:
         """`x @ w` for float `x` and int8 or int16 `w`, each column times its entry in `scales`."""
         inputs = {"x": x, "w": w, "scales": scales}
-        return self._run(composite.matmul_quantized, inputs, (), None, **options)
+        return self._run(composite.matmul_quantized, inputs, (), None, options)
 
     def concatenate(
         self, tensors: Sequence[Operand], axis: int = 1, **options: Unpack[Options]
@@ -425,18 +423,18 @@ class DnnSupport(Backend):
         if not isinstance(tensors, list | tuple):
             raise InvalidArgumentError(f"tensors must be a list, not {type(tensors).__name__}")
         inputs = {composite.part_name(index): part for index, part in enumerate(tensors)}
-        return self._run(composite.concatenate, inputs, (axis,), None, **options)
+        return self._run(composite.concatenate, inputs, (axis,), None, options)
 
     def pad(
         self, x: Operand, padding: Padding, *, value: float = 0, **options: Unpack[Options]
     ) -> Tensor:
         """Adds a border: an int, or an int or `(before, after)` for each spatial axis."""
         settings = (as_amounts("padding", padding),)
-        return self._run(composite.pad, {"x": x}, settings, {"value": value}, **options)
+        return self._run(composite.pad, {"x": x}, settings, {"value": value}, options)
 
     def slice(self, x: Operand, trim: Padding, **options: Unpack[Options]) -> Tensor:
         """A copy without a border, which is written as for `pad`."""
-        return self._run(composite.slice_, {"x": x}, (as_amounts("trim", trim),), None, **options)
+        return self._run(composite.slice_, {"x": x}, (as_amounts("trim", trim),), None, options)
 
     def elementwise(
         self,
@@ -454,7 +452,7 @@ class DnnSupport(Backend):
             "b_scale": as_finite("b_scale", b_scale),
         }
         settings = operation, scaled_names(scales)
-        return self._run(tensor.elementwise, {"a": a, "b": b}, settings, scales, **options)
+        return self._run(tensor.elementwise, {"a": a, "b": b}, settings, scales, options)
 
     def transform(
         self,
@@ -468,7 +466,7 @@ class DnnSupport(Backend):
         """A copy of `scale * x` in another layout or type. Integers round and saturate."""
         scales = {"scale": as_finite("scale", scale)}
         settings = layout, dtype, scaled_names(scales)
-        return self._run(tensor.transform, {"x": x}, settings, scales, **options)
+        return self._run(tensor.transform, {"x": x}, settings, scales, options)
 
     def copy_to_host_quantized(
         self, x: Operand, dtype: Any, scale: float, **options: Unpack[Options]
