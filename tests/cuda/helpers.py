@@ -1,4 +1,12 @@
+from hypothesis import strategies as st
+
 import dnnbackend as dnn
+from dnnbackend.conformance.case import Data
+
+DIRECTIONS = range(6)  # indices into `directions`
+HALVES = st.sampled_from(["float16", "bfloat16"])
+KINDS_OF_DATA = st.sampled_from([Data.NORMAL, Data.INTEGERS, Data.NON_FINITE])
+NOT_OURS = "eng*", "*_layout", "as_*", "*_pad", "unfused", "accumulate_after"
 
 
 def last(shape, dtype):

@@ -2,13 +2,15 @@
 
 import numpy
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
 from dnnbackend.cuda import cublas
-from tests.cuda.helpers import directions, last
+from tests.cuda.helpers import DIRECTIONS, HALVES, KINDS_OF_DATA, NOT_OURS, directions, last
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -26,7 +28,7 @@ LAYERS = {
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_every_direction_is_right(support, layer, dtype):
-    support = support.with_config(denied_algorithms=["eng*"])
+    support = support.with_config(denied_algorithms=NOT_OURS)
     for problem in directions(support, *LAYERS[layer], Conv(), dtype):
         for data in Data.NORMAL, Data.NON_FINITE:
             assert "gemm0" in check(support, Case(problem, data=data))
@@ -79,3 +81,15 @@ def test_cudnn_comes_first_for_long_products_except_a_filters_gradient(support):
         return [support.plan(problem).algorithm[:3] for problem in problems[:3]]
 
     assert (firsts(1), firsts(32)) == (["gem", "gem", "gem"], ["eng", "eng", "gem"])
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@given(data=st.data())
+def test_drawn_layers_are_right(support, direction, data):
+    """The conformance suite's channels are too few to come here."""
+    channels, filters = (8 * data.draw(st.integers(1, 40)) for _ in range(2))
+    batch, *sizes = data.draw(st.tuples(*[st.integers(1, 12)] * 3))
+    x, w = (batch, channels, *sizes), (filters, channels, 1, 1)
+    support = support.with_config(denied_algorithms=NOT_OURS)
+    problem = directions(support, x, w, Conv(), data.draw(HALVES))[direction]
+    assert "gemm0" in check(support, Case(problem, data=data.draw(KINDS_OF_DATA)))

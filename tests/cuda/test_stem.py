@@ -2,12 +2,14 @@
 
 import numpy
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
-from tests.cuda.helpers import directions, last
+from tests.cuda.helpers import DIRECTIONS, HALVES, KINDS_OF_DATA, NOT_OURS, directions, last
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -24,7 +26,7 @@ LAYERS = {
 
 @pytest.fixture
 def only_ours(support):
-    return support.with_config(denied_algorithms=["eng*"])
+    return support.with_config(denied_algorithms=NOT_OURS)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -62,3 +64,21 @@ def test_a_nan_that_no_window_reads_stays_out_of_the_filters_gradient(support):
     )
     dw = support.convolve_backward_filter(x, dy, Conv(0, 2), (32, 3, 3, 3), algorithm="stem")
     assert (dw.numpy() == 9).all()
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@settings(max_examples=settings().max_examples // 10)  # each compiles a kernel
+@given(data=st.data())
+def test_drawn_layers_are_right(support, direction, data):
+    """The conformance suite's filters are too few to come here."""
+
+    def integers(count, low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * count))
+
+    (batch, channels), window = integers(2, 1, 4), integers(2, 3, 7)
+    conv = Conv((integers(2, 0, 8), integers(2, 0, 8)), integers(2, 1, 2))
+    filters, dtype = data.draw(st.sampled_from([32, 64])), data.draw(HALVES)
+    x, w = (batch, channels, *integers(2, 7, 50)), (filters, channels, *window)
+    support = support.with_config(denied_algorithms=NOT_OURS)
+    problem = directions(support, x, w, conv, dtype)[direction]
+    assert "stem" in check(support, Case(problem, data=data.draw(KINDS_OF_DATA)))
