@@ -1,4 +1,4 @@
-"""What graph capture saves, and what the PyTorch adapter costs, on ResNet-50 with random weights.
+"""What the PyTorch adapter costs, eager and captured, in training ResNet-50 with random weights.
 
 python -m benchmarks.torch_adapter
 """
@@ -8,12 +8,10 @@ import statistics
 import time
 from collections.abc import Callable
 
-import numpy as np
 import torch
 
 import dnnbackend.torch
-from benchmarks.torch_resnet50 import TorchResNet50, random_weights
-from examples.resnet50 import ResNet50
+from benchmarks.torch_resnet50 import TorchResNet50
 
 ROUNDS = 15
 
@@ -27,14 +25,6 @@ def milliseconds(function: Callable[[], object]) -> str:
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return f"{statistics.median(times) * 1e3:.2f} ms"
-
-
-def inference(support: dnnbackend.DnnSupport) -> tuple[str, str]:
-    net = ResNet50(support, random_weights(), "float16", "channels_last")
-    net(x := net.put(np.random.default_rng(0).normal(size=(1, 3, 224, 224))))
-    with support.device.capture() as graph:
-        net(x)
-    return milliseconds(lambda: net(x)), milliseconds(graph.replay)
 
 
 def training(model: torch.nn.Module) -> tuple[str, str]:
@@ -56,7 +46,6 @@ def main() -> None:
     support = dnnbackend.get_backend(["rocm", "cuda"])
     print(f"{support.device.name}; {support.version}; PyTorch {torch.__version__}")
     print("| float16, channels-last | Eager | Replayed |\n|---|---|---|")
-    print("| Inference, batch 1: dnnbackend | {} | {} |".format(*inference(support)))
     stock = TorchResNet50().to("cuda", memory_format=torch.channels_last).train()
     models = {"stock": stock, "converted": dnnbackend.torch.convert(copy.deepcopy(stock))}
     for name, model in models.items():
