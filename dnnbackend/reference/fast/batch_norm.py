@@ -14,6 +14,7 @@ from dnnbackend.reference.formulas.batch_norm import running_statistics, wider
 from dnnbackend.runtime.dtypes import Array, accumulator, store
 
 _LONG_RUN = 128
+_SHORT_ROW = 64
 
 
 class _Passes:
@@ -38,7 +39,10 @@ class _Passes:
             rows = a.reshape(len(a), -1, run)
             other = numpy.ones(run, a.dtype) if b is None else b.reshape(rows.shape)
             return numpy.asarray(numpy.vecdot(rows, other).sum(0, wider(a)).reshape(kept))
-        terms = a if b is None else a * b
+        if a.ndim > inner and a.shape[-1] <= _SHORT_ROW:  # only the sums of rows need widening
+            terms = (a.sum(-1) if b is None else numpy.einsum("...i,...i", a, b))[..., None]
+        else:
+            terms = a if b is None else a * b
         return numpy.asarray(terms.sum((0, *range(inner, a.ndim)), wider(a), keepdims=True))
 
     def sums(self, factors: Callable[[Block], tuple[Array, Array | None]]) -> tuple[Array, Array]:

@@ -7,8 +7,9 @@ import numpy
 from dnnbackend.ops.pooling import PoolingMode, PoolingProblem
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.reference.fast.blocks import Block, each_block, formula_in_blocks
-from dnnbackend.reference.formulas.pooling import LONGEST_FLOAT32_SUM
+from dnnbackend.reference.formulas.pooling import LONGEST_FLOAT32_SUM, check_positions
 from dnnbackend.runtime.dtypes import Array, accumulator, float64, store
+from dnnbackend.runtime.spec import Layout
 
 
 def _pool_axis(problem: PoolingProblem, x: Array, axis: int) -> Array:
@@ -41,8 +42,29 @@ def _divisors(problem: PoolingProblem) -> Array:
     return divisors
 
 
+def _scatter_channels_last(problem: PoolingProblem) -> Launch:
+    """Max pooling's gradient in the order of memory. The formula would transpose three tensors."""
+
+    def backward(call: Call) -> None:
+        operands = [numpy.asarray(each) for each in (call.indices, call.dy, call.dx)]
+
+        def compute(block: Block) -> None:
+            positions, dy, dx = (numpy.moveaxis(each[block], 1, -1) for each in operands)
+            check_positions(problem, positions)
+            channels = numpy.arange(dx.shape[-1])
+            places = positions.reshape(len(dx), -1, len(channels)) * numpy.intp(len(channels))
+            places += numpy.arange(0, dx.size, dx[0].size)[:, None, None] + channels
+            store(dx, numpy.bincount(places.ravel(), dy.ravel(), dx.size).reshape(dx.shape))
+
+        each_block(compute, problem.x, (0, 1))
+
+    return backward
+
+
 def pooling(problem: PoolingProblem) -> Launch:
     window, is_max = problem.pooling.window, problem.pooling.mode == PoolingMode.MAX
+    if problem.kind == "backward" and problem.indices and problem.layout == Layout.CHANNELS_LAST:
+        return _scatter_channels_last(problem)
     if problem.kind == "backward" or problem.indices is not None:
         # The formula makes a few NumPy calls for each tap, which a small block would not repay.
         return formula_in_blocks(problem, problem.x, (0, 1), max(math.prod(window) // 8, 1))

@@ -66,13 +66,17 @@ def pool_training(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, 
     return {"y": y, "indices": _first_maxima(problem, given.x, y)}
 
 
+def check_positions(problem: PoolingProblem, positions: Array) -> None:
+    if not (positions.min() >= 0 and positions.max() < math.prod(problem.x.shape[2:])):
+        raise InvalidArgumentError("reserve is not from pool_training on this x")
+
+
 def _scatter(problem: PoolingProblem, positions: Array, values: Array) -> Array:
     """Adds each value at its position in its own sample and channel."""
     (batch, channels), sizes = values.shape[:2], problem.x.shape[2:]
     starts = numpy.arange(batch * channels).reshape(batch, channels, *[1] * len(sizes))
     places = starts * math.prod(sizes) + positions
-    if not (positions.min() >= 0 and positions.max() < math.prod(sizes)):
-        raise InvalidArgumentError("reserve is not from pool_training on this x")
+    check_positions(problem, positions)
     sums = numpy.bincount(places.ravel(), values.ravel(), starts.size * math.prod(sizes))
     return sums.reshape(batch, channels, *sizes)
 
