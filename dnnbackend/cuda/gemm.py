@@ -122,7 +122,7 @@ class _Product:
         features, library, device = self._problem.features, self._library, self._device
         beta = _ONE if features & {Feature.SIDE_INPUT, Feature.ACCUMULATE} else _ZERO
 
-        # Converting the arguments costs as much as the call, and a steady loop repeats them.
+        # Making the arguments costs more than the launch, and a steady loop repeats them.
         @functools.lru_cache(PACKS_PER_PLAN)
         def arguments_for(stream: int, addresses: Addresses) -> tuple[Any, ...]:
             at = dict(zip(["scratch", *self._problem.operands], addresses, strict=True))

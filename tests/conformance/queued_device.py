@@ -1,6 +1,7 @@
 """New hardware in miniature: host memory, but work waits in its stream until someone needs it."""
 
 import collections
+import contextvars
 import ctypes
 import itertools
 
@@ -20,7 +21,9 @@ class QueuedDevice(dnn.Device):
 
     def run(self, stream, until=lambda: False):
         while self.queues.get(stream) and not until():
-            self.queues[stream].popleft()()
+            # The garbage collector comes here to retire a stream. Python 3.11 crashes if it then
+            # sets a variable, as NumPy does, in a context that is in the middle of the same.
+            contextvars.Context().run(self.queues[stream].popleft())
 
     def synchronize(self):
         for stream in list(self.queues):
