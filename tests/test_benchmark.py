@@ -58,7 +58,7 @@ def test_one_slow_layer_shows_as_a_miss_whatever_the_mean():
     outcome = Outcome(row, (Result("fast", 1.0, 8.0, 0), Result("slow", 1.0, 0.5, 0)))
     assert "| 2.00x, lowest 0.50x | 1x, none under 0.9x | **missed** |" in report.table([outcome])
     texts = list(ElementTree.fromstring(report.chart([outcome], "here & now")).itertext())
-    assert {"here & now", "a <b> & c (eager)", "2.00x"} <= set(texts)
+    assert {"here & now", "a <b> & c (eager)", "2.00x, lowest 0.50x < 0.9x"} <= set(texts)
 
 
 @pytest.mark.backend("rocm")

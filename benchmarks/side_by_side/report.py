@@ -6,8 +6,10 @@ from xml.sax.saxutils import escape
 
 from benchmarks.side_by_side.rows import Outcome, Row
 
-_LABEL_WIDTH, _PLOT_WIDTH, _ROW_HEIGHT, _MARGIN = 430, 360, 22, 48
+_PLOT_WIDTH, _ROW_HEIGHT, _MARGIN = 360, 22, 48
+_LETTER_WIDTH = 7  # above the average of the widest common sans-serif font
 _MET, _MISSED = "#2a7ab0", "#c8641e"
+_LEGEND = "Speed relative to PyTorch. A black mark is the target; orange misses it."
 
 
 def duration(seconds: float) -> str:
@@ -42,6 +44,19 @@ def table(outcomes: Sequence[Outcome]) -> str:
     return markdown(header, map(_cells, outcomes))
 
 
+def _label(outcome: Outcome) -> str:
+    row = outcome.row
+    is_lowest = len(outcome.results) > 1 and not row.target
+    return f"{row.title}{', lowest' * is_lowest} ({row.peer})".replace("`", "")
+
+
+def _figure(outcome: Outcome, ratio: float) -> str:
+    """A bar that passes its mark can still miss by its lowest, which it then has to say."""
+    row, lowest = outcome.row, outcome.lowest.ratio
+    is_under_floor = row.target and row.floor and lowest < row.floor
+    return f"{ratio:.2f}x" + (f", lowest {lowest:.2f}x < {row.floor:g}x" if is_under_floor else "")
+
+
 def chart(outcomes: Sequence[Outcome], title: str) -> str:
     """Bars run from parity on a logarithmic axis, so that half and twice the speed look alike."""
     outcomes = [outcome for outcome in outcomes if not outcome.failure]
@@ -50,10 +65,16 @@ def chart(outcomes: Sequence[Outcome], title: str) -> str:
     targets = [o.row.target or o.row.floor or 1 for o in outcomes]
     powers = [math.log2(each) for each in (0.5, 2, *ratios, *targets)]
     low, high = math.floor(min(powers)), math.ceil(max(powers))
-    width, bottom = _LABEL_WIDTH + _PLOT_WIDTH + 70, _MARGIN + _ROW_HEIGHT * len(outcomes)
+    labels, figures = list(map(_label, outcomes)), list(map(_figure, outcomes, ratios))
+
+    def room(texts: list[str]) -> int:
+        return _LETTER_WIDTH * max(map(len, texts), default=0) + 20
+
+    start, bottom = room(labels), _MARGIN + _ROW_HEIGHT * len(outcomes)
+    width = max(start + _PLOT_WIDTH + room(figures), room([title, _LEGEND]))
 
     def at(ratio: float) -> int:
-        return round(_LABEL_WIDTH + _PLOT_WIDTH * (math.log2(ratio) - low) / (high - low))
+        return round(start + _PLOT_WIDTH * (math.log2(ratio) - low) / (high - low))
 
     def text(x: float, y: float, words: str, anchor: str = "start") -> str:
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
@@ -63,7 +84,7 @@ def chart(outcomes: Sequence[Outcome], title: str) -> str:
         f'width="{width}" font-family="sans-serif" font-size="12" fill="#222">',
         '<rect width="100%" height="100%" fill="#fff"/>',
         text(10, 18, title),
-        text(10, 35, "Speed relative to PyTorch. A black mark is the target; orange misses it."),
+        text(10, 35, _LEGEND),
     ]
     for tick in (2.0**power for power in range(low, high + 1)):
         colour = "#666" if tick == 1 else "#ddd"
@@ -71,13 +92,11 @@ def chart(outcomes: Sequence[Outcome], title: str) -> str:
         parts.append(text(at(tick), bottom + 16, f"{tick:g}x", "middle"))
     for index, (outcome, ratio, target) in enumerate(zip(outcomes, ratios, targets, strict=True)):
         top, (left, right) = _MARGIN + _ROW_HEIGHT * index, sorted([at(1), at(ratio)])
-        is_lowest = len(outcome.results) > 1 and not outcome.row.target
-        label = f"{outcome.row.title}{', lowest' * is_lowest} ({outcome.row.peer})"
         parts += [
-            text(_LABEL_WIDTH - 10, top + 15, label.replace("`", ""), "end"),
+            text(start - 10, top + 15, labels[index], "end"),
             f'<rect x="{left}" y="{top + 4}" width="{max(right - left, 1)}" height="14" '
             f'fill="{_MET if outcome.is_met else _MISSED}"/>',
             f'<path d="M{at(target)} {top + 1}v20" stroke="#000" stroke-width="2"/>',
-            text(width - 14, top + 15, f"{ratio:.2f}x", "end"),
+            text(start + _PLOT_WIDTH + 10, top + 15, figures[index]),
         ]
     return "\n".join([*parts, "</svg>\n"])
