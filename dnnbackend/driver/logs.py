@@ -32,6 +32,7 @@ _LEAD = (  # a bullet or a number, a prompt, quotes, and our own name
     rf"[\s{_QUOTES}$]*+(?:(?:python3? -m )?dnnbackend\s+)?"
 )
 _BARE = re.compile(rf"{_LEAD}(?=(?:{'|'.join(BASES)})\s+(?:{_FLAG}|[\\^`]$))")
+_LONE_NAME = re.compile(rf"{_LEAD}(?:{'|'.join(BASES)})[\s{_QUOTES}]*+(?:#.*)?")
 _OTHER_BARE = re.compile(rf"{_LEAD}(?=(\w{{3,30}})\s+({_FLAG}\w{{0,30}})\s+[0-9])")
 _SECOND = re.compile(rf"{PROGRAM}|[;&|]{_BARE.pattern}")
 _ONLY_FLAGS = re.compile(rf"(?:\s*+{_FLAG}\w*+\s++\S++)++")
@@ -40,6 +41,7 @@ _TRAILING_COMMENT = re.compile(r"\s#")
 _ESCAPED = re.compile(r"(?<=^-)\\|(?:\\r)?\\n$")  # a shell's `-\!`, or the line's end in JSON
 _COMMENT = re.compile(r"\s*#(?![0-9])")  # docker starts its lines with "#12"
 _APPROXIMATE = "a command marked 'differs in' runs as written, not as the call was made"
+_NO_FLAGS = "an operation's name alone may be other output, and is not run; give it a flag"
 _CONTINUED = ("\\", " ^", " `")  # in sh, cmd and PowerShell
 # MIOpen's logger always writes one of these after the sizes. Most families have a direction.
 _LAST_LOGGED = {"CBAInfer": ("-g", "-m", "-j"), "lrn": ("-n",), "ctc": ("-k",)}
@@ -198,6 +200,8 @@ class Workload:
             elif follows_command and _ONLY_FLAGS.fullmatch(line):
                 reason = "these flags have no command; to continue a line, end it with a backslash"
                 self._reject(BadLine(name, number, reason))
+            elif _LONE_NAME.fullmatch(line):
+                self.notes.setdefault(_NO_FLAGS, f"{name}:{number}")
 
     def _reject(self, bad: BadLine) -> None:
         self.bad_line_count += 1

@@ -113,6 +113,15 @@ def test_a_damaged_command_is_not_taken_for_other_output(text, line, reason):
     assert reason in bad.reason
 
 
+@pytest.mark.parametrize("line", ["pool", "dnnbackend bnormfp16", "- `lrn`", "conv  # defaults"])
+def test_a_name_without_flags_gets_a_note(cli, tmp_path, line):
+    (tmp_path / "list").write_text(f"conv is slow\n{COMMAND}\n{line}\n")
+    ran = cli("replay list --dry-run --json")
+    assert (ran.status, ran.json["commands"]) == (0, 1)
+    assert "list:3" in ran.err
+    assert "give it a flag" in ran.err
+
+
 def test_a_list_names_its_operations_outside_the_interface():
     assert read(f"softmax -n 2 -c 8\n{COMMAND}").outside == {"softmax": 1}
 
