@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import fnmatch
 import os
 import re
 import tomllib
@@ -211,3 +212,8 @@ def _from_file() -> Iterator[tuple[str, Any, str]]:
             with contextlib.suppress(ValueError):  # reported with the other bad values
                 value = path.absolute().parent / _folder(value)  # as the file's author sees it
         yield key, value, str(path.absolute())
+
+
+def denying_pattern(config: Config, algorithm: str) -> str | None:
+    patterns = config.denied_algorithms
+    return next((p for p in patterns if fnmatch.fnmatchcase(algorithm.lower(), p.lower())), None)

@@ -1,7 +1,9 @@
 """The reference's fast runners, with tiles and blocks so small that test problems span many."""
 
+import contextlib
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -35,6 +37,7 @@ def cut_small(patch, case, pieces):
         (blocks, "_WAVE", 3),
         (threads, "thread_count", lambda: 2),
         (blas, "thread_count", lambda: 2),
+        (blas, "_is_alone", lambda: True),
         (shares, "FEWEST_FLOPS", 0),
         (shares, "FEWEST_SAMPLES", 1),
         (batch_norm, "_LONG_RUN", 4),
@@ -234,13 +237,48 @@ def test_uneven_shares_of_a_batch_conform(monkeypatch, reference, dtype, layout)
         assert "gemm_in_threads" in check(cut_small(monkeypatch, case, 3), case)
 
 
-def test_blas_gets_its_threads_back_from_the_last_caller_even_after_an_error():
-    count, _ = blas._controls()
+@pytest.fixture
+def three_blas_threads():
     with threadpoolctl.threadpool_limits(3):
-        if count() != 3:
+        if blas.thread_count() != 3:
             pytest.skip("NumPy's BLAS is not OpenBLAS")
-        first, second = blas.one_thread(), blas.one_thread()
-        first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
-        assert (count(), blas.thread_count()) == (1, 3)
-        second.__exit__(KeyError, KeyError(), None)
-        assert count() == 3
+        yield
+
+
+def test_blas_gets_its_threads_back_even_after_an_error(three_blas_threads, monkeypatch):
+    monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
+    with contextlib.suppress(KeyError), blas.lend_threads() as lent:
+        within = lent, blas.thread_count()
+        raise KeyError
+    assert (within, blas.thread_count()) == ((3, 1), 3)
+
+
+def test_blas_is_left_alone_while_another_thread_could_be_using_it(three_blas_threads):
+    def borrow():
+        with blas.lend_threads() as lent:
+            return lent, blas.thread_count()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(borrow).result() == borrow() == (1, 3)
+
+
+@pytest.fixture
+def shared(monkeypatch, reference):
+    """A problem whose batch is shared between two threads."""
+    monkeypatch.setattr(threads, "thread_count", lambda: 2)
+    monkeypatch.setattr(blas, "thread_count", lambda: 2)
+    conv = dnn.ConvolutionDescriptor(1)
+    return reference.problem("convolve", spec(8, 32, 28, 28), spec(32, 32, 3, 3), conv)
+
+
+@pytest.mark.parametrize(
+    ("settings", "algorithm"),
+    [
+        ({}, "gemm_in_threads"),
+        ({"deterministic": True}, "gemm"),
+        ({"denied_algorithms": ["gemm", "gemm_large_tiles"]}, "winograd"),
+    ],
+)
+def test_shares_obey_the_settings(shared, settings, algorithm):
+    support = dnn.get_backend("reference", config=dnn.Config(**settings))
+    assert support.plan(shared).algorithm == algorithm

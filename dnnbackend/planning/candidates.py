@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import fnmatch
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import attrs
 
-from dnnbackend.config import Config
+from dnnbackend.config import Config, denying_pattern
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.problem import ALL_FEATURES, Problem
 from dnnbackend.ops.rnn import RnnProblem
@@ -131,9 +130,8 @@ class Candidates:
         config, traits, limit = self.config, frozenset(runner.traits), request.scratch_limit
         if missing := request.problem.features.difference(runner.handles):
             return f"does not handle {', '.join(sorted(missing))}"
-        for pattern in config.denied_algorithms:
-            if fnmatch.fnmatchcase(runner.name.lower(), pattern.lower()):
-                return f"denied_algorithms has {pattern!r}"
+        if pattern := denying_pattern(config, runner.name):
+            return f"denied_algorithms has {pattern!r}"
         if config.deterministic and not runner.deterministic:
             return "is not deterministic"
         if Trait.TF32 in traits and not config.allow_tf32:

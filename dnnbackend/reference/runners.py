@@ -16,7 +16,7 @@ _BUFFER_ELEMENTS = 1024
 
 
 def host_runner(name: str, compute: Launch, **declared: Any) -> Runner:
-    """It is deterministic, and handles every feature unless `declared` says otherwise."""
+    """It is deterministic and handles every feature, unless `declared` says otherwise."""
 
     @numpy.errstate(all="ignore")  # NaN and infinity are results like any other
     def launch(call: Call) -> None:
@@ -30,7 +30,8 @@ def host_runner(name: str, compute: Launch, **declared: Any) -> Runner:
             raise OutOfMemoryError(count * dtype.itemsize, "the host") from None
 
     declared.setdefault("handles", ALL_FEATURES)
-    return Runner(name, launch, deterministic=True, **declared)
+    declared.setdefault("deterministic", True)
+    return Runner(name, launch, **declared)
 
 
 def formula(problem: Problem, dtype: DType) -> Launch:

@@ -54,7 +54,7 @@ class ReferenceSupport(DnnSupport):
         return f"NumPy {numpy.__version__}"
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
-        return *convolution_runners(problem), _direct(problem)
+        return *convolution_runners(problem, self.config), _direct(problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterable[Runner]:
         return (_direct(problem),)

@@ -9,9 +9,6 @@ from collections.abc import Callable, Iterator
 
 _SPELLINGS = "scipy_openblas_{}_num_threads64_", "openblas_{}_num_threads"  # in wheels; elsewhere
 
-_lock = threading.Lock()
-_held: list[int] = []  # the usual count, once for each caller that is within `one_thread`
-
 
 @functools.cache
 def _controls() -> tuple[Callable[[], int], Callable[[int], object]]:
@@ -24,26 +21,27 @@ def _controls() -> tuple[Callable[[], int], Callable[[int], object]]:
     return lambda: 1, lambda count: None
 
 
-def _usual_count() -> int:
-    return _held[0] if _held else _controls()[0]()
-
-
 def thread_count() -> int:
-    with _lock:
-        return _usual_count()
+    return _controls()[0]()
+
+
+def _is_alone() -> bool:
+    return [threading.current_thread()] == threading.enumerate()
 
 
 @contextlib.contextmanager
-def one_thread() -> Iterator[None]:
-    """OpenBLAS has one setting for the whole process. The last caller to leave restores it."""
-    _, set_count = _controls()
-    with _lock:
-        _held.append(_usual_count())
+def lend_threads() -> Iterator[int]:
+    """How many threads the caller may run, while BLAS keeps to one.
+
+    OpenBLAS has one setting for the whole process, and rounds differently under each. So it
+    lends nothing while there is another thread, which might compute, fork or set it meanwhile.
+    """
+    if not _is_alone():
+        yield 1
+        return
+    count, (_, set_count) = thread_count(), _controls()
     try:
         set_count(1)
-        yield
+        yield count
     finally:
-        with _lock:
-            count = _held.pop()
-            if not _held:
-                set_count(count)
+        set_count(count)

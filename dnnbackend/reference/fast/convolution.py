@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import attrs
 import numpy
 
+from dnnbackend.config import Config
 from dnnbackend.ops.convolution import ConvolutionProblem, filter_reach
 from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.reference.fast import gemm, winograd
@@ -30,7 +31,13 @@ def _runner(problem: ConvolutionProblem, way: Way) -> Runner:
         scratch = numpy.asarray(call.scratch)
         way.compute(scratch, by_channel(given[x]), filters, by_channel(given[y]))
 
-    return host_runner(way.name, launch, scratch_bytes=way.scratch_bytes, traits=way.traits)
+    return host_runner(
+        way.name,
+        launch,
+        scratch_bytes=way.scratch_bytes,
+        traits=way.traits,
+        deterministic=way.deterministic,
+    )
 
 
 def _as_forward(problem: ConvolutionProblem) -> ConvolutionProblem | None:
@@ -95,6 +102,6 @@ def _ways(problem: ConvolutionProblem) -> list[Way]:
     return ways
 
 
-def convolution_runners(problem: ConvolutionProblem) -> Iterator[Runner]:
-    shared = in_shares(problem, lambda share: _ways(share)[0])
+def convolution_runners(problem: ConvolutionProblem, config: Config) -> Iterator[Runner]:
+    shared = in_shares(problem, lambda share: _ways(share)[0], config)
     return (_runner(problem, way) for way in (shared, *_ways(problem)) if way)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import attrs
 import numpy
 
+from dnnbackend.config import Config, denying_pattern
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.planning.runner import Trait
 from dnnbackend.reference.fast import blas, threads
@@ -24,10 +25,13 @@ class Way(NamedTuple):
     compute: Callable[[Array, Array, Array, Array], None]  # of scratch, x, w and y
     scratch_bytes: int
     traits: tuple[Trait, ...] = ()
+    deterministic: bool = True
 
 
-def in_shares(problem: ConvolutionProblem, best: Callable[[ConvolutionProblem], Way]) -> Way | None:
-    """Each share by its `best` way. None where BLAS's own threads do better."""
+def in_shares(
+    problem: ConvolutionProblem, best: Callable[[ConvolutionProblem], Way], config: Config
+) -> Way | None:
+    """Each share by its `best` way. None if that is denied, or BLAS's own threads do better."""
     count, batch = blas.thread_count(), problem.x.shape[0]
     is_worthwhile = problem.flops >= count * FEWEST_FLOPS and batch >= count * FEWEST_SAMPLES
     if not (is_worthwhile and 1 < count <= threads.thread_count()):
@@ -37,6 +41,8 @@ def in_shares(problem: ConvolutionProblem, best: Callable[[ConvolutionProblem], 
     for start, end in itertools.pairwise(batch * index // count for index in range(count + 1)):
         x, y = (each.like((end - start, *each.shape[1:])) for each in (problem.x, problem.y))
         way = best(attrs.evolve(problem, x=x, y=y, accumulate=False))
+        if denying_pattern(config, way.name):
+            return None
         term = regions.add(sums * problem.w.size * dtype.itemsize)
         shares.append((slice(start, end), way, regions.add(way.scratch_bytes).offset, term.offset))
 
@@ -47,15 +53,15 @@ def in_shares(problem: ConvolutionProblem, best: Callable[[ConvolutionProblem], 
             way.compute(scratch[offset:], x[:, samples], filters, y[:, samples])
             return filters
 
-        allowed = blas.thread_count()  # it may have been lowered since the plan was made
-        with blas.one_thread():
+        with blas.lend_threads() as allowed:
             total, *terms = threads.in_threads(convolve, range(count), allowed)
         if sums:
             for term in terms + [w] * problem.accumulate:
                 numpy.add(total, term, out=total, dtype=dtype)
             store(w, total)
 
-    return Way("gemm_in_threads", compute, regions.nbytes)
+    # Its last bits depend on whether BLAS lends its threads to this call.
+    return Way("gemm_in_threads", compute, regions.nbytes, deterministic=False)
 
 
 def _like(model: Array, flat: Array) -> Array:
