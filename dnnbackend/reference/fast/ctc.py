@@ -15,7 +15,7 @@ _NEGLIGIBLE = -700.0  # exp is several times slower where it underflows
 
 
 def _exp_in_place(scores: Array) -> Array:
-    return numpy.asarray(numpy.exp(scores.clip(_NEGLIGIBLE, numpy.inf, scores), out=scores))
+    return numpy.asarray(numpy.exp(numpy.maximum(scores, _NEGLIGIBLE, out=scores), out=scores))
 
 
 def _with_mirror(array: Array) -> Array:
@@ -23,23 +23,29 @@ def _with_mirror(array: Array) -> Array:
     return numpy.concatenate([array, numpy.flip(array, tuple(range(array.ndim - 1)))], axis=-1)
 
 
+def _log_add(a: Array, b: Array) -> Array:
+    """As `numpy.logaddexp`, which has no vector loop."""
+    top, gap = numpy.maximum(a, b), numpy.minimum(a, b)
+    gap -= numpy.maximum(top, _LOWEST)
+    return numpy.asarray(top + numpy.log(1 + _exp_in_place(gap)))
+
+
 def _arrivals(emitted: Array, states: Array, first_step: Array, first_state: Array) -> Array:
     """The score of all paths into each state at each step, before that step's own."""
-    arrivals, (count, batch) = numpy.empty_like(emitted), states.shape
-    # A path may jump over the blank between two different labels.
-    jump_into = numpy.where(states != numpy.roll(states, 2, axis=0), 0, NEVER)
-    scores, ways = numpy.full((2 + count, batch), NEVER), numpy.empty((3, count, batch))
+    arrivals = numpy.empty_like(emitted)
+    # Even states are blanks. `labels[i]` comes before `blanks[i]`, so the first is never reached.
+    blanks, labels = numpy.full((2, *states[::2].shape), NEVER)
+    may_jump = states[1::2] != numpy.roll(states[1::2], 1, axis=0)
     for t, arriving in enumerate(arrivals):
         if (starting := numpy.flatnonzero(first_step == t)).size:
-            scores[:, starting] = NEVER
-            scores[2 + first_state[starting], starting] = 0
-        stay, step, jump = scores[2:], scores[1:-1], scores[:-2] + jump_into
-        top = numpy.maximum(numpy.maximum(stay, step), jump)
-        finite_top = top.clip(_LOWEST, numpy.inf)
-        for way, before in zip(ways, (stay, step, jump), strict=True):
-            numpy.subtract(before, finite_top, out=way)
-        numpy.add(top, numpy.log(_exp_in_place(ways).sum(0)), out=arriving)
-        numpy.add(arriving, emitted[t], out=stay)
+            blanks[:, starting] = labels[:, starting] = NEVER
+            blanks[first_state[starting] // 2, starting] = 0
+        arriving[::2] = to_blanks = _log_add(blanks, labels)
+        # Between two different labels, all that may enter the blank may also jump over it.
+        before = numpy.where(may_jump, to_blanks[:-1], blanks[:-1])
+        arriving[1::2] = to_labels = _log_add(labels[1:], before)
+        numpy.add(to_blanks, emitted[t, ::2], out=blanks)
+        numpy.add(to_labels, emitted[t, 1::2], out=labels[1:])
     return arrivals
 
 
@@ -50,7 +56,7 @@ def ctc_loss(problem: CtcProblem) -> Launch:
     def launch(call: Call) -> None:
         targets: CtcTargets = call.targets
         log_p = log_softmax(numpy.array(call.logits, float64, order="C"))
-        states, lengths = states_of(targets, problem.blank).T, targets.input_lengths
+        states, lengths = states_of(targets, problem.blank).T.copy(), targets.input_lengths
         last, slots = 2 * targets.label_lengths * targets.feasible, samples * classes + states
         emitted = log_p.reshape(steps, -1).take(slots, axis=1)
         arrivals = _arrivals(
