@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 
 import dnnbackend as dnn
 from dnnbackend.runtime.dtypes import DTYPES
+from tests.conformance.queued_device import QueuedDevice
 from tests.helpers import get, put, randn, spec
 
 
@@ -173,3 +174,10 @@ def test_a_dropped_stream_gives_its_cached_memory_back(support):
     for _ in range(20):
         support.device.empty((12345,), stream=support.device.create_stream())
     assert support.device.allocator.cached_bytes <= before
+
+
+def test_a_device_may_set_is_simulated_itself():
+    device = QueuedDevice()
+    assert not device.is_simulated
+    device.is_simulated = True
+    assert device.is_simulated

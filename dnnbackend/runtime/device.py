@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -80,7 +81,7 @@ class Device(abc.ABC):
             raise BufferError(f"{self} has no DLPack device type")
         return int(self.dlpack_types[0]), self.ordinal
 
-    @property
+    @functools.cached_property  # unlike a property, a subclass may assign it
     def is_simulated(self) -> bool:
         """If so, its timings mean nothing."""
         return names_a_simulator(self.name)
