@@ -32,6 +32,12 @@ class _Passes:
 
     def total(self, a: Array, b: Array | None = None) -> Array:
         """The sum of a block, or of its product with another, over all that shares a parameter."""
+        total = self._total_as_typed(a, b)
+        if numpy.isfinite(total).all():
+            return total
+        return self._total_as_typed(a.astype(wider(a)), b)  # a partial sum may have overflowed
+
+    def _total_as_typed(self, a: Array, b: Array | None) -> Array:
         inner = 1 + self.problem.scale.rank
         run, kept = math.prod(a.shape[inner:]), (1, *a.shape[1:inner], *self.shape[inner:])
         if run >= _LONG_RUN and a.flags.c_contiguous:
