@@ -282,3 +282,31 @@ def shared(monkeypatch, reference):
 def test_shares_obey_the_settings(shared, settings, algorithm):
     support = dnn.get_backend("reference", config=dnn.Config(**settings))
     assert support.plan(shared).algorithm == algorithm
+
+
+@pytest.mark.parametrize("method", ["convolve", "fused_convolve"])
+def test_scratch_that_serves_a_small_batch_serves_a_shared_one(reference, shared, method):
+    x, w = randn(*shared.x.shape), randn(*shared.w.shape)
+    rest = w, dnn.ConvolutionDescriptor(1)
+    options = {"activation": "relu"} if method == "fused_convolve" else {}
+    support = dnn.get_backend("reference", config=dnn.Config())
+    small, large = (support.plan(support.problem(method, a, *rest, **options)) for a in (x[:7], x))
+    assert small.scratch_bytes < large.scratch_bytes
+
+    scratch = support.device.empty((small.scratch_bytes,), "uint8")
+    assert_allclose(get(large(x, w, scratch=scratch)), get(large(x, w)), atol=1e-3)
+    with pytest.raises(dnn.InvalidArgumentError, match=r"scratch must be .* at least"):
+        large(x, w, scratch=support.device.empty((64,), "uint8"))
+
+
+@pytest.mark.parametrize("layout", dnn.Layout)
+@pytest.mark.parametrize("side", [7, 56, 70])
+@pytest.mark.parametrize(("mean", "spread"), [(0, 3e18), (0, 1e25), (2.0**123, 0)])
+def test_batch_norms_sums_outgrow_float32(reference, layout, side, mean, spread):
+    x = reference.device.to_device(
+        randn(2, 2, side, side) * spread + mean, layout=layout, dtype="float32"
+    )
+    norm = dnn.BatchNorm(np.ones(2, np.float32), np.zeros(2, np.float32))
+    fast, exact = (reference.batch_norm_training(x, norm, algorithm=a) for a in ("numpy", "direct"))
+    assert_allclose(get(fast.saved_inv_std), get(exact.saved_inv_std), rtol=1e-5)
+    assert_allclose(get(fast.y), get(exact.y), atol=1e-5)

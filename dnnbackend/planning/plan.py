@@ -141,6 +141,10 @@ class Plan:
                 plan = self._planner.plan(attrs.evolve(self.problem, in_place=True), algorithm)
                 return plan.run(fields, has_outputs, stream, scratch)
         if self.scratch_for or scratch is not None:
+            # A buffer that was sized before a release added this runner must go on serving.
+            is_short = isinstance(scratch, Tensor) and scratch.spec.nbytes < self.scratch_bytes
+            if is_short and self._has_later_runner() and (leaner := self._leaner()):
+                return leaner.run(fields, has_outputs, stream, scratch)
             self._check_scratch(scratch, fields)
         allocator, recorder = self._allocator, None
         if captures.recorders or stream.shared:
@@ -251,6 +255,11 @@ class Plan:
         else:
             spec = TensorSpec((self.reserve_bytes,), uint8)
             reserve.begin(self.origin, device.empty(spec, stream=stream, allocator=allocator))
+
+    def _has_later_runner(self) -> bool:
+        return self._planner.came_later(self.algorithm) or any(
+            step._has_later_runner() for step in self.steps
+        )
 
     def _leaner(self) -> Plan | None:
         """The next plan that needs less scratch, if the caller lets the algorithm change."""

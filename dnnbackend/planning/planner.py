@@ -69,7 +69,7 @@ class Planner:
     def __init__(self, source: Source) -> None:
         self.backend, self.config = source.name, source.config
         self.device, self.allocator = source.device, source.allocator
-        self._source = source
+        self._source, self.came_later = source, source._came_later
         self.captured: set[Plan] = set()  # a framework's graphs may launch these at any time
         self._candidates = Candidates(
             self.backend, source.offered_runners, self.device, self.config
@@ -233,7 +233,7 @@ class Planner:
         timed = any(result.algorithm in names for result in record.results)
         unseen = names - record.candidates
         if not request.tunes:  # an upgrade must not change what a shipped store chooses
-            unseen = {name for name in unseen if not self._source._came_later(name)}
+            unseen = {name for name in unseen if not self.came_later(name)}
         return record if timed and not unseen else None
 
     def _rank(self, request: Request) -> _Ranking:
