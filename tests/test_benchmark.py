@@ -24,7 +24,7 @@ def test_a_gpu_row_gives_the_peers_answer(support, row):
     """PyTorch is on the GPU where it has one, and otherwise on the CPU."""
     peer_device = "cuda" if torch.cuda.is_available() and not support.device.is_host else "cpu"
     dtype = "float32" if support.device.is_host else "float16"
-    if "ResNet" in row.title and "simulated" in support.device.name:
+    if "ResNet" in row.title and support.device.is_simulated:
         pytest.skip("a whole network takes minutes in the simulator")
     outcome = run(Arena(support, peer_device, dtype, "channels_last", miniature=True), row, 0)
     assert outcome.failure is None
@@ -63,7 +63,7 @@ def test_one_slow_layer_shows_as_a_miss_whatever_the_mean():
 
 @pytest.mark.backend("rocm")
 def test_a_simulated_device_is_never_timed(support, capsys):
-    if "simulated" not in support.device.name:
+    if not support.device.is_simulated:
         pytest.skip("this device is real")
     with pytest.raises(SystemExit):
         main(["--backend", "rocm"])
