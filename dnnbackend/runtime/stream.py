@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from dnnbackend.runtime.device import Device
 
 _serials = itertools.count()
-_open_serials: set[int] = set()  # of the streams that are not closed
+_open_serials: set[int] = set()  # of streams not closed: quicker to ask than their finalizers
 _LEGACY = 1  # the null stream's other name
 
 
