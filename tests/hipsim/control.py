@@ -32,6 +32,16 @@ def is_active() -> bool:
     return prefix is not None and Path(prefix, "libexec/hipsim").is_dir()
 
 
+def release() -> str | None:
+    """The simulated release of ROCm, such as "7.2"."""
+    return os.environ["HIPSIM_ROCM"] if is_active() else None
+
+
+def architecture() -> str | None:
+    """The simulated GPU, such as "gfx942"."""
+    return os.environ["HIPSIM_ARCH"] if is_active() else None
+
+
 def counters() -> Counters:
     values = (ctypes.c_uint64 * len(Counters._fields))()
     _runtime().hipsim_get_counters(values)

@@ -48,3 +48,27 @@ def test_a_forbidden_call_spoils_the_capture_but_not_the_stream(mistake):
         call("hipStreamEndCapture", stream, byref(c_void_p()))
     assert download(x, stream=stream) == [0xFF]
     calls.runtime().hipGetLastError()
+
+
+@pytest.mark.parametrize("rejoins", [True, False])
+def test_a_stream_that_joins_a_capture_must_be_waited_for(rejoins):
+    add, x, graph = calls.kernel(ADD), upload(np.zeros(1, "i4")), c_void_p()
+    first, second, event = new_stream(), new_stream(), create("hipEventCreate")
+
+    def wait(stream, other):
+        call("hipEventRecord", event, other)
+        call("hipStreamWaitEvent", stream, event, 0)
+
+    call("hipStreamBeginCapture", first, GLOBAL)
+    wait(second, first)
+    launch(add, x, c_int(5), stream=second)
+    if rejoins:
+        wait(first, second)
+        call("hipStreamEndCapture", first, byref(graph))
+        call("hipGraphLaunch", create("hipGraphInstantiateWithFlags", graph, c_uint64(0)), first)
+    else:
+        with pytest.raises(CallError, match="CaptureInvalidated"):
+            call("hipStreamEndCapture", first, byref(graph))
+        calls.runtime().hipGetLastError()
+    call("hipDeviceSynchronize")
+    assert download(x, 1, "i4") == [5 if rejoins else 0]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .install import debian, system
+from .install import build, debian, system, targets
 
 HERE = Path(__file__).parent
 
@@ -30,8 +30,8 @@ print(name.value.decode())
 
 def test_set_up_survives_interruption_races_and_changed_sources(tmp_path):
     home, copy = tmp_path / "the home", shutil.copytree(HERE, tmp_path / "hipsim")
-    debs = f"debs-{debian.MIOPEN_RELEASE}"
-    shutil.copytree(Path(os.environ["HIPSIM_HOME"], debs), home / debs)
+    homes = Path(os.environ["HIPSIM_HOME"]), home
+    shutil.copytree(*(build.debs_folder(each, targets.chosen_release()) for each in homes))
     (home / "staging/bin").mkdir(parents=True)  # as an interrupted build leaves it
 
     def start():
@@ -60,6 +60,46 @@ def test_missing_packages_are_named(monkeypatch, tmp_path):
 
 def test_packages_follow_debians_record():
     record = "Version: 6.4.9-1\nDepends: libc6 (>= 2.38), libboost-atomic1.99.0 (>= 1.99.0)\n"
-    assert debian.packages_to_fetch(record)[-1] == "libboost-atomic1.99.0"
-    with pytest.raises(system.SetupError, match=r"offers MIOpen 7\.2\.4"):
-        debian.packages_to_fetch(record.replace("6.4.9", "7.2.4"))
+    packages = debian.packages_to_fetch(targets.RELEASES["6.4"], record)
+    assert packages[-1] == "libboost-atomic1.99.0"
+    assert "libc6" not in packages
+
+
+def test_a_release_is_found_in_whichever_suite_has_it():
+    def listing(**versions):
+        return "".join(
+            f"libmiopen1 | {version} | http://mirror/debian {suite}/main amd64 Packages\n"
+            for suite, version in versions.items()
+        )
+
+    new, old = targets.RELEASES["7.2"], targets.RELEASES["6.4"]
+    today = listing(experimental="7.2.4+dfsg-1", sid="6.4.3+dfsg-1+b1")
+    assert [debian.suite_with(each, today) for each in (new, old)] == ["experimental", "sid"]
+    later = listing(experimental="7.20.0-1", sid="7.2.4+dfsg-2")
+    assert debian.suite_with(new, later) == "sid"
+    with pytest.raises(debian.ReleaseGoneError, match=r"no MIOpen 6\.4.*7\.2\.4\+dfsg-2 in sid"):
+        debian.suite_with(old, later)
+
+
+@pytest.mark.parametrize("variable", ["HIPSIM_ROCM", "HIPSIM_ARCH"])
+def test_an_unknown_target_is_refused(variable):
+    environment = os.environ | {variable: "5.7"}
+    result = subprocess.run([HERE / "run", "true"], env=environment, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert f"{variable} cannot be '5.7'; choose from" in result.stderr
+
+
+@pytest.mark.parametrize("architecture", targets.ARCHITECTURES)
+def test_each_architecture_has_its_name_and_its_wave(architecture):
+    code = """
+import struct, dnnbackend as dnn
+device = dnn.get_backend("rocm").device
+y = device.empty((1,))
+source = 'struct A { float* y; }; extern "C" __global__ void wave(A a) { *a.y = warpSize; }'
+device.kernel(source, "wave")(1, 1, struct.pack("Q", y.pointer), device.default_stream.handle)
+print(device.architecture.partition(":")[0], y.numpy().item())
+"""
+    environment = os.environ | {"HIPSIM_ARCH": architecture}
+    output = subprocess.check_output([HERE / "run", sys.executable, "-c", code], env=environment)
+    wave = 64.0 if architecture.startswith("gfx9") else 32.0
+    assert output.decode() == f"{architecture} {wave}\n"

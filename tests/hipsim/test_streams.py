@@ -102,6 +102,8 @@ def test_handles_are_counted_and_refused_once_destroyed(kind):
     assert live() == before
     with pytest.raises(CallError, match="InvalidHandle"):
         call(f"hip{kind}Synchronize", handle)
+    is_unchecked = kind == "Stream" and control.release() != "6.4"  # HIP 7 would use it anyway
+    assert bool(control.clear_fault()) == is_unchecked
 
 
 def test_eight_threads_on_eight_streams():

@@ -8,6 +8,7 @@ typedef struct ihipEvent_t {
   bool live;
   unsigned flags, polls;
   Position position;  // of the latest record; without a stream before the first
+  CapturePoint captured;  // in its place, if that record was captured
   const Work *latest_record;
   double milliseconds;
 } Event;
@@ -32,7 +33,7 @@ static void run_record(Work *work) {
 
 hipError_t record_event(Event *event, Stream *stream) {
   if (!stream || check_event(event)) return hipErrorInvalidHandle;
-  if (forbid_in_capture(stream, "an event")) return hipErrorStreamCaptureUnsupported;
+  if ((event->captured = capture_point(stream)).graph) return hipSuccess;
   Record *record = new_record(sizeof *record);
   *record = (Record){{.run = run_record}, event};
   event->latest_record = &record->work;
@@ -67,14 +68,20 @@ hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
   return record_event(event, find_stream(stream));
 }
 
+static hipError_t check_for_host(Event *event) {
+  if (check_event(event)) return hipErrorInvalidHandle;
+  if (event->captured.graph) return refuse(hipErrorCapturedEvent, "%p is a captured event", event);
+  return hipSuccess;
+}
+
 hipError_t hipEventSynchronize(hipEvent_t event) {
   LOCK_DEVICE;
-  return check_event(event) ?: wait_for(event->position);
+  return check_for_host(event) ?: wait_for(event->position);
 }
 
 hipError_t hipEventQuery(hipEvent_t event) {
   LOCK_DEVICE;
-  return check_event(event) ?: poll_position(event->position, &event->polls);
+  return check_for_host(event) ?: poll_position(event->position, &event->polls);
 }
 
 hipError_t hipStreamWaitEvent(hipStream_t handle, hipEvent_t event, unsigned flags) {
@@ -82,7 +89,8 @@ hipError_t hipStreamWaitEvent(hipStream_t handle, hipEvent_t event, unsigned fla
   Stream *stream = find_stream(handle);
   if (!stream || check_event(event)) return hipErrorInvalidHandle;
   if (flags) return fail(hipErrorInvalidValue);
-  if (forbid_in_capture(stream, "a wait for an event")) return hipErrorStreamCaptureUnsupported;
+  if (event->captured.graph) return wait_in_capture(stream, event->captured);
+  if (forbid_in_capture(stream, "a wait for outside work")) return hipErrorStreamCaptureUnsupported;
   enqueue_wait(stream, event->position);
   return hipSuccess;
 }

@@ -1,8 +1,12 @@
-// Graphs, captured from one stream. The captured work is kept, and each launch runs it again.
+// Graphs. The captured work is kept, and each launch runs it again in the order of its capture.
+//
+// A stream joins a capture by waiting for an event that was recorded in it. The first stream must
+// in turn wait for all the work of those that joined, before the capture ends.
 #include "hipsim.h"
 
 typedef struct ihipGraph {
   Work *first, *last;
+  unsigned members;
   size_t references;  // its own handle, its executables and their queued launches
   bool live, spoiled;
 } Graph;
@@ -17,11 +21,14 @@ typedef struct {
   Graph *graph;
 } Replay;
 
+// One stream's part in a capture. The first stream is member 0.
 typedef struct Capture {
   Stream *stream;
   Graph *graph;
   hipStreamCaptureMode mode;
   struct Capture *next;
+  unsigned member;
+  CapturePoint point;
 } Capture;
 
 static Capture *captures;
@@ -48,7 +55,33 @@ bool capture_work(Stream *stream, Work *work) {
   Graph *graph = capture->graph;
   *(graph->first ? &graph->last->next : &graph->first) = work;
   graph->last = work;
+  capture->point.work_seen[capture->member]++;
   return true;
+}
+
+CapturePoint capture_point(Stream *stream) {
+  Capture *capture = *link_of(stream);
+  return capture ? capture->point : (CapturePoint){0};
+}
+
+static Capture *add_member(Stream *stream, Graph *graph, hipStreamCaptureMode mode) {
+  Capture *capture = new_record(sizeof *capture);
+  *capture = (Capture){stream, graph, mode, captures, graph->members++, {graph}};
+  return captures = capture;
+}
+
+hipError_t wait_in_capture(Stream *stream, CapturePoint point) {
+  Capture *source = captures, *capture = *link_of(stream);
+  while (source && source->graph != point.graph) source = source->next;
+  if (!source) return refuse(hipErrorCapturedEvent, "this event's capture has ended");
+  bool can_join = stream != find_stream(NULL) && source->graph->members < MAX_CAPTURED_STREAMS;
+  if (capture ? capture->graph != source->graph : !can_join)
+    return forbid_in_capture(source->stream, "a wait by a stream that cannot join");
+  if (!capture) capture = add_member(stream, source->graph, source->mode);
+  for (unsigned i = 0; i < MAX_CAPTURED_STREAMS; i++)
+    if (capture->point.work_seen[i] < point.work_seen[i])
+      capture->point.work_seen[i] = point.work_seen[i];
+  return hipSuccess;
 }
 
 static hipError_t spoil(Capture *capture, const char *what) {
@@ -81,10 +114,9 @@ hipError_t hipStreamBeginCapture(hipStream_t handle, hipStreamCaptureMode mode) 
   if (!stream) return hipErrorInvalidHandle;
   if (stream == find_stream(NULL) || *link_of(stream))
     return refuse(hipErrorStreamCaptureUnsupported, "this stream cannot begin a capture");
-  Capture *capture = new_record(sizeof *capture);
-  *capture = (Capture){stream, new_record(sizeof(Graph)), mode, captures};
-  *capture->graph = (Graph){.references = 1, .live = true};
-  captures = capture;
+  Graph *graph = new_record(sizeof *graph);
+  *graph = (Graph){.references = 1, .live = true};
+  add_member(stream, graph, mode);
   counters.live_graphs++;
   return hipSuccess;
 }
@@ -102,11 +134,20 @@ hipError_t hipStreamIsCapturing(hipStream_t handle, hipStreamCaptureStatus *stat
 
 hipError_t hipStreamEndCapture(hipStream_t handle, hipGraph_t *result) {
   LOCK_DEVICE;
-  Capture **link = link_of(find_stream(handle)), *capture = *link;
-  if (!capture) return refuse(hipErrorInvalidValue, "%p is not being captured", handle);
-  Graph *graph = capture->graph;
-  *link = capture->next;
-  free(capture);
+  Capture *first = *link_of(find_stream(handle));
+  if (!first || first->member) return refuse(hipErrorInvalidValue, "%p began no capture", handle);
+  Graph *graph = first->graph;
+  CapturePoint end = first->point;
+  for (Capture **link = &captures, *capture; (capture = *link);) {
+    if (capture->graph != graph) {
+      link = &capture->next;
+      continue;
+    }
+    if (end.work_seen[capture->member] < capture->point.work_seen[capture->member])
+      spoil(capture, "a stream that is not waited for");
+    *link = capture->next;
+    free(capture);
+  }
   *result = graph->spoiled ? NULL : graph;
   if (!graph->spoiled) return hipSuccess;
   drop(graph);

@@ -98,7 +98,9 @@ Stream *find_stream(hipStream_t handle) {
   if (!handle || handle == hipStreamLegacy) return &null_stream;
   for (Stream *stream = null_stream.next; stream; stream = stream->next)
     if (stream == handle && !stream->destroyed) return stream;
-  refuse(hipErrorInvalidHandle, "%p is not a live stream", handle);
+  // HIP 7 no longer checks a stream, and so would read freed memory.
+  if (IS_ROCM_7) raise_fault(hipErrorIllegalAddress, "%p is not a live stream", handle);
+  else refuse(hipErrorInvalidHandle, "%p is not a live stream", handle);
   return NULL;
 }
 
