@@ -294,9 +294,8 @@ def test_scratch_that_serves_a_small_batch_serves_a_shared_one(reference, shared
     assert small.scratch_bytes < large.scratch_bytes
 
     scratch = support.device.empty((small.scratch_bytes,), "uint8")
-    assert_allclose(get(large(x, w, scratch=scratch)), get(large(x, w)), atol=1e-3)
-    with pytest.raises(dnn.InvalidArgumentError, match=r"scratch must be .* at least"):
-        large(x, w, scratch=support.device.empty((64,), "uint8"))
+    with pytest.warns(RuntimeWarning, match="scratch has"):
+        assert_allclose(get(large(x, w, scratch=scratch)), get(large(x, w)), atol=1e-3)
 
 
 @pytest.mark.parametrize("layout", dnn.Layout)

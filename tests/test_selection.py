@@ -190,6 +190,29 @@ def test_without_scratch_a_leaner_runner_serves_that_call(scripted, mode):
         chosen(support, scratch=refusing, algorithm="slow")
 
 
+def test_a_short_buffer_is_served_by_the_best_runner_that_fits_it(scripted):
+    needs = {"big": 5000, "medium": 3000, "small": 1000, "none": 0}
+    support = scripted(*[(name, 1, {"scratch_bytes": n}) for name, n in needs.items()])
+    buffer = support.device.empty((2000,), "uint8")
+    with pytest.warns(RuntimeWarning, match="2,000 bytes, and big needs 5,000; small, which"):
+        assert chosen(support, scratch=buffer) == "small"
+    assert support.prepared == ["big", "small"]
+    assert chosen(support) == "big"
+
+
+@pytest.mark.parametrize("why", ["pinned", "deterministic", "nothing fits"])
+def test_a_short_buffer_is_an_error_where_no_other_runner_may_serve(scripted, why):
+    script = [
+        (name, 1, {"scratch_bytes": nbytes, "deterministic": True})
+        for name, nbytes in [("big", 5000), ("small", 1000)]
+    ]
+    support = scripted(*script, deterministic=why == "deterministic")
+    buffer = support.device.empty((999 if why == "nothing fits" else 1000,), "uint8")
+    with pytest.raises(dnn.InvalidArgumentError, match="scratch must be of at least 5,000 bytes"):
+        chosen(support, scratch=buffer, algorithm="big" if why == "pinned" else None)
+    assert support.launched == []
+
+
 def test_deterministic_never_changes_the_algorithm_for_memory(scripted):
     both = {"deterministic": True}
     support = scripted(("big", 1, {"scratch_bytes": 9, **both}), ("small", 1, both), **both)

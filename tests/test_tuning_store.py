@@ -52,18 +52,11 @@ def test_a_stored_algorithm_that_is_gone_is_ignored(record):
     assert chosen(scripted(("renamed", 1, {}), tuning_dir=record.parent)) == "renamed"
 
 
-def test_a_new_candidate_is_timed(record):
-    script = *Scripted.SCRIPT, ("new", 0.0005, {})
-    assert chosen(scripted(*script, tuning_dir=record.parent)) == "slow"
-    assert chosen(scripted(*script, tuning_dir=record.parent, algorithm_mode="find")) == "new"
-    assert chosen(scripted(tuning_dir=record.parent)) == "fast"
-
-
-def test_a_record_outlasts_a_runner_that_a_release_added(record, monkeypatch):
-    monkeypatch.setattr(Scripted, "_later_runners", ("new*",))
+def test_only_find_mode_minds_a_new_candidate(record):
     script = ("new", 0.0005, {}), *Scripted.SCRIPT
     assert chosen(scripted(*script, tuning_dir=record.parent)) == "fast"
     assert chosen(scripted(*script, tuning_dir=record.parent, algorithm_mode="find")) == "new"
+    assert chosen(scripted(tuning_dir=record.parent)) == "fast"
 
 
 def test_an_exhaustive_search_replaces_a_quick_one_but_not_the_reverse(record):

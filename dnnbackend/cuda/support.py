@@ -39,7 +39,6 @@ def _ranked(ours: Iterable[Runner], cudnns: Iterable[Runner], cudnn_wins: bool) 
 class CudnnSupport(GpuSupport):
     name = "cuda"
     priority = 10
-    _later_runners = "stem", "gemm[0-9]"
     device: CudaDevice
 
     def __init__(self, config: Config | None = None, *, allocator: Allocator | None = None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -141,11 +142,11 @@ class Plan:
                 plan = self._planner.plan(attrs.evolve(self.problem, in_place=True), algorithm)
                 return plan.run(fields, has_outputs, stream, scratch)
         if self.scratch_for or scratch is not None:
-            # A buffer that was sized before a release added this runner must go on serving.
-            is_short = isinstance(scratch, Tensor) and scratch.spec.nbytes < self.scratch_bytes
-            if is_short and self._has_later_runner() and (leaner := self._leaner()):
+            needed = self.scratch_spec_for(fields).nbytes
+            self._check_scratch(scratch, fields, needed)
+            if isinstance(scratch, Tensor) and scratch.nbytes < needed:
+                leaner = self._within_buffer(scratch, needed)
                 return leaner.run(fields, has_outputs, stream, scratch)
-            self._check_scratch(scratch, fields)
         allocator, recorder = self._allocator, None
         if captures.recorders or stream.shared:
             if recorder := captures.recorder():
@@ -201,7 +202,7 @@ class Plan:
                 try:
                     borrowed = DeviceMemory.allocate(allocator, spec.nbytes, call.stream)
                 except OutOfMemoryError as error:
-                    if (leaner := self._leaner()) is None:
+                    if (leaner := self._leaner(self.scratch_bytes - 1)) is None:
                         raise
                     log.info(
                         "%s; %s serves in place of %s", error, leaner.algorithm, self.algorithm
@@ -256,22 +257,32 @@ class Plan:
             spec = TensorSpec((self.reserve_bytes,), uint8)
             reserve.begin(self.origin, device.empty(spec, stream=stream, allocator=allocator))
 
-    def _has_later_runner(self) -> bool:
-        return self._planner.came_later(self.algorithm) or any(
-            step._has_later_runner() for step in self.steps
-        )
-
-    def _leaner(self) -> Plan | None:
-        """The next plan that needs less scratch, if the caller lets the algorithm change."""
+    def _leaner(self, scratch_limit: int) -> Plan | None:
+        """The best plan within this limit, if the caller lets the algorithm change."""
         if self._choice.pinned or self._planner.config.deterministic:
             return None
         try:
-            return self._planner.plan_within(self.problem, self.scratch_bytes - 1)
+            return self._planner.plan_within(self.problem, scratch_limit)
         except UnsupportedError:
             return None
 
-    def _check_scratch(self, scratch: object, fields: Mapping[str, Any]) -> None:
-        needed, limit = self.scratch_spec_for(fields).nbytes, self._planner.config.scratch_limit
+    def _within_buffer(self, scratch: Tensor, needed: int) -> Plan:
+        """For a buffer that is too small, such as one that was sized under an earlier release."""
+        if (leaner := self._leaner(scratch.nbytes)) is None:
+            raise InvalidArgumentError(
+                f"scratch must be of at least {needed:,} bytes for {self.algorithm}, "
+                f"not {scratch.spec}"
+            )
+        warnings.warn(
+            f"scratch has {scratch.nbytes:,} bytes, and {self.algorithm} needs {needed:,}; "
+            f"{leaner.algorithm}, which may be much slower, runs {self.problem}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return leaner
+
+    def _check_scratch(self, scratch: object, fields: Mapping[str, Any], needed: int) -> None:
+        limit = self._planner.config.scratch_limit
         if self.scratch_for and limit is not None and needed > limit:
             raise OutOfMemoryError(needed, f"{self._device} within scratch_limit, {limit:,}")
         if scratch is None or isinstance(scratch, Allocator):
@@ -280,11 +291,8 @@ class Plan:
             kind = type(scratch).__name__
             raise InvalidArgumentError(f"scratch must be an Allocator or a Tensor, not {kind}")
         spec = self._device.as_tensor(scratch, "scratch").spec
-        if not spec.is_plain or spec.nbytes < needed or scratch.memory.read_only:
-            raise InvalidArgumentError(
-                f"scratch must be writable, packed, aligned and of at least "
-                f"{needed:,} bytes, not {spec}"
-            )
+        if not spec.is_plain or scratch.memory.read_only:
+            raise InvalidArgumentError(f"scratch must be writable, packed and aligned, not {spec}")
         for name in self.problem.operands:
             if name in fields and scratch.overlaps(fields[name]):
                 raise InvalidArgumentError(f"scratch overlaps {name}")

@@ -52,8 +52,6 @@ class Source(Protocol):
 
     def offered_runners(self, problem: Problem) -> Iterable[Runner]: ...
 
-    def _came_later(self, runner_name: str) -> bool: ...
-
     def search(self, problem: Problem, call: Call, exhaustive: bool) -> None: ...
 
     def plan_on_host(self, problem: Problem) -> Plan: ...
@@ -69,7 +67,7 @@ class Planner:
     def __init__(self, source: Source) -> None:
         self.backend, self.config = source.name, source.config
         self.device, self.allocator = source.device, source.allocator
-        self._source, self.came_later = source, source._came_later
+        self._source = source
         self.captured: set[Plan] = set()  # a framework's graphs may launch these at any time
         self._candidates = Candidates(
             self.backend, source.offered_runners, self.device, self.config
@@ -225,16 +223,18 @@ class Planner:
         return {runner.name for _, runner in self._candidates.feasible(request)}
 
     def _stored(self, request: Request) -> TuningRecord | None:
-        """A record holds while it names one candidate that is on offer, and has seen them all."""
+        """A record holds while one of its timed algorithms is on offer.
+
+        Find mode also wants it to have seen every candidate. Immediate mode does not, so that a
+        release with new runners keeps the winners of a shipped store.
+        """
         record = self._source.tuning_store.get(self._key(request.problem))
         if record is None or (request.tunes and not record.satisfies(self.config)):
             return None
         names = self._names(request)
         timed = any(result.algorithm in names for result in record.results)
-        unseen = names - record.candidates
-        if not request.tunes:  # an upgrade must not change what a shipped store chooses
-            unseen = {name for name in unseen if not self.came_later(name)}
-        return record if timed and not unseen else None
+        is_outdated = request.tunes and not names <= record.candidates
+        return record if timed and not is_outdated else None
 
     def _rank(self, request: Request) -> _Ranking:
         problem, record = request.problem, self._stored(request)

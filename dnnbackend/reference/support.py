@@ -47,7 +47,6 @@ class ReferenceSupport(DnnSupport):
 
     name = "reference"
     priority = 0
-    _later_runners = ("gemm_in_threads",)
 
     @property
     def version(self) -> str:

@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import fnmatch
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn, Self
@@ -52,8 +51,6 @@ class Backend:
     name: ClassVar[str] = "unnamed"
     priority: ClassVar[int] = -1  # "auto" tries the highest first; the reference has 0
     OPERATIONS: ClassVar[tuple[str, ...]] = ()
-    # Patterns for runners that a release added. Users' records hold without having seen them.
-    _later_runners: ClassVar[tuple[str, ...]] = ()
     open_host: ClassVar[Callable[[], "Backend"]]  # the registry supplies it
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -211,9 +208,6 @@ class Backend:
 
         The call's operands are private, and may be overwritten. Memory comes from `self.allocator`.
         """
-
-    def _came_later(self, runner_name: str) -> bool:
-        return any(fnmatch.fnmatchcase(runner_name, each) for each in self._later_runners)
 
     def offered_runners(self, problem: Problem) -> Iterable[Runner]:
         """What the hook of the problem's family gives. A closed backend has nothing to offer."""
