@@ -7,6 +7,7 @@ from dnnbackend.conformance.check import oracle_inputs
 from dnnbackend.conformance.strategies import Scope, cases
 from dnnbackend.reference.formulas import evaluate
 
+KINDS = ["convolve", "convolve_backward_data", "convolve_backward_filter"]
 SMALL = Scope(without=frozenset({"thin"}))
 CASES = {operation: cases(operation, SMALL) for operation in dnn.DnnSupport.OPERATIONS}
 
@@ -25,6 +26,14 @@ def get(tensor):
 
 def spec(*shape, dtype="float32", layout="channels_first"):
     return dnn.TensorSpec.packed(shape, dtype, layout)
+
+
+def convolution(support, kind, x, w, dtype="float32", layout="channels_first", **settings):
+    conv = dnn.ConvolutionDescriptor(**settings)
+    y = conv.output_shape(x, w)
+    x, w, y = (spec(*shape, dtype=dtype, layout=layout) for shape in (x, w, y))
+    arguments = [(x, w, conv), (y, w, conv, x.shape), (x, y, conv, w.shape)]
+    return support.problem(kind, *arguments[KINDS.index(kind)])
 
 
 def randn(*shape, seed=0):

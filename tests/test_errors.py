@@ -213,7 +213,8 @@ def test_a_reserve_from_another_pooling_is_refused(support):
 
 @pytest.mark.parametrize("far", [10**6, 2**32])
 def test_a_padded_copy_too_large_for_the_host(reference, far):
-    x = np.ones((1, 2, 4, 4))
+    x, w, conv = np.ones((1, 2, 4, 4)), np.ones((1, 2, 1, 1)), Conv(padding=far, stride=far)
     with pytest.raises(dnn.OutOfMemoryError):
-        reference.convolve(x, np.ones((1, 2, 1, 1)), Conv(padding=far, stride=far))
+        reference.convolve(x, w, conv, algorithm="direct")
+    assert get(reference.convolve(x, w, conv)).tolist() == [[[[0, 0, 0], [0, 2, 0], [0, 0, 0]]]]
     assert get(reference.pool(x, Pool("max", 5, far, ceil_mode=True))).tolist() == [[[[1]], [[1]]]]

@@ -15,7 +15,7 @@ from dnnbackend.reference import ReferenceSupport
 from tests.backends import Narrow, by_formula, scripted
 from tests.helpers import CASES, Ledger, get, put, randn, spec
 
-PADDED = dnn.ConvolutionDescriptor(padding=1)
+PADDED, UNPADDED = dnn.ConvolutionDescriptor(padding=1), dnn.ConvolutionDescriptor()
 X, W = spec(2, 4, 6, 6), spec(8, 4, 3, 3)
 
 
@@ -94,10 +94,25 @@ def test_a_batch_past_the_index_limit_runs_in_slices(reference, monkeypatch, ope
 
 
 @pytest.mark.backend("rocm", "cuda")
-def test_a_single_sample_past_the_index_limit_is_refused(support):
-    problem = support.problem("convolve", spec(1, 2, 2**15, 2**15), spec(2, 2, 3, 3), PADDED)
-    with pytest.raises(dnn.UnsupportedError):
-        support.plan(problem)
+def test_a_single_sample_past_the_index_limit_is_left_to_im2col(support):
+    problem = support.problem("convolve", spec(1, 2, 2**15, 2**15), spec(2, 2, 1, 1), UNPADDED)
+    assert support.runners(problem)[0].name == "im2col"
+    with pytest.raises(dnn.UnsupportedError, match="x spans 2,147,483,648 elements"):
+        support.with_config(denied_algorithms=["im2col"]).plan(problem)
+
+
+def test_a_hooks_reason_for_offering_nothing_reaches_the_error():
+    class Broken(dnn.DnnSupport):
+        def convolution_runners(self, problem):
+            if problem.x.rank == 4:
+                raise dnn.UnsupportedError("the licence has expired")
+            return ()
+
+    for x, w in (X, W), (spec(2, 4, 6), spec(8, 4, 3)):  # the second only through a lowering
+        with pytest.raises(dnn.UnsupportedError, match="the licence has expired"):
+            Broken().plan(Broken().problem("convolve", x, w, PADDED))
+    with pytest.raises(dnn.InvalidArgumentError, match=r"(?s)'fast' is not offered.*licence"):
+        Broken().plan(Broken().problem("convolve", X, W, PADDED), algorithm="fast")
 
 
 def test_a_subclass_adds_an_algorithm_and_keeps_the_rest():

@@ -23,6 +23,11 @@ from dnnbackend.runtime.dtypes import Array
 from dnnbackend.support import DnnSupport
 
 _SPREAD_NAN = frozenset({Trait.NON_FINITE, Trait.WINOGRAD, Trait.FFT})
+# Deviations with a wider bound of their own. A result that needs it is counted as a deviation.
+_WIDER_BOUNDS = {
+    Trait.ONE_PASS_VARIANCE: "loses digits under a large mean",
+    Trait.NARROW_SUMS: "rounds partial sums to 16 bits",
+}
 _THE_CORES_OWN = ("empty", host_copies.NAME, host_fallback.NAME)
 
 
@@ -81,7 +86,7 @@ class _Judge:
                 raise AssertionError(f"{name} changed in a second run of a deterministic runner")
         error, excuse = 0.0, None
         try:
-            error = self.error(results, plan.traits - {Trait.ONE_PASS_VARIANCE})
+            error = self.error(results, plan.traits.difference(_WIDER_BOUNDS))
             self._check_adjoint(plan, results)
         except WrongValue:
             if (excuse := self._excuse(plan, results, deviations)) is None:
@@ -97,9 +102,9 @@ class _Judge:
                 return deviation.reason
         if self.case.data == Data.NON_FINITE and plan.traits & _SPREAD_NAN:
             return f"trait {min(plan.traits & _SPREAD_NAN)}: wrong on NaN or infinity"
-        if Trait.ONE_PASS_VARIANCE in plan.traits:
-            self.error(results, plan.traits)  # the trait has a bound of its own
-            return f"trait {Trait.ONE_PASS_VARIANCE}: loses digits under a large mean"
+        if trait := min(plan.traits.intersection(_WIDER_BOUNDS), default=None):
+            self.error(results, plan.traits)
+            return f"trait {trait}: {_WIDER_BOUNDS[trait]}"
         return None
 
     @functools.cached_property

@@ -20,6 +20,7 @@ from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.problem import StepFeature
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
 from dnnbackend.planning.runner import Runner
 from dnnbackend.support import DnnSupport
@@ -52,7 +53,10 @@ class GpuSupport(DnnSupport):
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
         # The lowering to a convolution reaches the vendor's tuned kernels.
-        yield attrs.evolve(runner(partial(matmul, self.device, problem)), last_resort=True)
+        kernel = runner(partial(matmul, self.device, problem))
+        yield attrs.evolve(
+            kernel, handles={*kernel.handles, StepFeature.WIDE_RESULT}, last_resort=True
+        )
 
     def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
         db = {"db": over_batch(problem.db, problem.dy)}

@@ -7,7 +7,7 @@ import attrs
 import numpy
 
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import Feature, Problem, Signature, required, signature
+from dnnbackend.ops.problem import Feature, Problem, Signature, StepFeature, required, signature
 from dnnbackend.runtime.spec import TensorSpec
 
 
@@ -23,8 +23,11 @@ class MatmulProblem(Problem):
     b: TensorSpec
     y: TensorSpec
 
-    def _options(self) -> Mapping[Feature, bool]:
-        return {Feature.BROADCAST: self.a.shape[:-2] != self.b.shape[:-2]}
+    def _options(self) -> Mapping[Feature | StepFeature, bool]:
+        return {
+            Feature.BROADCAST: self.a.shape[:-2] != self.b.shape[:-2],
+            StepFeature.WIDE_RESULT: self.y.dtype != self.a.dtype,
+        }
 
     @property
     def flops(self) -> int:

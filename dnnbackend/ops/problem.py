@@ -50,6 +50,15 @@ class Feature(StrEnum):
 ALL_FEATURES = frozenset(Feature)
 
 
+class StepFeature(StrEnum):
+    """Features that only a lowering's steps have.
+
+    They are no part of `Feature`, so a plug-in that claims all of that does not get them.
+    """
+
+    WIDE_RESULT = "wide_result"  # a product of 16-bit matrices that is left in float32
+
+
 class Signature(NamedTuple):
     """A public method's name, and its operands in the order that a plan takes them."""
 
@@ -157,10 +166,10 @@ class Problem:
         return Layout.CHANNELS_FIRST if name in self.PARAMETERS else layout
 
     @cached_property
-    def features(self) -> frozenset[Feature]:
+    def features(self) -> frozenset[Feature | StepFeature]:
         operands = self.operands
         packed = (s.is_packed(self.layout_of(name, self.layout)) for name, s in operands.items())
-        present = {
+        present: dict[Any, bool] = {
             Feature.CHANNELS_LAST: self.layout == Layout.CHANNELS_LAST,
             Feature.STRIDED: not all(packed),
             Feature.UNALIGNED: not all(spec.aligned for spec in operands.values()),
@@ -172,7 +181,7 @@ class Problem:
         }
         return frozenset(feature for feature, on in present.items() if on)
 
-    def _options(self) -> Mapping[Feature, bool]:
+    def _options(self) -> Mapping[Any, bool]:
         """The features of this family."""
         return {}
 

@@ -61,6 +61,8 @@ class Plan:
         self.deterministic = runner.deterministic
         self.traits = cast(frozenset[Trait], runner.traits)
         self.steps = runner.steps
+        self.warning = runner.warning
+        self.last_resort = runner.last_resort and choice.seconds is None  # timing overrules it
         self.launch = planner.device.bound(cast(Launch, runner.launch))
         self.shortcut = shortcut(problem, runner, planner.device, planner.allocator)
         self.reserve_bytes = runner.reserve_bytes

@@ -7,7 +7,7 @@ import math
 import threading
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import attrs
@@ -16,7 +16,7 @@ from dnnbackend.arguments import as_instance, suggest
 from dnnbackend.config import Config
 from dnnbackend.driver.recording import recorded
 from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
-from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.problem import INDEX_LIMIT, Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning import capturing, host_fallback
 from dnnbackend.planning.candidates import Candidate, Candidates, Request, with_steps
@@ -34,6 +34,7 @@ log = logging.getLogger("dnnbackend")
 
 # Two searches at once would spoil each other's timings, and might repeat the work.
 _tuning = threading.RLock()
+_warnings_given: set[str] = set()
 
 
 class Source(Protocol):
@@ -61,6 +62,38 @@ class _Ranking(NamedTuple):
     candidates: Iterable[Candidate]
     basis: str
     times: Mapping[str, float] = {}
+
+
+def _fastest_first(
+    candidates: Iterable[Candidate], times: Mapping[str, float]
+) -> Iterator[Candidate]:
+    """The winner comes as soon as it is listed, so that the rest need not be."""
+    winner, others = min(times, key=times.__getitem__), []
+    for candidate in candidates:
+        if candidate.runner.name == winner:
+            yield candidate
+        else:
+            others.append(candidate)
+    yield from sorted(others, key=lambda each: times.get(each.runner.name, math.inf))
+
+
+def _size_notes(problem: Problem) -> Iterator[str]:
+    for name, spec in problem.operands.items():
+        if spec.span >= INDEX_LIMIT:
+            yield (
+                f"{name} spans {spec.span:,} elements, and vendors' kernels count fewer than "
+                f"{INDEX_LIMIT:,}; only a batch can be cut into slices"
+            )
+
+
+def _with_reasons(lines: list[str], refused: Mapping[str, str]) -> str:
+    return "\n  ".join([*lines, *(f"{name}: {reason}" for name, reason in refused.items())])
+
+
+def _warn_once(plan: Plan) -> None:
+    if plan.warning and plan.warning not in _warnings_given:
+        _warnings_given.add(plan.warning)
+        warnings.warn(f"{plan.warning} (first for {plan.problem})", RuntimeWarning, stacklevel=2)
 
 
 class Planner:
@@ -94,8 +127,7 @@ class Planner:
 
         def listed() -> list[Runner]:
             ranked = self._rank(attrs.evolve(request, tunes=False)).candidates
-            wanted = (each for each in ranked if winner in (None, each.runner.name))
-            estimates = (self._candidates.estimate(each, request) for each in wanted)
+            estimates = (each.estimate for each in ranked if winner in (None, each.runner.name))
             runners = [each for each in estimates if isinstance(each, Runner)]
             return runners or [each.runner for each in self._fallback(request)]
 
@@ -135,7 +167,8 @@ class Planner:
         )
         refused: dict[str, str] = {}
         has_own = False
-        for candidate in itertools.chain(ranking.candidates, self._fallback(request)):
+        put_off: list[Candidate] = []
+        for candidate in itertools.chain(ranking.candidates, put_off, self._fallback(request)):
             name = candidate.runner.name
             has_own |= candidate.recipe is None and name != host_fallback.NAME
             if pinned not in (None, name):
@@ -145,6 +178,10 @@ class Planner:
             except UnsupportedError as error:
                 refused[name] = str(error).partition("\n")[0]
                 continue
+            if runner.last_resort and not (candidate.is_last_resort or name in ranking.times):
+                # A step's better runners refused when they were compiled.
+                put_off.append(candidate._replace(estimate=runner))
+                continue
             if name == host_fallback.NAME:
                 message = f"the {self.backend} backend cannot run {problem}; it runs on the host"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -153,36 +190,38 @@ class Planner:
             if self.config.log_commands and runner.launch and not request.is_step:
                 runner = attrs.evolve(runner, launch=recorded(problem, runner.launch))
             plan = Plan(self, problem, runner, choice)
+            if not (request.is_step or pinned):
+                _warn_once(plan)
             if not request.is_step and log.isEnabledFor(logging.INFO):
                 log.info("%s planned %s", self.backend, plan.explain())
             return plan
-        if pinned is not None and not refused and (others := self._offered(request)):
-            raise InvalidArgumentError(
-                f"algorithm {pinned!r} is not offered for {problem}; {suggest(pinned, others)}"
-            )
-        listed = "".join(f"\n  {name}: {reason}" for name, reason in refused.items())
+        if pinned is not None and not refused:
+            offered = list(self._candidates.all(attrs.evolve(request, algorithm=None)))
+            refused = {each.runner.name: str(each.estimate) for each in offered if each.is_refusal}
+            if others := [each.runner.name for each in offered if not each.is_refusal]:
+                text = (
+                    f"algorithm {pinned!r} is not offered for {problem}; {suggest(pinned, others)}"
+                )
+                raise InvalidArgumentError(_with_reasons([text], refused))
+        lines = [f"the {self.backend} backend cannot run {problem}", *_size_notes(problem)]
         if pinned is None and not has_own:
-            listed = f"\n  {problem.FAMILY}_runners offers nothing for it{listed}"
-        return f"the {self.backend} backend cannot run {problem}{listed}"
-
-    def _offered(self, request: Request) -> list[str]:
-        return [
-            each.runner.name for each in self._candidates.all(attrs.evolve(request, algorithm=None))
-        ]
+            lines.append(f"{problem.FAMILY}_runners offers nothing for it")
+        return _with_reasons(lines, refused)
 
     def _fallback(self, request: Request) -> list[Candidate]:
         problem = request.problem
         allowed = self.config.host_fallback and not (request.is_step or request.short_of_memory)
         if allowed and self._candidates.may_follow(problem, host_fallback.NAME):
-            return [Candidate(host_fallback.fallback_runner(problem, self._source.plan_on_host))]
+            runner = host_fallback.fallback_runner(problem, self._source.plan_on_host)
+            return [Candidate(runner, runner)]
         return []
 
     def _prepared(self, candidate: Candidate, request: Request) -> Runner:
         if candidate.runner.name == host_fallback.NAME:  # it has a setting of its own
             return candidate.runner.prepared()
         # Looking first spares compiling the early steps of a lowering that cannot finish.
-        if isinstance(estimate := self._candidates.estimate(candidate, request), str):
-            raise UnsupportedError(estimate)
+        if isinstance(candidate.estimate, str):
+            raise UnsupportedError(candidate.estimate)
         if candidate.recipe is None:
             runner = candidate.runner.prepared()
         else:
@@ -203,11 +242,11 @@ class Planner:
         """Why each other candidate was passed over. Choosing never looked past the winner."""
         reasons, unranked = dict(refused), "was not timed" if times else "ranks lower"
         if request.algorithm is None and not request.is_step:
-            for runner, *_ in self.device.bound(list)(self._candidates.all(request)):
+            for runner, estimate, *_ in self.device.bound(list)(self._candidates.all(request)):
                 timed = (
                     f"takes {times[runner.name] * 1e6:,.1f} us" if runner.name in times else None
                 )
-                reason = self._candidates.objection(runner, request) or timed or unranked
+                reason = estimate if isinstance(estimate, str) else timed or unranked
                 reasons.setdefault(runner.name, reason)
             reasons.pop(chosen, None)
         return reasons
@@ -219,8 +258,8 @@ class Planner:
             problem, self.backend, self._source.version, self.device.name, self.config
         )
 
-    def _names(self, request: Request) -> set[str]:
-        return {runner.name for _, runner in self._candidates.feasible(request)}
+    def _names(self, request: Request) -> Iterator[str]:
+        return (each.runner.name for each in self._candidates.feasible(request))
 
     def _stored(self, request: Request) -> TuningRecord | None:
         """A record holds while one of its timed algorithms is on offer.
@@ -231,10 +270,11 @@ class Planner:
         record = self._source.tuning_store.get(self._key(request.problem))
         if record is None or (request.tunes and not record.satisfies(self.config)):
             return None
-        names = self._names(request)
-        timed = any(result.algorithm in names for result in record.results)
-        is_outdated = request.tunes and not names <= record.candidates
-        return record if timed and not is_outdated else None
+        timed = {result.algorithm for result in record.results}
+        if not request.tunes:
+            return None if timed.isdisjoint(self._names(request)) else record
+        names = set(self._names(request))
+        return record if timed & names and names <= record.candidates else None
 
     def _rank(self, request: Request) -> _Ranking:
         problem, record = request.problem, self._stored(request)
@@ -253,14 +293,11 @@ class Planner:
         if not results:
             return _Ranking(self._candidates.all(request), "the first in the backend's ranking")
         times = {result.algorithm: result.time for result in results}
-        ranked = sorted(
-            self._candidates.all(request), key=lambda c: times.get(c.runner.name, math.inf)
-        )
-        return _Ranking(ranked, basis, times)
+        return _Ranking(_fastest_first(self._candidates.all(request), times), basis, times)
 
     def _find(self, request: Request, values: Mapping[str, Any]) -> list[ProfileResult]:
         """Times the candidates and stores the results. A lone candidate needs neither."""
-        problem, config, names = request.problem, self.config, self._names(request)
+        problem, config, names = request.problem, self.config, set(self._names(request))
         if len(names) < 2:
             return []
         results: list[ProfileResult] = []
@@ -272,7 +309,7 @@ class Planner:
                 log.warning("%s could not search for %s: %s", self.backend, problem, error)
             limit = math.inf if config.find_time_limit is None else config.find_time_limit
             deadline = time.monotonic() + limit
-            for candidate, _ in list(self._candidates.feasible(request)):
+            for candidate in list(self._candidates.feasible(request)):
                 names.add(name := candidate.runner.name)  # a search may add to the list
                 if results and time.monotonic() >= deadline:
                     cut_short_at = limit
@@ -283,7 +320,8 @@ class Planner:
                     plan = Plan(self, problem, runner, Choice("timing", True))
                     results.append(bench.profile(plan, best, deadline))
                 except (UnsupportedError, OutOfMemoryError, LibraryError) as error:
-                    had_memory = had_memory and not isinstance(error, OutOfMemoryError)
+                    cause = error.__cause__ if isinstance(error, UnsupportedError) else error
+                    had_memory = had_memory and not isinstance(cause, OutOfMemoryError)
                     level = logging.WARNING if isinstance(error, LibraryError) else logging.DEBUG
                     log.log(level, "%s cannot time %s: %s", self.backend, name, error)
         results.sort(key=lambda result: result.time)

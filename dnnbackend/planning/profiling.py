@@ -16,8 +16,9 @@ from dnnbackend.planning.runner import Call, blank_call
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
-from dnnbackend.runtime.dtypes import FLOATS
+from dnnbackend.runtime.dtypes import FLOATS, Array
 from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -35,6 +36,14 @@ class ProfileResult(NamedTuple):
     algorithm: str
     time: float  # seconds for one launch
     scratch_bytes: int
+
+
+def upload_repeated(tensor: Tensor, values: Array, stream: Stream) -> None:
+    """Fills the tensor's memory, gaps included, with these values over and over."""
+    (low, high), pattern = tensor.spec.extent, values.astype(tensor.dtype)
+    for at in range(low, high, pattern.nbytes or 1):
+        nbytes = min(pattern.nbytes, high - at)
+        tensor.device.raw_upload(tensor.pointer + at, pattern.ctypes.data, nbytes, stream.handle)
 
 
 class Bench:
@@ -71,15 +80,10 @@ class Bench:
     def _filled(self, spec: TensorSpec) -> Tensor:
         """Floats are random, as zeros run faster, and positive to suit a variance."""
         tensor = self._device.empty(spec, stream=self._stream, allocator=self._allocator)
-        (low, high), itemsize = spec.extent, spec.dtype.itemsize
-        count = min((high - low) // itemsize, _PATTERN_ELEMENTS)
-        random = numpy.random.default_rng(0).random(count, numpy.float32)
-        pattern = (random / 16 * (spec.dtype in FLOATS)).astype(spec.dtype)
-        for at in range(low, high, _PATTERN_ELEMENTS * itemsize):
-            nbytes = min(pattern.nbytes, high - at)
-            self._device.raw_upload(
-                tensor.pointer + at, pattern.ctypes.data, nbytes, self._stream.handle
-            )
+        random = numpy.random.default_rng(0).random(
+            min(spec.span, _PATTERN_ELEMENTS), numpy.float32
+        )
+        upload_repeated(tensor, random / 16 * (spec.dtype in FLOATS), self._stream)
         return tensor
 
     def call(self) -> Call:

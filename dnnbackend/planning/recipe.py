@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import attrs
 
 from dnnbackend.ops.activation import Activation, ActivationProblem
+from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.problem import Problem, scaled_names
 from dnnbackend.ops.tensor import (
     ElementwiseOperation,
@@ -39,6 +40,12 @@ class Slot(Viewable):
         spec = TensorSpec(shape, self.dtype, strides, aligned)
         return attrs.evolve(self, offset=self.offset + byte_offset, spec=spec)
 
+    def strided(self, sizes: Sequence[int], strides: Sequence[int], start: int = 0) -> Self:
+        """Any view from element `start` on, without its axes of size 1."""
+        axes = [axis for axis in zip(sizes, strides, strict=True) if axis[0] > 1] or [(1, 1)]
+        shape, steps = zip(*axes, strict=True)
+        return self._view(shape, steps, start * self.dtype.itemsize)
+
 
 @attrs.frozen
 class Passed:
@@ -60,8 +67,9 @@ class Step:
 class Recipe:
     """Collects the steps that together solve `problem`."""
 
-    def __init__(self, problem: Problem, alignment: int) -> None:
+    def __init__(self, problem: Problem, alignment: int, scratch_limit: int | None = None) -> None:
         self.problem = problem
+        self.scratch_limit = scratch_limit  # a lowering that can do with less may heed it
         self.operands = {
             name: Slot(name, 0, spec, alignment) for name, spec in problem.operands.items()
         }
@@ -123,6 +131,10 @@ class Recipe:
         operation = ElementwiseOperation(operation)
         problem = ElementwiseProblem(a=a.spec, b=b.spec, y=y.spec, operation=operation)
         self.run(problem, {"a": a, "b": b, "y": y}, a_scale=a_scale, b_scale=b_scale)
+        return y
+
+    def matmul(self, a: Slot, b: Slot, y: Slot) -> Slot:
+        self.run(MatmulProblem(a=a.spec, b=b.spec, y=y.spec), {"a": a, "b": b, "y": y})
         return y
 
     def activate(self, x: Slot, y: Slot, activation: Activation) -> Slot:

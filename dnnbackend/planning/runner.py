@@ -11,7 +11,7 @@ import attrs
 
 from dnnbackend.arguments import as_choice, as_flag, as_instance, as_int, checked
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import Feature, Problem
+from dnnbackend.ops.problem import Feature, Problem, StepFeature
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.dtypes import uint8
 from dnnbackend.runtime.memory import DeviceMemory
@@ -52,16 +52,22 @@ class Trait(StrEnum):
     NON_FINITE = "non_finite"  # may lose a NaN, or treat an infinity wrongly
     ONE_PASS_VARIANCE = "one_pass_variance"  # loses digits when the mean dwarfs the spread
     UNDERFLOW = "underflow"  # CTC from float32 probabilities, which vanish for very low logits
+    OVERFLOW = "overflow"  # batch norm from float32 squares, which are infinite beyond 1e19
+    NARROW_SUMS = "narrow_sums"  # keeps partial sums of 16-bit data in 16 bits
 
 
-DEVIATIONS = frozenset({Trait.NON_FINITE, Trait.ONE_PASS_VARIANCE, Trait.UNDERFLOW})
+DEVIATIONS = frozenset(
+    {Trait.NON_FINITE, Trait.ONE_PASS_VARIANCE, Trait.UNDERFLOW, Trait.OVERFLOW, Trait.NARROW_SUMS}
+)
 
 
 def _as_set(name: str, values: Iterable[str], kind: Any) -> frozenset[Any]:
     if isinstance(values, str):
         raise InvalidArgumentError(f"{name} must be a set of names, not the string {values!r}")
     return frozenset(
-        value if isinstance(value, kind) else as_choice(f"an entry of {name}", value, kind)
+        value
+        if isinstance(value, kind | StepFeature)
+        else as_choice(f"an entry of {name}", value, kind)
         for value in values
     )
 
@@ -73,7 +79,8 @@ class Runner:
     Give `launch`, which enqueues the work, or `prepare`, which runs only if this runner is chosen
     and returns the launch. When the scratch size is known only after compiling, `prepare` returns
     a finished Runner instead. It may raise `UnsupportedError` to make way for the next runner.
-    Lowerings rank after a backend's runners, but before those that are a `last_resort`.
+    Lowerings rank after a backend's runners, but before those that are a `last_resort`. A
+    `warning` is given once in a process, when a call that did not name the runner gets it.
 
     Where the scratch depends on launch values (CTC's labels), `scratch_for` gives it for those,
     and `scratch_bytes` is the most that it can be. An RNN's training pass has `reserve_bytes`.
@@ -93,6 +100,7 @@ class Runner:
     scratch_for: Callable[[Mapping[str, Any]], int] | None = attrs.field(
         default=None, kw_only=True, repr=False
     )
+    warning: str | None = attrs.field(default=None, kw_only=True, repr=False)
     steps: tuple[Plan, ...] = attrs.field(default=(), kw_only=True, repr=False)  # of a lowering
 
     def __attrs_post_init__(self) -> None:
@@ -104,5 +112,6 @@ class Runner:
             return self
         result = self.prepare()
         if isinstance(result, Runner):
-            return attrs.evolve(result, name=self.name, handles=self.handles)
+            kept = "name", "handles", "last_resort", "warning"
+            return attrs.evolve(result, **{field: getattr(self, field) for field in kept})
         return attrs.evolve(self, launch=result, prepare=None)

@@ -14,6 +14,8 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.conformance import adjoint, command, workers
 from dnnbackend.conformance.anchors import typical
+from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.check import judge
 from dnnbackend.conformance.deviations import Deviation, read_deviations
 from dnnbackend.conformance.report import Failure, Report, Result
 from dnnbackend.conformance.suite import PROFILES, conform, select
@@ -44,6 +46,31 @@ def test_the_quick_profile_catches_a_wrong_backend(fault):
     message = next((result.failure.message for result in results if result.failure), "not caught")
     expected = "ZeroDivisionError" if fault.startswith("raises") else "faulty: |side_stream: "
     assert re.search(expected, message)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_sums_in_16_bits_are_a_deviation_within_a_bound_of_their_own(dtype):
+    class Narrow(dnn.DnnSupport):
+        scale = 1
+
+        def convolution_runners(self, problem):
+            def launch(call):
+                x, w, y = (np.asarray(each)[:, :, 0] for each in (call.x, call.w, call.y))
+                y[...] = 0
+                for channel in range(x.shape[1]):
+                    y[...] = y + self.scale * np.outer(x[:, channel], w[:, channel].astype(float))
+
+            if problem.x.rank == 3 and problem.dtype == dtype:
+                yield dnn.Runner("narrow", launch, traits={"narrow_sums"})
+
+    support, x = Narrow(), dnn.TensorSpec((40, 600, 1), dtype)
+    case = Case(support.problem("convolve", x, x, dnn.ConvolutionDescriptor()))
+    assert judge(support, case)[0].deviation == "trait narrow_sums: rounds partial sums to 16 bits"
+    with pytest.raises(dnn.UnsupportedError, match=r"deviates \(narrow_sums\)"):
+        support.with_config(allow_deviations=False).plan(case.problem, algorithm="narrow")
+    support.scale = 1.3
+    with pytest.raises(AssertionError, match="elements are wrong"):
+        judge(support, case)
 
 
 def test_a_right_backend_on_new_hardware_passes():

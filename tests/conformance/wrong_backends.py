@@ -85,6 +85,13 @@ def accumulator_of_16_bits(t):
     return {"y": total}
 
 
+@wrong("convolve", traits={"narrow_sums"})
+def dropped_term_behind_sums_of_16_bits(t):
+    w = t.w.copy()
+    w.flat[-1] *= t.problem.dtype != "float16"
+    return t.right(w=w)
+
+
 @wrong("convolve")
 def silent_tf32(t):
     return t.right(x=tf32(t.x), w=tf32(t.w)) if t.problem.dtype == "float32" else t.right()

@@ -24,7 +24,7 @@ from dnnbackend.planning.runner import Trait
 from dnnbackend.reference.formulas.batch_norm import (
     over_batch,
 )
-from dnnbackend.runtime.dtypes import FLOATS, accumulator
+from dnnbackend.runtime.dtypes import FLOATS, HALVES, accumulator
 
 
 def linear(problem: Problem, given: Context) -> Errors:
@@ -35,6 +35,11 @@ def linear(problem: Problem, given: Context) -> Errors:
         return {name: 0}
     if Trait.TF32 in given.traits:
         error += 2**-9 * magnitude
+    if Trait.NARROW_SUMS in given.traits and dtype in HALVES:
+        # Each addition rounds a partial sum. Zero-mean terms keep those far below `magnitude`, and
+        # any drift towards the result adds errors that average out.
+        drift = 2 * math.sqrt(terms(problem)) * abs(given.oracle(problem)[name])
+        error += roundoff(dtype) * (4 * magnitude + drift)
     if given.traits & {Trait.WINOGRAD, Trait.FFT}:
         # Their transforms mix neighbouring elements. Winograd's may be kept in the operands' type.
         unit = roundoff(dtype if Trait.WINOGRAD in given.traits else accumulator(dtype))
@@ -75,6 +80,8 @@ def separable(problem: SeparableProblem, given: Context) -> Errors:
     error += sum_error(middle.shape[1], abs(middle), problem.dtype)
     if Trait.TF32 in given.traits:
         error += 2**-9 * abs(middle)
+    if Trait.NARROW_SUMS in given.traits:
+        error += (4 + 2 * math.sqrt(middle.shape[1])) * roundoff(problem.dtype) * abs(middle)
     mixing = abs(given.pointwise).reshape(given.pointwise.shape[:2])
     return {"y": numpy.einsum("kc,nc...->nk...", mixing, error)}
 

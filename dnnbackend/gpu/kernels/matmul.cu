@@ -1,4 +1,5 @@
-// y = a @ b with any strides, a square tile of y for each block. Macro: T is the element type.
+// y = a @ b with any strides, a square tile of y for each block.
+// Macros: FACTOR is the element type of a and b, and RESULT that of y.
 
 constexpr int TILE = 16;
 
@@ -11,6 +12,7 @@ struct Arguments {
   void *y_data, *a_data, *b_data;
 };
 
+template <class T = FACTOR>
 DEVICE Lanes<T, 1>& element(void* data, Index start, const Matrix& m, Index row, Index column) {
   return Lanes<T, 1>::at(data, start + row * Index(m.row_stride) + column * Index(m.column_stride));
 }
@@ -32,6 +34,7 @@ KERNEL matmul(Arguments p) {
       for (int at = 0; at < TILE; ++at) sum += a_tile[i][at] * b_tile[at][j];
       __syncthreads();
     }
-    if (row < p.rows && column < p.columns) element(p.y_data, starts[0], p.y, row, column).set(0, sum);
+    if (row < p.rows && column < p.columns)
+      element<RESULT>(p.y_data, starts[0], p.y, row, column).set(0, sum);
   }
 }

@@ -17,7 +17,7 @@ def matmul(device: GpuDevice, problem: MatmulProblem) -> Launch:
     fields = [*axes_fields(batch), rows, columns, problem.a.shape[-1]]
     fields += [step for each in strides for step in each[-2:]]
     blocks = blocks_for(item_count(batch) * -(-rows // _TILE) * -(-columns // _TILE), 1)
-    macros = {**common_macros(specs), "T": problem.dtype}
+    macros = {**common_macros(specs), "FACTOR": problem.dtype, "RESULT": problem.y.dtype}
     kernel = Kernel(device, "matmul", "matmul", macros, fields, "QQQ", blocks, _TILE * _TILE)
 
     def launch(call: Call) -> None:

@@ -3,10 +3,10 @@
 Each lowering fills a recipe and returns True, or returns False where it does not apply.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
-from dnnbackend.ops.problem import Feature, Problem
+from dnnbackend.ops.problem import Feature
 from dnnbackend.planning.lowerings.composite import composed
 from dnnbackend.planning.lowerings.convolution import (
     as_float64,
@@ -22,6 +22,7 @@ from dnnbackend.planning.lowerings.general import (
     converted,
     recomputed_indices,
 )
+from dnnbackend.planning.lowerings.im2col import convolution_as_matmul
 from dnnbackend.planning.recipe import Recipe
 
 Lowering = Callable[[Recipe], bool]
@@ -42,6 +43,8 @@ _STAGES: tuple[dict[str, Lowering], ...] = (
     {
         "packed_copies": partial(converted, False, False),
         "other_layout": partial(converted, True, False),
+        # In this stage, so that no conversion leads to it: it needs none.
+        "im2col": convolution_as_matmul,
         "as_float32": partial(converted, False, True),
         "as_float32_other_layout": partial(converted, True, True),
         "as_float64": as_float64,
@@ -49,12 +52,16 @@ _STAGES: tuple[dict[str, Lowering], ...] = (
     {"explicit_pad": partial(padded_copy, Feature.PADDING)},
 )
 
+# Each of these two solves a problem through the other's family, so no step below one may use the
+# other.
+INVERSES = {"as_convolution": "im2col", "im2col": "as_convolution"}
+
 
 def lowerings(
-    problem: Problem, alignment: int, first_stage: int, only: str | None = None
+    blank: Callable[[], Recipe], first_stage: int, only: str | None, excluded: Collection[str]
 ) -> Iterator[tuple[str, Recipe, int]]:
     """The name and recipe of each lowering that applies, with the stage that follows its own."""
     for index, stage in enumerate(_STAGES[first_stage:], first_stage):
         for name, lower in stage.items():
-            if only in (None, name) and lower(recipe := Recipe(problem, alignment)):
+            if only in (None, name) and name not in excluded and lower(recipe := blank()):
                 yield name, recipe, index + 1
