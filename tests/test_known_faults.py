@@ -381,3 +381,17 @@ def test_an_infeasible_sample_leaves_the_others_alone(support, zero_infeasible):
     assert_allclose(get(out[0]), [0 if zero_infeasible else INF, 1.50408], rtol=1e-5)
     assert_array_equal(get(out[1])[:, 0], 0)
     assert_array_equal(get(out[1])[3], 0)
+
+
+@pytest.mark.parametrize("layout", dnn.Layout)
+@pytest.mark.parametrize("channels", [4, 128])
+@pytest.mark.parametrize("size", [3e19, 1e30])
+def test_batch_norm_of_values_whose_squares_overflow(support, layout, channels, size):
+    signs = np.resize([1, -1], (2, channels, 2, 2))
+    x, norm = put(support, signs * size, layout=layout), unit_norm(support, (channels,))
+    with support.with_config(allow_deviations=False) as strict:
+        result = strict.batch_norm_training(x, dnn.BatchNorm(norm.scale, norm.offset))
+        dscale = strict.batch_norm_backward(x, put(support, signs, layout=layout), norm).dscale
+    assert_allclose(get(result.y), signs, rtol=1e-5)
+    assert_allclose(get(result.saved_inv_std), 1 / size, rtol=1e-5)
+    assert_allclose(get(dscale), 8, rtol=1e-5)

@@ -56,11 +56,12 @@ class _Passes:
         )
         update = """
             mean = (1 - factor) * mean + factor * saved_mean;
-            variance = (1 - factor) * variance + factor * Real(sums[0]) * unbiased_share;
+            variance = (1 - factor) * variance + factor * sums[0] * unbiased_share;
         """
+        # A square overflows float32 long before the normalised value does.
         spread = Reduction(
-            ["(x - saved_mean) * (x - saved_mean)"],
-            "saved_inv_std = 1 / sqrt(Real(sums[0]) * share + epsilon);" + update * bool(running),
+            ["double(x - saved_mean) * double(x - saved_mean)"],
+            "saved_inv_std = 1 / sqrt(sums[0] * share + epsilon);" + update * bool(running),
             self.pick(["saved_inv_std", *running]),
             self.pick(["x", "saved_mean", *running]),
             scalars=["factor"],
