@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from dnnbackend.cuda.bindings import Cudnn
-from dnnbackend.gpu.loading import load_first, loaded_path
+from dnnbackend.gpu.loading import load_first
 
 OVERRIDE = "DNNBACKEND_CUDNN_LIBRARY"
 INSTALL_ADVICE = 'To install it, run `pip install ".[cuda]"` in a clone of dnnbackend.'
@@ -45,11 +45,13 @@ def _open(path: str) -> Cudnn:
 
 def load_cudnn() -> Cudnn:
     places: list[tuple[str, Callable[[], str]]] = [
-        ("this process", partial(loaded_path, _FILE_NAME)),
         ("the nvidia-cudnn-cu13 wheel", wheel_path),
         ("CONDA_PREFIX", partial(_under, "CONDA_PREFIX")),
         ("the system loader", lambda: _FILE_NAME),
         *[(name, partial(_under, name)) for name in ("CUDNN_PATH", "CUDA_PATH", "CUDA_HOME")],
     ]
-    advice = f"{INSTALL_ADVICE} To use another copy, set {OVERRIDE} to its {_FILE_NAME}."
-    return load_first("cuDNN 9", OVERRIDE, places, _open, advice)
+    advice = (
+        f"{INSTALL_ADVICE} To use another copy, set {OVERRIDE} to its {_FILE_NAME}. PyTorch brings "
+        "its own, which must be as new: that is PyTorch 2.9 or later, for CUDA 13."
+    )
+    return load_first("cuDNN 9", _FILE_NAME, OVERRIDE, places, _open, advice)

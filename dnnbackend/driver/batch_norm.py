@@ -86,6 +86,8 @@ BNORM = Family(
         *_ACTIVATION.flags,
         *flags.control_flags(1),
         flags.PRINT_CONV,
+        flags.TUNING_POLICY,
+        flags.BUFFER_CHECK,
         refused("A", "alpha", "1", _NO_BLENDING, flags.real),
         refused("B", "beta", "0", _NO_BLENDING, flags.real),
         refused("I", "inverse_variance", "0", "inference takes the variance itself"),

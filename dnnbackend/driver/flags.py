@@ -95,6 +95,13 @@ def refused(shorts: str, long: str, default: str, reason: str, parse: Parse = st
     return Flag(shorts, long, default, parse, reason, honoured=False)
 
 
+# Flags that the driver of ROCm 7 adds.
+TUNING_POLICY = refused(
+    "&", "tuning_policy", "0", "tuning is asked for with -s 1, or in the settings"
+)
+BUFFER_CHECK = refused("~", "gpubuffer_check", "0", "`dnnbackend conform` checks for overruns")
+
+
 def control_flags(iterations: int) -> tuple[Flag, ...]:
     return (
         Flag("i", "iter", str(iterations), SIZE, "timed launches, after one to warm up"),

@@ -7,7 +7,7 @@ import functools
 import struct
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 from dnnbackend.errors import BackendUnavailableError, LibraryError, OutOfMemoryError
@@ -105,10 +105,15 @@ class GpuDevice(Device):
         return cast(_Function, on_this_device)
 
     def _call_beside_captures(self, name: str, *arguments: Any) -> Any:
+        with self.beside_captures():
+            return self.call(name, *arguments)
+
+    @contextlib.contextmanager
+    def beside_captures(self) -> Iterator[None]:
         """For calls that a framework's capture forbids by default, though they do it no harm."""
         mode = self.exchange_capture_mode(_CAPTURE_RELAXED)
         try:
-            return self.call(name, *arguments)
+            yield
         finally:
             self.exchange_capture_mode(mode)
 
@@ -169,10 +174,16 @@ class GpuDevice(Device):
         with self._building:
             self.call("DeviceSynchronize")
 
+    @functools.cached_property
+    def _capture_stream(self) -> Stream:
+        """One for all graphs, since MIOpen keeps helper streams for each that it has worked on."""
+        stream = self.create_stream()
+        stream.shared = True
+        return stream
+
     def build_graph(self, enqueue: Enqueue) -> Enqueue:
-        private = self.create_stream()
-        private.shared = True
         with self._building:
+            private = self._capture_stream
             self.call("StreamBeginCapture", private.handle, self._capture_modes(_CAPTURE_RELAXED))
             try:
                 enqueue(private)

@@ -47,6 +47,6 @@ class SharedHandle(abc.ABC):
     @contextlib.contextmanager
     def planning(self) -> Iterator[None]:
         """For queries and compiling. The library's refusals become `UnsupportedError`."""
-        # The last stream may be gone by now.
+        # The stream of the last call may be gone by now.
         with self.on(self.device.default_stream), refusals(self._is_refusal):
             yield

@@ -21,15 +21,25 @@ def loaded_path(file_name: str) -> str:
 
 def load_first(
     what: str,
+    file_name: str,
     override: str,
     places: Iterable[tuple[str, Callable[[], str]]],
     load: Callable[[str], _Loaded],
     advice: str,
 ) -> _Loaded:
-    """Loads from the first place that works, or only from the path in the variable `override`."""
+    """Loads from the first place that works, or only from the path in the variable `override`.
+
+    A copy that the process has already is the only other choice: a second would clash with it.
+    """
+    failures = []
     if path := os.environ.get(override):
         places = [(override, lambda: path)]
-    failures = []
+    else:
+        try:
+            held = loaded_path(file_name)
+            places = [("this process, which cannot take a second copy", lambda: held)]
+        except OSError as error:
+            failures.append(f"\n  this process: {error}")
     for place, find in places:
         try:
             return load(find())

@@ -1,8 +1,9 @@
 """Makes a bare library name stand for a library of our choice.
 
-hip-python opens "libamdhip64.so" and "libhiprtc.so" by those names, and cannot be given a path.
-The system loader may not know them, or may find them in another ROCm. But it first looks among the
-loaded libraries, so we load an empty one that has the name and depends on the library we want.
+Before version 10, hip-python opens "libamdhip64.so" and "libhiprtc.so" by those names, and cannot
+be given a path. The system loader may not know them, or may find them in another ROCm. But it first
+looks among the loaded libraries, so we load an empty one that has the name and depends on the
+library we want.
 """
 
 import ctypes

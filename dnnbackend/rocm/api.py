@@ -47,6 +47,10 @@ class ConvolutionAttrib(IntEnum):
     DETERMINISTIC = 1
 
 
+# ROCm 10 adds this attribute and its values. The headers that we test against lack them.
+MATH_TYPE_ATTRIBUTE, MATH_ALLOWS_TF32, MATH_IS_STRICT = 3, 0, 1
+
+
 class ConvAlgorithm(IntEnum):
     GEMM = 0
     DIRECT = 1
@@ -238,6 +242,8 @@ _FUSION: Signatures = {
     "miopenSetOpArgsActivBackward": (*_op_args, _data, _data, *_activation_parameters),
     "miopenCompileFusionPlan": (_object, _object),
     "miopenExecuteFusionPlan": (_object, _object, *_tensor, *_tensor, _object),
+    "miopenExecuteFusionPlan_v2": (_object, _object, *_tensor, *_tensor, _object, *_workspace),
+    "miopenFusionPlanGetWorkSpaceSize": (_object, _object, _size_out, _enum),
 }
 
 _BATCH_NORM: Signatures = {

@@ -71,7 +71,8 @@ def _fused(handle: Handle, problem: BatchNormProblem, function: Function) -> Lau
     else:
         plan.normalise_backward(mode)
     plan.activate(function)
-    return plan.compile(problem)
+    launch, _ = plan.compile(problem)  # only a convolution can need scratch
+    return launch
 
 
 def _has_fusion_operands(problem: BatchNormProblem) -> bool:

@@ -1,21 +1,26 @@
 """Convolution through MIOpen's immediate API, with a runner for each solution."""
 
+import contextlib
 import ctypes
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from functools import partial
 
-from dnnbackend.errors import UnsupportedError
+from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.gpu.arguments import c_ints, queried_size
+from dnnbackend.gpu.cross_check import cross_checked
 from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.problem import INDEX_LIMIT, Feature
 from dnnbackend.ops.window import padded_sizes
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
-from dnnbackend.rocm import find_db
+from dnnbackend.rocm import api, find_db, messages, solvers, variables
 from dnnbackend.rocm.api import ConvAlgorithm, ConvolutionAttrib, ConvolutionMode, ConvSolution
 from dnnbackend.rocm.convolution_faults import is_sound
 from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.tensors import DATA_TYPES, describe
+from dnnbackend.runtime.dtypes import HALVES, float16, float32
+from dnnbackend.support import DnnSupport
 
 GEOMETRY = frozenset({Feature.PADDING, Feature.STRIDE, Feature.DILATION})
 _HANDLES = GEOMETRY | {Feature.GROUPS, Feature.CHANNELS_LAST, Feature.INTEGER}
@@ -26,10 +31,17 @@ _DIRECTIONS = {
     "backward_data": ("BackwardData", ("dy", "w", "dx")),
     "backward_filter": ("BackwardWeights", ("dy", "x", "dw")),
 }
+_MAX_PADDED = INDEX_LIMIT // 2
 _MAX_SOLUTIONS = 256  # more than MIOpen has solvers
 _TRAITS = {ConvAlgorithm.WINOGRAD: [Trait.WINOGRAD], ConvAlgorithm.FFT: [Trait.FFT]}
 # The other families may use atomics, unless the descriptor forbids it.
 _ALWAYS_DETERMINISTIC = (ConvAlgorithm.DIRECT, ConvAlgorithm.FFT)
+_ALTERNATIVE_FLOAT16 = "MIOPEN_DEBUG_CONVOLUTION_ATTRIB_FP16_ALT_IMPL"
+_LARGE_FLOPS = 10**8
+_NAIVE_WARNING = (
+    "a large convolution runs on MIOpen's naive kernel, which can be a hundred times slower than a "
+    "tuned one; plan.explain() says why"
+)
 
 
 def _padded(problem: ConvolutionBase) -> tuple[int, ...]:
@@ -39,12 +51,25 @@ def _padded(problem: ConvolutionBase) -> tuple[int, ...]:
 def is_describable(problem: ConvolutionBase) -> bool:
     """Whether MIOpen has the rank and type, and can count the positions of the padded input."""
     known = problem.x.rank in (4, 5) and problem.dtype in DATA_TYPES
-    return known and max(_padded(problem)) < INDEX_LIMIT // 2
+    return known and max(_padded(problem)) < _MAX_PADDED
 
 
 def is_taken(problem: ConvolutionProblem) -> bool:
     """Whether MIOpen takes the problem as it is, without a lowering."""
     return problem.features <= _HANDLES and is_describable(problem)
+
+
+def refuse_if_rounded(handle: Handle, problem: ConvolutionBase) -> None:
+    """This variable outranks the attribute with which we switch the alternative off."""
+    is_affected = problem.dtype == float16 and handle.device.architecture.startswith("gfx90a")
+    if is_affected and variables.is_on(_ALTERNATIVE_FLOAT16):
+        raise UnsupportedError(f"{_ALTERNATIVE_FLOAT16} rounds float16 to bfloat16's precision")
+
+
+def tf32_traits(handle: Handle, problem: ConvolutionBase) -> list[Trait]:
+    """MIOpen does not say which solvers make use of TF32."""
+    is_allowed = handle.allow_tf32 or variables.forces_tf32()
+    return [Trait.TF32] if problem.dtype == float32 and is_allowed and handle.has_tf32 else []
 
 
 def describe_convolution(handle: Handle, problem: ConvolutionBase) -> Owned:
@@ -65,6 +90,9 @@ def describe_convolution(handle: Handle, problem: ConvolutionBase) -> Owned:
     )
     # By default, gfx90a runs float16 backward passes with bfloat16's precision.
     miopen.miopenSetConvolutionAttribute(descriptor, ConvolutionAttrib.FP16_ALT_IMPL, 0)
+    if handle.has_tf32:
+        math_type = api.MATH_ALLOWS_TF32 if handle.allow_tf32 else api.MATH_IS_STRICT
+        miopen.miopenSetConvolutionAttribute(descriptor, api.MATH_TYPE_ATTRIBUTE, math_type)
     return descriptor
 
 
@@ -79,24 +107,29 @@ class _Immediate:
         self._descriptors = first, second, describe_convolution(handle, problem), result
         self._prefix = f"miopenConvolution{direction}"
 
-    def _ask(self, function: str, *arguments: object) -> None:
-        handle = self._handle
-        with handle.planning():
+    def _ask(self, function: str, *arguments: object, quietly: bool = False) -> None:
+        handle, errors = self._handle, messages.explained() if quietly else contextlib.nullcontext()
+        with handle.on(handle.device.default_stream), errors:
             getattr(handle.miopen, self._prefix + function)(handle, *self._descriptors, *arguments)
 
-    def listed(self) -> list[ConvSolution]:
+    def listed(self, quietly: bool) -> list[ConvSolution]:
         """Best first, by MIOpen's databases or else by its estimate."""
         found, count = (ConvSolution * _MAX_SOLUTIONS)(), ctypes.c_size_t()
-        self._ask("GetSolution", len(found), count, found)
+        self._ask("GetSolution", len(found), count, found, quietly=quietly)
         return found[: count.value]
 
-    def workspace_bytes(self, solution_id: int) -> int:
-        """Computed afresh: the size in a solution may come from an outdated database."""
-        return queried_size(self._ask, "GetSolutionWorkspaceSize", solution_id)
+    def workspace_bytes(self, solution_id: int, is_listed: bool) -> int | None:
+        """Computed afresh, as a listed size may be outdated. None if the solver does not apply."""
+        ask = partial(self._ask, "GetSolutionWorkspaceSize", quietly=not is_listed)
+        try:
+            return queried_size(ask, solution_id)
+        except LibraryError:
+            return None
 
     def compile(self, solution: ConvSolution, workspace_bytes: int) -> Launch:
         solution_id = solution.solution_id
-        self._ask("CompileSolution", solution_id)
+        with self._handle.planning():
+            self._ask("CompileSolution", solution_id)
         handle, names = self._handle, self._names
         first, second, conv, result = self._descriptors
         run = getattr(handle.miopen, self._prefix + "Immediate")
@@ -109,26 +142,52 @@ class _Immediate:
         if solution.algorithm == ConvAlgorithm.DIRECT:
             return handle.launch(enqueue)
         # CompileSolution leaves out helper kernels, such as im2col.
-        return handle.rehearsed(self._problem, enqueue, workspace_bytes)
+        multiplies = solution.algorithm in (ConvAlgorithm.GEMM, ConvAlgorithm.WINOGRAD)
+        return handle.rehearsed(self._problem, enqueue, workspace_bytes, multiplies)
 
 
-def runners(handle: Handle, problem: ConvolutionProblem) -> Iterator[Runner]:
+def _runner(
+    handle: Handle,
+    problem: ConvolutionProblem,
+    solution: ConvSolution,
+    prepare: Callable[[], Launch],
+    scratch_bytes: int,
+) -> Runner:
+    algorithm, solver = ConvAlgorithm(solution.algorithm), solution.solution_id
+    traits = [*_TRAITS.get(algorithm, ()), *tf32_traits(handle, problem)]
+    if solver in solvers.NARROW_SUMS and problem.dtype in HALVES:
+        traits.append(Trait.NARROW_SUMS)
+    is_naive = solver in solvers.NAIVE
+    return Runner(
+        f"{algorithm.name.lower()}_{solver}",
+        prepare=prepare,
+        scratch_bytes=scratch_bytes,
+        handles=_HANDLES,
+        deterministic=handle.is_repeatable or algorithm in _ALWAYS_DETERMINISTIC,
+        traits=traits,
+        last_resort=is_naive and not solvers.has_small_groups(problem),
+        warning=_NAIVE_WARNING if is_naive and problem.flops >= _LARGE_FLOPS else None,
+    )
+
+
+def runners(handle: Handle, problem: ConvolutionProblem, support: DnnSupport) -> Iterator[Runner]:
+    """The solutions that MIOpen lists, then those that it accepts when asked by id."""
+    if max(_padded(problem)) >= _MAX_PADDED:
+        raise UnsupportedError(f"MIOpen counts fewer than {_MAX_PADDED:,} positions along an axis")
     if not is_taken(problem):
         return
-    immediate = _Immediate(handle, problem)
-    for solution in find_db.solutions(immediate.listed):
-        if not is_sound(problem, solution):
+    refuse_if_rounded(handle, problem)
+    immediate, seen = _Immediate(handle, problem), set()
+    listed = ((each, True) for each in find_db.solutions(immediate.listed))
+    others = ((each, False) for each in solvers.worth_asking(problem, handle.device.architecture))
+    for solution, is_listed in itertools.chain(listed, others):
+        if solution.solution_id in seen or not is_sound(problem, solution):
             continue
-        algorithm = ConvAlgorithm(solution.algorithm)
-        try:
-            workspace_bytes = immediate.workspace_bytes(solution.solution_id)
-        except UnsupportedError:
+        seen.add(solution.solution_id)
+        if (nbytes := immediate.workspace_bytes(solution.solution_id, is_listed)) is None:
             continue
-        yield Runner(
-            f"{algorithm.name.lower()}_{solution.solution_id}",
-            prepare=partial(immediate.compile, solution, workspace_bytes),
-            scratch_bytes=workspace_bytes,
-            handles=_HANDLES,
-            deterministic=handle.deterministic or algorithm in _ALWAYS_DETERMINISTIC,
-            traits=_TRAITS.get(algorithm, ()),
-        )
+        prepare = partial(immediate.compile, solution, nbytes)
+        runner = _runner(handle, problem, solution, prepare, nbytes)
+        # The naive solver is the one that is left when memory is short.
+        is_optional = solution.solution_id not in solvers.NAIVE
+        yield runner if is_listed else cross_checked(support, problem, runner, is_optional)

@@ -7,10 +7,10 @@ from dnnbackend.ops.convolution import ConvolutionProblem, filter_reach
 from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.ops.window import padded_sizes
 from dnnbackend.rocm.api import ConvAlgorithm, ConvSolution
+from dnnbackend.rocm.solvers import NAIVE
 from dnnbackend.runtime.dtypes import HALVES
 from dnnbackend.runtime.spec import Layout
 
-_NAIVE_IDS = (85, 86)  # forward and backward data; ids are the same in every release
 # The ConvOcl* solvers, which only a full Find reaches. They keep partial sums in the data's type.
 _OPENCL_IDS = (8, 9, 11, 13, *range(18, 26))
 _MAX_NAIVE_BLOCKS = 2**32 // 256  # HIP counts a grid's threads in 32 bits
@@ -22,7 +22,8 @@ def is_sound(problem: ConvolutionProblem, solution: ConvSolution) -> bool:
         return _im2col_fits(problem) and not _sums_in_16_bits(problem)
     if solution.solution_id in _OPENCL_IDS:
         return problem.dtype not in HALVES
-    return solution.solution_id not in _NAIVE_IDS or _naive_blocks(problem) < _MAX_NAIVE_BLOCKS
+    has_naive_grid = solution.solution_id in NAIVE and problem.kind != "backward_filter"
+    return not has_naive_grid or _naive_blocks(problem) < _MAX_NAIVE_BLOCKS
 
 
 def is_safe_to_find(problem: ConvolutionProblem) -> bool:

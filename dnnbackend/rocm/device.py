@@ -26,9 +26,9 @@ def _text(value: Any) -> str:
     return raw.partition(b"\0")[0].decode(errors="replace")
 
 
-def _code_object(source: str, name: str, architecture: str) -> bytearray:
+def code_object(hiprtc: Any, source: str, name: str, architecture: str) -> bytearray:
     options = [f"--offload-arch={architecture}", "-std=c++17", "-O3"]
-    hiprtc, reference_to = install.load().hiprtc, operator.methodcaller("createRef")
+    reference_to = operator.methodcaller("createRef")
     return compile_source(hiprtc, "hiprtc", source, f"{name}.hip", options, "Code", reference_to)
 
 
@@ -50,9 +50,12 @@ class HipDevice(GpuDevice):
 
     @cached_property
     def _properties(self) -> Any:
-        properties = self.runtime.hipDeviceProp_t()
-        self.call("GetDeviceProperties", properties, self.ordinal)
-        return properties
+        try:
+            return self.call("GetDeviceProperties", self.ordinal)
+        except TypeError:  # before version 10, hip-python fills in the caller's struct
+            properties = self.runtime.hipDeviceProp_t()
+            self.call("GetDeviceProperties", properties, self.ordinal)
+            return properties
 
     @property
     def architecture(self) -> str:
@@ -77,5 +80,6 @@ class HipDevice(GpuDevice):
         return value.value
 
     def compile(self, source: str, name: str) -> int:
-        _loaded_code.append(code := _code_object(source, name, self.architecture))
+        code = code_object(install.load().hiprtc, source, name, self.architecture)
+        _loaded_code.append(code)
         return int(self.call("ModuleGetFunction", self.call("ModuleLoadData", code), name.encode()))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.rocm import install
-from dnnbackend.rocm.api import ConvSolution
+from dnnbackend.rocm.api import ConvSolution, Status
 from dnnbackend.rocm.user_files import database_folder
 
 # miopen::debug::testing_find_db_enabled. The library exports it, but miopen.h has no such switch.
@@ -21,7 +21,7 @@ _SWITCH = "_ZN6miopen5debug23testing_find_db_enabledE"
 
 _switching = threading.RLock()
 
-Query = Callable[[], list[ConvSolution]]
+Query = Callable[[bool], list[ConvSolution]]  # told whether an error must have its reason
 
 
 @functools.cache
@@ -30,16 +30,25 @@ def _switch() -> ctypes.c_bool:
     return ctypes.c_bool.in_dll(miopen.dll, _SWITCH) if miopen.has(_SWITCH) else ctypes.c_bool(True)
 
 
-def _estimated(query: Query) -> list[ConvSolution]:
+@contextlib.contextmanager
+def switched_off() -> Iterator[None]:
+    """MIOpen neither reads nor writes its find database meanwhile."""
     with _switching:
         enabled = _switch()
-        before, enabled.value = enabled.value, False
+        before = enabled.value
         try:
-            return query()
-        except UnsupportedError:
-            return []
+            enabled.value = False
+            yield
         finally:
             enabled.value = before
+
+
+def _estimated(query: Query) -> list[ConvSolution]:
+    with switched_off():
+        try:
+            return query(False)
+        except LibraryError:
+            return query(True)  # once more, for its reason
 
 
 def _give_up() -> None:
@@ -52,13 +61,20 @@ def _give_up() -> None:
 
 
 def solutions(query: Query) -> Iterator[ConvSolution]:
-    """Best first. The second list is asked for only when the first has not served."""
+    """Best first. The second list is asked for only when the first has not served.
+
+    If MIOpen fails at both, `UnsupportedError` has its reason.
+    """
     recorded = None
-    with _switching, contextlib.suppress(UnsupportedError, LibraryError):
-        recorded = query()
+    with _switching, contextlib.suppress(LibraryError):
+        recorded = query(False)
     yield from recorded or ()
-    estimated = _estimated(query)
+    try:
+        estimated = _estimated(query)
+    except LibraryError as error:
+        if recorded or error.status == Status.NOT_IMPLEMENTED:  # it knows no solver
+            return
+        raise UnsupportedError(f"MIOpen could not list its algorithms: {error}") from error
     if recorded is None and estimated:
         _give_up()
-    seen = {solution.solution_id for solution in recorded or ()}
-    yield from (each for each in estimated if each.solution_id not in seen)
+    yield from estimated

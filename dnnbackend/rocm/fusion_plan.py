@@ -4,9 +4,12 @@ import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from dnnbackend.errors import UnsupportedError
 from dnnbackend.gpu.library import Owned, refusals
+from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.rocm import find_db
 from dnnbackend.rocm.activation import Function
 from dnnbackend.rocm.api import ONE, ZERO, BatchNormMode, FusionDirection, Status
 from dnnbackend.rocm.handle import Handle
@@ -30,6 +33,7 @@ class FusionPlan:
         self._arguments = handle.create("OperatorArgs")
         self._setters: list[tuple[Callable[..., None], Sequence[_Argument]]] = []
         self._settings: list[object] = []  # descriptors that the plan may point to
+        self._takes_workspace = handle.miopen.has("miopenExecuteFusionPlan_v2")  # since ROCm 7
 
     def _add(
         self,
@@ -93,19 +97,37 @@ class FusionPlan:
             setter, operands = miopen.miopenSetOpArgsActivBackward, ["y", None]
         self._add(create, [function.mode], setter, [*operands, *function.parameters])
 
-    def compile(self, problem: Problem) -> Launch:
-        """Raises `UnsupportedError` if MIOpen has no kernel for the chain."""
-        with self._handle.planning():
-            self._handle.miopen.miopenCompileFusionPlan(self._handle, self._plan)
-        # ROCm 7 compiles some plans that then refuse to run without a workspace.
+    def compile(self, problem: Problem) -> tuple[Launch, int]:
+        """The launch and its scratch, or `UnsupportedError` if MIOpen has no such kernel."""
+        handle, miopen = self._handle, self._handle.miopen
+        # After a plain batch norm, MIOpen 3.5's look-up takes any fusion for a convolution, and
+        # reads outside a vector.
+        with find_db.switched_off(), handle.planning():
+            miopen.miopenCompileFusionPlan(handle, self._plan)
+        # The size that MIOpen gives may be that of a plain convolution, so it is asked for only
+        # where the plan refuses to run without.
+        try:
+            return self._rehearsed(problem, 0), 0
+        except UnsupportedError:
+            if not (self._takes_workspace and isinstance(problem, ConvolutionBase)):
+                raise
+        with handle.planning():
+            size, any_algorithm = ctypes.c_size_t(), 0
+            miopen.miopenFusionPlanGetWorkSpaceSize(handle, self._plan, size, any_algorithm)
+        return self._rehearsed(problem, size.value), size.value
+
+    def _rehearsed(self, problem: Problem, scratch_bytes: int) -> Launch:
         with refusals(lambda error: error.status == Status.BAD_PARM):
-            return self._handle.rehearsed(problem, self._enqueue)
+            return self._handle.rehearsed(problem, self._enqueue, scratch_bytes)
 
     def _enqueue(self, call: Call) -> None:
         # Threads can share the arguments, because the handle's lock is held here.
         for setter, arguments in self._setters:
             setter(*[_value(call, argument) for argument in arguments])
-        source, result = (_value(call, name) for name in self._ends)
-        self._handle.miopen.miopenExecuteFusionPlan(
-            self._handle, self._plan, self._x, source, self._y, result, self._arguments
-        )
+        handle, (source, result) = self._handle, (_value(call, name) for name in self._ends)
+        operands = handle, self._plan, self._x, source, self._y, result, self._arguments
+        if self._takes_workspace:
+            workspace = call.scratch.pointer, call.scratch.nbytes
+            handle.miopen.miopenExecuteFusionPlan_v2(*operands, *workspace)
+        else:
+            handle.miopen.miopenExecuteFusionPlan(*operands)

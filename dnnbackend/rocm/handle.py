@@ -1,44 +1,54 @@
 """MIOpen's handle, which holds its compiled kernels and the stream that it works on."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from dnnbackend.errors import LibraryError, OutOfMemoryError
-from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.handle import SharedHandle
+from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.library import Library, Owned
-from dnnbackend.ops.problem import Problem
-from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.planning.runner import Launch
+from dnnbackend.rocm import api, install, messages, variables
 from dnnbackend.rocm.api import Status
+from dnnbackend.rocm.base_handle import BaseHandle
+from dnnbackend.rocm.device import HipDevice
 from dnnbackend.rocm.lender import Lender
 from dnnbackend.runtime.allocator import Allocator
-from dnnbackend.runtime.dtypes import uint8
-from dnnbackend.runtime.spec import TensorSpec
-from dnnbackend.runtime.tensor import Tensor
 
 # Any exception within MIOpen, such as a solver's objection to a type, becomes UNKNOWN_ERROR.
 _REFUSALS = (Status.NOT_IMPLEMENTED, Status.UNSUPPORTED_OP, Status.UNKNOWN_ERROR)
 
 
-def _destroy(miopen: Library, device: GpuDevice, address: int) -> None:
+def _destroy(miopen: Library, device: HipDevice, address: int) -> None:
     try:
         device.synchronize()  # the handle's kernels are unloaded with it
-        miopen.miopenSetStream(address, device.default_stream.handle)  # its last may be gone
     finally:
         miopen.miopenDestroy(address)
 
 
-class Handle(SharedHandle):
-    """It lives as long as any launch made from it."""
+def _rocblas_uses_atomics(deterministic: bool) -> bool:
+    """MIOpen's RNN leaves rocBLAS at its default, which only this variable can change."""
+    by_default = install.load().rocblas_version < (5,)
+    if deterministic and by_default:  # for good, as MIOpen makes more rocBLAS handles as it goes
+        os.environ.setdefault(variables.ATOMICS, "0")
+    return variables.is_on(variables.ATOMICS) if variables.ATOMICS in os.environ else by_default
+
+
+class Handle(BaseHandle):
+    """It lives as long as any launch made from it.
+
+    It caches prepared solutions under a key that may leave out determinism and TF32, so each
+    choice of those needs its own.
+    """
 
     def __init__(
-        self, miopen: Library, device: GpuDevice, allocator: Allocator, deterministic: bool
+        self, device: HipDevice, allocator: Allocator, deterministic: bool, allow_tf32: bool
     ) -> None:
-        self.miopen = miopen
-        self.allocator = allocator
-        self.deterministic = deterministic
+        self.miopen = miopen = install.load().miopen
+        self.deterministic, self.allow_tf32 = deterministic, allow_tf32
+        self.uses_atomics = _rocblas_uses_atomics(deterministic)
         self.launches_made = 0  # MIOpen keeps the kernels of each until the handle is destroyed
         self._lender = lender = Lender(device, allocator)
         callbacks = lender.callbacks()
@@ -50,11 +60,25 @@ class Handle(SharedHandle):
             callbacks,
         )
         miopen.miopenSetAllocator(owned, *callbacks, None)
-        super().__init__(device, owned, stream)
+        super().__init__(device, owned, stream, allocator)
 
     def renewed(self) -> "Handle":
         """Another with the same settings, and nothing in its caches."""
-        return Handle(self.miopen, self.device, self.allocator, self.deterministic)
+        return Handle(self.device, self.allocator, self.deterministic, self.allow_tf32)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether MIOpen keeps to convolutions that give the same bits each time."""
+        return self.deterministic and not variables.overrides_determinism()
+
+    @functools.cached_property
+    def has_tf32(self) -> bool:
+        """Whether MIOpen has the attribute that allows or forbids TF32."""
+        conv, attribute = self.create("ConvolutionDescriptor"), api.MATH_TYPE_ATTRIBUTE
+        with contextlib.suppress(LibraryError), messages.explained():
+            self.miopen.miopenSetConvolutionAttribute(conv, attribute, api.MATH_IS_STRICT)
+            return True
+        return False
 
     def create(self, kind: str, *settings: Any) -> Owned:
         """An object from `miopenCreate<kind>`, which keeps its settings alive."""
@@ -73,29 +97,6 @@ class Handle(SharedHandle):
         with super().planning(), self._lender.raising():
             yield
 
-    def launch(self, enqueue: Launch) -> Launch:
-        """A launch that calls `enqueue` with the handle on the call's stream."""
+    def launch(self, enqueue: Launch, multiplies: bool = False) -> Launch:
         self.launches_made += 1
-
-        def launch(call: Call) -> None:
-            with self._lock:
-                self._switch_to(call.stream)
-                enqueue(call)
-
-        return launch
-
-    def spare(self, spec: TensorSpec) -> Tensor:
-        """Memory for a trial run."""
-        return self.device.empty(spec, allocator=self.allocator)
-
-    def rehearsed(self, problem: Problem, enqueue: Launch, scratch_bytes: int = 0) -> Launch:
-        """The same, after one run on spare memory, for functions that compile when first called."""
-        specs = {**problem.operands, "scratch": TensorSpec([scratch_bytes], uint8)}
-        stream = self.device.default_stream
-        # Without the memory, the first launch compiles instead.
-        with contextlib.suppress(OutOfMemoryError):
-            spares = {name: self.spare(spec) for name, spec in specs.items()}
-            with self.planning():
-                given = {**dict.fromkeys(problem.signature.inputs), **spares}
-                enqueue(Call(**given, **problem.launch_values({}), stream=stream))
-        return self.launch(enqueue)
+        return super().launch(enqueue, multiplies)

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import attrs
 import numpy
 
 from dnnbackend.errors import OutOfMemoryError, UnsupportedError
@@ -19,8 +18,8 @@ from dnnbackend.gpu.rnn import Pointers, rnn_runner
 from dnnbackend.ops.problem import INDEX_LIMIT, Feature
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor, RnnParameter
-from dnnbackend.planning.runner import Runner
-from dnnbackend.rocm import api
+from dnnbackend.planning.runner import Runner, Trait
+from dnnbackend.rocm import api, variables
 from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.tensors import DATA_TYPES, describe_array
 from dnnbackend.runtime.dtypes import float32, uint8
@@ -30,10 +29,13 @@ from dnnbackend.runtime.stream import Stream
 _HANDLES = frozenset({Feature.BIDIRECTIONAL, Feature.SKIP_INPUT})
 # MIOpen's position for each of our gates.
 _GATE_ORDER: dict[str, Sequence[int]] = {RnnCell.LSTM: (0, 1, 3, 2), RnnCell.GRU: (1, 0, 2)}
+# These cells clear a value by multiplying it by 0, which turns an infinity into NaN.
+_MAKE_NAN = (RnnCell.GRU, RnnCell.RELU)
 _CACHED_BATCH_SIZES = 1024
 # The kernel that adds biases has a block for each row, along an axis where some GPUs count 16 bits.
 _MAX_ROWS = 2**16
 _REHEARSED_ROWS = 2**12
+_STEPS_FOR_STREAMS = 32  # from here on, MIOpen spreads an LSTM over streams, with other kernels
 
 
 def _max_batch(problem: RnnProblem) -> int:
@@ -111,7 +113,8 @@ class MIOpenRnn:
         self._make_room(problem, [batch] * steps)
         state = rnn.num_layers * rnn.directions, batch, rnn.hidden_size
         self._zeros = None if problem.h0 else handle.device.to_device(numpy.zeros(state, float32))
-        copy.copy(self)._rehearse(problem, [batch] * min(steps, 2 + _REHEARSED_ROWS // batch))
+        rehearsed_steps = min(steps, max(2 + _REHEARSED_ROWS // batch, _STEPS_FOR_STREAMS))
+        copy.copy(self)._rehearse(problem, [batch] * rehearsed_steps)
 
     def _make_room(self, problem: RnnProblem, batch_sizes: Sequence[int]) -> None:
         miopen = self._handle.miopen
@@ -145,15 +148,21 @@ class MIOpenRnn:
         return size
 
     def _rehearse(self, problem: RnnProblem, batch_sizes: Sequence[int]) -> None:
-        """Compiles the kernels of a step. No result is read, so one buffer is every operand."""
+        """Compiles the kernels of a step, on operands of its own."""
         self._make_room(problem, batch_sizes)
-        device, sizes = self._handle.device, [spec.nbytes for spec in problem.operands.values()]
-        spec = TensorSpec([max(self.workspace_bytes, self.reserve_bytes, *sizes)], uint8)
+        rnn, rows = self._rnn, sum(batch_sizes)
+        state = rnn.num_layers * rnn.directions * batch_sizes[0] * rnn.hidden_size
+        counts = {"x": rows * rnn.input_size, "y": rows * rnn.output_size}
+        counts |= {"params": rnn.parameter_count, **dict.fromkeys(["h0", "c0", "h", "c"], state)}
+        counts |= {f"d{name}": count for name, count in counts.items()}
+        specs = {name: TensorSpec([counts[name]], float32) for name in problem.operands}
+        for name, nbytes in ("workspace", self.workspace_bytes), ("reserve", self.reserve_bytes):
+            specs[name] = TensorSpec([nbytes], uint8)
         with contextlib.suppress(OutOfMemoryError):  # then the first launch compiles instead
-            spare, present = self._handle.spare(spec), {*problem.operands, "workspace", "reserve"}
-            names = attrs.fields_dict(Pointers).keys() & present
+            spares = self._handle.spares(specs)
+            pointers = Pointers(**{name: spare.pointer for name, spare in spares.items()})
             run = self.backward if problem.kind == "backward" else self.forward
-            run(device.default_stream, batch_sizes, Pointers(**dict.fromkeys(names, spare.pointer)))
+            run(self._handle.device.default_stream, batch_sizes, pointers)
 
     def place(self, parameter: RnnParameter, gate: int) -> int:
         position = _GATE_ORDER.get(self._rnn.cell, (0,))[gate]
@@ -167,7 +176,7 @@ class MIOpenRnn:
             *(batch.x, p.x, *batch.states(h0, p.c0), self._params, p.params),
             *(batch.y, p.y, *batch.states(p.h, p.c), p.workspace, self.workspace_bytes),
         )
-        with handle.on(stream):
+        with handle.multiplying(stream):
             if self.reserve_bytes:
                 handle.miopen.miopenRNNForwardTraining(*arguments, p.reserve, self.reserve_bytes)
             else:
@@ -178,7 +187,7 @@ class MIOpenRnn:
         h0 = self._h0(stream, pointers)
         network = handle, self._network, len(batch_sizes)
         spaces = p.workspace, self.workspace_bytes, p.reserve, self.reserve_bytes
-        with handle.on(stream):
+        with handle.multiplying(stream):
             handle.miopen.miopenRNNBackwardData(
                 *(*network, batch.y, p.y, batch.y, p.dy, *batch.states(p.dh, p.dc)),
                 *(self._params, p.params, *batch.states(h0, p.c0)),
@@ -192,6 +201,8 @@ class MIOpenRnn:
 
 
 def runners(handle: Handle, problem: RnnProblem) -> Iterator[Runner]:
+    if variables.forbids_gemm():  # MIOpen would log each product that it leaves out, and go on
+        raise UnsupportedError("MIOPEN_GEMM_ENFORCE_BACKEND leaves MIOpen no GEMM library")
     # Not float16, in which MIOpen rounds the partial sums of gates and gradients.
     if problem.dtype == float32:
         build = functools.partial(MIOpenRnn, handle, problem)
@@ -202,5 +213,6 @@ def runners(handle: Handle, problem: RnnProblem) -> Iterator[Runner]:
             build,
             _HANDLES,
             _max_batch(problem),
-            deterministic=True,
+            deterministic=not handle.uses_atomics,
+            traits=[Trait.NON_FINITE] if problem.rnn.cell in _MAKE_NAN else [],
         )

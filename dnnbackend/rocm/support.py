@@ -11,6 +11,7 @@ from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.lrn import LrnProblem
+from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
@@ -27,9 +28,11 @@ from dnnbackend.rocm import (
     pooling,
     rnn,
     user_files,
+    variables,
 )
 from dnnbackend.rocm.device import DRIVER_FILE, HipDevice
 from dnnbackend.rocm.handle import Handle
+from dnnbackend.rocm.matmul import Blas
 
 LAUNCHES_PER_HANDLE = 1024
 
@@ -45,6 +48,7 @@ class MIOpenSupport(GpuSupport):
     device: HipDevice
 
     _handle: Handle | None = None
+    _blas: Blas | None = None
 
     @classmethod
     def open_device(cls, ordinal: int) -> HipDevice:
@@ -67,18 +71,20 @@ class MIOpenSupport(GpuSupport):
         return handle
 
     def _configure(self, config: Config) -> None:
-        # A copy from `with_config` shares the handle, unless determinism changes: the handle caches
-        # prepared solutions under a key that leaves it out.
-        if self._handle is None or self._handle.deterministic != config.deterministic:
-            rocm = install.load()
-            user_files.replace_unusable(rocm.miopen_version)
-            self._handle = Handle(rocm.miopen, self.device, self.allocator, config.deterministic)
+        # A copy from `with_config` shares the handles, as far as its settings allow.
+        if self._handle is None:
+            variables.prepare()
+            user_files.replace_unusable(install.load().miopen_version)
+            self._blas = Blas(self.device, self.allocator)
+        wanted, handle = (config.deterministic, config.allow_tf32), self._handle
+        if handle is None or (handle.deterministic, handle.allow_tf32) != wanted:
+            self._handle = Handle(self.device, self.allocator, *wanted)
         super()._configure(config)
 
     def close(self) -> None:
-        """Also frees the handle, as soon as no copy of this support and no plan needs it."""
+        """Also frees the handles, as soon as no copy of this support and no plan needs them."""
         super().close()
-        self._handle = None
+        self._handle = self._blas = None
 
     def search(self, problem: Problem, call: Call, exhaustive: bool) -> None:
         if isinstance(problem, ConvolutionProblem) and find.is_searchable(problem):
@@ -87,7 +93,7 @@ class MIOpenSupport(GpuSupport):
                 self._handle = self.handle.renewed()
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
-        yield from convolution.runners(self.handle, problem)
+        yield from convolution.runners(self.handle, problem, self)
         yield from super().convolution_runners(problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterable[Runner]:
@@ -98,6 +104,10 @@ class MIOpenSupport(GpuSupport):
         runners = *batch_norm.runners(self.handle, problem), *super().batch_norm_runners(problem)
         # Inference fuses as a convolution does. A wrong variance would harm ordinary data too.
         yield from runners if problem.kind == "inference" else _exact_first(*runners)
+
+    def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
+        yield from (self._blas or self._refuse()).runners(problem)
+        yield from super().matmul_runners(problem)
 
     def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
         yield from _exact_first(*lrn.runners(self.handle, problem), *super().lrn_runners(problem))

@@ -11,6 +11,7 @@ import pytest
 
 from dnnbackend.driver import format_command, parse_command
 from dnnbackend.driver.parsing import BASES
+from tests.rocm.helpers import need_opencl_convolutions
 
 pytestmark = [
     pytest.mark.backend("rocm"),
@@ -84,6 +85,8 @@ def test_shapes_agree_and_its_log_replays(cli, tmp_path, command):
     words = [*command.split(), "-i", "1", "-V", "0"]
     words += ["-F", "1", "-S", "0"] * command.startswith("conv")
     log = driver(words, tmp_path, MIOPEN_ENABLE_LOGGING="1", MIOPEN_ENABLE_LOGGING_CMD="1")
+    if "Long Name: time Not Found" in log:
+        pytest.skip("in ROCm 7.2 the driver's rnn reads a flag that it never declared")
     jobs = parse_command(words).jobs
     problem = jobs[0].problem
     for name, descriptor in DESCRIPTORS[problem.FAMILY].items():
@@ -103,6 +106,8 @@ def test_shapes_agree_and_its_log_replays(cli, tmp_path, command):
     (tmp_path / "log").write_text("\n".join(re.findall(r".*Command \[.*", log)))
     ran = cli("replay log --iterations 1 --json")
     assert ran.status == 0, ran.err
+    if words[0] == "bnorm" and "-r" in words and " -r 1" in (tmp_path / "log").read_text():
+        pytest.skip("ROCm 7.2 no longer swaps -r and -s, and its lines do not show their release")
     if not {"-Y", "-z"} & set(words):  # MIOpen logs neither output padding nor a pad mode
         replayed = {each["command"] for each in ran.json["problems"]}
         assert " ".join(format_command(jobs[0]).words) in replayed
@@ -111,6 +116,8 @@ def test_shapes_agree_and_its_log_replays(cli, tmp_path, command):
 @pytest.mark.parametrize("flags", ["-F 0 -M 0", "-F 4 -u 2 -v 2 -p 1 -q 1", "-F 2 -M 1"])
 def test_miopen_logs_our_fusion_as_the_same_command(support, flags):
     """This release of the driver has no CBAInfer, but its library still logs one."""
+    if "-F 2" not in flags:
+        need_opencl_convolutions(support)
     command = f"CBAInfer {IMAGE} {flags}"
     ours = [sys.executable, "-m", "dnnbackend", *command.split(), "--backend", "rocm", "--explain"]
     environment = {**os.environ, "MIOPEN_ENABLE_LOGGING_CMD": "1"}

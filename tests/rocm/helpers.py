@@ -1,5 +1,9 @@
 """What the rocm tests share."""
 
+import os
+import subprocess
+import sys
+
 import numpy
 import pytest
 
@@ -9,7 +13,7 @@ from dnnbackend.conformance.check import judge
 from tests.hipsim import control
 
 TESTED_VERSION = "MIOpen 3.4.0"  # whose faults the tests expect to see
-KINDS = ["convolve", "convolve_backward_data", "convolve_backward_filter"]
+NAIVE = {"direct_85", "direct_86", "direct_87"}
 
 needs_simulator = pytest.mark.skipif(not control.is_active(), reason=control.SKIP_REASON)
 
@@ -18,16 +22,29 @@ def spec(*shape, dtype="float32", layout="channels_first"):
     return dnn.TensorSpec.packed(shape, dtype, layout)
 
 
+def has_opencl_convolutions(support):
+    """MIOpen keeps them, and with them its only fusion with batch norm, to older GPUs."""
+    return support.device.architecture.startswith(("gfx90", "gfx103"))
+
+
+def need_opencl_convolutions(support):
+    if not has_opencl_convolutions(support):
+        pytest.skip(f"MIOpen has no OpenCL convolution for {support.device.architecture}")
+
+
+def output_of(code, **variables):
+    """What Python prints for this code in a new process. A variable of None is unset."""
+    merged = {**os.environ, **variables}
+    environment = {name: str(value) for name, value in merged.items() if value is not None}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 def norm(*shape):
     return dnn.BatchNorm(*[spec(*shape)] * 4)
-
-
-def convolution(support, kind, x, w, dtype="float32", layout="channels_first", **settings):
-    conv = dnn.ConvolutionDescriptor(**settings)
-    y = conv.output_shape(x, w)
-    x, w, y = (spec(*shape, dtype=dtype, layout=layout) for shape in (x, w, y))
-    arguments = [(x, w, conv), (y, w, conv, x.shape), (x, y, conv, w.shape)]
-    return support.problem(kind, *arguments[KINDS.index(kind)])
 
 
 def batch_norm_passes(support, x, norm, activation=None):
@@ -78,7 +95,8 @@ def miopen_problems(support):
     )
     return [
         *((each, name) for each in convolutions for name in solutions(support, each)),
-        (fused, "fusion_cbna"),
+        (fused, "fusion_cbna" if has_opencl_convolutions(support) else "unfused"),
+        (support.problem("matmul", spec(3, 4), spec(4, 5)), "rocblas"),
         (support.problem("batch_norm_inference", x, norm(4)), "miopen"),
         (support.problem("batch_norm_inference", x, norm(4), activation="relu"), "fusion_na"),
         *((each, "miopen") for each in batch_norm_passes(support, x, norm(4))),

@@ -1,6 +1,7 @@
-"""The ctypes declarations against the miopen.h of the loaded install."""
+"""The ctypes declarations against the miopen.h and rocblas.h of the loaded install."""
 
 import ctypes
+import os
 import re
 from enum import IntEnum
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dnnbackend.gpu.loading import loaded_path
-from dnnbackend.rocm import api
+from dnnbackend.rocm import api, install, rocblas_api
 
 pytestmark = pytest.mark.backend("rocm")
 
@@ -27,8 +28,8 @@ SCALARS = {
 }
 
 
-def declared(base):
-    found = vars(api).values()
+def declared(base, module=api):
+    found = vars(module).values()
     return [c for c in found if isinstance(c, type) and issubclass(c, base) and c is not base]
 
 
@@ -60,23 +61,64 @@ class Header:
         return self.types[spelling]
 
     def parameters(self, function):
-        listed = re.search(rf"miopenStatus_t\s+{function}\s*\(([^)]*)\)", self.text)[1]
+        listed = re.search(
+            rf"(?:miopenStatus_t|rocblas_status)\s+{function}\s*\(([^)]*)\)", self.text
+        )[1]
         return tuple(self.variable(each)[1] for each in listed.split(","))
+
+
+def included(pattern):
+    """The text of these headers, from the loaded install."""
+    library = Path(loaded_path("libMIOpen.so"))
+    for prefix in Path(os.environ.get("ROCM_PATH", library)), *library.parents:
+        if files := sorted(prefix.glob(f"include/{pattern}")):
+            return "".join(file.read_text() for file in files)
+    pytest.skip(f"no {pattern} is installed with {library}")
 
 
 @pytest.fixture
 def header(support):
-    path = Path(support.handle.miopen.dll._name)
-    path = path if path.is_absolute() else Path(loaded_path("libMIOpen.so"))
-    for prefix in path.parents:
-        if (file := prefix / "include/miopen/miopen.h").exists():
-            return Header(file.read_text())
-    pytest.skip(f"no miopen.h is installed with {path}")
+    return Header(included("miopen/miopen.h"))
+
+
+@pytest.fixture
+def rocblas_header(support):
+    header = Header(included("rocblas/internal/rocblas-*.h"))
+    header.types |= {"char*": ctypes.c_char_p, "hipStream_t": ctypes.c_void_p}
+    header.types |= {
+        f"{name}_t": getattr(ctypes, f"c_{name}") for name in ("int32", "int64", "uint32")
+    }
+    # The last definition of rocblas_int is the one for the usual build, with 32-bit sizes.
+    for spelling, name in re.findall(r"typedef (\w+) +(rocblas_\w+);", header.text):
+        header.types[name] = header.types.get(spelling)
+    for name in re.findall(r"typedef struct \w+\* (\w+);", header.text):
+        header.types[name] = ctypes.c_void_p
+    for name in re.findall(r"typedef enum (\w+)_\s*{", header.text):
+        header.types[name] = ctypes.c_int
+    return header
+
+
+def test_rocblass_functions_take_the_declared_types(rocblas_header):
+    signatures = rocblas_api.SIGNATURES
+    assert {name: rocblas_header.parameters(name) for name in signatures} == signatures
+    assert all(map(install.load().rocblas.has, signatures))
+
+
+@pytest.mark.parametrize("enum", declared(IntEnum, rocblas_api), ids=lambda enum: enum.__name__)
+def test_rocblass_enums_have_the_declared_values(rocblas_header, enum):
+    kind = re.sub(r"(?<=.)(?=[A-Z])", "_", enum.__name__).lower()
+    body = re.search(rf"typedef enum rocblas_{kind}_\s*{{([^}}]*)}}", rocblas_header.text)[1]
+    for name, member in enum.__members__.items():
+        value = re.search(rf"_{name.lower()}\s*=\s*(\w+)", body)[1]
+        assert int(value, 0) == member, name
 
 
 def test_functions_are_exported_and_take_the_declared_types(support, header):
-    assert {name: header.parameters(name) for name in api.SIGNATURES} == api.SIGNATURES
-    assert [name for name in api.SIGNATURES if not support.handle.miopen.has(name)] == []
+    expected = dict(api.SIGNATURES)
+    if install.load().miopen_version < (3, 5):
+        del expected["miopenExecuteFusionPlan_v2"]
+    assert {name: header.parameters(name) for name in expected} == expected
+    assert [name for name in expected if not support.handle.miopen.has(name)] == []
 
 
 @pytest.mark.parametrize("enum", declared(IntEnum), ids=lambda enum: enum.__name__)

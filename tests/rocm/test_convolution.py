@@ -5,7 +5,8 @@ import pytest
 
 import dnnbackend as dnn
 from dnnbackend.conformance.case import Data
-from tests.rocm.helpers import KINDS, convolution, right_runners, solutions
+from tests.helpers import KINDS, convolution
+from tests.rocm.helpers import right_runners, solutions
 
 pytestmark = pytest.mark.backend("rocm")
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.backend("rocm")
 @pytest.mark.parametrize("layout", dnn.Layout)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("axes", [2, 3])
-def test_miopen_runs_it_without_a_lowering(support, kind, layout, dtype, axes):
+def test_miopen_takes_it_as_it_is(support, kind, layout, dtype, axes):
     x, w = (2, 4, *[5] * axes), (6, 2, *[3] * axes)
     problem = convolution(support, kind, x, w, dtype, layout, padding=1, groups=2)
     offered = solutions(support, problem)
@@ -45,10 +46,11 @@ def test_an_operand_whose_strides_fit_both_layouts(support, kind, x, w):
     assert "strided" in problem.features or solutions(support, problem)
 
 
-def test_float64_is_refused(support):
-    problem = convolution(support, "convolve", (1, 2, 4, 4), (2, 2, 3, 3), "float64")
-    with pytest.raises(dnn.UnsupportedError, match="float64"):
-        support.plan(problem)
+@pytest.mark.parametrize("kind", KINDS)
+def test_float64_runs_through_im2col(support, kind):
+    problem = convolution(support, kind, (2, 2, 4, 4), (2, 2, 3, 3), "float64")
+    assert support.plan(problem).algorithm == "im2col"
+    assert "im2col" in right_runners(support, problem)
 
 
 def test_only_a_deterministic_support_vouches_for_every_solution(support):
@@ -76,11 +78,12 @@ def test_a_huge_stride_or_dilation_is_not_truncated(support, kind, step):
     assert solutions(support, problem)[0] in right_runners(support, problem, Data.INTEGERS)
 
 
-def test_a_huge_padding_is_refused(support):
-    x, w = (1, 1, 4, 4), (1, 1, 1, 1)
-    problem = convolution(support, "convolve", x, w, padding=(0, 2**32), stride=(1, 2**32))
-    with pytest.raises(dnn.UnsupportedError):
-        support.plan(problem)
+def test_a_huge_padding_is_kept_from_miopen(support):
+    x = support.device.to_device(numpy.ones((1, 1, 1, 4), "float32"))
+    conv = dnn.ConvolutionDescriptor(padding=(0, 2**32), stride=(1, 2**32))
+    plan = support.plan(support.problem("convolve", x, x, conv))
+    assert "fewer than 1,073,741,824 positions" in plan.passed_over["convolution_runners"]
+    assert plan(x, x).numpy().ravel().tolist() == [0, 4, 0]
 
 
 def test_a_batch_beyond_32_bit_indices_is_sliced(support):

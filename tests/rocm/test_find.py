@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests.rocm import jobs
-from tests.rocm.helpers import needs_simulator
+from tests.rocm.helpers import need_opencl_convolutions, needs_simulator
 
 pytestmark = pytest.mark.backend("rocm")
 
@@ -24,7 +24,7 @@ def test_immediate_mode_runs_no_find_and_compiles_only_its_pick(tmp_path):
     assert job.finds == 0
     compiled = re.findall(r"CompileSolution\(.*?solution_id = (\d+)", job.log, re.S)
     assert compiled == [name.rpartition("_")[2] for name in job.result]
-    assert not list(tmp_path.glob("*/*"))
+    assert not [path for path in tmp_path.glob("*/*") if path.is_file()]
 
 
 def test_find_mode_runs_one_find_for_each_problem_and_a_second_process_none(tmp_path):
@@ -54,6 +54,7 @@ result = y.numpy().mean().item()
 def test_an_exhaustive_search_runs_although_miopen_has_a_record(tmp_path):
     # In this layout the simulator has no kernel with hundreds of variants to compile.
     options = {"algorithm_mode": "find", "layout": "channels_last"}
+    options["denied_algorithms"] = ["other_layout"]
     jobs.run(tmp_path, **options)
     job = jobs.logged(tmp_path, exhaustive_search=True, **options)
     assert job.find_option("exhaustive search") == ["true"] * 3
@@ -101,9 +102,11 @@ result = [each.algorithm for each in support.find(problem)]
 @pytest.mark.parametrize(
     ("kind", "direction"), [("convolve", "FWD"), ("convolve_backward_filter", "WRW")]
 )
-def test_the_opencl_solutions_serve_only_float32(tmp_path, kind, direction):
+def test_the_opencl_solutions_serve_only_float32(support, tmp_path, kind, direction):
+    need_opencl_convolutions(support)
     then = f"""
-from tests.rocm.helpers import convolution, right_runners
+from tests.helpers import convolution
+from tests.rocm.helpers import right_runners
 result = []
 for dtype in "float32", "float16":
     problem = convolution(support, "{kind}", (1, 8, 9, 9), (4, 8, 3, 3), dtype, padding=1)

@@ -3,7 +3,16 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.conformance.case import Data
 from tests.hipsim import control
-from tests.rocm.helpers import names, needs_simulator, norm, ones, right_runners, spec
+from tests.rocm.helpers import (
+    has_opencl_convolutions,
+    names,
+    need_opencl_convolutions,
+    needs_simulator,
+    norm,
+    ones,
+    right_runners,
+    spec,
+)
 
 pytestmark = pytest.mark.backend("rocm")
 
@@ -14,6 +23,7 @@ def fusion(support, mode, activation="relu", parameters=(8,), dtype="float32", *
     x = spec(2, 8, 9, 9, dtype=dtype)
     if mode == "na":
         return support.problem("batch_norm_inference", x, norm(*parameters), activation=activation)
+    need_opencl_convolutions(support)
     return support.problem(
         "fused_convolve",
         x,
@@ -83,4 +93,14 @@ def test_a_plan_that_does_not_compile_makes_way_for_the_lowering(support, capfd)
     plan = support.plan(problem)
     assert plan.algorithm == "unfused"
     assert "miopenCompileFusionPlan" in plan.passed_over["fusion_cbna"]
+    assert capfd.readouterr().err == ""
+
+
+@needs_simulator
+def test_where_miopen_has_no_fused_kernel_its_convolution_still_serves(support, capfd):
+    x, w, conv = spec(2, 8, 9, 9), spec(8, 8, 3, 3), dnn.ConvolutionDescriptor()
+    problem = support.problem("fused_convolve", x, w, conv, bias=spec(8), activation="relu")
+    chosen = "fusion_cba" if has_opencl_convolutions(support) else "unfused"
+    assert support.plan(problem).algorithm == chosen
+    assert chosen in right_runners(support, problem)
     assert capfd.readouterr().err == ""

@@ -1,13 +1,13 @@
 """Finding ROCm, in new processes."""
 
 import os
-import subprocess
-import sys
+import shutil
 
 import pytest
 
+from dnnbackend.gpu.loading import loaded_path
 from dnnbackend.rocm.install import OVERRIDE
-from tests.rocm.helpers import needs_simulator
+from tests.rocm.helpers import needs_simulator, output_of
 
 OPEN = """
 import dnnbackend as dnn
@@ -17,16 +17,6 @@ try:
 except dnn.BackendUnavailableError as error:
     print(error)
 """
-
-
-def output_of(code, **variables):
-    merged = {**os.environ, **variables}
-    environment = {name: str(value) for name, value in merged.items() if value is not None}
-    done = subprocess.run(
-        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_importing_needs_no_binding_and_loads_no_library():
@@ -49,6 +39,14 @@ def test_a_library_that_is_not_miopen_is_refused():
     assert "has no miopenGetVersion" in output_of(OPEN, **{OVERRIDE: "libm.so.6"})
 
 
+def test_a_copy_in_the_process_that_will_not_do_is_not_joined_by_a_second(tmp_path):
+    held = shutil.copy(loaded_path("libm.so"), tmp_path / "libMIOpen.so")
+    message = output_of(f"import ctypes; ctypes.CDLL({str(held)!r})" + OPEN)
+    assert "this process, which cannot take a second copy" in message
+    assert "PyTorch 2.8" in message
+    assert "system loader" not in message
+
+
 def test_an_alias_opens_its_target():
     code = """
 import ctypes
@@ -69,6 +67,8 @@ class TestWithAnInstall:
         places = [line.split(":")[0].strip() for line in message.splitlines() if line[0] == " "]
         assert places == [
             "this process",
+            "beside this process's HIP",
+            "PyTorch",
             "the rocm_sdk wheels",
             "ROCM_PATH",
             "the system loader",

@@ -10,7 +10,7 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.gpu.library import Owned
 from tests.hipsim import control
-from tests.rocm.helpers import needs_simulator, norm, spec
+from tests.rocm.helpers import need_opencl_convolutions, needs_simulator, norm, spec
 
 pytestmark = [pytest.mark.backend("rocm"), needs_simulator]
 
@@ -34,9 +34,9 @@ def each(operation, algorithms, *arguments, **keywords):
 
 
 CASES = [
-    *each("convolve", "gemm_91 direct_85 other_layout", X, W, CONV),
-    *each("convolve_backward_data", "gemm_97 direct_86", X, W, CONV, X.shape),
-    *each("convolve_backward_filter", "gemm_102 direct_87", X, X, CONV, W.shape),
+    *each("convolve", "gemm_91 direct_85 other_layout im2col", X, W, CONV),
+    *each("convolve_backward_data", "gemm_97 direct_86 im2col", X, W, CONV, X.shape),
+    *each("convolve_backward_filter", "gemm_102 direct_87 im2col", X, X, CONV, W.shape),
     case("convolve_backward_bias", "kernel", X),
     case(
         "fused_convolve",
@@ -66,7 +66,7 @@ CASES = [
     case("ctc_loss", "kernel", spec(6, 2, 4), **TARGETS, costs={"uploads": 1}),
     case("elementwise", "kernel", "add", X, X, b_scale=2),
     case("transform", "kernel", X, layout="channels_last"),
-    *each("matmul", "as_convolution kernel", spec(3, 4), spec(4, 5)),
+    *each("matmul", "rocblas as_convolution kernel", spec(3, 4), spec(4, 5)),
     case("bias_add", "composed", X, CHANNEL),
     case("concatenate", "composed", [X, X]),
     case("pad", "composed", X, 1, value=3),
@@ -166,6 +166,8 @@ def test_every_operation_has_a_case(support):
 
 @pytest.mark.parametrize(("operation", "algorithm", "arguments", "keywords", "costs"), CASES)
 def test_a_call_only_enqueues(fresh, costs_of, operation, algorithm, arguments, keywords, costs):
+    if algorithm == "fusion_cbna":
+        need_opencl_convolutions(fresh)
     plan = fresh.plan(fresh.problem(operation, *arguments, **keywords), algorithm=algorithm)
     launch = planned(fresh, plan)
     assert [costs_of(launch), costs_of(launch)] == [costs, costs]  # even the first

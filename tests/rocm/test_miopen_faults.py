@@ -4,10 +4,10 @@ import numpy
 import pytest
 
 import dnnbackend as dnn
+from tests.helpers import convolution
 from tests.rocm.helpers import (
     TESTED_VERSION,
     batch_norm_passes,
-    convolution,
     names,
     norm,
     pooling_passes,

@@ -8,7 +8,15 @@ import dnnbackend as dnn
 from dnnbackend.conformance import strategies
 from dnnbackend.conformance.case import Data
 from dnnbackend.rocm.activation import translate
-from tests.rocm.helpers import batch_norm_passes, names, norm, pooling_passes, right_runners, spec
+from tests.rocm.helpers import (
+    batch_norm_passes,
+    has_opencl_convolutions,
+    names,
+    norm,
+    pooling_passes,
+    right_runners,
+    spec,
+)
 
 pytestmark = pytest.mark.backend("rocm")
 
@@ -53,7 +61,10 @@ def test_fused_convolution(support):
         compiled.update(right_runners(support, problem, draw(finite_data)))
 
     agrees()
-    assert any(name.startswith("fusion_") for name in compiled)
+    assert "unfused" in compiled
+    assert any(name.startswith("fusion_") for name in compiled) or not has_opencl_convolutions(
+        support
+    )
 
 
 def test_batch_norm(support):

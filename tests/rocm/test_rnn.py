@@ -6,6 +6,7 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.gpu.library import live_objects
 from dnnbackend.ops.rnn import rnn_backward
+from tests.helpers import put
 from tests.rocm.helpers import right_runners, spec
 
 pytestmark = pytest.mark.backend("rocm")
@@ -74,3 +75,33 @@ def test_new_lengths_share_the_plan_and_the_descriptors(support):
 def test_what_miopen_cannot_do_is_refused(support, rnn, steps, dtype, reason):
     with pytest.raises(dnn.UnsupportedError, match=reason):
         support.plan(forward(support, rnn, steps, 100, dtype))
+
+
+def test_the_trial_run_of_a_grus_backward_pass_has_room_for_every_operand(support):
+    """With one step and three layers, the states are the largest of them."""
+    for problem in passes(support, dnn.RnnDescriptor("gru", 2, 2, 3), 1, 4):
+        assert "miopen" in right_runners(support, problem)
+    rnn = dnn.RnnDescriptor("gru", 2, 2, 3)
+    x, params = put(support, 0.1, (1, 4, 2)), put(support, 0.1, (rnn.parameter_count,))
+    result = support.rnn_forward(x, params, rnn, training=True)
+    assert numpy.isfinite(support.rnn_backward(x, params, rnn, result, result.y).dx.numpy()).all()
+
+
+@pytest.mark.parametrize("cell", ["tanh", "relu", "lstm", "gru"])
+@pytest.mark.parametrize("infinity", [numpy.inf, -numpy.inf])
+def test_a_cell_that_turns_infinity_into_nan_says_so(support, reference, cell, infinity):
+    rnn = dnn.RnnDescriptor(cell, 2, 2)
+
+    def output(backend):
+        x, params = (
+            put(backend, [[[infinity, 1]], [[1, 1]]]),
+            put(backend, 0.5, (rnn.parameter_count,)),
+        )
+        return backend.rnn_forward(x, params, rnn).y.numpy()
+
+    with support.with_config(allow_deviations=False) as strict:
+        if cell in ("tanh", "lstm"):
+            assert output(strict) == pytest.approx(output(reference), abs=1e-6)
+        else:
+            with pytest.raises(dnn.UnsupportedError, match=r"deviates \(non_finite\)"):
+                output(strict)
