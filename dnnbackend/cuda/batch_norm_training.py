@@ -11,8 +11,8 @@ from dnnbackend.gpu.arguments import addresses, queried_size
 from dnnbackend.ops.activation import Activation
 from dnnbackend.ops.batch_norm import BatchNormProblem, parameter_shape
 from dnnbackend.ops.problem import Feature
-from dnnbackend.planning.runner import Call, Launch, Runner
-from dnnbackend.runtime.dtypes import float16
+from dnnbackend.planning.runner import Call, Launch, Runner, Trait
+from dnnbackend.runtime.dtypes import bfloat16, float16, float32
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
@@ -135,4 +135,5 @@ def runners(handle: Handle, problem: BatchNormProblem) -> Iterator[Runner]:
     # With one value for each statistic, the running variance would be divided by zero.
     if problem.x.rank > 3 and problem.count > 1:
         prepare = partial(_training if problem.kind == "training" else _backward, handle, problem)
-        yield legacy.runner(prepare, handles=_handles(problem), deterministic=True)
+        traits = [Trait.OVERFLOW] if problem.dtype in (float32, bfloat16) else []
+        yield legacy.runner(prepare, handles=_handles(problem), deterministic=True, traits=traits)

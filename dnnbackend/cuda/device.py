@@ -58,6 +58,11 @@ class CudaDevice(GpuDevice):
         self.capability: int = 10 * properties.major + properties.minor
         self.multiprocessors: int = properties.multiProcessorCount
 
+    @property
+    def architecture(self) -> str:
+        """The target that kernels are compiled for, such as "sm_90"."""
+        return f"sm_{self.capability}"
+
     @classmethod
     def load_runtime(cls) -> Any:
         try:
@@ -99,7 +104,7 @@ class CudaDevice(GpuDevice):
         return Library(ctypes.CDLL(_DRIVER), {}, _driver_error)
 
     def compile(self, source: str, name: str) -> int:
-        driver, cubin = _binding("driver"), compile_cubin(source, f"sm_{self.capability}")
+        driver, cubin = _binding("driver"), compile_cubin(source, self.architecture)
         self.ensure_context()
         module = checked_call(driver, "cuModuleLoadData", cubin)
         return int(checked_call(driver, "cuModuleGetFunction", module, name.encode()))

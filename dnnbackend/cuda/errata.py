@@ -1,11 +1,28 @@
-"""What engines do that their notes leave out. Seen with cuDNN 9.19 on Hopper."""
+"""What engines do that their notes leave out. Seen with cuDNN 9.19.0 on an H100 and an H200.
+
+Another version or GPU may number its engines otherwise, so there the same faults are kept out
+without the numbers.
+"""
 
 from dnnbackend.cuda.engines import Engine
 from dnnbackend.cuda.enums import KnobType, NumericalNote
+from dnnbackend.cuda.handle import Handle
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.problem import Feature, Problem
-from dnnbackend.planning.runner import Trait
+from dnnbackend.planning.runner import Runner, Trait
 from dnnbackend.runtime.dtypes import HALVES
+
+_SURVEYED = {((9, 19), 90)}  # cuDNN's version, and the GPU's compute capability
+
+
+def is_surveyed(handle: Handle) -> bool:
+    return (handle.cudnn.version[:2], handle.device.capability) in _SURVEYED
+
+
+def needs_cross_check(handle: Handle, problem: Problem, runner: Runner) -> bool:
+    """All engines that round without saying so were gradients'. Transforms say that they round."""
+    is_exact = {Trait.WINOGRAD, Trait.FFT}.isdisjoint(runner.traits)
+    return problem.kind != "forward" and is_exact and not is_surveyed(handle)
 
 
 def _overruns(engine: Engine, problem: Problem) -> bool:
@@ -17,7 +34,7 @@ def _overruns(engine: Engine, problem: Problem) -> bool:
     return unpaired and NumericalNote.TENSOR_CORE in engine.numerical_notes
 
 
-def is_faulty(engine: Engine, problem: Problem) -> bool:
+def is_faulty(handle: Handle, engine: Engine, problem: Problem) -> bool:
     """Whether the engine must not be offered. Each method numbers its own engines."""
     if _overruns(engine, problem):
         return True
@@ -31,7 +48,7 @@ def is_faulty(engine: Engine, problem: Problem) -> bool:
         case "convolve_backward_filter", 17:
             return True
         # A side input comes back changed in its eleventh bit.
-        case "fused_convolve", 26:
+        case "fused_convolve", index if index == 26 or not is_surveyed(handle):
             sound = problem.dtype in HALVES and Feature.CHANNELS_LAST in problem.features
             return Feature.SIDE_INPUT in problem.features and not sound
     return False

@@ -32,7 +32,7 @@ def _proposals(
             engines = proposed_engines(handle.cudnn, graph, mode)
     except UnsupportedError:
         return ()
-    return tuple(e for e in engines if e.is_precise and not errata.is_faulty(e, problem))
+    return tuple(e for e in engines if e.is_precise and not errata.is_faulty(handle, e, problem))
 
 
 class EngineSelector:

@@ -10,6 +10,7 @@ from dnnbackend.cuda import (
     batch_norm_training,
     convolution,
     ctc,
+    errata,
     fused_convolution,
     gemm,
     pooling,
@@ -21,6 +22,7 @@ from dnnbackend.cuda.handle import Handle
 from dnnbackend.cuda.loader import load_cudnn
 from dnnbackend.cuda.selection import EngineSelector
 from dnnbackend.errors import BackendUnavailableError, LibraryError
+from dnnbackend.gpu.cross_check import cross_checked
 from dnnbackend.gpu.support import GpuSupport
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
@@ -78,8 +80,14 @@ class CudnnSupport(GpuSupport):
         yield from stem.runners(self.device, problem)
         yield from _ranked(products, cudnns, not gemm.beats_cudnn(problem))
 
+    def _engines(self, problem: ConvolutionProblem) -> Iterator[Runner]:
+        for runner in convolution.runners(self._selector, problem):
+            if errata.needs_cross_check(self._selector.handle, problem, runner):
+                runner = cross_checked(self, problem, runner, is_optional=False)
+            yield runner
+
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
-        yield from self._around(convolution.runners(self._selector, problem), problem)
+        yield from self._around(self._engines(problem), problem)
         yield from super().convolution_runners(problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:

@@ -2,6 +2,7 @@
 
 from ctypes import c_double, c_int, c_uint, c_void_p
 
+import attrs
 import numpy
 import pytest
 
@@ -9,8 +10,9 @@ import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
-from dnnbackend.cuda import legacy
+from dnnbackend.cuda import errata, legacy
 from dnnbackend.gpu.library import Library
+from tests.helpers import KINDS, convolution
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -30,8 +32,26 @@ GRADIENTS = {
 }
 
 
+@pytest.fixture(params=["surveyed", "renumbered"])
+def either(support, request, monkeypatch):
+    """The backend as it is, and as it would be with a cuDNN that numbers its engines otherwise."""
+    if request.param == "renumbered":
+        is_faulty = errata.is_faulty
+        monkeypatch.setattr(errata, "_SURVEYED", set())
+        monkeypatch.setattr(
+            errata,
+            "is_faulty",
+            lambda handle, engine, problem: is_faulty(
+                handle, attrs.evolve(engine, index=-1), problem
+            ),
+        )
+    with type(support)(dnn.Config()) as opened:
+        yield opened
+
+
 @pytest.mark.parametrize("fault", GRADIENTS)
-def test_gradients_are_right(support, fault):
+def test_gradients_are_right(either, fault):
+    support = either
     x, w, conv, dtype, layout = GRADIENTS[fault]
     x, w, y = (dnn.TensorSpec.packed(s, dtype, layout) for s in (x, w, conv.output_shape(x, w)))
     support = support.with_config(allow_tf32=True)
@@ -43,7 +63,16 @@ def test_gradients_are_right(support, fault):
         assert check(support, Case(problem))
 
 
-def test_tf32_leaves_the_side_input_alone(support):
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_the_cross_check_keeps_the_sound_engines(support, either, kind, dtype):
+    for x, w in [((32, 64, 56, 56), (64, 64, 3, 3)), ((32, 256, 14, 14), (256, 256, 3, 3))]:
+        problem = convolution(support, kind, x, w, dtype, LAST, padding=1)
+        assert either.plan(problem).algorithm == support.plan(problem).algorithm
+
+
+def test_tf32_leaves_the_side_input_alone(either):
+    support = either
     shapes = (3, 1, 6, 8, 3), (3, 1, 2, 2, 1), (3,), (3, 3, 5, 7, 3)
     x, w, bias, side = (dnn.TensorSpec(shape, "float32") for shape in shapes)
     problem = support.problem("fused_convolve", x, w, Conv(), bias=bias, side_input=side)
@@ -108,7 +137,8 @@ def test_an_odd_number_of_narrow_groups_stays_within_y(support, dtype, size):
     assert check(support.with_config(allow_tf32=True), Case(problem))
 
 
-def test_tf32_leaves_a_channels_last_side_input_alone(support):
+def test_tf32_leaves_a_channels_last_side_input_alone(either):
+    support = either
     x, w, y = (
         dnn.TensorSpec.packed(s, "float32", LAST)
         for s in [(2, 2, 5, 5), (5, 2, 1, 1), (2, 5, 5, 5)]
@@ -116,3 +146,16 @@ def test_tf32_leaves_a_channels_last_side_input_alone(support):
     bias = dnn.TensorSpec((5,), "float32")
     problem = support.problem("fused_convolve", x, w, Conv(dilation=3), bias=bias, side_input=y)
     assert check(support.with_config(allow_tf32=True), Case(problem, seed=74))
+
+
+def test_the_relu_cell_declares_that_its_gradient_loses_a_nan(support):
+    rnn = dnn.RnnDescriptor("relu", 2, 2)
+    x, params = (
+        dnn.TensorSpec((3, 1, 2), "float32"),
+        dnn.TensorSpec((rnn.parameter_count,), "float32"),
+    )
+    plans = [
+        support.plan(support.problem("rnn_forward", x, params, rnn, training=training))
+        for training in (False, True)
+    ]
+    assert [plan.traits for plan in plans] == [set(), {"non_finite"}]

@@ -10,6 +10,7 @@ from dnnbackend.cuda.rnn.persistent import Persistent
 from dnnbackend.gpu.rnn import VendorRnn, rnn_runner
 from dnnbackend.ops.problem import Feature
 from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.ops.rnn_descriptor import RnnCell
 from dnnbackend.planning.runner import Runner, Trait
 from dnnbackend.runtime.dtypes import HALVES, float16, float32
 
@@ -21,6 +22,8 @@ def runners(handle: Handle, problem: RnnProblem) -> Iterator[Runner]:
     def runner(name: str, vendor: Callable[..., VendorRnn], math: MathType) -> Runner:
         # cuDNN's default for float32 is TF32.
         traits = [Trait.TF32] if math == MathType.DEFAULT else []
+        if problem.rnn.cell == RnnCell.RELU and problem.kind != "inference":
+            traits.append(Trait.NON_FINITE)  # its slope at NaN is a number
         build = partial(vendor, handle, problem, math)
         return rnn_runner(
             handle.device, problem, name, build, _HANDLES, deterministic=True, traits=traits
