@@ -6,7 +6,7 @@ import os
 import pkgutil
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 
@@ -76,6 +76,17 @@ def _by_priority() -> Iterator[tuple[str, type[DnnSupport]]]:
     yield from sorted(loaded, key=lambda pair: -pair[1].priority)
 
 
+def check_names(wanted: str | Sequence[str], source: str) -> Sequence[str]:
+    """The names in a `backend` setting. A misspelt one is an error even behind a usable one."""
+    names = [wanted] if isinstance(wanted, str) else wanted
+    for each in names:
+        if each in (*_BUILT_IN, "auto") or ":" in each:
+            continue
+        if each not in (known := [*_sources(), "auto"]):
+            raise ConfigError(f"in {source}: backend cannot be {each!r}; {suggest(each, known)}")
+    return names
+
+
 def get_backend(
     name: str | list[str] | tuple[str, ...] | None = None,
     *,
@@ -93,13 +104,7 @@ def get_backend(
         source = settings.get("backend", (None, source))[1]
     elif name is not None:
         config = Config(**attrs.asdict(as_instance("config", config, Config)) | {"backend": name})
-    wanted = as_instance("config", config, Config).backend
-    names = [wanted] if isinstance(wanted, str) else wanted
-    for each in names:  # a misspelt name is an error even behind a usable one
-        if each in (*_BUILT_IN, "auto") or ":" in each:
-            continue
-        if each not in (known := [*_sources(), "auto"]):
-            raise ConfigError(f"in {source}: backend cannot be {each!r}; {suggest(each, known)}")
+    names = check_names(as_instance("config", config, Config).backend, source)
     failures = {}
     for each in names:
         for label, backend in _by_priority() if each == "auto" else [(each, None)]:

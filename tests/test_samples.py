@@ -31,6 +31,7 @@ NOT_RUN_HERE = {
     "./run examples/train_ocr.py --backend reference": "test_examples.py runs it",
     "tests/hipsim/run MIOpenDriver *": "tests/hipsim/test_miopen_driver.py runs the driver",
     "dnnbackend conform --backend reference": "it takes 30 s, so .ci/installs runs it",
+    "dnnbackend check*": "it takes minutes, so tests/cli/test_check.py runs a part of it",
     "DNNBACKEND_BACKEND=fft dnnbackend conform -k convolve-": ".ci/installs runs it",
 }
 SLOW_COMMANDS = {"command-line", "conformance"}  # 7 s a page

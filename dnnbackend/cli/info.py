@@ -22,7 +22,10 @@ from dnnbackend.registry import get_backend, list_backends
 from dnnbackend.runtime.device import names_a_simulator
 from dnnbackend.support import DnnSupport
 
-_LIBRARIES = {"rocm": "MIOpen|amdhip64|hiprtc", "cuda": "cudnn|nvrtc|cuda"}  # by device platform
+_LIBRARIES = {
+    "rocm": "MIOpen|rocblas|amdhip64|hiprtc",
+    "cuda": "cudnn|nvrtc|cuda",
+}  # by device platform
 _MOST_DEVICES = 64
 
 
@@ -30,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print it as JSON")
 
 
-def _library_paths(support: DnnSupport) -> list[str]:
+def library_paths(support: DnnSupport) -> list[str]:
     """Those that the process has loaded, which a search of our own might not find."""
     if (names := _LIBRARIES.get(support.device.platform)) is None:
         return list(numpy.__path__) if support.version.startswith("NumPy") else []
@@ -57,7 +60,7 @@ def _backend(name: str, config: Config) -> dict[str, Any]:
     return {
         **described,
         "usable": True,
-        "paths": _library_paths(support),
+        "paths": library_paths(support),
         "devices": _devices(support),
     }
 

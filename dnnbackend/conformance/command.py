@@ -5,6 +5,7 @@ import importlib.util
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 from dnnbackend import __version__
 from dnnbackend.arguments import as_finite, as_int
@@ -13,7 +14,7 @@ from dnnbackend.errors import BackendUnavailableError, InvalidArgumentError
 from dnnbackend.registry import get_backend, look_in_working_directory
 
 # Every runner is on offer, TF32 too, and none computes anywhere but on the backend.
-SETTINGS = {
+SETTINGS: dict[str, Any] = {
     "algorithm_mode": "immediate",
     "allow_deviations": True,
     "allow_tf32": True,
@@ -21,6 +22,16 @@ SETTINGS = {
     "host_fallback": False,
 }
 _JOBS = min(os.cpu_count() or 1, 4)
+
+
+def add_jobs_option(parser: argparse.ArgumentParser) -> None:
+    text = f"processes to run in (default: {_JOBS})"
+    parser.add_argument("--jobs", "-j", type=int, default=_JOBS, metavar="N", help=text)
+
+
+def require_hypothesis(command: str) -> None:
+    if importlib.util.find_spec("hypothesis") is None:
+        raise BackendUnavailableError(f'{command} needs hypothesis: pip install ".[conformance]"')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,14 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--deviations", type=Path, metavar="FILE", help="declared deviations, in TOML")
     add("--json", type=Path, metavar="FILE", help="also write the report as JSON")
     add("--markdown", type=Path, metavar="FILE", help="also write the report as Markdown")
-    add(
-        "--jobs",
-        "-j",
-        type=int,
-        default=_JOBS,
-        metavar="N",
-        help=f"processes to run in (default: {_JOBS})",
-    )
+    add_jobs_option(parser)
     add("--timeout", type=float, default=600, metavar="SECONDS", help="for one case (default: 600)")
     add("--no-shrink", action="store_true", help="report a failure as it was first drawn")
 
@@ -68,8 +72,7 @@ def _check_report_paths(arguments: argparse.Namespace) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """0 when nothing failed and something passed, else 1. Bad arguments raise a `DnnError`."""
-    if importlib.util.find_spec("hypothesis") is None:
-        raise BackendUnavailableError('conform needs hypothesis: pip install ".[conformance]"')
+    require_hypothesis("conform")
     from dnnbackend.conformance import suite, workers
     from dnnbackend.conformance.deviations import read_deviations
     from dnnbackend.conformance.report import Report, terminal_row
