@@ -37,11 +37,6 @@ def release() -> str | None:
     return os.environ["HIPSIM_ROCM"] if is_active() else None
 
 
-def architecture() -> str | None:
-    """The simulated GPU, such as "gfx942"."""
-    return os.environ["HIPSIM_ARCH"] if is_active() else None
-
-
 def counters() -> Counters:
     values = (ctypes.c_uint64 * len(Counters._fields))()
     _runtime().hipsim_get_counters(values)

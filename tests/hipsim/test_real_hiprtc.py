@@ -1,0 +1,77 @@
+"""Every kernel of ours, through the real compiler for each GPU. None of that code is run."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import dnnbackend as dnn
+from dnnbackend.conformance.anchors import dtypes_of, typical
+from dnnbackend.ops.activation import ActivationMode
+from tests.helpers import KINDS, convolution, spec
+
+from . import control
+from .install import build, targets
+
+pytestmark = pytest.mark.skipif(control.release() != "7.2", reason="needs the simulated ROCm 7.2")
+
+
+def problems(support):
+    for operation in support.OPERATIONS:
+        if "convolve" not in operation and operation != "rnn_backward":
+            yield from (typical(operation, dtype).problem for dtype in dtypes_of(operation))
+    image = spec(2, 8, 40, 40, dtype="float16", layout="channels_last")
+    yield support.problem("pool", image, dnn.PoolingDescriptor("average", 40))
+    yield support.problem("convolve_backward_bias", image)
+    yield support.problem("transform", spec(2**16, 2**16, dtype="int8"), dtype="bfloat16")
+    yield from (support.problem("activate_backward", *[image] * 3, mode) for mode in ActivationMode)
+    yield convolution(support, KINDS[1], (2, 8, 9, 9), (8, 8, 3, 3), "bfloat16")
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    """A file of the sources that planning asks the device to compile, with each kernel's name."""
+    asked = {}
+    config = dnn.Config(denied_algorithms=["rocblas", "as_*", "fusion_*"])
+    with dnn.get_backend("rocm", config=config) as support, pytest.MonkeyPatch.context() as patch:
+
+        def note(source, name):
+            asked.setdefault(source, []).append(name)
+            return lambda *arguments: None
+
+        patch.setattr(support.device, "kernel", note)
+        support.device.stall(support.device.default_stream, 0)
+        for problem in problems(support):
+            for runner in support.runners(problem):
+                if (
+                    runner.name in ("kernel", "im2col", "recomputed_indices")
+                    or problem.FAMILY == "rnn"
+                ):
+                    support.plan(problem, algorithm=runner.name)
+    files = Path(dnn.__file__).parent.glob("gpu/**/*.cu")
+    defined = {name for file in files for name in re.findall(r"KERNEL (\w+)\(", file.read_text())}
+    assert {name for names in asked.values() for name in names} == {*defined, "stall"}
+    path = tmp_path_factory.mktemp("kernels") / "kernels.json"
+    path.write_text(json.dumps([(source, names[0]) for source, names in asked.items()]))
+    return path
+
+
+@pytest.mark.parametrize("architecture", [*targets.ARCHITECTURES, "gfx950"])
+def test_every_kernel_compiles(kernels, architecture):
+    libraries = build.ensure_real_hiprtc(Path(os.environ["HIPSIM_HOME"]), targets.chosen_release())
+    # It needs a newer C library than this machine may have, so Python runs on the one beside it.
+    python = libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, sys.executable
+    arguments = libraries / "libhiprtc.so.7", kernels, architecture
+    outside = {name: value for name, value in os.environ.items() if name != "ROCM_PATH"}
+    done = subprocess.run(
+        [*python, Path(__file__).with_name("compile_for_real.py"), *arguments],
+        env=outside,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.split() == [name for _, name in json.loads(kernels.read_text())]
