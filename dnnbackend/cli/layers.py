@@ -110,4 +110,5 @@ def has_failed(row: Row) -> bool:
 
 def line(row: Row) -> str:
     seconds = duration(row["kernel_seconds"]) if row.get("kernel_seconds") else ""
-    return f"{row['name']:<38}{row['algorithm'] or '':<20} {seconds:>9}  {row['status']}"
+    note = f" (choice {row['rank'] + 1})" if row["rank"] else ""
+    return f"{row['name']:<38}{seconds:>9}  {row['status']:<12}{row['algorithm'] or ''}{note}"

@@ -195,6 +195,13 @@ class Planner:
             if not request.is_step and log.isEnabledFor(logging.INFO):
                 log.info("%s planned %s", self.backend, plan.explain())
             return plan
+        return self._why_not(request, pinned, refused, has_own)
+
+    def _why_not(
+        self, request: Request, pinned: str | None, refused: Mapping[str, str], has_own: bool
+    ) -> str:
+        """Why there is no plan. A pinned name that nothing has is the caller's error."""
+        problem = request.problem
         if pinned is not None and not refused:
             offered = list(self._candidates.all(attrs.evolve(request, algorithm=None)))
             refused = {each.runner.name: str(each.estimate) for each in offered if each.is_refusal}

@@ -25,7 +25,7 @@ except dnn.BackendUnavailableError as error:
 USE = """
 x = support.device.to_device(numpy.ones((1, 2, 3, 3), "float32"))
 print(support.activate(support.convolve(x, x, dnn.ConvolutionDescriptor()), "elu").numpy().item())
-print(*{line.split()[-1] for line in open("/proc/self/maps") if "libamdhip64" in line})
+print(*{line.split()[-1] for line in open("/proc/self/maps") if "/libamdhip64" in line})
 """
 
 
