@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,6 +19,22 @@ def pytest_addoption(parser):
         help="run only this backend's tests, and fail instead of skipping if it is unusable",
     )
     parser.addoption("--examples", type=int, default=50, help="cases for each property test")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """The whole suite runs in several processes, unless `-n` or `--pdb` says otherwise."""
+    option = config.option
+    is_whole = not (option.file_or_dir or option.keyword or option.backend or option.usepdb)
+    if (
+        is_whole
+        and getattr(option, "numprocesses", 0) is None
+        and not hasattr(config, "workerinput")
+    ):
+        option.numprocesses = min(len(os.sched_getaffinity(0)), 4)
+        for variable in "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS":  # the cores go to the processes
+            os.environ.setdefault(variable, "1")
+    return (yield)
 
 
 def pytest_configure(config):

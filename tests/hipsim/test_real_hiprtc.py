@@ -69,7 +69,7 @@ def test_every_kernel_compiles(kernels, architecture):
     outside = {name: value for name, value in os.environ.items() if name != "ROCM_PATH"}
     done = subprocess.run(
         [*python, Path(__file__).with_name("compile_for_real.py"), *arguments],
-        env=outside,
+        env=outside | {"AMD_COMGR_CACHE": "0"},
         capture_output=True,
         text=True,
     )

@@ -13,7 +13,7 @@ from dnnbackend.rocm.api import ONE, ZERO
 from dnnbackend.rocm.ctc import Ctc
 from dnnbackend.rocm.pooling import describe_pooling
 from dnnbackend.rocm.tensors import describe
-from tests.rocm.helpers import TESTED_VERSION, right_runners
+from tests.rocm.helpers import TESTED_VERSION, output_of, right_runners, spec
 
 pytestmark = pytest.mark.backend("rocm")
 
@@ -37,7 +37,9 @@ def operand(handle, tensor, layout=dnn.Layout.CHANNELS_FIRST):
     return describe(handle, tensor.shape, tensor.dtype, layout), tensor.pointer
 
 
-def test_channels_last_pooling_overruns_the_workspace_that_it_asks_for(support, handle):
+def overruns_in_channels_last_pooling():
+    support = dnn.get_backend("rocm", config=dnn.Config())
+    handle = support.handle
     last, pooling = dnn.Layout.CHANNELS_LAST, dnn.PoolingDescriptor("average", 2)
     x = put(support, numpy.ones((2, 8, 16, 16)), layout=last)
     problem = support.problem("pool", x, pooling)
@@ -50,8 +52,16 @@ def test_channels_last_pooling_overruns_the_workspace_that_it_asks_for(support, 
         handle, descriptor, ONE, *source, ZERO, *result, False, room.pointer, asked.value
     )
     support.device.synchronize()
-    assert (room.numpy()[asked.value :] != 7).any()
+    return (room.numpy()[asked.value :] != 7).any()
 
+
+def test_channels_last_pooling_overruns_the_workspace_that_it_asks_for(support, handle):
+    # Its transpose has 16 threads a block for each compute unit, and is compiled for 256 at most.
+    code = f"import {__name__} as here; print(here.overruns_in_channels_last_pooling())"
+    assert output_of(code, MIOPEN_DEVICE_CU=4) == "True\n"
+
+    x = spec(2, 8, 16, 16, layout="channels_last")
+    problem = support.problem("pool", x, dnn.PoolingDescriptor("average", 2))
     assert support.plan(problem).algorithm in right_runners(support, problem)
 
 
