@@ -12,10 +12,15 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.conformance.deviations import algorithms
 from tests.helpers import KINDS, convolution
+from tests.hipsim import control
 from tests.hipsim.install.targets import ARCHITECTURES
 from tests.rocm.helpers import NAIVE, names, needs_simulator, output_of, right_runners
 
 pytestmark = pytest.mark.backend("rocm")
+
+lists_assembly = pytest.mark.skipif(
+    control.release() != "7.2", reason="the simulator lists assembly solvers only as ROCm 7.2"
+)
 
 ASSEMBLY_ON = {"MIOPEN_DEBUG_GCN_ASM_KERNELS": None}
 PREAMBLE = """
@@ -26,7 +31,7 @@ support = dnn.get_backend("rocm", config=dnn.Config())
 """
 
 
-@needs_simulator
+@lists_assembly
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_no_layer_of_real_networks_gets_the_naive_solver_first(architecture):
     listed = subprocess.run(
@@ -95,7 +100,7 @@ def test_a_large_problem_on_the_naive_solver_warns_once(support, monkeypatch):
     assert len(caught) == 1
 
 
-@needs_simulator
+@lists_assembly
 def test_matrix_core_solvers_are_asked_for_by_id_and_declare_their_sums():
     code = """
 for kind in KINDS:
