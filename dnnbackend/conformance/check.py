@@ -13,6 +13,7 @@ from dnnbackend.conformance.compare import WrongValue, check_scale, compare
 from dnnbackend.conformance.deviations import Deviation, algorithms
 from dnnbackend.conformance.launching import Trial, run, trials
 from dnnbackend.errors import UnsupportedError
+from dnnbackend.locks import cached_property
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning import host_copies, host_fallback
@@ -66,7 +67,7 @@ class _Judge:
             compare(name, results[name], want, bounds[name]) for name, want in self.expected.items()
         )
 
-    @functools.cached_property
+    @cached_property
     def _other_arrays(self) -> Mapping[str, Array]:
         return attrs.evolve(self.case, seed=self.case.seed + 1).arrays()
 
@@ -107,7 +108,7 @@ class _Judge:
             return f"trait {trait}: {_WIDER_BOUNDS[trait]}"
         return None
 
-    @functools.cached_property
+    @cached_property
     def _forward(self) -> tuple[Mapping[str, Array], Mapping[str, Array]] | None:
         """The backend's own forward pass, if it is right and this is a linear gradient."""
         if (stated := adjoint.forward_case(self.case, self.arrays)) is None:

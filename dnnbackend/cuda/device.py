@@ -3,7 +3,6 @@
 import ctypes
 import importlib
 import threading
-from functools import cached_property
 from typing import Any
 
 from dnnbackend.cuda.loader import INSTALL_ADVICE
@@ -11,6 +10,7 @@ from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.compiler import checked_call, compile_source
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.library import Library
+from dnnbackend.locks import cached_property
 from dnnbackend.runtime.dlpack import DeviceType
 
 _DRIVER = "libcuda.so.1"

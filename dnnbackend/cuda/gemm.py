@@ -16,6 +16,7 @@ from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.execution import PACKS_PER_PLAN, scratch_for, workspace_in
 from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.gpu.library import Owned, as_pointer
+from dnnbackend.locks import cached_property
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.problem import Feature
@@ -151,7 +152,7 @@ class Gemm:
     def __init__(self, device: CudaDevice) -> None:
         self._device = device
 
-    @functools.cached_property
+    @cached_property
     def _handle(self) -> Owned:
         library, bound = cublas.load_cublas(), self._device.bound
         return Owned("cublasLt handle", library.cublasLtCreate, bound(library.cublasLtDestroy))

@@ -40,11 +40,8 @@ class Handle(SharedHandle):
     def execute(self, stream: Stream, plan: Owned, pack: Owned) -> None:
         """`enqueue` for `cudnnBackendExecute`, at half the cost: most calls end here."""
         self.device.ensure_context()
-        self._lock.acquire()
-        try:
+        with self._lock:
             if stream.serial != self._stream_serial:
                 self._switch_to(stream)
             if status := self._execute(self._argument, plan.argument, pack.argument):
                 raise self.cudnn.error("cudnnBackendExecute", status)
-        finally:
-            self._lock.release()

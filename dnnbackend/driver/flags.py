@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 import attrs
@@ -11,6 +10,7 @@ import attrs
 from dnnbackend.arguments import suggest
 from dnnbackend.driver.command import Job
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.locks import cached_property
 from dnnbackend.runtime.dtypes import DType
 
 Parse = Callable[[str], Any]

@@ -5,13 +5,14 @@ import contextlib
 import ctypes
 import functools
 import struct
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 from dnnbackend.errors import BackendUnavailableError, LibraryError, OutOfMemoryError
 from dnnbackend.gpu.library import Library, as_pointer
+from dnnbackend.interrupts import always
+from dnnbackend.locks import cached_property, new_lock
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.graph import Enqueue
@@ -41,7 +42,7 @@ extern "C" __global__ void stall(Arguments a) {
 KernelLaunch = Callable[[int, int, bytes, int], None]
 
 _opened: dict[tuple[type, int], Any] = {}
-_opening = threading.Lock()
+_opening = new_lock()
 
 
 class GpuDevice(Device):
@@ -68,9 +69,9 @@ class GpuDevice(Device):
         self.call = self.bound(self._call)
         self._copy_kinds = getattr(runtime, f"{self.PREFIX}MemcpyKind")
         self._kernels: dict[str, KernelLaunch] = {}
-        self._compiling = threading.Lock()
+        self._compiling = new_lock()
         self._capture_modes = getattr(runtime, f"{self.PREFIX}StreamCaptureMode")
-        self._building = threading.RLock()  # a wait for the whole device would spoil a capture
+        self._building = new_lock()  # a wait for the whole device would spoil a capture
         super().__init__(self.PLATFORM, ordinal, self.model_name())
 
     @classmethod
@@ -95,12 +96,14 @@ class GpuDevice(Device):
         @functools.wraps(function)
         def on_this_device(*arguments: Any, **keywords: Any) -> Any:
             previous = self._call("GetDevice")
-            self._call("SetDevice", self.ordinal)
-            try:
+
+            def switch_and_call() -> Any:
+                self._call("SetDevice", self.ordinal)
                 return function(*arguments, **keywords)
-            finally:
-                if previous != self.ordinal:
-                    self._call("SetDevice", previous)
+
+            if previous == self.ordinal:
+                return switch_and_call()
+            return always(switch_and_call, lambda: self._call("SetDevice", previous))
 
         return cast(_Function, on_this_device)
 
@@ -174,24 +177,29 @@ class GpuDevice(Device):
         with self._building:
             self.call("DeviceSynchronize")
 
-    @functools.cached_property
+    @cached_property
     def _capture_stream(self) -> Stream:
         """One for all graphs, since MIOpen keeps helper streams for each that it has worked on."""
         stream = self.create_stream()
         stream.shared = True
         return stream
 
+    def _capture(self, enqueue: Enqueue) -> Any:
+        private = self._capture_stream
+        self.call("StreamBeginCapture", private.handle, self._capture_modes(_CAPTURE_RELAXED))
+        enqueue(private)
+        return self.call("StreamEndCapture", private.handle)
+
+    def _drop_unfinished_capture(self) -> None:
+        with contextlib.suppress(LibraryError):  # the error that ended it says more
+            if self._capture_stream.is_capturing:
+                self.call(
+                    "GraphDestroy", self.call("StreamEndCapture", self._capture_stream.handle)
+                )
+
     def build_graph(self, enqueue: Enqueue) -> Enqueue:
         with self._building:
-            private = self._capture_stream
-            self.call("StreamBeginCapture", private.handle, self._capture_modes(_CAPTURE_RELAXED))
-            try:
-                enqueue(private)
-            except BaseException:
-                with contextlib.suppress(LibraryError):  # the first error says more
-                    self.call("GraphDestroy", self.call("StreamEndCapture", private.handle))
-                raise
-            graph = self.call("StreamEndCapture", private.handle)
+            graph = always(lambda: self._capture(enqueue), self._drop_unfinished_capture)
         try:
             executable = self.call("GraphInstantiateWithFlags", graph, 0)
         finally:

@@ -2,12 +2,12 @@
 
 import abc
 import contextlib
-import threading
 from collections.abc import Iterator
 
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.library import Owned, refusals
+from dnnbackend.locks import new_lock
 from dnnbackend.runtime.stream import Stream
 
 
@@ -22,7 +22,7 @@ class SharedHandle(abc.ABC):
         self.device = device
         self._owned = owned
         self._as_parameter_ = owned._as_parameter_
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._stream_serial = stream and stream.serial
 
     @abc.abstractmethod
@@ -33,6 +33,7 @@ class SharedHandle(abc.ABC):
 
     def _switch_to(self, stream: Stream) -> None:
         if stream.serial != self._stream_serial:  # MIOpen queries the device at every switch
+            self._stream_serial = None  # unknown, if an interrupt comes before it is noted
             self._set_stream(stream.handle)
             self._stream_serial = stream.serial
 

@@ -1,13 +1,13 @@
 """Operations that the core builds from others, so that no backend has to supply them."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import attrs
 
 from dnnbackend.arguments import as_instance, as_int, as_real
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.locks import cached_property
 from dnnbackend.ops.batch_norm import parameter_dtype
 from dnnbackend.ops.convolution import ConvolutionDescriptor, ResolvedConvolution, convolve
 from dnnbackend.ops.matmul import matmul

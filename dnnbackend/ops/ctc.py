@@ -1,7 +1,6 @@
 """Connectionist temporal classification: the loss, and its gradient."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import attrs
@@ -9,6 +8,7 @@ import numpy
 
 from dnnbackend.arguments import as_flag, as_int
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.locks import cached_property
 from dnnbackend.ops.batch_norm import parameter_dtype
 from dnnbackend.ops.host_values import as_host_integers, as_lengths
 from dnnbackend.ops.problem import Problem, Signature, refuse_others, required, signature

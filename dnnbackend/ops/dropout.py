@@ -1,11 +1,11 @@
 """Dropout masks: a pure function of a key and an element's position, on every backend."""
 
-import threading
 from typing import Any, Self
 
 import numpy
 
 from dnnbackend.arguments import as_int
+from dnnbackend.locks import new_lock
 from dnnbackend.runtime.dtypes import Array
 
 RANDOM_BITS = 24
@@ -37,7 +37,7 @@ class DropoutState:
     def __init__(self, seed: int, calls: int = 0) -> None:
         self.seed = as_int("seed", seed, None)
         self.calls = as_int("calls", calls)
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def clone(self) -> Self:
         """An independent state that gives the same masks from here on."""

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from enum import StrEnum
-from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
 import attrs
 
 from dnnbackend.arguments import as_finite
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.locks import cached_property
 from dnnbackend.runtime.dtypes import FLOATS, DType
 from dnnbackend.runtime.spec import Layout, Shape, TensorSpec
 

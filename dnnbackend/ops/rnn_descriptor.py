@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import attrs
@@ -11,6 +10,7 @@ import numpy
 
 from dnnbackend.arguments import as_choice, as_finite, as_flag, as_int, checked
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.locks import cached_property
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import Shape
 from dnnbackend.runtime.tensor import Tensor

@@ -7,17 +7,18 @@ import numpy
 from dnnbackend.ops.problem import ALL_FEATURES, Problem
 from dnnbackend.ops.tensor import FillProblem, TransformProblem
 from dnnbackend.planning.runner import Call, Runner
-from dnnbackend.runtime.dtypes import accumulator, store
+from dnnbackend.runtime.dtypes import accumulator, ignoring_float_errors, store
 
 NAME = "host_copy"
 
 
 def _transform(call: Call) -> None:
     x, y = numpy.asarray(call.x), numpy.asarray(call.y)
-    if call.scale != 1:
-        with numpy.errstate(all="ignore"):
-            x = numpy.multiply(x, call.scale, dtype=accumulator(x.dtype, y.dtype))
-    store(y, x)
+    if call.scale == 1:
+        store(y, x)
+    else:
+        dtype = accumulator(x.dtype, y.dtype)
+        store(y, ignoring_float_errors(lambda: numpy.multiply(x, call.scale, dtype=dtype)))
 
 
 def _fill(call: Call) -> None:

@@ -11,6 +11,7 @@ from dnnbackend.planning.capturing import HOST_FALLBACK
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.runtime.host import HOST
+from dnnbackend.runtime.stream import download
 
 NAME = HOST_FALLBACK
 
@@ -31,8 +32,7 @@ def fallback_runner(problem: Problem, plan_on_host: Callable[[Problem], Plan]) -
                 return copies[name].pointer + low, getattr(call, name).pointer + low, high - low
 
             for name in (*problem.input_names, *problem.updated):
-                device.raw_download(*places(name), stream.handle)
-            stream.synchronize()
+                download(stream, *places(name))
             on_host = {"stream": HOST.default_stream, "scratch": HOST.empty(plan.scratch_spec)}
             plan.launch(Call(**{**vars(call), **copies, **on_host}))
             for name in written:
@@ -40,8 +40,7 @@ def fallback_runner(problem: Problem, plan_on_host: Callable[[Problem], Plan]) -
                 if not problem.operands[name].is_plain:
                     # What lies in the gaps goes back as it is now.
                     values = copies[name].numpy()
-                    device.raw_download(here, there, nbytes, stream.handle)
-                    stream.synchronize()
+                    download(stream, here, there, nbytes)
                     numpy.asarray(copies[name])[...] = values
                 device.raw_upload(there, here, nbytes, stream.handle)
 

@@ -4,7 +4,6 @@ import functools
 import itertools
 import logging
 import math
-import threading
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +15,7 @@ from dnnbackend.arguments import as_instance, suggest
 from dnnbackend.config import Config
 from dnnbackend.driver.recording import recorded
 from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
+from dnnbackend.locks import new_lock
 from dnnbackend.ops.problem import INDEX_LIMIT, Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning import capturing, host_fallback
@@ -33,7 +33,7 @@ PLAN_CACHE_ENTRIES = 1024
 log = logging.getLogger("dnnbackend")
 
 # Two searches at once would spoil each other's timings, and might repeat the work.
-_tuning = threading.RLock()
+_tuning = new_lock()
 _warnings_given: set[str] = set()
 
 
@@ -289,14 +289,14 @@ class Planner:
         # An RNN's backward pass has no choice but its forward's algorithm.
         is_bound = isinstance(problem, RnnProblem) and problem.kind == "backward"
         if request.tunes and not (record or is_bound):
-            with _tuning:
-                try:
+            try:
+                with _tuning:
                     if record := self._stored(request):  # another thread was quicker
                         results = list(record.results)
                     else:
                         results, basis = self._find(request, {}), "the fastest found"
-                except OutOfMemoryError as error:
-                    log.warning("%s cannot time %s: %s", self.backend, problem, error)
+            except OutOfMemoryError as error:
+                log.warning("%s cannot time %s: %s", self.backend, problem, error)
         if not results:
             return _Ranking(self._candidates.all(request), "the first in the backend's ranking")
         times = {result.algorithm: result.time for result in results}

@@ -1,12 +1,12 @@
 """Carries max pooling's indices from `pool` to `pool_backward`, whose caller keeps no reserve."""
 
 import collections
-import threading
 import weakref
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from dnnbackend.config import Config
+from dnnbackend.locks import new_lock
 from dnnbackend.runtime.tensor import Tensor
 
 _TRAINED_PROBLEMS = 1024
@@ -39,7 +39,7 @@ class PoolingCache:
         self._max_entries = config.pooling_cache_entries if config.pooling_cache else 0
         self._entries: collections.OrderedDict[int, _Entry] = collections.OrderedDict()
         self._trained: dict[Hashable, None] = {}
-        self._lock = threading.RLock()  # reentrant: a tensor can die in the middle of any method
+        self._lock = new_lock()
         self._hits = self._misses = self._evictions = self._bytes = 0
 
     @property
@@ -72,11 +72,16 @@ class PoolingCache:
         watchers: tuple[weakref.ref[object], ...]
         watchers = weakref.ref(y, forget), weakref.ref(x.memory, forget)
         with self._lock:
+            if not self._entries:
+                self._bytes = 0  # an interrupt can come between an entry and its count
             self._entries[key] = _Entry(indices, _contents(x, y, pooling), watchers)
             self._bytes += indices.nbytes
-            while self._bytes > self._max_bytes or len(self._entries) > self._max_entries:
+            while self._entries and self._is_over_budget():
                 self._bytes -= self._entries.popitem(last=False)[1].indices.nbytes
                 self._evictions += 1
+
+    def _is_over_budget(self) -> bool:
+        return self._bytes > self._max_bytes or len(self._entries) > self._max_entries
 
     def find(self, x: Tensor, y: Tensor, pooling: Hashable) -> Tensor | None:
         with self._lock:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy
 
-from dnnbackend.ops.dropout import DropoutState
+from dnnbackend.ops.dropout import DropoutState, random_words
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, blank_call
 from dnnbackend.runtime import captures
@@ -29,7 +29,7 @@ _HOPELESS = 3  # times the best so far
 _START_UP_SECONDS = 0.25  # what a first launch may spend on loading its code
 _SAMPLE_SECONDS = 2e-4  # shorter launches are timed several at once
 _LONGEST_STALL = 5e-3
-_PATTERN_ELEMENTS = 1 << 20
+_PATTERN_ELEMENTS = 1 << 18
 
 
 class ProfileResult(NamedTuple):
@@ -80,9 +80,9 @@ class Bench:
     def _filled(self, spec: TensorSpec) -> Tensor:
         """Floats are random, as zeros run faster, and positive to suit a variance."""
         tensor = self._device.empty(spec, stream=self._stream, allocator=self._allocator)
-        random = numpy.random.default_rng(0).random(
-            min(spec.span, _PATTERN_ELEMENTS), numpy.float32
-        )
+        # Not `numpy.random`, which loads on first use: a child forked just then would find that
+        # module's import lock held.
+        random = random_words(0, numpy.arange(min(spec.span, _PATTERN_ELEMENTS))) / 2**64
         upload_repeated(tensor, random / 16 * (spec.dtype in FLOATS), self._stream)
         return tensor
 

@@ -7,7 +7,6 @@ sees a whole record or none, on NFS too.
 import json
 import os
 import stat
-import threading
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import platformdirs
 
 from dnnbackend.atomic import write_whole
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.locks import new_lock
 from dnnbackend.planning.tuning_record import (
     EXPORT_FORMAT,
     FORMAT_VERSION,
@@ -61,7 +61,7 @@ class TuningStore:
             default_folder() if folder is None else Path(os.path.expanduser(folder)).absolute()
         )
         self._unsaved: dict[Path, TuningRecord] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._warned = False
 
     def __repr__(self) -> str:

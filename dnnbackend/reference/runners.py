@@ -9,7 +9,7 @@ from dnnbackend.errors import OutOfMemoryError
 from dnnbackend.ops.problem import ALL_FEATURES, Problem
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.reference.formulas import evaluate
-from dnnbackend.runtime.dtypes import DType, store, uint8
+from dnnbackend.runtime.dtypes import DType, ignoring_float_errors, store, uint8
 
 # To broadcast along rows shorter than its buffer, NumPy first copies them. The default is 8,192.
 _BUFFER_ELEMENTS = 1024
@@ -18,11 +18,13 @@ _BUFFER_ELEMENTS = 1024
 def host_runner(name: str, compute: Launch, **declared: Any) -> Runner:
     """It is deterministic and handles every feature, unless `declared` says otherwise."""
 
-    @numpy.errstate(all="ignore")  # NaN and infinity are results like any other
+    def with_small_buffer(call: Call) -> None:
+        numpy.setbufsize(_BUFFER_ELEMENTS)  # in the same copied context
+        compute(call)
+
     def launch(call: Call) -> None:
-        numpy.setbufsize(_BUFFER_ELEMENTS)  # until errstate is left
         try:
-            compute(call)
+            ignoring_float_errors(lambda: with_small_buffer(call))
         except OutOfMemoryError:
             raise
         except MemoryError as error:  # NumPy's says what it was asked for

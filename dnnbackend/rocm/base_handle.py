@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dnnbackend.errors import OutOfMemoryError
 from dnnbackend.gpu.handle import SharedHandle
 from dnnbackend.gpu.library import Owned
+from dnnbackend.interrupts import ensuring
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.rocm import install
@@ -37,13 +38,10 @@ class BaseHandle(SharedHandle):
 
     @contextlib.contextmanager
     def on(self, stream: Stream) -> Iterator[None]:
-        with self._lock:
-            try:
-                self._switch_to(stream)
-                yield
-            finally:
-                if stream.handle:  # the null stream lasts too
-                    self._switch_to(self.device.default_stream)
+        resting = self.device.default_stream if stream.handle else stream  # the null stream lasts
+        with self._lock, ensuring(lambda: self._switch_to(resting)):
+            self._switch_to(stream)
+            yield
 
     @contextlib.contextmanager
     def multiplying(self, stream: Stream) -> Iterator[None]:
@@ -56,13 +54,13 @@ class BaseHandle(SharedHandle):
                     yield
             elif self._has_one_workspace:
                 stream.wait(self._workspace_free)
-                try:
+                with ensuring(lambda: self._note_workspace_use(stream)):
                     yield
-                finally:
-                    lasts = stream is self.device.default_stream
-                    self._workspace_free = stream if lasts else stream.record()
             else:
                 yield
+
+    def _note_workspace_use(self, stream: Stream) -> None:
+        self._workspace_free = stream if stream is self.device.default_stream else stream.record()
 
     def launch(self, enqueue: Launch, multiplies: bool = False) -> Launch:
         """A launch that calls `enqueue` with the handle on the call's stream."""

@@ -1,6 +1,5 @@
 """Convolution through MIOpen's immediate API, with a runner for each solution."""
 
-import contextlib
 import ctypes
 import itertools
 from collections.abc import Callable, Iterator
@@ -108,9 +107,13 @@ class _Immediate:
         self._prefix = f"miopenConvolution{direction}"
 
     def _ask(self, function: str, *arguments: object, quietly: bool = False) -> None:
-        handle, errors = self._handle, messages.explained() if quietly else contextlib.nullcontext()
-        with handle.on(handle.device.default_stream), errors:
-            getattr(handle.miopen, self._prefix + function)(handle, *self._descriptors, *arguments)
+        handle, ask = self._handle, getattr(self._handle.miopen, self._prefix + function)
+        query = partial(ask, handle, *self._descriptors, *arguments)
+        with handle.on(handle.device.default_stream):
+            if quietly:
+                messages.explained(query)
+            else:
+                query()
 
     def listed(self, quietly: bool) -> list[ConvSolution]:
         """Best first, by MIOpen's databases or else by its estimate."""

@@ -2,13 +2,13 @@
 
 import ctypes
 import operator
-from functools import cached_property
 from typing import Any
 
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.compiler import compile_source
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.library import Library
+from dnnbackend.locks import cached_property
 from dnnbackend.rocm import install
 from dnnbackend.runtime.dlpack import DeviceType
 

@@ -7,11 +7,12 @@ all be unsound, denied or too hungry for scratch, so MIOpen's estimated list fol
 import contextlib
 import ctypes
 import functools
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 
 from dnnbackend.errors import LibraryError, UnsupportedError
+from dnnbackend.interrupts import ensuring
+from dnnbackend.locks import new_lock
 from dnnbackend.rocm import install
 from dnnbackend.rocm.api import ConvSolution, Status
 from dnnbackend.rocm.user_files import database_folder
@@ -19,7 +20,7 @@ from dnnbackend.rocm.user_files import database_folder
 # miopen::debug::testing_find_db_enabled. The library exports it, but miopen.h has no such switch.
 _SWITCH = "_ZN6miopen5debug23testing_find_db_enabledE"
 
-_switching = threading.RLock()
+_switching = new_lock()
 
 Query = Callable[[bool], list[ConvSolution]]  # told whether an error must have its reason
 
@@ -36,11 +37,9 @@ def switched_off() -> Iterator[None]:
     with _switching:
         enabled = _switch()
         before = enabled.value
-        try:
+        with ensuring(lambda: setattr(enabled, "value", before)):
             enabled.value = False
             yield
-        finally:
-            enabled.value = before
 
 
 def _estimated(query: Query) -> list[ConvSolution]:

@@ -1,7 +1,6 @@
 """MIOpen's handle, which holds its compiled kernels and the stream that it works on."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.library import Library, Owned
+from dnnbackend.locks import cached_property
 from dnnbackend.planning.runner import Launch
 from dnnbackend.rocm import api, install, messages, variables
 from dnnbackend.rocm.api import Status
@@ -71,12 +71,13 @@ class Handle(BaseHandle):
         """Whether MIOpen keeps to convolutions that give the same bits each time."""
         return self.deterministic and not variables.overrides_determinism()
 
-    @functools.cached_property
+    @cached_property
     def has_tf32(self) -> bool:
         """Whether MIOpen has the attribute that allows or forbids TF32."""
         conv, attribute = self.create("ConvolutionDescriptor"), api.MATH_TYPE_ATTRIBUTE
-        with contextlib.suppress(LibraryError), messages.explained():
-            self.miopen.miopenSetConvolutionAttribute(conv, attribute, api.MATH_IS_STRICT)
+        set_attribute = self.miopen.miopenSetConvolutionAttribute
+        with contextlib.suppress(LibraryError):
+            messages.explained(lambda: set_attribute(conv, attribute, api.MATH_IS_STRICT))
             return True
         return False
 

@@ -3,7 +3,6 @@
 import ctypes
 import itertools
 import math
-import threading
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.kernels.axes import Axis, merged_axes
 from dnnbackend.gpu.library import Library, Owned
+from dnnbackend.locks import new_lock
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.problem import Feature, StepFeature
 from dnnbackend.planning.runner import Call, Launch, Runner
@@ -142,7 +142,7 @@ class Blas:
     def __init__(self, device: HipDevice, allocator: Allocator) -> None:
         self._open = partial(_Handle, device, allocator)
         self._handle: _Handle | None = None
-        self._opening = threading.Lock()
+        self._opening = new_lock()
 
     def runners(self, problem: MatmulProblem) -> Iterator[Runner]:
         if problem.features <= _HANDLES and (gemm := _gemm(problem)):

@@ -3,20 +3,22 @@
 import contextlib
 import os
 import re
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import TypeVar
 
 from dnnbackend.errors import LibraryError
+from dnnbackend.interrupts import always
+from dnnbackend.locks import new_lock
 
 _STDERR = 2
 # Such as "MIOpen Error: host:/src/ocl/convolutionocl.cpp:1070: The supplied solution id ...".
 _ERROR_LINE = re.compile(rb"^MIOpen Error: (?:\S+:\d+: )?(.*)\n?", re.MULTILINE)
 
-_redirecting = threading.RLock()
+_redirecting = new_lock()
+_Result = TypeVar("_Result")
 
 
-@contextlib.contextmanager
-def explained() -> Iterator[None]:
+def explained(query: Callable[[], _Result]) -> _Result:
     """Moves MIOpen's reason from stderr into the `LibraryError`. Other output is only delayed.
 
     The whole process's stderr is held back meanwhile, and a process that another thread starts
@@ -24,8 +26,8 @@ def explained() -> Iterator[None]:
     """
     reasons: list[bytes] = []
     try:
-        with _redirecting, _held_back(reasons):
-            yield
+        with _redirecting:
+            return _with_stderr_held_back(query, reasons)
     except LibraryError as error:
         if not reasons:
             raise
@@ -33,19 +35,20 @@ def explained() -> Iterator[None]:
         raise LibraryError(error.function, error.status, detail) from None
 
 
-@contextlib.contextmanager
-def _held_back(reasons: list[bytes]) -> Iterator[None]:
+def _with_stderr_held_back(query: Callable[[], _Result], reasons: list[bytes]) -> _Result:
     try:
         descriptor = os.dup(_STDERR)
     except OSError:  # it is closed
-        yield
-        return
+        return query()
     with open(descriptor, "wb", 0) as stderr, open(os.memfd_create("stderr"), "r+b") as held:
-        try:
+
+        def redirect_and_ask() -> _Result:
             os.dup2(held.fileno(), _STDERR)
-            yield
+            return query()
+
+        try:
+            return always(redirect_and_ask, lambda: os.dup2(descriptor, _STDERR))
         finally:
-            os.dup2(descriptor, _STDERR)
             held.seek(0)
             reasons += _ERROR_LINE.findall(text := held.read())
             with contextlib.suppress(OSError):  # as MIOpen would not mind a broken pipe either

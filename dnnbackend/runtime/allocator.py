@@ -5,11 +5,11 @@ from __future__ import annotations
 import abc
 import collections
 import functools
-import threading
 import weakref
 from typing import TYPE_CHECKING
 
 from dnnbackend.errors import OutOfMemoryError
+from dnnbackend.locks import new_lock
 from dnnbackend.runtime import captures
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Allocator(abc.ABC):
 
 
 @functools.lru_cache(256)
-def _block_size(nbytes: int) -> int:
+def block_size(nbytes: int) -> int:
     """Eight sizes to each doubling, so similar requests share blocks and waste under 1/8."""
     step = 1 << (nbytes.bit_length() - 4) if nbytes > 8 * ALIGNMENT else ALIGNMENT
     return -(-nbytes // step) * step
@@ -60,7 +60,7 @@ class CachingAllocator(Allocator):
     def __init__(self, device: Device) -> None:
         self._device = device
         self._idle: _Idle = {}
-        self._trimming = threading.RLock()
+        self._trimming = new_lock()
         self.current_bytes = 0
         self.peak_bytes = 0
         self.cached_bytes = 0
@@ -68,7 +68,7 @@ class CachingAllocator(Allocator):
         weakref.finalize(self, _free_all, device, self._idle).atexit = False
 
     def allocate(self, nbytes: int, stream: Stream) -> int:
-        size = _block_size(nbytes)
+        size = block_size(nbytes)
         try:
             pointer = self._idle[stream.serial, size].pop()
             self.cached_bytes -= size
@@ -80,7 +80,7 @@ class CachingAllocator(Allocator):
         return pointer
 
     def deallocate(self, pointer: int, nbytes: int, stream: Stream) -> None:
-        size = _block_size(nbytes)
+        size = block_size(nbytes)
         self.current_bytes -= size
         self.cached_bytes += size
         try:

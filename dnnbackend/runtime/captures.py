@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -25,6 +26,15 @@ _postponed: collections.deque[Callable[[], object]] = collections.deque()
 def recorder() -> Recorder | None:
     """The recorder of this thread's `with device.capture()`."""
     return recorders.get(threading.get_ident())
+
+
+def _forget_other_threads() -> None:
+    """In a forked child, a new thread may get the id of one that was capturing."""
+    for thread in recorders.keys() - {threading.get_ident()}:
+        del recorders[thread]
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def watch(stream: Stream) -> None:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
@@ -14,6 +12,7 @@ import numpy
 
 from dnnbackend.arguments import as_instance, as_int
 from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError
+from dnnbackend.locks import cached_property, new_lock
 from dnnbackend.runtime import captures, graph, imports
 from dnnbackend.runtime.allocator import Allocator, CachingAllocator
 from dnnbackend.runtime.dlpack import DeviceType
@@ -21,13 +20,13 @@ from dnnbackend.runtime.dtypes import Array, as_dtype, store, uint8
 from dnnbackend.runtime.exports import Quarantine
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import Layout, TensorSpec
-from dnnbackend.runtime.stream import Stream
+from dnnbackend.runtime.stream import Stream, download, on_stream_or_default
 from dnnbackend.runtime.tensor import Tensor, array_at
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _CUDA_STREAMS_KEPT = 64
-_wrapping = threading.RLock()
+_wrapping = new_lock()
 
 
 class Cache(Protocol):
@@ -81,7 +80,7 @@ class Device(abc.ABC):
             raise BufferError(f"{self} has no DLPack device type")
         return int(self.dlpack_types[0]), self.ordinal
 
-    @functools.cached_property  # unlike a property, a subclass may assign it
+    @cached_property  # unlike a property, a subclass may assign it
     def is_simulated(self) -> bool:
         """If so, its timings mean nothing."""
         return names_a_simulator(self.name)
@@ -267,17 +266,15 @@ class Device(abc.ABC):
     def to_host(self, tensor: Tensor) -> Array:
         """See `Tensor.numpy`."""
         tensor = self.as_tensor(tensor, "tensor")
-        spec, stream = tensor.spec, tensor.memory.writer
-        if stream is None or stream.closed:
-            stream = self.default_stream
+        spec, stream = tensor.spec, tensor.memory.writer or self.default_stream
         captures.refuse("a copy to the host", stream)
         result = _host_buffer(spec.like())
         if spec.size:
             low, high = spec.extent
             packed = spec.is_packed(spec.layout)
             raw = result if packed else _host_buffer(TensorSpec((high - low,), uint8))
-            self.raw_download(raw.ctypes.data, tensor.pointer + low, high - low, stream.handle)
-            stream.synchronize()
+            places = raw.ctypes.data, tensor.pointer + low, high - low
+            on_stream_or_default(stream, lambda open_stream: download(open_stream, *places))
             if not packed:
                 result[...] = array_at(raw.ctypes.data - low, spec, raw)
         return result

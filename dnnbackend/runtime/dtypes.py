@@ -1,6 +1,8 @@
 """The element types, and the rules for converting between them."""
 
-from typing import Any, TypeAlias
+import contextvars
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy
@@ -10,6 +12,7 @@ from dnnbackend.errors import InvalidArgumentError
 
 DType: TypeAlias = numpy.dtype[Any]
 Array: TypeAlias = NDArray[Any]
+_Result = TypeVar("_Result")
 
 float16: DType = numpy.dtype(numpy.float16)
 bfloat16: DType = numpy.dtype(ml_dtypes.bfloat16)
@@ -46,11 +49,27 @@ def accumulator(*dtypes: DType) -> DType:
     return float64 if float64 in dtypes or int32 in dtypes else float32
 
 
+def ignoring_float_errors(compute: Callable[[], _Result]) -> _Result:
+    """Computes with NaN and infinity as results like any other.
+
+    NumPy keeps its settings in the context. An interrupt could leave `numpy.errstate` in force,
+    but not the settings of a copied context.
+    """
+
+    def in_copy() -> _Result:
+        numpy.seterr(all="ignore")
+        return compute()
+
+    return contextvars.copy_context().run(in_copy)
+
+
 def store(destination: Array, values: Array) -> None:
     """Write values in the destination's type. Integers round half to even and saturate."""
     if destination.dtype in INTEGERS and values.dtype != destination.dtype:
         limits = numpy.iinfo(destination.dtype)
         rounded = numpy.rint(numpy.nan_to_num(values.astype(float64)))
         values = numpy.clip(rounded, limits.min, limits.max)
-    with numpy.errstate(over="ignore", invalid="ignore"):
-        numpy.copyto(destination, values, casting="unsafe")
+    if values.dtype == destination.dtype:
+        numpy.copyto(destination, values)
+    else:
+        ignoring_float_errors(lambda: numpy.copyto(destination, values, casting="unsafe"))

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.dtypes import bfloat16
+from dnnbackend.runtime.memory import give_back
+from dnnbackend.runtime.stream import Stream, order_after
 
 if TYPE_CHECKING:
     from dnnbackend.runtime.allocator import Allocator
     from dnnbackend.runtime.device import Device
-    from dnnbackend.runtime.stream import Stream
     from dnnbackend.runtime.tensor import Tensor
 
 _NO_ORDERING = -1
@@ -44,9 +45,8 @@ class Quarantine:
     def _release(self) -> None:
         blocks = list(captures.drain(self._blocks))
         self._device.synchronize()
-        for allocator, pointer, nbytes, home in blocks:
-            stream = self._device.default_stream if home.closed else home
-            allocator.deallocate(pointer, nbytes, stream)
+        for block in blocks:
+            give_back(*block)
 
 
 def _order_before(consumer: Stream, tensor: Tensor) -> None:
@@ -54,7 +54,7 @@ def _order_before(consumer: Stream, tensor: Tensor) -> None:
     memory = tensor.memory
     for user in {memory.writer, *memory.users}:
         if user is not None:
-            consumer.wait(user)
+            order_after(consumer, user)
 
 
 def _expose(tensor: Tensor) -> None:

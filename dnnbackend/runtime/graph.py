@@ -6,6 +6,7 @@ private stream, so nothing that the caller does or gets wrong can spoil one of i
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 import weakref
@@ -13,8 +14,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from dnnbackend.errors import CaptureError
+from dnnbackend.interrupts import ensuring
+from dnnbackend.locks import new_lock
 from dnnbackend.runtime import captures
-from dnnbackend.runtime.allocator import Allocator
+from dnnbackend.runtime.allocator import Allocator, block_size
 from dnnbackend.runtime.imports import ForeignMemory, hand_back
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.stream import Stream, finish
@@ -34,32 +37,34 @@ class _Pool(Allocator):
     def __init__(self, source: Allocator) -> None:
         self.blocks: dict[int, DeviceMemory] = {}
         self._source = source
-        self._idle: list[DeviceMemory] = []
+        self._idle = collections.defaultdict[int, list[DeviceMemory]](list)  # by size
         self._closed = False
 
     def allocate(self, nbytes: int, stream: Stream) -> int:
-        fits = [block for block in self._idle if nbytes <= block.nbytes <= _LOOSEST_FIT * nbytes]
-        if fits:
-            self._idle.remove(block := min(fits, key=lambda each: each.nbytes))
-        else:
-            block = DeviceMemory.allocate(self._source, nbytes, stream)
-            self.blocks[block.pointer] = block
+        size = wanted = block_size(nbytes)
+        while size <= _LOOSEST_FIT * wanted:
+            if blocks := self._idle.get(size):
+                return blocks.pop().pointer
+            size = block_size(size + 1)
+        block = DeviceMemory.allocate(self._source, wanted, stream)
+        self.blocks[block.pointer] = block
         return block.pointer
 
     def deallocate(self, pointer: int, nbytes: int, stream: Stream) -> None:
         block = self.blocks[pointer]
         if stream not in block.users:  # it may still be reading a result
             block.users += (stream,)
-        self._idle.append(block)
+        self._idle[block.nbytes].append(block)
         if self._closed:
             self.close()
 
     def close(self) -> None:
         """From now on only the results that are alive hold memory."""
         self._closed = True
-        idle, self._idle = self._idle, []
-        for block in idle:
-            del self.blocks[block.pointer]
+        idle, self._idle = self._idle, collections.defaultdict(list)
+        for blocks in idle.values():
+            for block in blocks:
+                del self.blocks[block.pointer]
 
 
 class Recorder:
@@ -113,7 +118,7 @@ class Graph:
     def __init__(self, device: Device) -> None:
         self.device = device
         self._launch: Enqueue | None = None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def _build(self, recorder: Recorder) -> None:
         recorder.is_open = False
@@ -161,13 +166,16 @@ def capture(device: Device) -> Iterator[Graph]:
     if captures.recorder():
         raise CaptureError("this thread is capturing already")
     graph, recorder, thread = Graph(device), Recorder(device), threading.get_ident()
-    captures.recorders[thread] = recorder
+
+    def end() -> None:
+        captures.recorders.pop(thread, None)
+        if graph._launch is None:
+            recorder.close_pools()
+
     try:
-        yield graph
-        graph._build(recorder)
-    except BaseException:
-        recorder.close_pools()
-        raise
+        with ensuring(end):
+            captures.recorders[thread] = recorder
+            yield graph
+            graph._build(recorder)
     finally:
-        del captures.recorders[thread]
         captures.catch_up()

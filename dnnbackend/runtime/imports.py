@@ -12,7 +12,7 @@ from dnnbackend.runtime.dlpack import DeviceType, Loan
 from dnnbackend.runtime.dtypes import as_dtype
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import TensorSpec
-from dnnbackend.runtime.stream import Stream, finish
+from dnnbackend.runtime.stream import Stream, finish, order_after
 from dnnbackend.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class ForeignMemory(DeviceMemory):
         theirs = _producers_stream(self.exporter, self.device)
         for user in self.users:
             if theirs is not None:
-                theirs.wait(user)
+                order_after(theirs, user)
             elif not captures.recorder():
                 user.synchronize()
         self.users = ()

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import sys
-import threading
 from typing import TYPE_CHECKING
 
 from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError
+from dnnbackend.locks import new_lock
 from dnnbackend.runtime import captures
+from dnnbackend.runtime.stream import Stream, on_stream_or_default, order_after
 
 if TYPE_CHECKING:
     from dnnbackend.runtime.allocator import Allocator
     from dnnbackend.runtime.device import Device
-    from dnnbackend.runtime.stream import Stream
 
-_ordering = threading.RLock()
+_ordering = new_lock()
 
 
 def _allocate_again(allocator: Allocator, nbytes: int, stream: Stream) -> int:
@@ -27,13 +27,17 @@ def _allocate_again(allocator: Allocator, nbytes: int, stream: Stream) -> int:
     raise OutOfMemoryError(nbytes, str(stream.device))
 
 
-def _give_back(
-    allocator: Allocator, pointer: int, nbytes: int, home: Stream, users: tuple[Stream, ...]
+def give_back(
+    allocator: Allocator, pointer: int, nbytes: int, home: Stream, users: tuple[Stream, ...] = ()
 ) -> None:
-    home = home.device.default_stream if home.closed else home
-    for user in users:
-        home.wait(user)
-    allocator.deallocate(pointer, nbytes, home)
+    """Frees a block on the stream that allocated it, after the work of its other users."""
+
+    def deallocate(stream: Stream) -> None:
+        for user in users:
+            order_after(stream, user)
+        allocator.deallocate(pointer, nbytes, stream)
+
+    on_stream_or_default(home, deallocate)
 
 
 class DeviceMemory:
@@ -139,10 +143,12 @@ class DeviceMemory:
         home = self._home
         if self.exposed and not self.device.is_host:
             self.device.quarantine.add(allocator, self.pointer, self.nbytes, home)
-        elif self.users == (home,) and not home.closed:
+        elif self.users != (home,) or home.closed:
+            captures.afterwards(give_back, allocator, self.pointer, self.nbytes, home, self.users)
+        elif home is self.device.default_stream:  # the usual case: it is never closed
             allocator.deallocate(self.pointer, self.nbytes, home)
         else:
-            captures.afterwards(_give_back, allocator, self.pointer, self.nbytes, home, self.users)
+            give_back(allocator, self.pointer, self.nbytes, home)
 
     def __del__(self, _is_finalizing: object = sys.is_finalizing) -> None:
         if self._allocator is not None and not _is_finalizing():  # type: ignore[operator]

@@ -2,17 +2,16 @@
 
 import functools
 import math
-import threading
 import weakref
 from collections.abc import Sequence
 from enum import StrEnum
-from functools import cached_property
 from typing import Any
 
 import attrs
 
 from dnnbackend.arguments import as_choice, as_flag, as_ints
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.locks import cached_property, new_lock
 from dnnbackend.runtime.dtypes import DType, as_dtype
 
 Shape = tuple[int, ...]
@@ -54,7 +53,7 @@ def _is_packed(shape: Shape, strides: Shape, layout: Layout) -> bool:
 
 
 _interned: weakref.WeakValueDictionary[Any, "TensorSpec"] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interning = new_lock()
 
 
 @attrs.frozen(init=False, eq=False, repr=False, slots=False)

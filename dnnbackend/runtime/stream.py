@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.interrupts import always
+from dnnbackend.locks import Lock, new_lock
 from dnnbackend.runtime import captures
 
 if TYPE_CHECKING:
@@ -16,6 +19,9 @@ if TYPE_CHECKING:
 _serials = itertools.count()
 _open_serials: set[int] = set()  # of streams not closed: quicker to ask than their finalizers
 _LEGACY = 1  # the null stream's other name
+
+_Holds = dict[int, Lock]  # by thread
+_Result = TypeVar("_Result")
 
 
 class Event:
@@ -43,8 +49,11 @@ class Event:
         return self.device.raw_event_seconds(start.handle, self.handle)
 
 
-def _retire(device: Device, handle: int, serial: int, owned: bool) -> None:
+def _retire(device: Device, handle: int, serial: int, owned: bool, holds: _Holds) -> None:
     _open_serials.remove(serial)
+    for hold in list(holds.values()):  # other threads may have found it open a moment ago
+        with hold:
+            pass
     captures.afterwards(_destroy, device, handle, serial, owned)
 
 
@@ -62,8 +71,43 @@ def _destroy(device: Device, handle: int, serial: int, owned: bool) -> None:
 def finish(streams: Iterable[Stream], *needs: object) -> None:
     """Waits for the streams. Their work `needs` some objects, which stay alive until then."""
     for stream in streams:
-        if not stream.closed:
-            stream.device.raw_stream_synchronize(stream.handle)
+        with stream._hold():
+            if not stream.closed:
+                stream.device.raw_stream_synchronize(stream.handle)
+
+
+def order_after(stream: Stream, other: Stream) -> None:
+    """`stream.wait(other)`, for streams that another thread may be closing.
+
+    A closed stream has finished its work and gets no more, so it needs no ordering.
+    """
+    if other.exchange_handle == stream.exchange_handle:
+        return
+    with stream._hold(), other._hold():
+        if stream.closed or other.closed:
+            return
+        if (stream.shared or other.shared) and stream.is_capturing != other.is_capturing:
+            if other.is_capturing:
+                raise captures.refusal(f"work on {stream}, which needs that of {other}")
+            # A graph cannot wait for work outside it, so that work is finished before it.
+            return finish([other])
+        event = Event(other, timing=False)
+        stream.device.raw_stream_wait(stream.handle, event.handle)
+
+
+def on_stream_or_default(stream: Stream, work: Callable[[Stream], _Result]) -> _Result:
+    """Calls `work` with `stream`, whose handle lasts meanwhile, or with the default one."""
+    with stream._hold():
+        return work(stream.device.default_stream if stream.closed else stream)
+
+
+def download(stream: Stream, host_address: int, pointer: int, nbytes: int) -> None:
+    """Copies to the host. It waits even when interrupted, as the caller then frees the target."""
+    device = stream.device
+    always(
+        lambda: device.raw_download(host_address, pointer, nbytes, stream.handle),
+        lambda: device.raw_stream_synchronize(stream.handle),
+    )
 
 
 class Stream:
@@ -75,16 +119,31 @@ class Stream:
         self.serial = next(_serials)  # unlike a handle, never used again
         self._owner = owner
         self.shared = False  # whether a capture may begin on it without our being told
+        self._holds: _Holds = {}
         _open_serials.add(self.serial)
-        self._retire = weakref.finalize(self, _retire, device, handle, self.serial, owned)
+        self._retire = weakref.finalize(
+            self, _retire, device, handle, self.serial, owned, self._holds
+        )
         self._retire.atexit = False
         if not owned and handle > _LEGACY:  # the null stream cannot be captured
             captures.watch(self)
 
+    def _hold(self) -> Lock:
+        """Take this before asking `closed`: if the stream is open, its handle lasts until release.
+
+        A tensor remembers its streams, so one thread can come to use a stream that another is
+        closing. Each thread has a lock of its own, and only `close` ever waits for one.
+        """
+        thread = threading.get_ident()
+        return self._holds.get(thread) or self._holds.setdefault(thread, new_lock())
+
     @property
     def is_capturing(self) -> bool:
         """Whether a framework is capturing this stream's work into a graph."""
-        return self.shared and not self.closed and self.device.raw_stream_is_capturing(self.handle)
+        if not self.shared:
+            return False
+        with self._hold():
+            return not self.closed and self.device.raw_stream_is_capturing(self.handle)
 
     @property
     def exchange_handle(self) -> int:
@@ -114,8 +173,7 @@ class Stream:
     def synchronize(self) -> None:
         """Blocks until all work so far is done."""
         captures.refuse("a wait on the host", self)
-        if not self.closed:
-            self.device.raw_stream_synchronize(self.handle)
+        finish([self])
 
     def record(self, *, timing: bool = False) -> Event:
         self.check_usable(self.device)
@@ -127,15 +185,9 @@ class Stream:
         if not (isinstance(other, Stream | Event) and other.device is self.device):
             raise InvalidArgumentError(f"other must be a stream or an event on {self.device}")
         if isinstance(other, Stream):
-            if other.closed or other.exchange_handle == self.exchange_handle:
-                return
-            if (self.shared or other.shared) and self.is_capturing != other.is_capturing:
-                if other.is_capturing:
-                    raise captures.refusal(f"work on {self}, which needs that of {other}")
-                # A graph cannot wait for work outside it, so that work is finished before it.
-                return finish([other])
-            other = other.record()
-        self.device.raw_stream_wait(self.handle, other.handle)
+            order_after(self, other)
+        else:
+            self.device.raw_stream_wait(self.handle, other.handle)
 
     def close(self) -> None:
         """Finishes the work, and destroys the stream unless it was borrowed."""

@@ -1,7 +1,6 @@
 """A job's data, and the check of its results against the oracle and the conformance bounds."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy
@@ -12,6 +11,7 @@ from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import oracle_inputs
 from dnnbackend.conformance.compare import compare
 from dnnbackend.driver import Job
+from dnnbackend.locks import cached_property
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.dropout import DropoutState
 from dnnbackend.ops.rnn import RnnProblem

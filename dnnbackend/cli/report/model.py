@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 
 import attrs
 
@@ -11,6 +10,7 @@ from dnnbackend.cli.measure import Measurement, Status
 from dnnbackend.cli.terminal import counted, duration
 from dnnbackend.cli.wording import label
 from dnnbackend.driver.logs import Entry, Workload
+from dnnbackend.locks import cached_property
 
 
 @attrs.frozen(slots=False)

@@ -7,6 +7,8 @@ import importlib
 import threading
 from collections.abc import Callable, Iterator
 
+from dnnbackend.interrupts import ensuring
+
 _SPELLINGS = "scipy_openblas_{}_num_threads64_", "openblas_{}_num_threads"  # in wheels; elsewhere
 
 
@@ -40,8 +42,6 @@ def lend_threads() -> Iterator[int]:
         yield 1
         return
     count, (_, set_count) = thread_count(), _controls()
-    try:
+    with ensuring(lambda: set_count(count)):
         set_count(1)
         yield count
-    finally:
-        set_count(count)

@@ -21,7 +21,7 @@ from dnnbackend.reference.formulas import (
     rnn,
     tensor,
 )
-from dnnbackend.runtime.dtypes import Array, DType, float64
+from dnnbackend.runtime.dtypes import Array, DType, float64, ignoring_float_errors
 
 _FORMULAS: dict[str, Callable[[Any, SimpleNamespace], dict[str, Array]]] = {
     "convolve": convolution.convolve,
@@ -67,5 +67,5 @@ def evaluate(
     for name in (*problem.input_names, *problem.updated):
         array = numpy.asarray(given[name])
         arguments[name] = array if name == "indices" else array.astype(dtype, copy=False)
-    with numpy.errstate(all="ignore"):  # NaN and infinity are results like any other
-        return _FORMULAS[problem.signature.method](problem, SimpleNamespace(**arguments))
+    formula = _FORMULAS[problem.signature.method]
+    return ignoring_float_errors(lambda: formula(problem, SimpleNamespace(**arguments)))

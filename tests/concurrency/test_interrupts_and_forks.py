@@ -1,0 +1,52 @@
+import os
+import threading
+
+import pytest
+
+from dnnbackend.interrupts import always
+from dnnbackend.locks import new_lock
+from tests.concurrency.lines import in_child
+
+
+@pytest.mark.parametrize("scenario", ["on_streams", "capturing"])
+def test_calls_are_right_after_an_interrupt_at_any_line(support, scenario, tmp_path):
+    assert int(in_child("interrupted", support.name, scenario, tmp_path)) > 200
+
+
+@pytest.mark.backend("rocm", "cuda")  # on the reference, tuning includes it
+def test_calls_are_right_after_an_interrupt_in_planning(support, tmp_path):
+    assert int(in_child("interrupted", support.name, "planning", tmp_path)) > 200
+
+
+@pytest.mark.parametrize("scenario", ["in_threads", "tuning"])
+def test_an_interrupt_at_any_line_leaves_no_thread_or_setting_behind(scenario, tmp_path):
+    assert int(in_child("interrupted", "reference", scenario, tmp_path)) > 200
+
+
+def test_clean_up_outlasts_repeated_interrupts():
+    attempts = []
+
+    def clean_up():
+        attempts.append(None)
+        if len(attempts) < 4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        always(lambda: None, clean_up)
+    assert len(attempts) == 4
+
+
+def test_a_child_works_wherever_another_thread_stood_at_the_fork(tmp_path):
+    assert int(in_child("forked", tmp_path)) > 8
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_forking_thread_keeps_its_own_locks():
+    with (lock := new_lock()):
+        if not (process := os.fork()):
+            taken = []
+            thread = threading.Thread(target=lambda: taken.append(lock.acquire(blocking=False)))
+            thread.start()
+            thread.join()
+            os._exit(int(taken != [False]))
+    assert os.waitpid(process, 0)[1] == 0
