@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import reprlib
 from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any, TypeVar
@@ -15,11 +16,29 @@ from dnnbackend.errors import InvalidArgumentError
 _Choice = TypeVar("_Choice", bound=StrEnum)
 _Kind = TypeVar("_Kind")
 
+MOST_ENTRIES = 64  # in a shape, or a setting for each axis
+_INT_BITS = 256
+
+
+class _Brief(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxtuple, self.maxlist = 3, 10, 10
+        self.maxstring = self.maxother = 200
+
+    def repr_int(self, x: int, level: int) -> str:
+        bits = x.bit_length()  # Python refuses to print a very long one
+        return f"<an integer of {bits:,} bits>" if bits > _INT_BITS else super().repr_int(x, level)
+
+
+shown = _Brief().repr  # a user's value for a message, however long or deeply nested it is
+
 
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The end of an error message: the nearest valid choice, or all of them."""
     names = {str(choice).lower(): str(choice) for choice in choices}
-    nearest = difflib.get_close_matches(str(word).lower(), names, n=1)
+    text = word if isinstance(word, str) else shown(word)
+    nearest = difflib.get_close_matches(text[:200].lower(), names, n=1)
     listed = f"choose from {', '.join(names.values())}"
     return f"did you mean {names[nearest[0]]!r}? ({listed})" if nearest else listed
 
@@ -27,15 +46,17 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 def as_choice(name: str, value: object, kind: type[_Choice]) -> _Choice:
     if isinstance(value, str) and value in kind._value2member_map_:
         return kind(value)
-    raise InvalidArgumentError(f"{name} cannot be {value!r}; {suggest(value, kind)}")
+    raise InvalidArgumentError(f"{name} cannot be {shown(value)}; {suggest(value, kind)}")
 
 
 def as_int(name: str, value: object, minimum: int | None = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, int | numpy.integer):
-        raise InvalidArgumentError(f"{name} must be an integer, not {value!r}")
-    if minimum is not None and int(value) < minimum:
+        raise InvalidArgumentError(f"{name} must be an integer, not {shown(value)}")
+    if (number := int(value)).bit_length() > _INT_BITS:
+        raise InvalidArgumentError(f"{name} is far too large: {shown(number)}")
+    if minimum is not None and number < minimum:
         raise InvalidArgumentError(f"{name} must be at least {minimum}, not {value}")
-    return int(value)
+    return number
 
 
 def is_sequence(value: object) -> bool:
@@ -44,20 +65,28 @@ def is_sequence(value: object) -> bool:
     )
 
 
+def entries(name: str, values: Any) -> tuple[Any, ...]:
+    """Those of a short sequence. A long one, such as a huge `range`, is refused unread."""
+    if len(first := values[: MOST_ENTRIES + 1]) > MOST_ENTRIES:
+        raise InvalidArgumentError(f"{name} has more than {MOST_ENTRIES} entries")
+    return tuple(first)
+
+
 def as_ints(name: str, values: Any, minimum: int | None = 0) -> tuple[int, ...]:
-    if type(values) is tuple and set(map(type, values)) == {int}:  # the usual case, checked quickly
-        if minimum is None or min(values) >= minimum:
-            return values
-    elif not is_sequence(values):
-        raise InvalidArgumentError(f"{name} must be a sequence of integers, not {values!r}")
+    if not is_sequence(values):
+        raise InvalidArgumentError(f"{name} must be a sequence of integers, not {shown(values)}")
+    given = entries(name, values)
+    # The usual case, checked quickly.
+    if set(map(type, given)) == {int} and (minimum or 0) <= min(given) and max(given) < 2**63:
+        return given
     entry = f"each entry of {name}"
-    return tuple([as_int(entry, value, minimum) for value in values])
+    return tuple([as_int(entry, value, minimum) for value in given])
 
 
 def as_real(name: str, value: Any) -> float:
     """Any real number, infinities and NaN too."""
     if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
-        raise InvalidArgumentError(f"{name} must be a real number, not {value!r}")
+        raise InvalidArgumentError(f"{name} must be a real number, not {shown(value)}")
     try:
         return float(value)
     except OverflowError:
@@ -79,7 +108,7 @@ def as_finite(
 def as_flag(name: str, value: object) -> bool:
     if isinstance(value, bool | numpy.bool_):
         return bool(value)
-    raise InvalidArgumentError(f"{name} must be True or False, not {value!r}")
+    raise InvalidArgumentError(f"{name} must be True or False, not {shown(value)}")
 
 
 def as_instance(name: str, value: object, kind: type[_Kind]) -> _Kind:

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import shutil
+import stat
 import uuid
 from pathlib import Path
 
@@ -15,17 +15,44 @@ def private_path(path: Path) -> Path:
     return path.with_name(f".{start}.{uuid.uuid4().hex}.tmp")
 
 
-def write_whole(path: Path, data: bytes, *, keeps_mode: bool = False) -> None:
-    private = private_path(path)
+def _take_over_access(descriptor: int, old: os.stat_result) -> None:
+    for owner in old.st_uid, -1:  # only root may give a file away
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, owner, old.st_gid)
+            break
+    os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+
+
+def write_whole(path: Path, data: bytes, *, like: os.stat_result | None = None) -> None:
+    """Puts a new file in the place of `path`, with the owner and the mode of `like` if given."""
+    private, mode = private_path(path), 0o600 if like else 0o666
     try:
-        with open(private, "xb") as file:
+        with open(private, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if like:
+                _take_over_access(file.fileno(), like)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if keeps_mode and path.exists():
-            shutil.copymode(path, private)
         os.replace(private, path)
     except BaseException:
         with contextlib.suppress(OSError):
             private.unlink()
         raise
+
+
+def write_users_file(name: str | os.PathLike[str], data: bytes) -> None:
+    """Like `write_whole`, but as `>` in a shell, only the contents change.
+
+    A symbolic link is followed, a file keeps its owner and mode, a read-only one is refused, and
+    a pipe or a device is written in place.
+    """
+    try:
+        old = os.stat(name)
+    except FileNotFoundError:
+        old = None
+    if old and not stat.S_ISREG(old.st_mode):
+        Path(name).write_bytes(data)
+    elif old and not os.access(name, os.W_OK):
+        raise PermissionError("it is read-only")
+    else:
+        write_whole(Path(os.path.realpath(name)), data, like=old)

@@ -93,6 +93,8 @@ DAMAGE = {
     "a pipe": lambda path: (path.unlink(), os.mkfifo(path)),
     "a folder": lambda path: (path.unlink(), path.mkdir()),
     "store is a file": lambda path: (shutil.rmtree(path.parent), path.parent.touch()),
+    "deep key": edited(key=json.loads('{"a":' * 400 + "1" + "}" * 400)),
+    "huge time": edited(results=[{"algorithm": "fast", "time": 10**400, "scratch_bytes": 0}]),
     "another problem's": edited(key={}),
     "wrong types": edited(results=[{"algorithm": ["fast"], "time": 1, "scratch_bytes": 0}]),
     "no time": edited(results=[{"algorithm": "fast", "time": float("nan"), "scratch_bytes": 0}]),
@@ -164,6 +166,46 @@ def test_a_bad_export_changes_nothing(record, tmp_path, damage):
     with pytest.raises(dnn.InvalidArgumentError, match=f"cannot import {export}"):
         store.import_from(export)
     assert not store.folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"candidates": ["x" * 2**20]}, "the limit is 1,048,576"),
+        ({"key": json.loads('{"a":' * 400 + "1" + "}" * 400)}, "nested more than 32 deep"),
+        ({"cut_short_at": 10**400}, "needs a valid float"),
+    ],
+)
+def test_a_record_that_could_not_be_read_back_is_not_imported(record, tmp_path, changes, cause):
+    export, store, good = (
+        tmp_path / "e.json",
+        dnn.TuningStore(tmp_path / "there"),
+        record.read_text(),
+    )
+    dnn.TuningStore(record.parent).export_to(export)
+    edited(records=[json.loads(good), json.loads(good) | changes])(export)
+    with pytest.raises(dnn.InvalidArgumentError, match=f"record 2: .*{cause}"):
+        store.import_from(export)
+    assert not store.folder.exists()
+
+
+def test_an_import_counts_a_problem_once(record, tmp_path):
+    dnn.TuningStore(record.parent).export_to(export := tmp_path / "tuned.json")
+    edited(records=[json.loads(record.read_text())] * 2)(export)
+    assert dnn.TuningStore(tmp_path / "there").import_from(export) == 1
+
+
+def test_an_export_changes_only_a_files_contents(record, tmp_path, monkeypatch):
+    real, link, modes, fsync = tmp_path / "real.json", tmp_path / "link.json", [], os.fsync
+    real.touch(0o600)
+    link.symlink_to(real.name)
+    monkeypatch.setattr(
+        os, "fsync", lambda file: (modes.append(os.fstat(file).st_mode), fsync(file))
+    )
+    dnn.TuningStore(record.parent).export_to(link)
+    assert link.is_symlink()
+    assert len(json.loads(real.read_text())["records"]) == 1
+    assert [mode & 0o777 for mode in (*modes, real.stat().st_mode)] == [0o600, 0o600]
 
 
 def test_clear_deletes_only_records_and_leftovers(record):

@@ -11,9 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dnnbackend.atomic import private_path, write_whole
+from dnnbackend.atomic import private_path, write_users_file
 from dnnbackend.cli.terminal import complain, visible
-from dnnbackend.driver.logs import LINE_LIMIT, Workload, as_text
+from dnnbackend.driver.logs import Workload
+from dnnbackend.driver.text import LINE_LIMIT, as_text
 from dnnbackend.errors import InvalidArgumentError
 
 STANDARD = "-"
@@ -99,7 +100,7 @@ def check_outputs(outputs: Mapping[str, str], inputs: Sequence[str]) -> None:
                 raise PermissionError("it is read-only")
             # In `--json a.log b.log`, the first log is taken for the report's name.
             suffix = f".{option.lstrip('-')}"
-            if path.is_file() and path.stat().st_size and not name.lower().endswith(suffix):
+            if path.is_file() and path.stat().st_size and not place.lower().endswith(suffix):
                 raise FileExistsError(f"{option} replaces only a file that ends in {suffix}")
             if not _is_special(Path(name)):
                 (probe := private_path(path)).touch()
@@ -112,8 +113,4 @@ def write_output(name: str, text: str) -> None:
         sys.stdout.write(text)
         return
     with _naming("write", name):
-        data, path = text.encode(errors="backslashreplace"), Path(os.path.realpath(name))
-        if _is_special(Path(name)):
-            Path(name).write_bytes(data)
-            return
-        write_whole(path, data, keeps_mode=True)
+        write_users_file(name, text.encode(errors="backslashreplace"))

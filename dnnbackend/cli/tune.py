@@ -59,8 +59,11 @@ def _tune(target: Target, entry: Entry, exhaustive: bool, known: set[str]) -> tu
     support = target.configured(attrs.evolve(entry.controls, algorithm_mode="find", search=search))
     check_room(entry.job, support.device)
     plan = planned(support, entry.job.problem)
-    if records := {str(record.to_json()) for record in _records(support, plan)}:
-        return "already tuned" if records <= known else "tuned", plan.algorithm
+    if records := _records(support, plan):
+        for record in filter(support.tuning_store.is_unsaved, records):
+            support.tuning_store.save(record)  # raises with the reason, unless that has passed
+        is_known = {str(record.to_json()) for record in records} <= known
+        return "already tuned" if is_known else "tuned", plan.algorithm
     if len(support.runners(plan.problem)) > 1 and not getattr(plan.problem, "origin", None):
         raise MemoryError("its algorithms could not all be timed")
     return "without a choice", plan.algorithm

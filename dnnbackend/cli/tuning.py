@@ -5,13 +5,15 @@ import json
 import os
 
 from dnnbackend.cli.backends import SIMULATED
-from dnnbackend.cli.terminal import counted, duration, say, table
+from dnnbackend.cli.terminal import complain, counted, duration, say, table
 from dnnbackend.cli.tune import check_writable
 from dnnbackend.config import Config
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.planning.tuning_record import EXPORT_FORMAT, TuningRecord
-from dnnbackend.planning.tuning_store import TuningStore
+from dnnbackend.planning.tuning_store import TuningStore, read_export
 from dnnbackend.runtime.device import names_a_simulator
+
+_WIDEST = 200  # characters; every row is padded to a column's widest cell
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +33,10 @@ def _settings(value: object) -> str:
 def _cells(record: TuningRecord) -> list[str]:
     """An imported key may hold anything, so nothing in it is taken for granted."""
     key, best = record.key, record.results[0] if record.results else None
+    names = [str(key.get(name, "-")) for name in ("backend", "library", "device")]
     return [
-        *(str(key.get(name, "-")) for name in ("backend", "library", "device")),
-        *((best.algorithm, duration(best.time)) if best else ("-", "-")),
+        *(name[:_WIDEST] for name in names),
+        *((best.algorithm[:_WIDEST], duration(best.time)) if best else ("-", "-")),
         f"{key.get('operation', '-')} {_settings(key.get('problem', ''))}",
     ]
 
@@ -52,11 +55,28 @@ def _list(store: TuningStore, as_json: bool) -> None:
 
 def _may_replace(name: str) -> bool:
     """`tuning export model.log` must not cost the log."""
-    if name.lower().endswith(".json") or not os.path.exists(name):
+    if os.path.realpath(name).lower().endswith(".json") or not os.path.exists(name):
         return True
     with open(name, "rb") as file:
         start = file.read(256)
     return not start or EXPORT_FORMAT.encode() in start
+
+
+def _import(store: TuningStore, name: str) -> int:
+    """Only what is on the disk counts: this process's memory ends with it."""
+    records, failures = read_export(name), []
+    check_writable(store)
+    for record in records:
+        try:
+            store.save(record)
+        except InvalidArgumentError as error:
+            failures.append(str(error))
+    written = len(records) - len(failures)
+    if written or not failures:
+        say(f"imported {counted(written, 'record')} into {store.folder}")
+    if failures:
+        complain(f"error: {counted(len(failures), 'record')} not imported; {failures[0]}")
+    return int(bool(failures))
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -75,8 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise InvalidArgumentError(f"there is nothing to export in {store.folder}")
         say(f"exported {counted(store.export_to(name), 'record')} to {name}")
     elif arguments.action == "import":
-        check_writable(store)
-        say(f"imported {counted(store.import_from(arguments.file), 'record')} into {store.folder}")
+        return _import(store, arguments.file)
     else:
         count = len(store.records())
         store.clear()

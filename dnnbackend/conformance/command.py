@@ -9,6 +9,7 @@ from typing import Any
 
 from dnnbackend import __version__
 from dnnbackend.arguments import as_finite, as_int
+from dnnbackend.atomic import write_users_file
 from dnnbackend.config import Config
 from dnnbackend.errors import BackendUnavailableError, InvalidArgumentError
 from dnnbackend.registry import get_backend, look_in_working_directory
@@ -126,6 +127,6 @@ def run(arguments: argparse.Namespace) -> int:
     )
     for path, text in (arguments.json, report.to_json), (arguments.markdown, report.to_markdown):
         if path:
-            path.write_text(text(), encoding="utf-8")
+            write_users_file(path, text().encode())
     print(report.terminal_summary())
     return 0 if report.conforms else 1

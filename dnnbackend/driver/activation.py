@@ -25,6 +25,7 @@ _MODES = {
     "clipped_relu": 1,
     "leaky_relu": 1,
     "elu": 1,
+    "clamp": 2,
 }
 
 
@@ -45,7 +46,13 @@ class ActivationFlags:
 
     def read(self, given: Given) -> Activation:
         mode = list(_MODES)[given[self.longs[0]]]
-        return Activation(mode, *(given[long] for long in self.longs[1 : 1 + _MODES[mode]]))
+        parameters = [given[long] for long in self.longs[1 : 1 + _MODES[mode]]]
+        if mode != "clamp":
+            return Activation(mode, *parameters)
+        low, high = parameters
+        if high <= 0 or low not in (0, -high):
+            raise given.error(self.longs[0], "a clamp must be from 0 or -beta to a positive beta")
+        return Activation("band_pass" if low else "clipped_relu", high)
 
     def write(self, activation: Activation) -> Values:
         if activation.mode == "relu6":

@@ -20,6 +20,7 @@ from dnnbackend.runtime.spec import TensorSpec
 EPSILON = BatchNorm(None, None).epsilon  # no flag sets it, so it is our default
 MODE_HELP = "0 per-activation, 1 spatial"
 
+_SWAPPED = "a logged -s or -r alone is read as ROCm 6.4 means it; ROCm 7.2 means the other one"
 _NO_BLENDING = "the result is not blended with the old output"
 _ACTIVATION = ActivationFlags(
     "fxyz", ("activ_mode", "activ_alpha", "activ_beta", "activ_gamma"), (0, 1, 1, 1)
@@ -37,6 +38,8 @@ def _read(given: Given, dtype: DType) -> list[Job]:
     saves, runs = given["save"], given["run"]
     if given.logged and "inverse_variance" not in given:  # loggers without that flag swap these
         saves, runs = runs, saves
+        if given["forw"] == 1 and saves != runs:
+            given.notes.append(_SWAPPED)
     if given["forw"] == 2:
         return [Job(batch_norm.batch_norm_inference(x, each, each, each, each, None, *settings))]
     if given["forw"] or not given["back"]:

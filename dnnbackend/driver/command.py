@@ -32,4 +32,4 @@ class Controls:
 class Command:
     jobs: tuple[Job, ...]
     controls: Controls
-    notes: tuple[str, ...] = ()  # about flags that were given, but change nothing
+    notes: tuple[str, ...] = ()  # such as of flags that were given, but change nothing

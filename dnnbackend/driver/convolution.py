@@ -6,7 +6,7 @@ import attrs
 
 from dnnbackend.driver import flags
 from dnnbackend.driver.command import Job
-from dnnbackend.driver.flags import COUNT, SIZE, Family, Flag, Given, Values, refused, shown
+from dnnbackend.driver.flags import COUNT, SIZE, Family, Flag, Given, Values, inert, refused, shown
 from dnnbackend.driver.tensors import (
     layout_name,
     read_axes,
@@ -96,7 +96,7 @@ def read_forward(given: Given, dtype: DType, axes: str, padding: Padding) -> Con
     return attrs.evolve(problem, y=y)
 
 
-def _read_padding(given: Given, axes: str) -> Shape:
+def read_padding(given: Given, axes: str) -> Shape:
     window = read_axes(given, "fil", axes)
     is_dilated = filter_reach(window, read_axes(given, "dilation", axes)) != window
     # The driver passes over the pad mode of a dilated filter, and drops the odd pad of "same".
@@ -138,7 +138,7 @@ def _read(given: Given, dtype: DType) -> list[Job]:
     if transposed:
         plain = _read_transposed(given, dtype, axes)
     else:
-        plain = read_forward(given, dtype, axes, _read_padding(given, axes))
+        plain = read_forward(given, dtype, axes, read_padding(given, axes))
     output = plain.x if transposed else plain.y
     problems: list[Problem] = []
     for kind in (kind for kind, bit in _DIRECTIONS.items() if mask & bit):
@@ -183,7 +183,13 @@ _NO_CASTS = "there are no 8-bit float types"
 
 CONV = Family(
     "convolution, plain or transposed",
-    {"conv": float32, "convfp16": float16, "convbfp16": bfloat16, "convint8": int8},
+    {
+        "conv": float32,
+        "convfp32": float32,
+        "convfp16": float16,
+        "convbfp16": bfloat16,
+        "convint8": int8,
+    },
     (
         *geometry_flags(batch=100, depth=32),
         Flag("m", "mode", "conv", flags.choice("conv", "trans"), "conv, or trans for transposed"),
@@ -197,19 +203,19 @@ CONV = Family(
         Flag("S", "solution", "-1", _solution, "-1 find, 0 immediate, or an algorithm's name"),
         Flag("s", "search", "0", flags.SWITCH, "find, and let the vendor tune its kernels"),
         *flags.control_flags(10),
-        Flag("M", "math_type", "0", flags.SWITCH, "no effect: the setting allow_tf32 decides"),
+        inert("M", "math_type", "0", "the setting allow_tf32 decides", flags.integer(-1)),
         flags.PRINT_CONV,
         refused("Z", "tensor_vect", "0", _NO_VECTORS),
         refused("L", "vector_length", "1", _NO_VECTORS),
         refused("U", "in_cast_type", "-1", _NO_CASTS),
         refused("R", "wei_cast_type", "-1", _NO_CASTS),
         refused("T", "out_cast_type", "-1", _NO_CASTS),
-        refused("G", "gpualloc", "0", "tensors are always filled from the host"),
-        refused("N", "init_output_nan", "0", "`dnnbackend conform` checks for unwritten results"),
+        inert("G", "gpualloc", "0", "tensors are always filled from the host", flags.SWITCH),
+        inert("N", "init_output_nan", "0", "verified outputs always start as NaN", flags.SWITCH),
         flags.TUNING_POLICY,
         flags.BUFFER_CHECK,
         flags.DUMP_OUTPUT,
-        refused("C", "verification_cache", "", flags.NO_FILES),
+        inert("C", "verification_cache", "", "the expected results are never stored"),
         refused("d", "in_data", "", flags.NO_FILES),
         refused("e", "weights", "", flags.NO_FILES),
         refused("a", "in_bias", "", flags.NO_FILES),

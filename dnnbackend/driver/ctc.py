@@ -2,7 +2,18 @@
 
 from dnnbackend.driver import flags
 from dnnbackend.driver.command import Job
-from dnnbackend.driver.flags import COUNT, SIZE, SWITCH, Family, Flag, Given, Values, refused, shown
+from dnnbackend.driver.flags import (
+    COUNT,
+    SIZE,
+    SWITCH,
+    Family,
+    Flag,
+    Given,
+    Values,
+    inert,
+    refused,
+    shown,
+)
 from dnnbackend.driver.lengths import read_list, unless_full, write_list
 from dnnbackend.ops.ctc import CtcProblem, ctc_loss
 from dnnbackend.runtime.dtypes import DType, float32
@@ -45,10 +56,10 @@ CTC = Family(
         shown("l", "label_len", 5, flags.integers(0), "each label's length; the last repeats"),
         Flag("b", "blank_label_id", "0", COUNT, "the blank's class"),
         *flags.control_flags(1),
-        Flag("F", "forw", "1", SWITCH, "no effect: the loss comes with its gradient"),
+        inert("F", "forw", "1", "the loss comes with its gradient", SWITCH),
         refused("m", "apply_softmax_layer", "1", "ctc_loss always takes logits"),
-        refused("a", "ctcalgo", "0", "the backend chooses the algorithm"),
-        refused("v", "verify_path", "1", "there is one oracle"),
+        inert("a", "ctcalgo", "0", "the backend chooses the algorithm", COUNT),
+        inert("v", "verify_path", "1", "there is one oracle", SWITCH),
         flags.DUMP_OUTPUT,
     ),
     _read,

@@ -34,7 +34,7 @@ def integers(minimum: int) -> Parse:
 
 
 def real(text: str) -> float:
-    is_number = re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", text)
+    is_number = re.fullmatch(r"[-+]?([0-9]++\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", text)
     if not (is_number and math.isfinite(float(text))):
         raise ValueError("give a finite number, such as 0.75 or 1e-4")
     return float(text)
@@ -72,6 +72,11 @@ class Flag:
         """Punctuation would need quoting in a shell."""
         return f"-{self.shorts[0]}" if self.shorts[0].isalpha() else f"--{self.long}"
 
+    def note(self, base: str) -> str:
+        """For when it was given, and nothing read it."""
+        reason = f": {self.help.removeprefix(NO_EFFECT)}" if self.help.startswith(NO_EFFECT) else ""
+        return f"{self} has no effect on this {base} problem{reason}"
+
     @property
     def default_value(self) -> Any:
         return self.parse(self.default)
@@ -95,11 +100,18 @@ def refused(shorts: str, long: str, default: str, reason: str, parse: Parse = st
     return Flag(shorts, long, default, parse, reason, honoured=False)
 
 
+def inert(shorts: str, long: str, default: str, reason: str, parse: Parse = str) -> Flag:
+    """A flag that changes nothing about the problem. Any value but the default gets a note."""
+    return Flag(shorts, long, default, parse, NO_EFFECT + reason)
+
+
+NO_EFFECT = "no effect: "
+
 # Flags that the driver of ROCm 7 adds.
-TUNING_POLICY = refused(
-    "&", "tuning_policy", "0", "tuning is asked for with -s 1, or in the settings"
+TUNING_POLICY = inert(
+    "&", "tuning_policy", "0", "the settings, or conv's -s, ask for tuning", COUNT
 )
-BUFFER_CHECK = refused("~", "gpubuffer_check", "0", "`dnnbackend conform` checks for overruns")
+BUFFER_CHECK = inert("~", "gpubuffer_check", "0", "`dnnbackend conform` checks for overruns", COUNT)
 
 
 def control_flags(iterations: int) -> tuple[Flag, ...]:
@@ -107,7 +119,7 @@ def control_flags(iterations: int) -> tuple[Flag, ...]:
         Flag("i", "iter", str(iterations), SIZE, "timed launches, after one to warm up"),
         Flag("V", "verify", "1", SWITCH, "compare with the oracle"),
         Flag("t", "time", "1", SWITCH, "report the kernel time"),
-        Flag("w", "wall", "1", integer(0, 2), "report the wall-clock time"),
+        Flag("w", "wall", "1", integer(0, 3), "report the wall-clock time"),
     )
 
 
@@ -121,9 +133,9 @@ def image_flags(batch: int) -> tuple[Flag, ...]:
 
 
 NO_FILES = "tensors are generated, never read from or written to files"
-PRINT_CONV = Flag("P", "printconv", "1", SWITCH, "no effect: shapes are always printed")
-PAD_VALUE = refused("r", "pad_val", "0", "padding is always zero", real)
-DUMP_OUTPUT = refused("o", "dump_output", "0", NO_FILES)
+PRINT_CONV = inert("P", "printconv", "1", "shapes are always printed", SWITCH)
+PAD_VALUE = inert("r", "pad_val", "0", "the driver pads with zeros too", real)
+DUMP_OUTPUT = inert("o", "dump_output", "0", NO_FILES, SWITCH)
 
 
 @attrs.frozen(slots=False, eq=False)
@@ -159,11 +171,13 @@ class Given:
     family: Family
     values: Values
     logged: bool
+    words: Sequence[str]  # as they were written, since a spelling can show the driver's release
+    notes: list[str] = attrs.field(factory=list, init=False)
     _read: set[str] = attrs.field(factory=set, init=False)
 
     def __getitem__(self, long: str) -> Any:
         self._read.add(long)
-        return self.values.get(long, self.family.defaults[long])
+        return self.values[long] if long in self.values else self.family.defaults[long]
 
     def __contains__(self, long: str) -> bool:
         return long in self.values
@@ -173,7 +187,9 @@ class Given:
 
     def without_effect(self) -> list[Flag]:
         return [
-            self.family.by_long[long]
+            flag
             for long, value in self.values.items()
-            if long not in self._read and value != self.family.defaults[long]
+            if long not in self._read
+            and (flag := self.family.by_long.get(long))
+            and value != self.family.defaults[long]
         ]

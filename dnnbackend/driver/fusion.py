@@ -9,14 +9,16 @@ from dnnbackend.driver.command import Job
 from dnnbackend.driver.convolution import (
     geometry_flags,
     read_forward,
+    read_padding,
     read_spatial_axes,
     write_geometry,
 )
-from dnnbackend.driver.flags import Family, Flag, Given, Values, refused, shown
+from dnnbackend.driver.flags import Family, Flag, Given, Values, inert, shown
 from dnnbackend.driver.tensors import read_axes, read_image, read_tensor, write_image, write_layout
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.batch_norm import BatchNormProblem, batch_norm_inference
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem, fused_convolve
+from dnnbackend.ops.window import Padding
 from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32
 from dnnbackend.runtime.spec import TensorSpec
 
@@ -32,15 +34,21 @@ def _read_without_convolution(given: Given, dtype: DType) -> BatchNormProblem:
     return batch_norm_inference(x, each, each, each, each, None, EPSILON, _ACTIVATION.read(given))
 
 
+def _read_padding(given: Given, axes: str) -> Padding:
+    # The releases that spell the fusion mode -J pad as `conv` does. Earlier ones keep the odd pad.
+    if given["pad_mode"] == "default" or "-J" in given.words:
+        return read_padding(given, axes)
+    if given["pad_mode"] == "same" and max(read_axes(given, "dilation", axes)) > 1:
+        raise given.error("pad_mode", "the driver's 'same' does not allow for dilation")
+    return str(given["pad_mode"])
+
+
 def _read(given: Given, dtype: DType) -> list[Job]:
     parts = _MODES[given["fusion_mode"]]
     if "C" not in parts:
         return [Job(_read_without_convolution(given, dtype))]
-    axes, pad_mode = read_spatial_axes(given), given["pad_mode"]
-    if pad_mode == "same" and max(read_axes(given, "dilation", axes)) > 1:
-        raise given.error("pad_mode", "the driver's 'same' does not allow for dilation")
-    padding = read_axes(given, "pad", axes) if pad_mode == "default" else pad_mode
-    plain = read_forward(given, dtype, axes, padding)
+    axes = read_spatial_axes(given)
+    plain = read_forward(given, dtype, axes, _read_padding(given, axes))
     bias = TensorSpec(plain.y.shape[1:2], dtype) if "B" in parts else None
     each = norm_parameter(plain.y, given["bnMode"]) if "N" in parts else None
     epsilon = EPSILON if each else None
@@ -69,7 +77,11 @@ _MODES_HELP = ", ".join(f"{number} {parts}" for number, parts in enumerate(_MODE
 
 CBA_INFER = Family(
     "fused convolution (C), bias (B), batch norm (N) and activation (A)",
-    {"CBAInfer": float32, "CBAInferfp16": float16, "CBAInferbfp16": bfloat16},
+    {
+        name + suffix: dtype
+        for name in ("CBAInfer", "CAInfer")  # the same command: only the fusion mode decides
+        for suffix, dtype in (("", float32), ("fp16", float16), ("bfp16", bfloat16))
+    },
     (
         shown("FJ", "fusion_mode", 0, flags.integer(0, len(_MODES) - 1), _MODES_HELP),
         *geometry_flags(batch=32, depth=1),
@@ -77,7 +89,7 @@ CBA_INFER = Family(
         *_ACTIVATION.flags,
         *flags.control_flags(1),
         flags.PRINT_CONV,
-        refused("D", "dot_graph", "", "no graph is drawn; --explain shows the steps"),
+        inert("D", "dot_graph", "", "no graph is drawn; --explain shows the steps"),
     ),
     _read,
 )

@@ -1,52 +1,50 @@
 """Finds the commands in logs and lists, as people save them, and merges the repeats."""
 
 import collections
-import difflib
 import functools
-import io
+import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, TextIO
 
 import attrs
 
 from dnnbackend.driver.command import Command, Controls, Job
-from dnnbackend.driver.parsing import BASES, PROGRAM, OutsideInterfaceError, is_base, parse_command
+from dnnbackend.driver.parsing import PROGRAM, OutsideInterfaceError
 from dnnbackend.driver.printing import DIFFERS
+from dnnbackend.driver.recognising import (
+    LOGGED,
+    Candidate,
+    Note,
+    Reading,
+    candidates,
+    is_in_a_sentence,
+    read_command,
+    read_other_line,
+)
 from dnnbackend.driver.recording import NO_COMMAND
+from dnnbackend.driver.shell import Line, expanded
+from dnnbackend.driver.text import LINE_LIMIT, TOO_LONG, lines_of, without_emphasis, words_of
 from dnnbackend.errors import DnnError, InvalidArgumentError
 
-LINE_LIMIT = 65_536  # characters, continuations included
 KEPT_BAD_LINES = 100
-_ENDLESS = 1024  # times the limit: such a file has no lines
+_CACHED_TEXTS, _SHORT_TEXT = 1 << 14, 512
 
-_ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|\(B)")
-_QUOTES = "\"'`\u2018\u2019\u201c\u201d"
-_TYPOGRAPHY = str.maketrans(
-    {"\u2212": "-", "\u2013": "-", "\u2014": "--", "\ufeff": "", "\u200b": "", "\x1a": "", "\0": ""}
-)
-_AFTER_PROGRAM = re.compile(rf"(?:\.exe|\.EXE)?[{_QUOTES}:]?\s+[{_QUOTES}]?(?=[\w?])")
-_FLAG = r"--?\\?[A-Za-z!@$#^%_]"
-_LEAD = (  # a bullet or a number, a prompt, quotes, and our own name
-    rf"[\s\ufeff]*+(?:(?:[-*\u2022]|[0-9]++[.)]?)\s)?"
-    rf"[\s{_QUOTES}$]*+(?:(?:python3? -m )?dnnbackend\s+)?"
-)
-_BARE = re.compile(rf"{_LEAD}(?=(?:{'|'.join(BASES)})\s+(?:{_FLAG}|[\\^`]$))")
-_LONE_NAME = re.compile(rf"{_LEAD}(?:{'|'.join(BASES)})[\s{_QUOTES}]*+(?:#.*)?")
-_OTHER_BARE = re.compile(rf"{_LEAD}(?=(\w{{3,30}})\s+({_FLAG}\w{{0,30}})\s+[0-9])")
-_SECOND = re.compile(rf"{PROGRAM}|[;&|]{_BARE.pattern}")
-_ONLY_FLAGS = re.compile(rf"(?:\s*+{_FLAG}\w*+\s++\S++)++")
-_SHELL = re.compile(r"[#|;&].*|[0-9]?>.*")  # a word that ends a command
 _TRAILING_COMMENT = re.compile(r"\s#")
-_ESCAPED = re.compile(r"(?<=^-)\\|(?:\\r)?\\n$")  # a shell's `-\!`, or the line's end in JSON
-_COMMENT = re.compile(r"\s*#(?![0-9])")  # docker starts its lines with "#12"
+_STARTS_THE_DRIVER = re.compile(r"(?:[/\\]|[$+>#%]\s++)$")  # a path or a prompt before its name
+_PRINTS = re.compile(r"\s*+(?:echo|printf)\s")
+_AFTER_THE_ECHO = "PRNG seed"  # the driver's second line of output
+
 _APPROXIMATE = "a command marked 'differs in' runs as written, not as the call was made"
-_NO_FLAGS = "an operation's name alone may be other output, and is not run; give it a flag"
-_CONTINUED = ("\\", " ^", " `")  # in sh, cmd and PowerShell
-# MIOpen's logger always writes one of these after the sizes. Most families have a direction.
-_LAST_LOGGED = {"CBAInfer": ("-g", "-m", "-j"), "lrn": ("-n",), "ctc": ("-k",)}
-_DIRECTION = ("-F", "--forw", "-t")
-_CUT_SHORT = "the logged command is cut short"
+_DEFAULTS = "a command without flags runs at the driver's default sizes"
+_ECHO = "the driver's echo of its command is not counted as another call"
+_IN_BLOCK = (
+    "loops, conditions and functions are not followed: a command in one counts once, with the "
+    "values that variables had above it"
+)
+_ALSO_LOGGED = (
+    "where MIOpen logged a problem's calls, other lines with that problem are not counted"
+)
 
 
 class BadLine(NamedTuple):
@@ -68,96 +66,37 @@ class Entry:
     line: int
     logged: int = 0
     listed: int = 0
+    printed: int = 0  # by a script's `echo`
 
     @property
     def calls(self) -> int:
-        """A log may echo its commands in plain form, so the logger's own lines decide."""
-        return self.logged or self.listed or 1
+        """One call can show in all three ways, so the most direct of them decides."""
+        return self.logged or self.listed or self.printed or 1
 
 
-def as_text(stream: io.BufferedReader) -> TextIO:
-    start = stream.peek(4)[:4]
-    if start in (b"\xff\xfe\0\0", b"\0\0\xfe\xff"):
-        encoding = "utf-32"
-    elif start[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        encoding = "utf-16"
-    else:  # without a mark, UTF-16 shows in the zeros beside ASCII
-        zeros = "".join("x" if byte else "0" for byte in start)
-        encoding = {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros, "utf-8-sig")
-    return io.TextIOWrapper(stream, encoding, errors="replace")
+class _Found(NamedTuple):
+    line: Line
+    candidate: Candidate
 
 
-def _lines(name: str, text: TextIO, refuse: Callable[[int], None]) -> Iterator[tuple[int, str]]:
-    """Each line with its continuations, and the number that it starts at."""
-    number, first, held = 0, 0, ""
-    while line := text.readline(LINE_LIMIT + 1):
-        number += 1
-        if len(line) > LINE_LIMIT and line[-1] != "\n":
-            refuse(first or number)
-            pieces = (text.readline(LINE_LIMIT) for _ in range(_ENDLESS))
-            if not any(piece[-1:] in "\n" for piece in pieces):
-                raise InvalidArgumentError(f"{name} is no log: line {number} does not end")
-            first, held = 0, ""
-            continue
-        if "\x1b" in line:
-            line = _ESCAPES.sub("", line)
-        line = line.rstrip()
-        if held and PROGRAM in held and PROGRAM in line:  # a stray backslash joins no two commands
-            yield first, held
-            first, held = 0, ""
-        if len(held) + len(line) > LINE_LIMIT:
-            refuse(first)
-            first, held = 0, ""
-        elif line.endswith(_CONTINUED) and (held or PROGRAM in line or _BARE.match(line)):
-            first, held = first or number, f"{held}{line[:-1]} "
-        else:
-            yield first or number, held + line
-            first, held = 0, ""
-    if held:
-        yield first, held
+def _logged_part(text: str) -> str:
+    """What a logged line says, without its time and rank. Empty if it is none, or has a comment."""
+    return "" if "#" in text or (at := text.find(LOGGED)) < 0 else text[at:]
 
 
-def _words(text: str) -> list[str]:
-    """No value has a space in it, so quotes only need to come off."""
-    words: list[str] = []
-    for word in text.translate(_TYPOGRAPHY).split():
-        if _SHELL.fullmatch(word):
-            break
-        opens = word[0] in _QUOTES
-        value, *after = re.split(f"[{_QUOTES};]", word[opens:])
-        if value or opens:
-            words.append(_ESCAPED.sub("", value))
-        if len(after) > opens:  # a quote around the whole command, or a semicolon
-            break
-    return words
-
-
-@functools.lru_cache(1 << 8)
-def _is_meant_as_base(word: str, flag: str) -> bool:
-    """An operation outside the interface, or a misspelt one that has such a flag."""
-    nearest = difflib.get_close_matches(word, BASES, cutoff=0.7)
-    return is_base(word) or any(flag in BASES[base].by_spelling for base in nearest)
-
-
-def _is_cut_short(words: list[str]) -> bool:
-    """As by a crash. The defaults of the missing flags would make it another problem."""
-    family = next(iter(BASES[words[0]].bases))
-    return set(words).isdisjoint(_LAST_LOGGED.get(family, _DIRECTION))
-
-
-def _read(text: str, logged: bool) -> Command | DnnError | None:
-    """None for other output that happens to name the driver."""
-    base, *rest = words = _words(text) or [""]
-    if not (is_base(base) or logged or (rest and rest[0].startswith("-"))):
-        return None
-    if _SECOND.search(text):
-        return InvalidArgumentError("it holds several commands; give each a line of its own")
-    if logged and base in BASES and _is_cut_short(words):
-        return InvalidArgumentError(_CUT_SHORT)
-    try:
-        return parse_command(words, logged=logged)
-    except DnnError as error:
-        return error.with_traceback(None)
+def _is_echo(found: _Found, previous: _Found | None, next_line: Line) -> bool:
+    """MIOpenDriver starts its output with its own command line, without a path or a prompt."""
+    prefix, text = found.candidate
+    if (
+        previous is None
+        or PROGRAM not in found.line.text
+        or _STARTS_THE_DRIVER.search(prefix[-200:])
+    ):
+        return False
+    was_started = _STARTS_THE_DRIVER.search(previous.candidate.prefix[-200:]) or (
+        previous.line.number + 1 == found.line.number and _AFTER_THE_ECHO in next_line.text
+    )
+    return bool(was_started) and words_of(text) == words_of(previous.candidate.text)
 
 
 class Workload:
@@ -171,37 +110,66 @@ class Workload:
         self.bad_line_count = 0
         self._entries: dict[tuple[Job, Controls], Entry] = {}
         self._on_bad_line = on_bad_line
+        # The entries that a logged line is a call of. Most lines of a log are such repeats.
+        self._logged_before: dict[str, list[Entry]] = {}
         # Fewer of the long texts are kept, so that neither cache outgrows a few MiB of them.
-        self._read_short = functools.lru_cache(1 << 14)(_read)
-        self._read_long = functools.lru_cache(1 << 6)(_read)
+        self._read_short = functools.lru_cache(_CACHED_TEXTS)(read_command)
+        self._read_long = functools.lru_cache(1 << 6)(read_command)
 
     @property
     def entries(self) -> list[Entry]:
-        return list(self._entries.values())
+        """Logged calls stand for the command that made them, though its `-i` or `-V` differ."""
+        logged = self._logged_jobs()
+        return [each for each in self._entries.values() if each.logged or each.job not in logged]
+
+    def _logged_jobs(self) -> set[Job]:
+        return {entry.job for entry in self._entries.values() if entry.logged}
 
     def read(self, name: str, text: TextIO) -> None:
-        def refuse(number: int) -> None:
-            self._reject(BadLine(name, number, f"the line is over {LINE_LIMIT:,} characters long"))
+        lines = expanded(lines_of(name, text), LOGGED)
+        previous, follows_command = None, False
+        for line, next_line in itertools.pairwise(itertools.chain(lines, [Line(0, "")])):
+            if (entries := self._logged_before.get(_logged_part(line.text))) is not None:
+                self.commands, follows_command = self.commands + 1, True
+                for entry in entries:
+                    entry.logged += 1
+                continue
+            reading, candidate = self._read_line(line.text, follows_command)
+            follows_command = isinstance(reading, Command)
+            if candidate and LOGGED not in candidate.prefix:
+                if _is_echo(found := _Found(line, candidate), previous, next_line):
+                    reading, previous = Note(_ECHO), None
+                else:
+                    previous = found
+            if isinstance(reading, Command) and candidate:
+                self._count(name, line, candidate, reading)
+            elif isinstance(reading, OutsideInterfaceError):
+                self.outside[reading.base] += 1
+            elif isinstance(reading, DnnError):
+                self._reject(BadLine(name, line.number, str(reading)))
+            elif isinstance(reading, Note):
+                self.notes.setdefault(reading.text, f"{name}:{line.number}")
+        logged = self._logged_jobs()
+        for entry in self._entries.values():
+            if entry.listed and entry.job in logged:
+                self.notes.setdefault(_ALSO_LOGGED, f"{entry.file}:{entry.line}")
 
-        commands = self.commands
-        for number, line in _lines(name, text, refuse):
-            follows_command, commands = self.commands > commands, self.commands
-            before, named, after = line.partition(PROGRAM)
-            if start := _BARE.match(line):
-                self._add(name, number, "", line[start.end() :])
-            elif named and NO_COMMAND in line:
-                self.outside[(before.split(" has no ")[0].split() or ["?"])[-1][:40]] += 1
-            elif (start := _AFTER_PROGRAM.match(after)) and not _COMMENT.match(before):
-                self._add(name, number, before, after[start.end() :])
-            elif named and not after and "Command [" in before:
-                self._reject(BadLine(name, number, _CUT_SHORT))
-            elif (start := _OTHER_BARE.match(line)) and _is_meant_as_base(*start.groups()):
-                self._add(name, number, "", line[start.end() :])
-            elif follows_command and _ONLY_FLAGS.fullmatch(line):
-                reason = "these flags have no command; to continue a line, end it with a backslash"
-                self._reject(BadLine(name, number, reason))
-            elif _LONE_NAME.fullmatch(line):
-                self.notes.setdefault(_NO_FLAGS, f"{name}:{number}")
+    def _read_line(self, text: str, follows_command: bool) -> tuple[Reading, Candidate | None]:
+        if text == TOO_LONG:
+            return InvalidArgumentError(f"the line is over {LINE_LIMIT:,} characters long"), None
+        if NO_COMMAND in text:
+            operation = (text.partition(NO_COMMAND)[0].split() or ["?"])[-1]
+            return OutsideInterfaceError(operation[:40]), None
+        if LOGGED not in text:
+            text = without_emphasis(text)
+        for candidate in candidates(text):
+            prefix, rest = candidate
+            logged = LOGGED in prefix
+            read = self._read_short if len(rest) < _SHORT_TEXT else self._read_long
+            rest = _TRAILING_COMMENT.split(rest, 1)[0] if "#" in rest else rest
+            if reading := read(rest, logged, not logged and is_in_a_sentence(prefix)):
+                return reading, candidate
+        return read_other_line(text, follows_command), None
 
     def _reject(self, bad: BadLine) -> None:
         self.bad_line_count += 1
@@ -209,23 +177,32 @@ class Workload:
             self.bad_lines.append(bad)
         self._on_bad_line(bad)
 
-    def _add(self, name: str, number: int, prefix: str, text: str) -> None:
-        logged = "Command [" in prefix
-        read = self._read_short if len(text) < 512 else self._read_long
-        command = read(_TRAILING_COMMENT.split(text, 1)[0] if "#" in text else text, logged)
-        if isinstance(command, OutsideInterfaceError):
-            self.outside[command.base] += 1
-        elif isinstance(command, DnnError):
-            self._reject(BadLine(name, number, str(command)))
-        elif command is not None:
-            self.commands += 1
-            for note in command.notes + (_APPROXIMATE,) * (DIFFERS in text):
-                self.notes.setdefault(note, f"{name}:{number}")
+    def _count(self, name: str, line: Line, candidate: Candidate, command: Command) -> None:
+        prefix, text = candidate
+        self.commands += 1
+        applies = {
+            _APPROXIMATE: DIFFERS in text,
+            _DEFAULTS: "-" not in text,
+            _IN_BLOCK: line.in_block,
+        }
+        for note in (*command.notes, *filter(applies.get, applies)):
+            self.notes.setdefault(note, f"{name}:{line.number}")
+        entries = []
+        for job in command.jobs:
+            if (entry := self._entries.get(key := (job, command.controls))) is None:
+                entry = self._entries[key] = Entry(*key, name, line.number)
+            entries.append(entry)
+        if LOGGED in prefix:
             # A search is no call, and an RNN's weight gradient is half of the call before it.
-            is_half = text.startswith("rnn") and " -F 4" in text
-            is_call = not (is_half or "[LogCmdFind" in prefix)
-            for job in command.jobs:
-                if (entry := self._entries.get(key := (job, command.controls))) is None:
-                    entry = self._entries[key] = Entry(*key, name, number)
-                entry.logged += logged and is_call
-                entry.listed += not logged
+            if "[LogCmdFind" in prefix or (text.startswith("rnn") and " -F 4" in text):
+                entries = []
+            said = _logged_part(line.text)
+            if 0 < len(said) < _SHORT_TEXT and len(self._logged_before) < _CACHED_TEXTS:
+                self._logged_before[said] = entries
+        for entry in entries:
+            if LOGGED in prefix:
+                entry.logged += 1
+            elif _PRINTS.match(prefix):
+                entry.printed += 1
+            else:
+                entry.listed += 1

@@ -3,7 +3,7 @@
 from dnnbackend.driver import flags
 from dnnbackend.driver.activation import PASSES, read_passes, write_pass
 from dnnbackend.driver.command import Job
-from dnnbackend.driver.flags import SWITCH, Family, Flag, Given, Values, shown
+from dnnbackend.driver.flags import SWITCH, Family, Flag, Given, Values, inert, shown
 from dnnbackend.driver.tensors import (
     read_image,
     write_image,
@@ -49,7 +49,7 @@ LRN = Family(
         Flag("K", "lrnK", "1", flags.real, "the constant term"),
         PASSES,
         *flags.control_flags(10),
-        Flag("b", "back", "1", SWITCH, "no effect: -F chooses the passes"),
+        inert("b", "back", "1", "-F chooses the passes", SWITCH),
         flags.PRINT_CONV,
     ),
     _read,

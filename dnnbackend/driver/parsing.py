@@ -14,7 +14,7 @@ from dnnbackend.driver.ctc import CTC
 from dnnbackend.driver.flags import Family, Given, Values
 from dnnbackend.driver.fusion import CBA_INFER
 from dnnbackend.driver.lrn import LRN
-from dnnbackend.driver.pooling import POOL
+from dnnbackend.driver.pooling import OLDER_POOL, POOL, is_older_form
 from dnnbackend.driver.rnn import RNN, RNN_SEQ
 from dnnbackend.errors import InvalidArgumentError, UnsupportedError
 
@@ -94,7 +94,9 @@ def parse_command(command: str | Sequence[str], *, logged: bool = False) -> Comm
     words = command.partition(" # ")[0].split() if isinstance(command, str) else list(command)
     base, *rest = (words[1:] if words and is_program(words[0]) else words) or [""]
     family = _family(base)
-    given = Given(family, _values(base, family, rest), logged)
+    if family is POOL and is_older_form(rest):
+        family = OLDER_POOL
+    given = Given(family, _values(base, family, rest), logged, rest)
     jobs, controls = tuple(family.read(given, family.bases[base])), _controls(given)
-    notes = tuple(f"{flag} has no effect on this {base} problem" for flag in given.without_effect())
+    notes = (*given.notes, *(flag.note(base) for flag in given.without_effect()))
     return Command(jobs, controls, notes)

@@ -1,16 +1,20 @@
 """`pool`."""
 
+import itertools
+from collections.abc import Sequence
+
 import attrs
 
 from dnnbackend.driver import flags
 from dnnbackend.driver.activation import PASSES, read_passes, write_pass
 from dnnbackend.driver.command import Job
-from dnnbackend.driver.flags import COUNT, SIZE, Family, Flag, Given, Values, refused, shown
+from dnnbackend.driver.flags import COUNT, SIZE, Family, Flag, Given, Values, inert, refused, shown
 from dnnbackend.driver.tensors import (
     LAYOUTS,
     layout_name,
     lifted,
     read_axes,
+    read_image,
     write_axes,
     write_layout,
     write_padding,
@@ -83,6 +87,21 @@ def _read(given: Given, dtype: DType) -> list[Job]:
     return read_passes(given, Job(forward), Job(backward))
 
 
+def _read_older(given: Given, dtype: DType) -> list[Job]:
+    shape = read_image(given, "dhw"[-given["spatial_dim"] :])
+    given.values |= {"input": (shape, packed_strides(shape))}
+    given.values |= dict.fromkeys(["output", "dinput", "doutput"])
+    return _read(given, dtype)
+
+
+def is_older_form(words: Sequence[str]) -> bool:
+    """Whether the sizes come one by one, as they did before 2022, and not as `-W 2x3x8x8`."""
+    names = {word.partition("=")[0] for word in words}
+    pairs = itertools.pairwise(words)
+    has_one_size = any(name in ("-D", "-H", "-W") and value.isdigit() for name, value in pairs)
+    return has_one_size or not names.isdisjoint(OLDER_POOL.by_spelling.keys() - POOL.by_spelling)
+
+
 def _joined(numbers: Shape) -> str:
     return "x".join(map(str, numbers))
 
@@ -114,7 +133,7 @@ def write(problem: PoolingProblem) -> Values:
 
 
 _INDEX_TYPE = flags.choice(*(f"miopenIndexUint{bits}" for bits in (8, 16, 32, 64)))
-_OPAQUE = "no effect: each backend keeps its indices in its own way"
+_OPAQUE = "each backend keeps its indices in its own way"
 
 POOL = Family(
     "max and average pooling",
@@ -143,13 +162,24 @@ POOL = Family(
         shown("m", "mode", "max", flags.choice(*_MODES), "max, avg, or avg_in to count padding"),
         PASSES,
         *flags.control_flags(10),
-        Flag("M", "index_position", "0", flags.SWITCH, _OPAQUE),
-        Flag("I", "index_type", "miopenIndexUint8", _INDEX_TYPE, _OPAQUE),
+        inert("M", "index_position", "0", _OPAQUE, flags.SWITCH),
+        inert("I", "index_type", "miopenIndexUint8", _OPAQUE, _INDEX_TYPE),
         attrs.evolve(flags.PRINT_CONV, long="print"),
         flags.PAD_VALUE,
         refused("j", "in_data", "", flags.NO_FILES),
         refused("k", "out_data", "", flags.NO_FILES),
-        refused("l", "dump_root", "", flags.NO_FILES),
+        inert("l", "dump_root", "", flags.NO_FILES),
     ),
     _read,
+)
+
+OLDER_POOL = attrs.evolve(
+    POOL,
+    flags=(
+        *flags.image_flags(100),
+        Flag("D", "in_d", "32", SIZE, "input depth"),
+        Flag("d", "spatial_dim", "2", flags.integer(2, 3), "spatial axes"),
+        *(flag for flag in POOL.flags if flag.parse is not _tensor),
+    ),
+    read=_read_older,
 )

@@ -6,7 +6,7 @@ import attrs
 
 from dnnbackend.driver import flags
 from dnnbackend.driver.command import Job
-from dnnbackend.driver.flags import SIZE, SWITCH, Family, Flag, Given, Values, refused, shown
+from dnnbackend.driver.flags import SIZE, SWITCH, Family, Flag, Given, Values, inert, shown
 from dnnbackend.driver.lengths import LIST_LIMIT, read_list, unless_full, write_list
 from dnnbackend.ops.rnn import RnnProblem, rnn_backward, rnn_forward
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
@@ -120,8 +120,8 @@ _NETWORK_FLAGS = (
     Flag("c", "fwdtype", "0", SWITCH, "0 training, 1 inference"),
     shown("F", "forw", 0, flags.integer(0, 7), "1 forward; 2, 4 or 6 backward; 0 all"),
     *flags.control_flags(1),
-    refused("a", "rnnalgo", "0", "the backend chooses the algorithm"),
-    refused("f", "datatype", "1", "the command's name gives the type, as in rnnfp16"),
+    inert("a", "rnnalgo", "0", "the backend chooses the algorithm", flags.COUNT),
+    inert("f", "datatype", "1", "the command's name gives the type, as in rnnfp16", flags.COUNT),
     flags.DUMP_OUTPUT,
 )
 
@@ -133,7 +133,7 @@ RNN = Family(
         shown("k", "seq_len", 1, SIZE, "steps"),
         shown("W", "in_h", 32, SIZE, "input size"),
         *_NETWORK_FLAGS,
-        Flag("q", "use_padding", "0", SWITCH, "no effect: sequences are always padded"),
+        inert("q", "use_padding", "0", "sequences are always padded", SWITCH),
     ),
     _read_rnn,
 )

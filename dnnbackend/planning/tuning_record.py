@@ -3,12 +3,14 @@
 import hashlib
 import json
 import math
+import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
 import attrs
 import numpy
 
+from dnnbackend.arguments import shown
 from dnnbackend.config import Config
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.profiling import ProfileResult
@@ -17,6 +19,7 @@ from dnnbackend.runtime.spec import TensorSpec
 FORMAT_VERSION = 1
 RECORD_FORMAT = "dnnbackend-tuning-record"
 EXPORT_FORMAT = "dnnbackend-tuning-export"
+MAX_KEY_DEPTH = 32  # ours nest 5 deep
 
 _SELECTION_SETTINGS = (
     "allow_deviations",
@@ -66,16 +69,29 @@ def check_format(document: Any, wanted: str) -> None:
         raise ValueError(f"it is not a {wanted}")
     version = _typed(document.get("version"), int)
     if version > FORMAT_VERSION:
-        raise NewerFormatError(f"its format version {version} is newer than ours, {FORMAT_VERSION}")
+        raise NewerFormatError(
+            f"its format version {shown(version)} is newer than ours, {FORMAT_VERSION}"
+        )
     if version < 1:
         raise ValueError(f"there is no format version {version}")
 
 
 def _typed(value: Any, *kinds: type) -> Any:
     is_number = type(value) in (int, float)
-    if type(value) not in kinds or (is_number and not 0 <= value < math.inf):
-        raise ValueError(f"it holds {value!r:.40} where it needs a valid {kinds[0].__name__}")
+    if type(value) not in kinds or (is_number and not 0 <= value <= sys.float_info.max):
+        raise ValueError(f"it holds {shown(value)} where it needs a valid {kinds[0].__name__}")
     return value
+
+
+def _shallow(key: dict[str, Any]) -> dict[str, Any]:
+    """What hashes, prints or writes a key is recursive."""
+    level: list[Any] = [key]
+    for _ in range(MAX_KEY_DEPTH):
+        contents = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in contents for item in items if isinstance(item, dict | list)]
+        if not level:
+            return key
+    raise ValueError(f"its key is nested more than {MAX_KEY_DEPTH} deep")
 
 
 @attrs.frozen
@@ -132,7 +148,7 @@ class TuningRecord:
             for each in _typed(document.get("results"), list)
         ]
         return cls(
-            _typed(document.get("key"), dict),
+            _shallow(_typed(document.get("key"), dict)),
             tuple(sorted(results, key=lambda result: result.time)),
             frozenset(_typed(name, str) for name in _typed(document.get("candidates"), list)),
             _typed(document.get("exhaustive"), bool),

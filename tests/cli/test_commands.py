@@ -233,3 +233,42 @@ def test_log_commands_records_each_call_for_replay(support, cli, capsys, tmp_pat
         "ctc -n 2 -c 3 -k 6,4 -l 2,1": 1,
     }
     assert report["outside_interface"] == {"concatenate": 1}
+
+
+@pytest.mark.parametrize(
+    ("command", "same"),
+    [
+        ("convfp32 -n 2", "conv -n 2"),
+        ("CAInferfp16 -J 5", "CBAInferfp16 -F 5"),
+        ("CBAInfer -J 4 -z same -u 2 -v 2", "CBAInfer -F 4 -u 2 -v 2"),
+        ("activ -m 10 -A 0 -B 6", "activ -m 7 -A 6"),
+        ("rnn -w 3", "rnn"),
+        ("pool -M 0 -n 2 -c 3 -H 8 -W 6 -y 2 -x 2 -v 2 -u 1", "pool -W 2x3x8x6 -y 2 -x 2 -v 2"),
+        ("pool -F 1 -c 4 -H 9 -W 9", "pool -F 1 -W 100x4x9x9"),
+        ("poolfp16 -W 9", "poolfp16 -W 100x3x32x9"),
+        ("pool -d 3 -n 1 -c 2 -D 4 --in_h 5 -W 6 -Z 2 -m avg", "pool -W 1x2x4x5x6 -Z 2 -m avg"),
+    ],
+)
+def test_other_releases_spellings(command, same):
+    assert parse_command(command).jobs == parse_command(same).jobs
+
+
+def test_a_clamp_is_read_where_we_have_its_activation():
+    [job] = parse_command("activ -m 10 -A -2 -B 2 -F 1").jobs
+    assert job.problem.activation == dnn.Activation("band_pass", 2)
+    with pytest.raises(dnn.InvalidArgumentError, match="-m/--mode: a clamp must be"):
+        parse_command("activ -m 10 -A 1 -B 2")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"conv {flag}" for flag in ("-M -1", "-& 3", "-N 1", "-G 1", "-C cache", "-~ 2", "-r 1")),
+        *("bnorm -& 4", "CBAInfer -D graph", "pool -l dumps", "rnn -a 1", "ctc -v 0", "ctc -o 1"),
+    ],
+)
+def test_a_flag_that_changes_nothing_about_the_problem_is_accepted_with_a_note(command):
+    base, flag, _ = command.split()
+    parsed = parse_command(command)
+    assert parsed.jobs == parse_command(base).jobs
+    assert [note.startswith(f"{flag}/") and "no effect" in note for note in parsed.notes] == [True]

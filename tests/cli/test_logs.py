@@ -42,6 +42,17 @@ def read(text):
         f"MIOpenDriver {COMMAND} -\\! 0 -\\$ 0\t#as MIOpenDriver has it",
         f'{{"log":"{LOGGED}{COMMAND}\\n","stream":"stderr"}}',
         f"- `{COMMAND}`",
+        f"**./bin/MIOpenDriver {COMMAND}**",
+        f"1. **`MIOpenDriver {COMMAND}`**: the stem",
+        f"__MIOpenDriver {COMMAND} --in_layout NCHW__",
+        f"*{COMMAND}*",
+        f"**MIOpenDriver** {COMMAND}",
+        "MIOpenDriver " + COMMAND.replace("conv", '"conv"', 1),
+        f"make MIOpenDriver && /opt/MIOpenDriver/bin/MIOpenDriver {COMMAND}",
+        f"make MIOpenDriver ARCH=gfx942\n{COMMAND}",
+        f"srun -n 1 .venv/bin/dnnbackend {COMMAND}",
+        f"$(which MIOpenDriver) {COMMAND}",
+        f'"$1" {COMMAND}',
         f"12. {COMMAND}",
         COMMAND.replace(" ", " \\\n  ", 1),
         f"make -j 8\nconvert -resize 50 a.png\n  -n 3\n{COMMAND}\n-- done --\ncat -n log",
@@ -101,6 +112,11 @@ def test_bad_lines_are_placed_and_the_rest_is_read():
         ("convfp61 -n 2", 1, "no operation 'convfp61'"),
         (f"{COMMAND}; lrn -n 2", 1, "several commands"),
         (f"{COMMAND}\n  -p 1 -q 1", 2, "end it with a backslash"),
+        ("./bin/MIOpenDriver  -n 2 -c 4", 1, "no operation '-n'"),
+        ("./bin/MIOpenDriver {op} -n 2", 1, "no operation '{op}'"),
+        (f"run {COMMAND}", 1, "looks like a command"),
+        (f"| {COMMAND} | 3 ms |", 1, "looks like a command"),
+        ("MIOpenDriver conv -n 2* -c 4", 1, "cannot be '2*'"),
         (LOGGED, 1, "cut short"),
         (f"{LOGGED}convfp16 -n 2 -c 4 -H 6", 1, "cut short"),
         (f"{LOGGED}lrn -A 0.001 -B 0.75 -F 1 -H 8", 1, "cut short"),
@@ -137,3 +153,59 @@ def test_memory_does_not_grow_with_repeats():
             tracemalloc.stop()
 
     assert peak(10_000) < peak(10) + 50_000
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "- `MIOpenDriver bnorm` for float32",
+        "- `MIOpenDriver bnormfp16`",
+        '"MIOpenDriver bnorm" is the one to use',
+        "**MIOpenDriver conv** runs convolutions",
+        "MIOpenDriver conv is slow with -F 2",
+        "MIOpenDriver conv - the forward pass",
+        "Then try MIOpenDriver pool",
+        "MIOpenDriver softmax does not matter here",
+        "$ ./bin/MIOpenDriver rnn --help",
+        "MIOpenDriver conv -h",
+    ],
+)
+def test_prose_and_help_are_neither_commands_nor_bad_lines(line):
+    workload = read(line)
+    assert (workload.entries, workload.bad_lines, workload.outside) == ([], [], {})
+    assert list(workload.notes.values()) == ["log:1"]
+
+
+@pytest.mark.parametrize("line", ["MIOpenDriver ctc", "me@host:~$ bin/MIOpenDriver ctc > out.txt"])
+def test_a_command_may_have_no_flags(line):
+    workload = read(line)
+    assert [entry.job for entry in workload.entries] == list(parse_command("ctc").jobs)
+    assert "default sizes" in "".join(workload.notes)
+
+
+OUTPUT = "PRNG seed: 12345678\nForward Convolution Verifies OK\n"
+PLAIN, STARTED = f"MIOpenDriver {COMMAND}\n", f"$ ./bin/MIOpenDriver {COMMAND}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "calls"),
+    [
+        (STARTED + PLAIN + OUTPUT, 1),
+        (PLAIN + PLAIN + OUTPUT, 1),
+        (f"12:00 + {PLAIN}12:01 a warning\n12:02 {PLAIN}", 1),
+        ((STARTED + PLAIN + OUTPUT) * 3, 3),
+        (f'echo "{PLAIN.strip()}"\n' + STARTED, 1),
+        (f"MIOpenDriver {COMMAND} -i 2 -V 0\n{OUTPUT}{LOG}{LOG}", 2),
+        ((PLAIN + OUTPUT) * 2, 2),
+        (PLAIN * 3, 3),
+        (STARTED * 2, 2),
+    ],
+)
+def test_an_echo_is_not_another_call_but_a_repeat_is(text, calls):
+    assert [entry.calls for entry in read(text).entries] == [calls]
+
+
+def test_a_fusion_that_rocm_7_logs_without_a_name():
+    flags = "-J 6 -n 2 -c 4 -H 8 -W 8 -k 4 -y 3 -x 3 -p 0 -q 0 -u 1 -v 1 -l 1 -j 1 -g 1"
+    [entry] = read(f"{LOGGED} {flags}").entries
+    assert (entry.job,) == parse_command(f"CBAInfer {flags}").jobs

@@ -1,5 +1,6 @@
 """The same commands in AMD's MIOpenDriver, whose library logs each tensor that it is given."""
 
+import io
 import os
 import re
 import shutil
@@ -10,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from dnnbackend.driver import format_command, parse_command
-from dnnbackend.driver.parsing import BASES
+from dnnbackend.driver.logs import Workload
+from dnnbackend.driver.parsing import BASES, is_base
 from tests.rocm.helpers import need_opencl_convolutions
 
 pytestmark = [
@@ -115,7 +117,6 @@ def test_shapes_agree_and_its_log_replays(cli, tmp_path, command):
 
 @pytest.mark.parametrize("flags", ["-F 0 -M 0", "-F 4 -u 2 -v 2 -p 1 -q 1", "-F 2 -M 1"])
 def test_miopen_logs_our_fusion_as_the_same_command(support, flags):
-    """This release of the driver has no CBAInfer, but its library still logs one."""
     if "-F 2" not in flags:
         need_opencl_convolutions(support)
     command = f"CBAInfer {IMAGE} {flags}"
@@ -128,8 +129,43 @@ def test_miopen_logs_our_fusion_as_the_same_command(support, flags):
     assert parse_command(command).jobs in {parse_command(each, logged=True).jobs for each in logged}
 
 
-@pytest.mark.parametrize("base", ["conv", "bnorm", "pool", "lrn", "activ", "rnn", "rnn_seq", "ctc"])
+@pytest.mark.parametrize(
+    "base",
+    ["conv", "CBAInfer", "CAInfer", "bnorm", "pool", "lrn", "activ", "rnn", "rnn_seq", "ctc"],
+)
 def test_we_know_every_flag(base, tmp_path):
     pairs = re.findall(r"^\s+--(\w+)\s*-(\S) ", driver([base, "-h"], tmp_path), re.MULTILINE)
-    ours = {(flag.long, flag.shorts[0]) for flag in BASES[base].flags}
+    ours = {(flag.long, short) for flag in BASES[base].flags for short in flag.shorts}
     assert set(pairs) - ours == {("help", "h")}
+
+
+def test_we_know_every_operation(tmp_path):
+    [listed] = re.findall(r"Supported Base Arguments: (.*)", driver(["-h"], tmp_path))
+    names = [
+        name + suffix
+        for name, suffixes in re.findall(r"(\w+)(?:\[(.*?)\])?", listed)
+        for suffix in {"", *suffixes.split("|")}
+    ]
+    assert len(names) > 60
+    assert [name for name in names if not is_base(name)] == []
+
+
+@pytest.mark.parametrize("name", ["CBAInfer", "CAInfer"])
+@pytest.mark.parametrize("flags", ["-J 0", "-J 3", "-J 4 -z same -u 2 -v 2", "-J 5", "-J 6"])
+def test_a_fusion_is_the_one_that_the_driver_logs(support, tmp_path, name, flags):
+    need_opencl_convolutions(support)
+    command = f"{name} -n 2 -c 4 -H 8 -W 8 -k 4 {flags}"
+    log = driver(command.split(), tmp_path, MIOPEN_ENABLE_LOGGING_CMD="1")
+    (workload := Workload()).read("log", io.StringIO(log))
+    [entry] = workload.entries
+    assert (entry.job, entry.logged, workload.bad_lines) == (*parse_command(command).jobs, 1, [])
+
+
+@pytest.mark.parametrize("logs", ["0", "1"])
+def test_a_terminals_record_of_one_run_is_one_problem(tmp_path, logs):
+    command = f"conv {IMAGE} -k 4 -F 1 -i 1 -V 0 -& 1 -~ 1"
+    output = driver(command.split(), tmp_path, MIOPEN_ENABLE_LOGGING_CMD=logs)
+    assert output.startswith(f"MIOpenDriver {command}")
+    text = f"$ ./bin/MIOpenDriver {command.replace('&', chr(92) + '&')}\n{output}"
+    (workload := Workload()).read("log", io.StringIO(text))
+    assert ([entry.calls for entry in workload.entries], workload.bad_lines) == ([1], [])

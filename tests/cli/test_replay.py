@@ -1,8 +1,10 @@
 """`dnnbackend replay`, `tune` and `tuning`."""
 
 import csv
+import errno
 import io
 import json
+import os
 from html.parser import HTMLParser
 
 import pytest
@@ -142,6 +144,50 @@ def test_tune_refuses_a_store_that_it_cannot_write(cli, log):
     ran = cli("tune model.log")
     assert ran.status == 2
     assert "cannot write to the tuning store" in ran.err
+
+
+def fill_the_disk(monkeypatch, after=0):
+    """Files can still be made, but only so many more can be written."""
+    fsync, room = os.fsync, iter(range(after))
+
+    def unless_full(file):
+        if next(room, None) is None:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(file)
+
+    monkeypatch.setattr(os, "fsync", unless_full)
+
+
+@pytest.mark.parametrize(("room", "summary"), [(0, "2 failed"), (1, "1 tuned, 1 failed")])
+def test_tune_counts_only_what_it_stored(cli, log, monkeypatch, room, summary):
+    log.write_text(f"{LRN}\n{LRN} -N 3\n")
+    fill_the_disk(monkeypatch, room)
+    ran = cli("tune model.log")
+    assert (ran.status, len(cli("tuning list --json").json)) == (1, room)
+    assert f"2 problems, {summary};" in ran.out
+    assert "model.log:2: error: cannot write the tuning record" in ran.err
+
+
+@pytest.mark.parametrize("room", [0, 1])
+def test_import_counts_only_what_it_stored(cli, log, monkeypatch, room):
+    for command in "tune model.log", "tuning export all.json", "tuning clear":
+        cli(command)
+    fill_the_disk(monkeypatch, room)
+    ran = cli("tuning import all.json")
+    assert (ran.status, len(cli("tuning list --json").json)) == (1, room)
+    assert ran.out.startswith("imported 1 record") if room else not ran.out
+    assert "not imported" in ran.err
+    assert "No space left" in ran.err
+
+
+@pytest.mark.parametrize("command", ["tuning export", "replay - --dry-run --json"])
+def test_a_link_does_not_let_an_output_replace_a_log(cli, log, command):
+    before = log.read_text()
+    cli("tune model.log")
+    (log.parent / "link.json").symlink_to(log)
+    ran = cli(command, "link.json")
+    assert (ran.status, log.read_text()) == (2, before)
+    assert "replace" in ran.err
 
 
 def test_tuning_export_clear_import(cli, log):
