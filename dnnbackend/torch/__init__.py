@@ -3,10 +3,11 @@
 from dnnbackend.errors import from_extra
 
 with from_extra("torch", "torch"):
+    from dnnbackend.torch import flops  # noqa: F401, as it registers its formulas
     from dnnbackend.torch.bridge import backend_for, configure
     from dnnbackend.torch.convolution import convolve, convolve_transposed, fused_convolve
     from dnnbackend.torch.ctc import ctc_loss
-    from dnnbackend.torch.modules import convert
+    from dnnbackend.torch.modules import convert, revert
     from dnnbackend.torch.normalisation import batch_norm, lrn
     from dnnbackend.torch.pooling import pool
     from dnnbackend.torch.recurrent import rnn
@@ -22,5 +23,6 @@ __all__ = [
     "fused_convolve",
     "lrn",
     "pool",
+    "revert",
     "rnn",
 ]

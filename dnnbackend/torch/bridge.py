@@ -1,8 +1,8 @@
 """Gives the library PyTorch's tensors, current stream and allocator."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -121,3 +121,19 @@ class Bridge:
     def into(self, *results: Tensor | None) -> dict[str, Any]:
         """The keywords with which an operation writes these tensors on the current stream."""
         return {"out": tuple(map(self, results)), "stream": self.stream}
+
+
+class _NoSecondDerivativeError(dnn.UnsupportedError, RuntimeError):
+    """PyTorch's own error for a missing derivative is a `RuntimeError`."""
+
+
+def no_second_derivative(what: str) -> Callable[..., NoReturn]:
+    """Stands for the gradient of a backward pass."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise _NoSecondDerivativeError(
+            f"dnnbackend has no second derivative of {what}, as a gradient penalty or a Hessian "
+            "needs. Use PyTorch's own for it: dnnbackend.torch.revert(module) undoes convert"
+        )
+
+    return refuse

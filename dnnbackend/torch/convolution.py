@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import Bridge
-from dnnbackend.torch.tensors import PerAxis, autocast, empty_image, per_axis
+from dnnbackend.torch.bridge import Bridge, no_second_derivative
+from dnnbackend.torch.tensors import PerAxis, autocast, empty_image, per_axis, sizes_of
 
 _SLOPE_SHOWS_IN_RESULT = ("relu", "relu6", "clipped_relu", "band_pass", "leaky_relu")
 
@@ -24,7 +24,7 @@ def _geometry(
     if w.dim() != x.dim() or min(strides) < 1:
         raise dnn.InvalidArgumentError(f"w {w.shape} and stride {stride} do not fit x {x.shape}")
     if padding == "same":
-        axes = zip(x.shape[2:], w.shape[2:], strides, dilations, strict=True)
+        axes = zip(sizes_of(x)[2:], sizes_of(w)[2:], strides, dilations, strict=True)
         totals = [max(d * (k - 1) - (size - 1) % s, 0) for size, k, s, d in axes]
         pads = [(total // 2, total - total // 2) for total in totals]
     elif padding == "valid":
@@ -153,6 +153,7 @@ _activate_backward.register_fake(lambda z, y, dy, activation: torch.empty_like(y
 _forward.register_autograd(_forward_gradients, setup_context=_save_forward)
 _data.register_autograd(_data_gradients, setup_context=_save_pair)
 _filter.register_autograd(_filter_gradients, setup_context=_save_pair)
+_activate_backward.register_autograd(no_second_derivative("a fused activation"))
 
 
 def fused_convolve(
@@ -201,11 +202,12 @@ def convolve_transposed(
     x, w, bias = autocast(x, w, bias)
     geometry = _geometry(x, w, stride, padding, dilation)
     extras = per_axis("output_padding", output_padding, x)
-    axes = zip(x.shape[2:], w.shape[2:], extras, _axes(geometry), strict=True)
+    (batch, _, *image), (_, filters, *window) = sizes_of(x), sizes_of(w)
+    axes = zip(image, window, extras, _axes(geometry), strict=True)
     sizes = [
         (n - 1) * s - lo - hi + d * (k - 1) + extra + 1 for n, k, extra, (lo, hi, s, d) in axes
     ]
     if any(size < 1 for size in sizes):
         raise dnn.InvalidArgumentError(f"padding {padding} leaves nothing of x {x.shape}")
-    y: Tensor = _data(x, w, [x.shape[0], w.shape[1] * groups, *sizes], geometry, groups)
+    y: Tensor = _data(x, w, [batch, filters * groups, *sizes], geometry, groups)
     return y if bias is None else y + bias.view(-1, *[1] * len(sizes))

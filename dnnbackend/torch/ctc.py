@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import Bridge
+from dnnbackend.torch.bridge import Bridge, no_second_derivative
 from dnnbackend.torch.tensors import wide_dtype
 
 
@@ -42,7 +42,7 @@ def _gradients(
     ctx: Any, dloss: Tensor | None, dgradient: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     if dgradient is not None:
-        raise dnn.UnsupportedError("ctc_loss has no second derivative")
+        no_second_derivative("ctc_loss")()
     if dloss is None:
         return (None,) * 6
     [gradient] = ctx.saved_tensors

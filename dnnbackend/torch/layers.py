@@ -1,5 +1,7 @@
 """The forward passes of converted modules. Each is mixed into the `torch.nn` class it serves."""
 
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,18 +16,35 @@ from dnnbackend.torch.ctc import ctc_loss
 from dnnbackend.torch.normalisation import batch_norm, lrn
 from dnnbackend.torch.pooling import pool
 from dnnbackend.torch.recurrent import rnn
+from dnnbackend.torch.tensors import is_jit_tracing
+
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # from PyTorch 2.7
 
 
 def _serves(layer: "Layer", x: Any, *ranks: int) -> bool:
     """Other calls go to PyTorch's own forward pass, which runs them or says what is wrong."""
     if in_forward_mode() or torch._C._are_functorch_transforms_active():
         return False
+    if _is_exported():  # the trace must run where dnnbackend is not installed
+        return False
     if not layer.is_expressible():  # its attributes may have changed since `convert`
         return False
     if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
         return False
+    if not isinstance(layer, Recurrent | Ctc) and 0 in x.shape[1:]:  # only a batch may be empty
+        return False
     is_float = x.is_floating_point() and x.dtype in DTYPES
     return is_float and x.device.type in DEVICE_TYPES and x.dim() in ranks
+
+
+def _is_exported() -> bool:
+    onnx = sys.modules.get("torch.onnx")  # PyTorch imports it on first use
+    return is_jit_tracing() or (onnx is not None and onnx.is_in_onnx_export())
+
+
+def _is_strictly_exported() -> bool:
+    """`torch.export` with `strict=True`, which cannot trace the making of a descriptor."""
+    return torch.compiler.is_dynamo_compiling() and _is_exporting()
 
 
 def _as_batch(function: Callable[..., Tensor], x: Tensor, rank: int, *arguments: Any) -> Tensor:
@@ -44,6 +63,31 @@ class Layer:
     def is_expressible(self: Any) -> bool:
         return True
 
+    def _stock_forward(self: Any, *arguments: Any) -> Any:
+        # torch.fx keeps the modules of torch.nn whole, but knows those by their class's module.
+        tracer: Any = arguments[0].tracer if isinstance(arguments[0], torch.fx.Proxy) else None
+        if tracer is not None and (name := tracer.path_of_module(self)):
+            return tracer.create_proxy("call_module", name, arguments, {})
+        return super().forward(*arguments)  # type: ignore[misc]
+
+    def _ours_or_stock(self: Any, ours: Callable[..., Any], *arguments: Any) -> Any:
+        """A call that we refuse, and so have not begun, goes to PyTorch."""
+        try:
+            return ours(*arguments)
+        except (dnn.InvalidArgumentError, dnn.UnsupportedError) as refusal:
+            if not self._is_safe_for_stock(*arguments):
+                raise
+            try:
+                result = self._stock_forward(*arguments)
+            except Exception:  # it is wrong for both, and our error names the argument
+                raise refusal  # noqa: B904, as PyTorch's error is its context
+            if isinstance(refusal, dnn.UnsupportedError):
+                warnings.warn(f"PyTorch runs {self}, since {refusal}", RuntimeWarning, stacklevel=2)
+            return result
+
+    def _is_safe_for_stock(self: Any, *arguments: Any) -> bool:
+        return True
+
 
 class Convolution(Layer):
     def is_expressible(self: Any) -> bool:
@@ -52,38 +96,55 @@ class Convolution(Layer):
     def forward(self: Any, input: Tensor) -> Any:
         rank = len(self.kernel_size) + 2
         if not _serves(self, input, rank - 1, rank):
-            return super().forward(input)
+            return self._stock_forward(input)
+        return self._ours_or_stock(self._convolve, input)
+
+    def _convolve(self: Any, x: Tensor) -> Tensor:
         settings = self.stride, self.padding, self.dilation, self.groups
-        return _as_batch(convolve, input, rank, self.weight, self.bias, *settings)
+        return _as_batch(convolve, x, len(self.kernel_size) + 2, self.weight, self.bias, *settings)
 
 
 class TransposedConvolution(Layer):
     def is_expressible(self: Any) -> bool:
-        return all(extra < s for extra, s in zip(self.output_padding, self.stride, strict=True))
+        fits = all(extra < s for extra, s in zip(self.output_padding, self.stride, strict=True))
+        return fits and self.padding_mode == "zeros"
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
         rank = len(self.kernel_size) + 2
         if output_size is not None or not _serves(self, input, rank - 1, rank):
-            return super().forward(input, output_size)
+            return self._stock_forward(input, output_size)
+        return self._ours_or_stock(self._convolve, input)
+
+    def _convolve(self: Any, x: Tensor) -> Tensor:
+        rank = len(self.kernel_size) + 2
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return _as_batch(convolve_transposed, input, rank, self.weight, self.bias, *settings)
+        return _as_batch(convolve_transposed, x, rank, self.weight, self.bias, *settings)
 
 
 class BatchNorm(Layer):
     def forward(self: Any, input: Tensor) -> Any:
-        from_batch = self.training or self.running_mean is None
-        # PyTorch refuses statistics of one value.
-        if not _serves(self, input, 2, 3, 4, 5) or (from_batch and input.numel() == input.shape[1]):
-            return super().forward(input)
+        if not (_serves(self, input, 2, 3, 4, 5) and 0 <= (self.momentum or 0) <= 1):
+            return self._stock_forward(input)
+        if self._takes_batch_statistics() and input.numel() == input.shape[1]:
+            return self._stock_forward(input)  # which refuses statistics of one value
         self._check_input_dim(input)
+        return self._ours_or_stock(self._normalise, input)
+
+    def _takes_batch_statistics(self: Any) -> bool:
+        return bool(self.training or self.running_mean is None)
+
+    def _normalise(self: Any, x: Tensor) -> Tensor:
         running, momentum = (self.running_mean, self.running_var), self.momentum or 0.0
+        counts = self.training and self.track_running_stats and self.num_batches_tracked is not None
         if self.training and not self.track_running_stats:
             running = None, None
-        elif self.training and self.num_batches_tracked is not None:
+        elif counts and self.momentum is None:
+            momentum = 1 / (float(self.num_batches_tracked) + 1)
+        settings = self._takes_batch_statistics(), momentum, self.eps
+        y = batch_norm(x, *running, self.weight, self.bias, *settings)
+        if counts:  # only now, since PyTorch counts a call that we refuse
             self.num_batches_tracked.add_(1)
-            if self.momentum is None:
-                momentum = 1 / float(self.num_batches_tracked)
-        return batch_norm(input, *running, self.weight, self.bias, from_batch, momentum, self.eps)
+        return y
 
 
 class Pooling(Layer):
@@ -96,22 +157,29 @@ class Pooling(Layer):
     def forward(self: Any, input: Tensor) -> Any:
         rank = self.SPATIAL_AXES + 2
         if not _serves(self, input, rank - 1, rank):
-            return super().forward(input)
+            return self._stock_forward(input)
+        return self._ours_or_stock(self._pool, input)
+
+    def _pool(self: Any, x: Tensor) -> Tensor:
         mode = "max"
         if hasattr(self, "count_include_pad"):
             mode = "average_inclusive" if self.count_include_pad else "average"
         settings = self.kernel_size, self.stride or None, self.padding, self.ceil_mode
-        return _as_batch(pool, input, rank, mode, *settings)
+        return _as_batch(pool, x, self.SPATIAL_AXES + 2, mode, *settings)
 
 
 class Lrn(Layer):
     def is_expressible(self: Any) -> bool:
-        return bool(self.size % 2)  # PyTorch's even windows lean the other way
+        # PyTorch's even windows lean the other way.
+        return bool(self.size % 2 and self.alpha >= 0 and self.k >= 0)
 
     def forward(self: Any, input: Tensor) -> Any:
         if not _serves(self, input, 3, 4, 5):
-            return super().forward(input)
-        return lrn(input, self.size, self.alpha, self.beta, self.k)
+            return self._stock_forward(input)
+        return self._ours_or_stock(self._normalise, input)
+
+    def _normalise(self: Any, x: Tensor) -> Tensor:
+        return lrn(x, self.size, self.alpha, self.beta, self.k)
 
 
 class Ctc(Layer):
@@ -120,15 +188,28 @@ class Ctc(Layer):
     ) -> Any:
         arguments = log_probs, targets, input_lengths, target_lengths
         if not _serves(self, log_probs, 3) or targets.is_floating_point():
-            return super().forward(*arguments)
-        return ctc_loss(*arguments, self.blank, self.reduction, self.zero_infinity)
+            return self._stock_forward(*arguments)
+        return self._ours_or_stock(self._loss, *arguments)
+
+    def _loss(self: Any, log_probs: Tensor, targets: Tensor, frames: Any, lengths: Any) -> Tensor:
+        settings = self.blank, self.reduction, self.zero_infinity
+        return ctc_loss(log_probs, targets, frames, lengths, *settings)
+
+    def _is_safe_for_stock(self: Any, *arguments: Any) -> bool:
+        """PyTorch indexes with the labels unchecked, which can end the process."""
+        log_probs, targets, *_ = arguments
+        return bool(((targets >= 0) & (targets < log_probs.shape[2])).all())
 
 
 class Recurrent(Layer):
     def forward(self: Any, input: Tensor | PackedSequence, hx: Any = None) -> Any:
         is_packed = isinstance(input, PackedSequence)
-        if not (_serves(self, input.data, 2) if is_packed else _serves(self, input, 2, 3)):
-            return super().forward(input, hx)
+        is_served = _serves(self, input.data, 2) if is_packed else _serves(self, input, 2, 3)
+        if not is_served or _is_strictly_exported():
+            return self._stock_forward(input, hx)
+        return self._ours_or_stock(self._run_any, input, hx)
+
+    def _run_any(self: Any, input: Tensor | PackedSequence, hx: Any) -> Any:
         states = [] if hx is None else list(hx) if isinstance(self, nn.LSTM) else [hx]
         if isinstance(self, nn.LSTM) and hx is not None and len(states) != 2:
             raise dnn.InvalidArgumentError(f"hx must be (h0, c0), not {len(states)} tensors")

@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from dnnbackend.torch import layers
 
@@ -27,6 +28,7 @@ _define(layers.Pooling, nn.MaxPool3d, nn.AvgPool3d, SPATIAL_AXES=3)
 _define(layers.Lrn, nn.LocalResponseNorm)
 _define(layers.Recurrent, nn.RNN, nn.LSTM, nn.GRU)
 _define(layers.Ctc, nn.CTCLoss)
+_STOCK = {converted: stock for stock, converted in _CONVERTED.items()}
 
 
 def _is_customised(module: nn.Module) -> bool:
@@ -42,4 +44,24 @@ def convert(model: _Model) -> _Model:
         converted = _CONVERTED.get(type(module))
         if converted and converted.is_expressible(module) and not _is_customised(module):
             module.__class__ = converted
+    return model
+
+
+def _stock_class(kind: type[nn.Module]) -> type[nn.Module]:
+    if kind in _STOCK:
+        return _STOCK[kind]
+    # torch.nn.utils.parametrize gives each module a subclass of its own.
+    if kind.__module__ == parametrize.__name__ and kind.__base__ in _STOCK:
+        return type(kind.__name__, (_STOCK[kind.__base__],), dict(vars(kind)))
+    return kind
+
+
+def revert(model: _Model) -> _Model:
+    """Undoes `convert`, in place, and returns the model. Its parameters and buffers stay.
+
+    Use it before a tool that looks modules up by their exact type, such as quantization.
+    """
+    for module in model.modules():
+        if (stock := _stock_class(type(module))) is not type(module):
+            module.__class__ = stock
     return model

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import Bridge
+from dnnbackend.torch.bridge import Bridge, no_second_derivative
 from dnnbackend.torch.tensors import empty_image, wide_dtype
 
 
@@ -97,6 +97,7 @@ def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 _forward.register_fake(_empty_forward)
 _backward.register_fake(_empty_backward)
 _forward.register_autograd(_gradients, setup_context=_save)
+_backward.register_autograd(no_second_derivative("batch norm"))
 
 
 def batch_norm(
@@ -159,6 +160,7 @@ def _lrn_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 _lrn.register_fake(_empty_like_x)
 _lrn_backward.register_fake(_empty_like_x)
 _lrn.register_autograd(_lrn_gradients, setup_context=_save_lrn)
+_lrn_backward.register_autograd(no_second_derivative("LRN"))
 
 
 def lrn(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:

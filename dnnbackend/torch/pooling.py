@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import Bridge
-from dnnbackend.torch.tensors import PerAxis, empty_image, per_axis
+from dnnbackend.torch.bridge import Bridge, no_second_derivative
+from dnnbackend.torch.tensors import PerAxis, empty_image, may_be_differentiated, per_axis
 
 
 @functools.lru_cache(1024)
@@ -69,6 +69,7 @@ def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 _forward.register_fake(_empty_forward)
 _backward.register_fake(lambda x, *_: empty_image(x.shape, x))
 _forward.register_autograd(_gradients, setup_context=_save)
+_backward.register_autograd(no_second_derivative("pooling"))
 
 
 def pool(
@@ -83,6 +84,6 @@ def pool(
     windows = per_axis("window", window, x)
     strides = windows if stride is None else per_axis("stride", stride, x)
     axes = zip(windows, strides, per_axis("padding", padding, x), strict=True)
-    keeps_reserve = mode == "max" and x.requires_grad and torch.is_grad_enabled()
+    keeps_reserve = mode == "max" and may_be_differentiated(x)
     y: Tensor = _forward(x, mode, ceil_mode, [n for axis in axes for n in axis], keeps_reserve)[0]
     return y

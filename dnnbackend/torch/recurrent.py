@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import Bridge
-from dnnbackend.torch.tensors import autocast
+from dnnbackend.torch.bridge import Bridge, no_second_derivative
+from dnnbackend.torch.tensors import autocast, may_be_differentiated
 
 _forwards: dict[int, Any] = {}  # by the number on the ticket
 _numbers = itertools.count()
@@ -30,7 +30,7 @@ def _ticket_for(forward: Any) -> Tensor:
 
 
 @functools.lru_cache(256)
-def _descriptor(cell: str, dropout: float, *sizes: int) -> dnn.RnnDescriptor:
+def descriptor_of(cell: str, dropout: float, *sizes: int) -> dnn.RnnDescriptor:
     inputs, hidden, layers, bidirectional, bias, skip_input, projection = sizes
     flags = bool(bidirectional), bool(bias), bool(skip_input)
     return dnn.RnnDescriptor(cell, inputs, hidden, layers, *flags, projection, dropout)
@@ -65,7 +65,7 @@ def _forward(
     forward = on.support.rnn_forward(
         on(x),
         on(params),
-        _descriptor(cell, dropout, *sizes),
+        descriptor_of(cell, dropout, *sizes),
         h0=on(h0),
         c0=on(c0),
         lengths=None if lengths is None else lengths.cpu().numpy(),
@@ -105,7 +105,7 @@ def _backward(
     on.support.rnn_backward(
         on(x),
         on(params),
-        _descriptor(cell, dropout, *sizes),
+        descriptor_of(cell, dropout, *sizes),
         _forwards[int(ticket)]._replace(y=on(y)),
         on(dy),
         h0=on(h0),
@@ -136,6 +136,7 @@ def _gradients(ctx: Any, dy: Tensor, dh: Tensor, dc: Tensor, _: Tensor) -> tuple
 _forward.register_fake(_fake_forward)
 _backward.register_fake(_empty_gradients)
 _forward.register_autograd(_gradients, setup_context=_save)
+_backward.register_autograd(no_second_derivative("a recurrent network"))
 
 
 def rnn(
@@ -162,8 +163,7 @@ def rnn(
     dropout = d.dropout if training and d.num_layers > 1 else 0.0
     seed = torch.randint(2**62, (), device="cpu") if dropout else None
     lengths = None if lengths is None else torch.as_tensor(lengths, device="cpu")
-    differentiated = any(each is not None and each.requires_grad for each in operands)
-    keeps_reserve = differentiated and torch.is_grad_enabled()
+    keeps_reserve = may_be_differentiated(*operands)
     cell = dnn.RnnCell(d.cell).value
     y, h, c, _ = _forward(*operands, lengths, seed, cell, dropout, sizes, keeps_reserve)
     return y, h, c if cell == "lstm" else None

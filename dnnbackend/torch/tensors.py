@@ -13,6 +13,21 @@ PerAxis = int | Sequence[int]
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
+def is_jit_tracing() -> bool:
+    return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
+
+
+def sizes_of(tensor: Tensor) -> Sequence[int]:
+    """`torch.jit.trace` gives sizes as tensors, and an operator takes no list of those."""
+    return [int(size) for size in tensor.shape] if is_jit_tracing() else tensor.shape
+
+
+def may_be_differentiated(*operands: Tensor | None) -> bool:
+    """A trace may be replayed with gradients, though it was made without."""
+    needs = any(each is not None and each.requires_grad for each in operands)
+    return (needs and torch.is_grad_enabled()) or is_jit_tracing()
+
+
 def empty_image(shape: Sequence[int], *operands: Tensor) -> Tensor:
     """A result, which is channels-last if an operand is, as in PyTorch."""
     layout = _CHANNELS_LAST.get(len(shape))

@@ -113,8 +113,9 @@ def test_missing_derivatives_raise_and_are_not_taken_for_zero(name):
     function, (x, *others) = CASES[name][0], operands(name, "cpu")
     y = function(x.sin(), *others)
     [gradient] = torch.autograd.grad((y[0] if name == "lstm" else y).sum(), x, create_graph=True)
-    with pytest.raises((dnn.UnsupportedError, RuntimeError), match=r"second deriv|no autograd"):
+    with pytest.raises(dnn.UnsupportedError, match=r"no second derivative.*revert") as caught:
         gradient.square().sum().backward()
+    assert isinstance(caught.value, RuntimeError)
     with (
         torch.autograd.forward_ad.dual_level(),
         pytest.raises(dnn.UnsupportedError, match="forward-mode"),
