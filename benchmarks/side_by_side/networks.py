@@ -51,13 +51,13 @@ def _fused_by_hand(model: TorchResNet50, arena: Arena, x: torch.Tensor) -> Conte
     return forward
 
 
-def _compiled(model: TorchResNet50, x: torch.Tensor) -> Contender:
+def _compiled(model: TorchResNet50, x: torch.Tensor, mode: str) -> Contender:
     from torch._inductor import config
 
     torch.compiler.reset()
-    forward = partial(torch.compile(model, mode="reduce-overhead", dynamic=False), x)
+    forward = partial(torch.compile(model, mode=mode, dynamic=False), x)
     with config.patch(freezing=True):
-        for _ in range(3):  # it compiles, warms up and then records its graph
+        for _ in range(3):  # it compiles, warms up and then may record its graph
             forward()
     return forward
 
@@ -74,14 +74,16 @@ def _lively_weights() -> Weights:
 
 
 def resnet(peer: str, batch: int, arena: Arena) -> Iterator[Contest]:
-    """`peer` is "eager", or "compiled" or "fused", against which we replay a graph too."""
+    """Against any `peer` but "eager", we replay a graph too."""
     weights, x = _lively_weights(), arena.random(arena.size(batch, 1), 3, 224, 224)
     ours = partial(ResNet50(arena.support, weights, arena.dtype, arena.layout), x.ours)
     model = TorchResNet50(weights)
     if peer == "fused":
         peers = tuple(map(arena.peer_graph, arena.tunings(_fused_by_hand(model, arena, x.peer))))
     elif peer == "compiled":
-        peers = (_compiled(model.to(**arena.peer_format), x.peer),)
+        peers = (_compiled(model.to(**arena.peer_format), x.peer, "reduce-overhead"),)
+    elif peer == "compiled in a graph":  # without reduce-overhead's guards and copies at each call
+        peers = (arena.peer_graph(_compiled(model.to(**arena.peer_format), x.peer, "default")),)
     else:
         peers = (partial(model.to(**arena.peer_format), x.peer),)
     yield Contest(f"batch {batch}", ours if peer == "eager" else arena.our_graph(ours), peers)
