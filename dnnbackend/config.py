@@ -13,13 +13,23 @@ from typing import Any, Self
 
 import attrs
 
-from dnnbackend.arguments import suggest
+from dnnbackend.arguments import shown, suggest
 from dnnbackend.errors import ConfigError
 
 FILE_NAME = "dnnbackend.toml"
 PREFIX = "DNNBACKEND_"
 # Variables with our prefix that are not fields.
 _OTHER_VARIABLES = ("CONFIG", "CUDNN_LIBRARY", "MIOPEN_LIBRARY")
+
+_MAX_FILE_BYTES = 64 << 20
+_MAX_KEY_PARTS = 100
+_MAX_VARIABLES_IN_PATH = 1000
+_UNLIMITED = Decimal("1e200")  # bytes; converting a much longer number takes minutes
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:\\.|[^\\])*?(?:"""|\\?\Z)|"(?:\\.|[^"\\\n])*+"?'''
+    r"""|'''.*?(?:'''|\Z)|'[^'\n]*+'?|#[^\n]*+""",
+    re.DOTALL,
+)
 
 _MODES = ("immediate", "find")
 _FLAGS = {
@@ -34,7 +44,10 @@ _UNITS = {
 
 
 def _word(value: object) -> str:
-    return str(value).strip().lower()
+    try:
+        return str(value).strip().lower()
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def _flag(value: object) -> bool:
@@ -56,7 +69,7 @@ def _size(value: object) -> int:
     if match[2] not in _UNITS:
         units = ["B", "KiB", "MiB", "GiB", "TiB", "kB", "MB", "GB", "TB"]
         raise ValueError(f"the unit is unknown; {suggest(match[2], units)}")
-    return int(Decimal(match[1].replace("_", "")) * _UNITS[match[2]])
+    return int(min(Decimal(match[1].replace("_", "")), _UNLIMITED) * _UNITS[match[2]])
 
 
 def _names(value: object) -> tuple[str, ...]:
@@ -87,7 +100,8 @@ def _mode(value: object) -> str:
 
 
 def _seconds(value: object) -> float:
-    match = re.fullmatch(r"([0-9]*\.?[0-9]+(?:e[-+]?[0-9]{1,2})?)\s*(ms|s|min|)", _word(value))
+    number = r"(?:[0-9]*+\.)?[0-9]++(?:e[-+]?[0-9]{1,2})?"
+    match = re.fullmatch(rf"({number})\s*+(ms|s|min|)", _word(value))
     if not match:
         raise ValueError("give seconds, or a time such as '500ms' or '2min'")
     return float(match[1]) * {"ms": 1e-3, "min": 60}.get(match[2], 1)
@@ -98,6 +112,8 @@ def _folder(value: object) -> Path:
         raise ValueError("give the path of a folder")
     if _word(value) in _FLAGS:
         raise ValueError("give the path of a folder, not a switch")
+    if str(value).count("$") > _MAX_VARIABLES_IN_PATH:
+        raise ValueError(f"a path may use at most {_MAX_VARIABLES_IN_PATH:,} variables")
     path = os.path.expanduser(os.path.expandvars(value))
     if unset := re.search(r"\$\{?(\w+)", path):
         raise ValueError(f"the variable {unset[1]} is not set")
@@ -113,7 +129,7 @@ def _setting(parse: Callable[[object], object], default: object) -> Any:
         try:
             return parse(value)
         except ValueError as error:
-            raise ConfigError(f"{field.name} cannot be {value!r}: {error}") from None
+            raise ConfigError(f"{field.name} cannot be {shown(value)}: {error}") from None
 
     return attrs.field(default=default, converter=attrs.Converter(convert, takes_field=True))
 
@@ -146,7 +162,7 @@ class Config:
     def __init__(self, **settings: Any) -> None:
         fields = attrs.fields_dict(Config)
         for key in settings.keys() - fields.keys():
-            raise ConfigError(f"unknown setting {key!r}; {suggest(key, fields)}")
+            raise ConfigError(f"unknown setting {shown(key)}; {suggest(key, fields)}")
         self.__attrs_init__(**settings)
 
     @classmethod
@@ -192,8 +208,26 @@ def _with_quotes(line: str) -> str:
     if not match:
         return line
     key, value = match[1].lower().replace("-", "_"), match[2]
-    bare = re.fullmatch(r"([^\s'\"\[{#][^']*?)(\s+#.*|\s*)", value)
-    return f"{key} = '{bare[1]}'" if bare else f"{key} = {value}"
+    bare = re.split(r"\s#", value, maxsplit=1)[0].rstrip()
+    is_bare = bare and bare[0] not in '"[{#' and "'" not in bare
+    return f"{key} = '{bare}'" if is_bare else f"{key} = {value}"
+
+
+def _read_table(path: Path) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        data = file.read(_MAX_FILE_BYTES + 1)
+    if len(data) > _MAX_FILE_BYTES:
+        raise ValueError(f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
+    text = "\n".join(map(_with_quotes, decoded(data).splitlines()))
+    # tomllib's time and memory grow with the square of a dotted key's length.
+    if any(
+        line.count(".") > _MAX_KEY_PARTS for line in _STRING_OR_COMMENT.sub("", text).split("\n")
+    ):
+        raise ValueError(f"a line has more than {_MAX_KEY_PARTS} dots outside quotes")
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def _from_file() -> Iterator[tuple[str, Any, str]]:
@@ -202,13 +236,12 @@ def _from_file() -> Iterator[tuple[str, Any, str]]:
     if not named and not os.path.exists(path):
         return
     try:
-        lines = decoded(path.read_bytes()).splitlines()
-        table = tomllib.loads("\n".join(map(_with_quotes, lines)))
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
+        table = _read_table(path)
+    except (OSError, ValueError) as error:
         origin = f" (named by {PREFIX}CONFIG)" if named else ""
         raise ConfigError(f"cannot read {path}{origin}: {error}") from None
     for key, value in table.items():
-        if key == "tuning_dir" and _word(value) != "none":
+        if key == "tuning_dir" and isinstance(value, str) and _word(value) != "none":
             with contextlib.suppress(ValueError):  # reported with the other bad values
                 value = path.absolute().parent / _folder(value)  # as the file's author sees it
         yield key, value, str(path.absolute())

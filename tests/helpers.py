@@ -1,5 +1,10 @@
 """What several test files share."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 
 import dnnbackend as dnn
@@ -69,3 +74,17 @@ class Ledger(dnn.Allocator):
     def deallocate(self, pointer, nbytes, stream):
         assert self.lent.pop(pointer) == nbytes
         self.device.allocator.deallocate(pointer, nbytes, stream)
+
+
+def in_child(module, *arguments):
+    """The last word that a module prints. A hang, or damage to its process, stays in the child."""
+    done = subprocess.run(
+        [sys.executable, "-m", f"tests.{module}", *map(str, arguments)],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout.split()[-1]

@@ -1,15 +1,19 @@
 """Settings from files, variables and arguments, and the choice of a backend."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import attrs
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import dnnbackend as dnn
 from dnnbackend import registry
+from dnnbackend.config import _with_quotes
 from dnnbackend.reference import ReferenceSupport
 
 
@@ -196,3 +200,52 @@ def test_importing_loads_no_backend_or_framework():
     ).split()
     assert "dnnbackend.support" in loaded
     assert not {"hip", "cuda", "torch", "hypothesis", "dnnbackend.gpu"}.intersection(loaded)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("backend = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("backend = " + "{a = " * 5000, "nested too deeply"),
+        ("backend = [" + "9" * 5000 + "]", "digits"),
+        ("backend = [0x" + "f" * 5000 + "]", "an integer of 20,000 bits"),
+        ("backend = a" + " " * 150_000 + "'", "line 1"),
+        ("a." * 100_000 + "a = 1", "more than 100 dots"),
+        ("find_time_limit = " + "9" * 150_000 + "x", "give seconds"),
+        ("tuning_dir = " + "$HOME" * 100_000, "at most 1,000 variables"),
+    ],
+    ids=range(8),
+)
+def test_an_odd_file_gets_a_short_error_of_ours(file, text, cause):
+    file.write_text(text)
+    with pytest.raises(dnn.ConfigError, match=cause) as caught:
+        dnn.Config.load()
+    assert len(str(caught.value)) < 1000
+
+
+def test_an_endless_file_is_refused(monkeypatch):
+    monkeypatch.setenv("DNNBACKEND_CONFIG", "/dev/zero")
+    with pytest.raises(dnn.ConfigError, match="larger than 64 MiB"):
+        dnn.Config.load()
+
+
+def test_long_files_and_values_within_the_limits_load(file):
+    names = [f"a.{number}[" for number in range(5000)]
+    dots = "." * 500
+    file.write_text(
+        f"# {dots}\n" * 4000
+        + f"denied_algorithms = {names}  # {dots}\n"
+        + f'tuning_dir = """\n/{dots}\\\n{dots}"""\n'
+        + f"scratch_limit = {'0' * 5000}7 KiB"
+    )
+    config = dnn.Config.load()
+    assert config.denied_algorithms == tuple(names)
+    assert (config.tuning_dir, config.scratch_limit) == (Path(f"/{dots}{dots}"), 7 << 10)
+
+
+@settings(max_examples=1000)
+@given(st.text("a1 \t#'\"[{", max_size=8))
+def test_a_value_needs_quotes_exactly_where_it_always_did(value):
+    value = value.lstrip()
+    bare = re.fullmatch(r"([^\s'\"\[{#][^']*?)(\s+#.*|\s*)", value)  # the rule, in a slow form
+    assert _with_quotes(f"a = {value}") == (f"a = '{bare[1]}'" if bare else f"a = {value}")

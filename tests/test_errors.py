@@ -1,5 +1,6 @@
 """Bad input is refused before any device work, by an error that names the argument."""
 
+import inspect
 import pickle
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.testing import assert_array_equal
 import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend import PoolingDescriptor as Pool
-from tests.helpers import get, put, spec, unit_norm
+from tests.helpers import get, put, unit_norm
 
 LSTM = dnn.RnnDescriptor("lstm", 2, 3)
 DROPPING = dnn.RnnDescriptor("gru", 2, 3, 2, dropout=0.5)
@@ -185,9 +186,26 @@ def test_a_result_too_large_for_the_device(support):
     assert caught.value.nbytes == 4 * 2**50
 
 
-def test_an_unknown_keyword_is_not_ignored(reference):
-    with pytest.raises(TypeError, match="algo"):
-        reference.activate(spec(2), "relu", algo="direct")
+@pytest.mark.parametrize(
+    "method", [*dnn.DnnSupport.OPERATIONS, "copy_to_host_quantized", "copy_to_device_quantized"]
+)
+def test_an_unknown_keyword_is_named_with_its_method(reference, method):
+    x, function = np.ones((2, 1, 2), np.float32), getattr(reference, method)
+    rnn = dnn.RnnDescriptor("relu", 2, 1)
+    forward = reference.rnn_forward(x, np.ones(5, np.float32), rnn, training=True)
+    valid = {
+        "norm": dnn.BatchNorm(x, x),
+        "forward": forward,
+        "tensors": [x],
+        "padding": 0,
+        "trim": 0,
+    }
+    parameters = inspect.signature(function).parameters.values()
+    required = [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]
+    with pytest.raises(
+        TypeError, match=rf"^{method}\(\) got an unexpected keyword argument 'algo'"
+    ):
+        function(*[valid.get(name, x) for name in required], algo="direct")
 
 
 @pytest.mark.parametrize("error", [dnn.OutOfMemoryError(5), dnn.LibraryError("f", 7, "why")])

@@ -10,7 +10,7 @@ from dnnbackend.arguments import as_flag, as_int
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.batch_norm import parameter_dtype
-from dnnbackend.ops.host_values import as_host_integers, as_lengths
+from dnnbackend.ops.host_values import as_host_integers, as_lengths, check_sequences
 from dnnbackend.ops.problem import Problem, Signature, refuse_others, required, signature
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import TensorSpec
@@ -109,6 +109,7 @@ def ctc_loss(logits: TensorSpec | None, blank: int, zero_infeasible: bool) -> Ct
         raise InvalidArgumentError(
             f"logits must be (T, N, classes), empty only in N, not {logits.shape}"
         )
+    check_sequences("logits", logits.shape)
     if as_int("blank", blank) >= logits.shape[2]:
         raise InvalidArgumentError(f"blank is {blank}, but logits has {logits.shape[2]} classes")
     return CtcProblem(

@@ -35,7 +35,7 @@ class DropoutState:
     """A seed, and the number of training calls so far. Each call gets a new mask."""
 
     def __init__(self, seed: int, calls: int = 0) -> None:
-        self.seed = as_int("seed", seed, None)
+        self.seed = seed if type(seed) is int else as_int("seed", seed, None)  # of any size
         self.calls = as_int("calls", calls)
         self._lock = new_lock()
 

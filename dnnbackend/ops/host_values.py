@@ -7,8 +7,22 @@ import numpy
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.runtime.dtypes import Array
 
+MAX_LENGTH = 2**31 - 1  # lengths and labels reach the kernels as int32
+_MAX_SAMPLES = 2**28
+
+
+def check_sequences(name: str, shape: tuple[int, ...]) -> None:
+    """For an operand of shape `(T, N, ...)`, with a length on the host for each sample."""
+    if shape[0] > MAX_LENGTH or shape[1] > _MAX_SAMPLES:
+        raise InvalidArgumentError(
+            f"{name} is {shape}, but may have at most {MAX_LENGTH:,} steps and "
+            f"{_MAX_SAMPLES:,} samples"
+        )
+
 
 def as_host_integers(name: str, values: Any) -> Array:
+    if isinstance(values, range) and values[MAX_LENGTH:]:
+        raise InvalidArgumentError(f"{name} has more than {MAX_LENGTH:,} entries")
     try:
         array = numpy.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -9,7 +9,7 @@ import numpy
 from dnnbackend.arguments import as_flag, as_instance
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.dropout import DropoutState
-from dnnbackend.ops.host_values import as_lengths
+from dnnbackend.ops.host_values import as_lengths, check_sequences
 from dnnbackend.ops.problem import (
     Feature,
     Problem,
@@ -198,6 +198,7 @@ def rnn_forward(
         raise InvalidArgumentError(
             f"x must be (T, N, {rnn.input_size}) with T at least 1, not {x.shape}"
         )
+    check_sequences("x", x.shape)
     params = check_operand("params", params, (rnn.parameter_count,), x.dtype)
     h, c = _state_specs(x, rnn)
     _check_state("h0", h0, h)

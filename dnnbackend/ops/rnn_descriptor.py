@@ -15,6 +15,8 @@ from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import Shape
 from dnnbackend.runtime.tensor import Tensor
 
+MAX_LAYERS = 1 << 14  # planning goes through each layer's parameters
+
 
 class RnnCell(StrEnum):
     RELU = "relu"
@@ -58,6 +60,10 @@ class RnnDescriptor:
     dropout: float = checked(as_finite, 0, 1, default=0.0)
 
     def __attrs_post_init__(self) -> None:
+        if self.num_layers > MAX_LAYERS:
+            raise InvalidArgumentError(
+                f"num_layers must be at most {MAX_LAYERS:,}, not {self.num_layers:,}"
+            )
         if self.skip_input and self.input_size != self.hidden_size:
             raise InvalidArgumentError(
                 f"skip_input needs input_size ({self.input_size}) to equal hidden_size "

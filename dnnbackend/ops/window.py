@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from dnnbackend.arguments import as_int, is_sequence
+from dnnbackend.arguments import as_int, entries, is_sequence, shown
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.problem import Feature
 from dnnbackend.runtime.spec import Shape
@@ -25,7 +25,7 @@ def as_distance(name: str, value: Any, minimum: int = 1) -> int:
 
 def as_per_axis(name: str, value: Any) -> int | Shape:
     return (
-        tuple(as_distance(name, each) for each in value)
+        tuple(as_distance(name, each) for each in entries(name, value))
         if is_sequence(value)
         else as_distance(name, value)
     )
@@ -34,15 +34,17 @@ def as_per_axis(name: str, value: Any) -> int | Shape:
 def _as_pad(name: str, value: Any) -> int | Shape:
     if not is_sequence(value):
         return as_distance(name, value, 0)
-    if len(value) != 2:
-        raise InvalidArgumentError(f"{name} takes an int or (before, after) per axis, not {value}")
+    if len(entries(name, value)) != 2:
+        raise InvalidArgumentError(
+            f"{name} takes an int or (before, after) per axis, not {shown(value)}"
+        )
     return tuple(as_distance(name, each, 0) for each in value)
 
 
 def as_amounts(name: str, value: Any) -> Padding:
     """An int, or an int or a pair for each axis."""
     if is_sequence(value):
-        return tuple(_as_pad(name, each) for each in value)
+        return tuple(_as_pad(name, each) for each in entries(name, value))
     return as_distance(name, value, 0)
 
 
@@ -50,7 +52,7 @@ def as_padding(name: str, value: Any) -> Padding:
     if not isinstance(value, str):
         return as_amounts(name, value)
     if value.lower() not in ("same", "valid"):
-        raise InvalidArgumentError(f"{name} must be numbers, 'same' or 'valid', not {value!r}")
+        raise InvalidArgumentError(f"{name} must be numbers, 'same' or 'valid', not {shown(value)}")
     return value.lower()
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import Reserve
-from dnnbackend.planning.plan import Plan, Scratch
+from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES, Planner
 from dnnbackend.runtime.imports import ForeignMemory, hand_back, take_for_call
 from dnnbackend.runtime.spec import TensorSpec
@@ -48,20 +48,17 @@ def _outputs(out: Any) -> list[Any]:
     return [None if isinstance(each, Reserve) else each for each in listed]
 
 
-def spelled_out(
-    out: Any = None,
-    stream: Any = None,
-    scratch: Scratch = None,
-    algorithm: str | None = None,
-    **rest: Any,
-) -> tuple[Any, Stream | None, Scratch, str | None]:
-    """The keywords of every operation."""
-    for name in rest:
-        raise TypeError(f"the operation got an unexpected keyword argument {name!r}")
-    return out, stream, scratch, algorithm
+_OPTIONS = "out", "stream", "scratch", "algorithm"  # the keywords of every operation
+_NO_OPTIONS = (None,) * len(_OPTIONS)
 
 
-_NO_OPTIONS = spelled_out()
+def parse_options(method: str, options: Mapping[str, Any]) -> tuple[Any, ...]:
+    """The values of `out`, `stream`, `scratch` and `algorithm`. Any other is a `TypeError`."""
+    for name in options:
+        if name not in _OPTIONS:
+            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
+    get = options.get
+    return get("out"), get("stream"), get("scratch"), get("algorithm")
 
 
 class Dispatcher:
@@ -95,9 +92,11 @@ class Dispatcher:
     ) -> Any:
         """`describe` takes the inputs' specs and then the settings, and gives the problem.
 
-        The inputs are in the order of the problem's signature.
+        It is named like the public method. The inputs are in the order of the problem's signature.
         """
-        out, stream, scratch, algorithm = spelled_out(**options) if options else _NO_OPTIONS
+        out, stream, scratch, algorithm = (
+            parse_options(describe.__name__.rstrip("_"), options) if options else _NO_OPTIONS
+        )
         device, tensors = self.device, []
         specs: list[TensorSpec | None] = []
         loans: list[ForeignMemory] = []

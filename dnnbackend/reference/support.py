@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy
 
+from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
@@ -29,6 +30,8 @@ from dnnbackend.reference.fast.pooling import pooling
 from dnnbackend.reference.runners import formula, host_runner
 from dnnbackend.runtime.dtypes import accumulator, float64
 from dnnbackend.support import DnnSupport
+
+_MAX_POOLING_PADDING = 2**16  # the formula visits every tap of a window, in the padding too
 
 
 def _direct(problem: Problem) -> Runner:
@@ -62,6 +65,8 @@ class ReferenceSupport(DnnSupport):
         return _numpy(problem, batch_norm(problem))
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
+        if max(map(max, problem.pooling.padding)) > _MAX_POOLING_PADDING:
+            raise UnsupportedError(f"it pools with a padding of at most {_MAX_POOLING_PADDING:,}")
         return _numpy(problem, pooling(problem))
 
     def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:

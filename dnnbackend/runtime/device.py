@@ -179,6 +179,8 @@ class Device(abc.ABC):
             spec = shape
         else:
             raise InvalidArgumentError("dtype and layout cannot be given beside a TensorSpec")
+        if not spec.size:
+            spec.check_countable()
         # The first element is put on an aligned address, or just off one, as the spec says.
         low, high = spec.extent
         lead = -(low // self.alignment) * self.alignment
@@ -191,10 +193,12 @@ class Device(abc.ABC):
         self, pointer: int, spec: TensorSpec, *, owner: object = None, read_only: bool = False
     ) -> Tensor:
         """Borrows memory whose first element is at `pointer`, and keeps `owner` alive with it."""
-        as_instance("spec", spec, TensorSpec)
+        as_instance("spec", spec, TensorSpec).check_countable()
         pointer = as_int("pointer", pointer, 1 if spec.size else 0)
         if pointer % spec.dtype.itemsize:
             raise InvalidArgumentError(f"pointer {pointer:#x} is not aligned for {spec.dtype}")
+        if pointer >> 64:
+            raise InvalidArgumentError(f"pointer {pointer:#x} has more than 64 bits")
         aligned = pointer % self.alignment == 0
         if aligned != spec.aligned:
             spec = TensorSpec(spec.shape, spec.dtype, spec.strides, aligned)

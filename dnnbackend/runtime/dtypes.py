@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy
 from numpy.typing import NDArray
 
+from dnnbackend.arguments import shown
 from dnnbackend.errors import InvalidArgumentError
 
 DType: TypeAlias = numpy.dtype[Any]
@@ -35,12 +36,12 @@ def as_dtype(name: str, value: Any) -> DType:
         return _CANONICAL[value]
     try:
         dtype = None if value is None else numpy.dtype(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RecursionError, SyntaxError):
         dtype = None
     if dtype is None or dtype not in DTYPES:
         known = ", ".join(map(str, DTYPES))
-        shown = repr(value) if dtype is None else dtype
-        raise InvalidArgumentError(f"{name} must be one of {known}, not {shown}")
+        given = shown(value) if dtype is None else dtype
+        raise InvalidArgumentError(f"{name} must be one of {known}, not {given}")
     return _CANONICAL[dtype]
 
 

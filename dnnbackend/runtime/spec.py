@@ -16,6 +16,7 @@ from dnnbackend.runtime.dtypes import DType, as_dtype
 
 Shape = tuple[int, ...]
 MAX_RANK = 8
+MAX_ELEMENTS = 2**60  # so that the bytes of any type can be counted in 63 bits
 _RECENT_SPECS = 256
 
 
@@ -157,6 +158,18 @@ class TensorSpec:
     def is_plain(self) -> bool:
         """Whether the tensor fills an aligned block from its start."""
         return self.aligned and self.is_packed(self.layout)
+
+    def check_countable(self) -> None:
+        """For tensors that no allocation keeps in bounds: empty ones, views and borrowed memory."""
+        if not self._is_countable:
+            raise InvalidArgumentError(
+                f"shape {self.shape} with strides {self.strides} is too large: a tensor spans "
+                "fewer than 2**60 elements, with an empty axis counted as 1"
+            )
+
+    @cached_property
+    def _is_countable(self) -> bool:
+        return max(math.prod(size or 1 for size in self.shape), self.span) < MAX_ELEMENTS
 
     def overlaps_itself(self) -> bool:
         """False when the axes nest, so that every element has its own address."""

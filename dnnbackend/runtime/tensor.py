@@ -50,8 +50,9 @@ class Tensor(Viewable):
 
     def _view(self, shape: Shape, strides: Shape | None, byte_offset: int = 0) -> Self:
         pointer = self.pointer + byte_offset
-        aligned = pointer % self.device.alignment == 0
-        return type(self)(self.memory, TensorSpec(shape, self.dtype, strides, aligned), pointer)
+        spec = TensorSpec(shape, self.dtype, strides, aligned=pointer % self.device.alignment == 0)
+        spec.check_countable()
+        return type(self)(self.memory, spec, pointer)
 
     def numpy(self) -> Array:
         """Waits for the stream that wrote this tensor, and copies it to a new host array."""

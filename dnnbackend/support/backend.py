@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import attrs
 
-from dnnbackend.arguments import as_flag, as_instance, suggest
+from dnnbackend.arguments import as_flag, as_instance, shown, suggest
 from dnnbackend.config import Config
 from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
 from dnnbackend.ops.activation import ActivationProblem
@@ -24,7 +24,7 @@ from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
-from dnnbackend.planning.dispatch import Dispatcher, spelled_out
+from dnnbackend.planning.dispatch import Dispatcher, parse_options
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import Planner
 from dnnbackend.planning.pooling_cache import PoolingCache
@@ -127,12 +127,12 @@ class Backend:
         dispatcher = self._open()
         if operation not in self.OPERATIONS:
             choices = suggest(operation, self.OPERATIONS)
-            raise InvalidArgumentError(f"operation cannot be {operation!r}; {choices}")
+            raise InvalidArgumentError(f"operation cannot be {shown(operation)}; {choices}")
         for name in keywords.keys() & {"stream", "scratch", "algorithm"}:
             raise InvalidArgumentError(f"{name} is no part of a problem; give it to the plan")
 
         def describe(function: Any, inputs: Any, settings: Any, values: Any, options: Any) -> Any:
-            out, *_ = spelled_out(**options)
+            out, *_ = parse_options(operation, options)
             problem = dispatcher.describe(function, inputs, settings, out)
             if as_flag("in_place", in_place):
                 if not problem.operands.keys() & problem.signature.reusable:

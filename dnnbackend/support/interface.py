@@ -6,7 +6,7 @@ from typing import Any, TypedDict, Unpack, cast
 
 import numpy
 
-from dnnbackend.arguments import as_finite, as_flag, as_instance, is_sequence
+from dnnbackend.arguments import as_finite, as_flag, as_instance, entries, is_sequence
 from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError, UnsupportedError
 from dnnbackend.ops import activation as activation_ops
 from dnnbackend.ops import batch_norm as batch_norm_ops
@@ -33,6 +33,7 @@ from dnnbackend.ops.rnn import RnnGradients, RnnResult
 from dnnbackend.ops.rnn_descriptor import RnnDescriptor
 from dnnbackend.ops.tensor import ElementwiseOperation
 from dnnbackend.ops.window import Padding, as_amounts
+from dnnbackend.planning.dispatch import parse_options
 from dnnbackend.planning.plan import Plan, Scratch
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.dtypes import FLOATS, INTEGERS, Array, DType, as_dtype
@@ -58,8 +59,8 @@ class Options(TypedDict, total=False):
     algorithm: str | None  # the name of a runner, to pin it
 
 
-def _hashable(values: Any) -> Any:
-    return tuple(values) if is_sequence(values) else values
+def _hashable(name: str, values: Any) -> Any:
+    return entries(name, values) if is_sequence(values) else values
 
 
 def _norm_operands(name: str, norm: BatchNorm) -> dict[str, Operand]:
@@ -107,7 +108,10 @@ class DnnSupport(Backend):
         **options: Unpack[Options],
     ) -> Tensor:
         """`dx`. This is also transposed convolution."""
-        describe, settings = convolution.convolve_backward_data, (conv, _hashable(x_shape))
+        describe, settings = (
+            convolution.convolve_backward_data,
+            (conv, _hashable("x_shape", x_shape)),
+        )
         return self._run(describe, {"dy": dy, "w": w}, settings, None, options)
 
     def convolve_backward_filter(
@@ -122,7 +126,7 @@ class DnnSupport(Backend):
     ) -> Tensor:
         """`dw`, added to `out` with `accumulate`."""
         describe = convolution.convolve_backward_filter
-        settings = conv, _hashable(w_shape), accumulate
+        settings = conv, _hashable("w_shape", w_shape), accumulate
         return self._run(describe, {"x": x, "dy": dy}, settings, None, options)
 
     def convolve_backward_bias(
@@ -249,6 +253,7 @@ class DnnSupport(Backend):
             and self._caches(x, pooling, options)
             and cache.wants(x, pooling)
         ):
+            parse_options("pool", options)  # so that an error names this method
             # The indices only save time later, so the call does not fail for their sake.
             with contextlib.suppress(OutOfMemoryError, UnsupportedError):
                 y, indices = self.pool_training(x, pooling, **options)
@@ -472,6 +477,7 @@ class DnnSupport(Backend):
         self, x: Operand, dtype: Any, scale: float, **options: Unpack[Options]
     ) -> Array:
         """A host array of integers: `x * (1 / scale)`, rounded and saturated on the device."""
+        parse_options("copy_to_host_quantized", options)
         dtype = _of_kind("dtype", dtype, INTEGERS)
         return self.transform(x, dtype=dtype, scale=1 / _as_step(scale), **options).numpy()
 
@@ -485,6 +491,7 @@ class DnnSupport(Backend):
         **options: Unpack[Options],
     ) -> Tensor:
         """A float tensor `scale * array`, from host integers. Only the integers are copied."""
+        parse_options("copy_to_device_quantized", options)
         array, scale = numpy.asarray(array), _as_step(scale)
         _of_kind("the array's dtype", array.dtype, INTEGERS)
         dtype = _of_kind("dtype", dtype, FLOATS)

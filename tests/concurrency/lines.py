@@ -4,16 +4,13 @@ import contextlib
 import functools
 import linecache
 import os
-import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 
 import dnnbackend as dnn
 
-ROOT = Path(__file__).parents[2]
 _TRACED = (
     os.path.dirname(dnn.__file__),
     threading.__file__,
@@ -72,17 +69,3 @@ def at_visit(visit, call, action):
                 action()
 
     return trace(call, at_line)
-
-
-def in_child(module, *arguments):
-    """The last word that a module prints. A hang, or damage to its process, stays in the child."""
-    done = subprocess.run(
-        [sys.executable, "-m", f"tests.concurrency.{module}", *map(str, arguments)],
-        cwd=ROOT,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
-    return done.stdout.split()[-1]

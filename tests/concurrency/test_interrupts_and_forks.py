@@ -5,22 +5,22 @@ import pytest
 
 from dnnbackend.interrupts import always
 from dnnbackend.locks import new_lock
-from tests.concurrency.lines import in_child
+from tests.helpers import in_child
 
 
 @pytest.mark.parametrize("scenario", ["on_streams", "capturing"])
 def test_calls_are_right_after_an_interrupt_at_any_line(support, scenario, tmp_path):
-    assert int(in_child("interrupted", support.name, scenario, tmp_path)) > 200
+    assert int(in_child("concurrency.interrupted", support.name, scenario, tmp_path)) > 200
 
 
 @pytest.mark.backend("rocm", "cuda")  # on the reference, tuning includes it
 def test_calls_are_right_after_an_interrupt_in_planning(support, tmp_path):
-    assert int(in_child("interrupted", support.name, "planning", tmp_path)) > 200
+    assert int(in_child("concurrency.interrupted", support.name, "planning", tmp_path)) > 200
 
 
 @pytest.mark.parametrize("scenario", ["in_threads", "tuning"])
 def test_an_interrupt_at_any_line_leaves_no_thread_or_setting_behind(scenario, tmp_path):
-    assert int(in_child("interrupted", "reference", scenario, tmp_path)) > 200
+    assert int(in_child("concurrency.interrupted", "reference", scenario, tmp_path)) > 200
 
 
 def test_clean_up_outlasts_repeated_interrupts():
@@ -37,7 +37,7 @@ def test_clean_up_outlasts_repeated_interrupts():
 
 
 def test_a_child_works_wherever_another_thread_stood_at_the_fork(tmp_path):
-    assert int(in_child("forked", tmp_path)) > 8
+    assert int(in_child("concurrency.forked", tmp_path)) > 8
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -12,6 +12,8 @@ from dnnbackend.planning.recipe import Recipe
 from dnnbackend.runtime.dtypes import HALVES, float32
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
+_MOST_SLICES = 4096  # terabytes; only a broadcast tensor is larger, and each slice is planned
+
 
 def zero_outputs(recipe: Recipe) -> bool:
     """All there is to do for an empty problem."""
@@ -33,6 +35,8 @@ def batch_slices(recipe: Recipe) -> bool:
     # Half the limit leaves room for padding; whole multiples of 16 samples stay aligned.
     count = max(INDEX_LIMIT // 2 // sample, 1)
     count -= count % 16 if count > 16 else 0
+    if batch > _MOST_SLICES * count:
+        return False
     sums_batch = any(name not in batched for name in problem.output_names)
     for start in range(0, batch, count):
         slices = {name: slot[start : start + count] for name, slot in batched.items()}

@@ -10,10 +10,10 @@ from dnnbackend.ops import convolution as problems
 from dnnbackend.ops.composite import QuantizedProblem, SeparableProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
-from dnnbackend.ops.window import interior, padded_sizes
+from dnnbackend.ops.window import interior
 from dnnbackend.reference.formulas.activation import apply
 from dnnbackend.reference.formulas.batch_norm import normalise, over_batch
-from dnnbackend.reference.formulas.windows import Index, pad, taps
+from dnnbackend.reference.formulas.windows import Index, pad, padded_shape, taps
 from dnnbackend.runtime.dtypes import Array
 
 
@@ -43,7 +43,7 @@ def convolve(problem: ConvolutionBase, given: SimpleNamespace) -> dict[str, Arra
 def convolve_backward_data(problem: ConvolutionProblem, given: SimpleNamespace) -> dict[str, Array]:
     groups, pads, shape = problem.conv.groups, problem.conv.padding, problem.x.shape
     dy, w = _grouped(given.dy, 1, groups), _grouped(given.w, 0, groups)
-    dx = numpy.zeros((*shape[:2], *padded_sizes(shape[2:], pads)), dy.dtype)
+    dx = numpy.zeros(padded_shape(shape, pads, dy.dtype), dy.dtype)
     for tap, met in _taps(problem):
         dx[met] += numpy.einsum("gkc,ngk...->ngc...", w[tap], dy).reshape(dx[met].shape)
     return {"dx": dx[interior(shape[2:], pads)]}

@@ -7,7 +7,7 @@ import numpy
 
 from dnnbackend.errors import OutOfMemoryError
 from dnnbackend.ops.window import Pads, interior, padded_sizes
-from dnnbackend.runtime.dtypes import Array
+from dnnbackend.runtime.dtypes import Array, DType
 from dnnbackend.runtime.spec import Shape
 
 _FAR_BEYOND_MEMORY = 1 << 42
@@ -15,13 +15,18 @@ _FAR_BEYOND_MEMORY = 1 << 42
 Index = tuple[slice, ...]
 
 
+def padded_shape(shape: Shape, pads: Pads, dtype: DType) -> Shape:
+    """That of a padded copy. NumPy would raise `ValueError` for one that it cannot even count."""
+    padded = (*shape[:2], *padded_sizes(shape[2:], pads))
+    if (nbytes := math.prod(padded) * dtype.itemsize) > _FAR_BEYOND_MEMORY:
+        raise OutOfMemoryError(nbytes, "the host, for a padded copy")
+    return padded
+
+
 def pad(x: Array, pads: Pads, value: float = 0) -> Array:
     if not any(map(any, pads)):
         return x
-    shape = (*x.shape[:2], *padded_sizes(x.shape[2:], pads))
-    if (nbytes := math.prod(shape) * x.itemsize) > _FAR_BEYOND_MEMORY:
-        raise OutOfMemoryError(nbytes, "the host, for a padded copy")
-    padded = numpy.full_like(x, value, shape=shape)
+    padded = numpy.full_like(x, value, shape=padded_shape(x.shape, pads, x.dtype))
     padded[interior(x.shape[2:], pads)] = x
     return padded
 
