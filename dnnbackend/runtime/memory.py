@@ -143,12 +143,12 @@ class DeviceMemory:
         home = self._home
         if self.exposed and not self.device.is_host:
             self.device.quarantine.add(allocator, self.pointer, self.nbytes, home)
-        elif self.users != (home,) or home.closed:
-            captures.afterwards(give_back, allocator, self.pointer, self.nbytes, home, self.users)
-        elif home is self.device.default_stream:  # the usual case: it is never closed
+        elif self.users == (home,) and home is self.device.default_stream:  # it is never closed
             allocator.deallocate(self.pointer, self.nbytes, home)
-        else:
+        elif self.users == (home,) and not home.closed:
             give_back(allocator, self.pointer, self.nbytes, home)
+        else:
+            captures.afterwards(give_back, allocator, self.pointer, self.nbytes, home, self.users)
 
     def __del__(self, _is_finalizing: object = sys.is_finalizing) -> None:
         if self._allocator is not None and not _is_finalizing():  # type: ignore[operator]
