@@ -11,6 +11,8 @@ from benchmarks.side_by_side.arena import Arena, Contender, Contest
 from benchmarks.torch_resnet50 import TorchResNet50, Weights, random_weights
 from examples.resnet50 import ResNet50
 
+Peers = tuple[Contender, ...]
+
 
 class _FusedLayer:
     """A layer with its batch norm folded in, through PyTorch's own fused convolutions."""
@@ -51,15 +53,19 @@ def _fused_by_hand(model: TorchResNet50, arena: Arena, x: torch.Tensor) -> Conte
     return forward
 
 
-def _compiled(model: TorchResNet50, x: torch.Tensor, mode: str) -> Contender:
+def _compiled(model: TorchResNet50, arena: Arena, x: torch.Tensor, in_graph: bool) -> Peers:
+    """In a graph of our making it is spared reduce-overhead's guards and copies at each call."""
     from torch._inductor import config
 
     torch.compiler.reset()
-    forward = partial(torch.compile(model, mode=mode, dynamic=False), x)
+    mode = "default" if in_graph else "reduce-overhead"
+    forward = partial(torch.compile(model.to(**arena.peer_format), mode=mode, dynamic=False), x)
     with config.patch(freezing=True):
-        for _ in range(3):  # it compiles, warms up and then may record its graph
+        if in_graph:
+            return tuple(map(arena.peer_graph, arena.tunings(forward)))
+        for _ in range(3):  # it compiles, warms up and then records its graph
             forward()
-    return forward
+    return (forward,)
 
 
 def _lively_weights() -> Weights:
@@ -80,10 +86,8 @@ def resnet(peer: str, batch: int, arena: Arena) -> Iterator[Contest]:
     model = TorchResNet50(weights)
     if peer == "fused":
         peers = tuple(map(arena.peer_graph, arena.tunings(_fused_by_hand(model, arena, x.peer))))
-    elif peer == "compiled":
-        peers = (_compiled(model.to(**arena.peer_format), x.peer, "reduce-overhead"),)
-    elif peer == "compiled in a graph":  # without reduce-overhead's guards and copies at each call
-        peers = (arena.peer_graph(_compiled(model.to(**arena.peer_format), x.peer, "default")),)
+    elif peer.startswith("compiled"):
+        peers = _compiled(model, arena, x.peer, in_graph=peer == "compiled in a graph")
     else:
         peers = (partial(model.to(**arena.peer_format), x.peer),)
     yield Contest(f"batch {batch}", ours if peer == "eager" else arena.our_graph(ours), peers)
