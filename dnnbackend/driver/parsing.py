@@ -89,10 +89,17 @@ def _controls(given: Given) -> Controls:
     return controls
 
 
+def base_and_rest(words: Sequence[str], logged: bool) -> tuple[str, list[str]]:
+    base, *rest = words or [""]
+    if logged and base == "-J":  # ROCm 7.2 leaves out the name for most fusions
+        return "CBAInfer", list(words)
+    return base, rest
+
+
 def parse_command(command: str | Sequence[str], *, logged: bool = False) -> Command:
     """Reads `[MIOpenDriver] BASE FLAGS`. `logged` says that MIOpen's logger wrote it."""
     words = command.partition(" # ")[0].split() if isinstance(command, str) else list(command)
-    base, *rest = (words[1:] if words and is_program(words[0]) else words) or [""]
+    base, rest = base_and_rest(words[1:] if words and is_program(words[0]) else words, logged)
     family = _family(base)
     if family is POOL and is_older_form(rest):
         family = OLDER_POOL

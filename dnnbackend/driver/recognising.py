@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dnnbackend.driver.command import Command
-from dnnbackend.driver.parsing import BASES, PROGRAM, is_base, parse_command
+from dnnbackend.driver.parsing import BASES, PROGRAM, base_and_rest, is_base, parse_command
 from dnnbackend.driver.text import BARE, BASE, FLAG, LEAD, QUOTES, words_of
 from dnnbackend.errors import DnnError, InvalidArgumentError
 
@@ -96,18 +96,16 @@ def _is_flag(word: str) -> bool:
     return re.match(FLAG, word) is not None
 
 
-def _is_cut_short(words: list[str]) -> bool:
+def _is_cut_short(base: str, rest: list[str]) -> bool:
     """As by a crash. The defaults of the missing flags would make it another problem."""
-    family = next(iter(BASES[words[0]].bases))
-    return set(words).isdisjoint(_LAST_LOGGED.get(family, _DIRECTION))
+    family = next(iter(BASES[base].bases))
+    return set(rest).isdisjoint(_LAST_LOGGED.get(family, _DIRECTION))
 
 
 def read_command(text: str, logged: bool, in_a_sentence: bool) -> Reading:
     """What a candidate's text is. `logged` says that MIOpen's logger wrote it."""
-    words = words_of(text) or [""]
-    if logged and words[0] == "-J":  # ROCm 7.2 leaves out the name for most fusions
-        words.insert(0, "CBAInfer")
-    base, *rest = words
+    words = words_of(text)
+    base, rest = base_and_rest(words, logged)
     variables = [found[0] for word in words if (found := re.search(_VARIABLE, word))]
     if not logged:
         has_flags = bool(variables) or any(map(_is_flag, rest))
@@ -128,7 +126,7 @@ def read_command(text: str, logged: bool, in_a_sentence: bool) -> Reading:
             f"{variables[0]:.60} has no value here: variables are not expanded, except those that "
             "the file assigns plainly, as in N=32, outside loops, conditions and functions"
         )
-    if logged and base in BASES and _is_cut_short(words):
+    if logged and base in BASES and _is_cut_short(base, rest):
         return InvalidArgumentError(_CUT_SHORT)
     try:
         return parse_command(words, logged=logged)
