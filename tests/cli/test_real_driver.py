@@ -77,6 +77,11 @@ def driver(words, folder, **variables):
     return result.stdout + result.stderr
 
 
+def need_fusions(folder):
+    if "CBAInfer" not in driver(["-h"], folder):
+        pytest.skip("the driver of ROCm 6.4 has no fusions")
+
+
 def logged_shapes(log, descriptor):
     found = re.findall(rf"\b{descriptor} = \{{([0-9, ]+)\}}", log)
     return {tuple(map(int, sizes.split(","))) for sizes in found}
@@ -134,6 +139,8 @@ def test_miopen_logs_our_fusion_as_the_same_command(support, flags):
     ["conv", "CBAInfer", "CAInfer", "bnorm", "pool", "lrn", "activ", "rnn", "rnn_seq", "ctc"],
 )
 def test_we_know_every_flag(base, tmp_path):
+    if base.endswith("Infer"):
+        need_fusions(tmp_path)
     pairs = re.findall(r"^\s+--(\w+)\s*-(\S) ", driver([base, "-h"], tmp_path), re.MULTILINE)
     ours = {(flag.long, short) for flag in BASES[base].flags for short in flag.shorts}
     assert set(pairs) - ours == {("help", "h")}
@@ -153,6 +160,7 @@ def test_we_know_every_operation(tmp_path):
 @pytest.mark.parametrize("name", ["CBAInfer", "CAInfer"])
 @pytest.mark.parametrize("flags", ["-J 0", "-J 3", "-J 4 -z same -u 2 -v 2", "-J 5", "-J 6"])
 def test_a_fusion_is_the_one_that_the_driver_logs(support, tmp_path, name, flags):
+    need_fusions(tmp_path)
     need_opencl_convolutions(support)
     command = f"{name} -n 2 -c 4 -H 8 -W 8 -k 4 {flags}"
     log = driver(command.split(), tmp_path, MIOPEN_ENABLE_LOGGING_CMD="1")
