@@ -54,6 +54,7 @@ LOG_PIECES = [
     *("MIOpenDriver ", "./bin/", "Command [f] ", "dnnbackend ", "conv ", "pool ", "cnov ", "echo "),
     *("-n 2 ", "-c ", "-W 8 ", "--help ", "N=2", "N=$N$N", "a=", "$N ", "${N}", "$(", "$", "%N%"),
     *("for x in ", "if ", "; do ", "; done", "f() {", "read ", "export ", "**", "*a ", " _a"),
+    *("then ", "{ ", "}", "(", ")", " && ", " > a", "<<EOF", "N+=", "local ", "time ", '"$N"'),
     *("\\\n", "\x1b[", "\x1b]", *"_`\"'\\\n \t#;|&-1a"),
 ]
 LOG_LINES = (

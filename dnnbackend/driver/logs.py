@@ -18,30 +18,30 @@ from dnnbackend.driver.recognising import (
     Note,
     Reading,
     candidates,
-    is_in_a_sentence,
+    has_a_size,
     read_command,
     read_other_line,
+    without_comment,
 )
 from dnnbackend.driver.recording import NO_COMMAND
-from dnnbackend.driver.shell import Line, expanded
-from dnnbackend.driver.text import LINE_LIMIT, TOO_LONG, lines_of, without_emphasis, words_of
+from dnnbackend.driver.shell import statements
+from dnnbackend.driver.text import BARE, LINE_LIMIT, TOO_LONG, lines_of, without_emphasis, words_of
+from dnnbackend.driver.variables import Line, expanded
 from dnnbackend.errors import DnnError, InvalidArgumentError
 
 KEPT_BAD_LINES = 100
 _CACHED_TEXTS, _SHORT_TEXT = 1 << 14, 512
 
-_TRAILING_COMMENT = re.compile(r"\s#")
 _STARTS_THE_DRIVER = re.compile(r"(?:[/\\]|[$+>#%]\s++)$")  # a path or a prompt before its name
-_PRINTS = re.compile(r"\s*+(?:echo|printf)\s")
+_PROMPT = re.compile(r"\s*+(?:\$|\++)\s")  # or the mark of `set -x`
+_PRINTS = re.compile(rf"(?:{_PROMPT.pattern})?\s*+(?:echo|printf)\s")
+_OPENS_AN_ARGUMENT = re.compile(r"""(?<!eval)(?<!\s-c)(?<=\w)[\s(]["'][^"']*+$""")
 _AFTER_THE_ECHO = "PRNG seed"  # the driver's second line of output
 
 _APPROXIMATE = "a command marked 'differs in' runs as written, not as the call was made"
-_DEFAULTS = "a command without flags runs at the driver's default sizes"
+_DEFAULTS = "a command without sizes runs at the driver's default sizes"
 _ECHO = "the driver's echo of its command is not counted as another call"
-_IN_BLOCK = (
-    "loops, conditions and functions are not followed: a command in one counts once, with the "
-    "values that variables had above it"
-)
+_ALSO_RUN = "where a command is run, lines that print or quote it are not counted"
 _ALSO_LOGGED = (
     "where MIOpen logged a problem's calls, other lines with that problem are not counted"
 )
@@ -66,12 +66,12 @@ class Entry:
     line: int
     logged: int = 0
     listed: int = 0
-    printed: int = 0  # by a script's `echo`
+    quoted: int = 0  # as by a script's `echo`
 
     @property
     def calls(self) -> int:
         """One call can show in all three ways, so the most direct of them decides."""
-        return self.logged or self.listed or self.printed or 1
+        return self.logged or self.listed or self.quoted or 1
 
 
 class _Found(NamedTuple):
@@ -80,23 +80,40 @@ class _Found(NamedTuple):
 
 
 def _logged_part(text: str) -> str:
-    """What a logged line says, without its time and rank. Empty if it is none, or has a comment."""
-    return "" if "#" in text or (at := text.find(LOGGED)) < 0 else text[at:]
+    """What a logged line says, without its time and rank. Empty if it may say anything else."""
+    if (at := text.find(LOGGED)) < 0 or "#" in text:
+        return ""
+    return "" if text.find(PROGRAM) < at or BARE.match(text) else text[at:]
 
 
-def _is_echo(found: _Found, previous: _Found | None, next_line: Line) -> bool:
-    """MIOpenDriver starts its output with its own command line, without a path or a prompt."""
+def _is_quoted(found: _Found) -> bool:
+    """Whether the command is text that is printed, assigned or handed on, and may never run."""
     prefix, text = found.candidate
-    if (
-        previous is None
-        or PROGRAM not in found.line.text
-        or _STARTS_THE_DRIVER.search(prefix[-200:])
-    ):
-        return False
-    was_started = _STARTS_THE_DRIVER.search(previous.candidate.prefix[-200:]) or (
-        previous.line.number + 1 == found.line.number and _AFTER_THE_ECHO in next_line.text
+    closes_a_quote = (text.count('"') + text.count("'")) % 2 == 1
+    return bool(
+        not found.line.is_run
+        or _PRINTS.match(prefix)
+        or (closes_a_quote and _OPENS_AN_ARGUMENT.search(prefix[-200:]))
     )
-    return bool(was_started) and words_of(text) == words_of(previous.candidate.text)
+
+
+def _length_without_time(prefix: str) -> int:
+    return sum(not (each.isdigit() or each.isspace()) for each in prefix[-200:])
+
+
+def _is_echo(found: _Found, previous: _Found, line_before: Line | None, next_line: Line) -> bool:
+    """MIOpenDriver starts its output with its own command line, without a path or a prompt."""
+    (prefix, text), (prefix_before, text_before) = found.candidate, previous.candidate
+    if PROGRAM not in found.line.text or _STARTS_THE_DRIVER.search(prefix[-200:]):
+        return False
+    if _is_quoted(previous) and not _PROMPT.match(prefix_before):
+        return False
+    was_started = (
+        _STARTS_THE_DRIVER.search(prefix_before[-200:])
+        or _length_without_time(prefix_before) > _length_without_time(prefix)
+        or (previous.line is line_before and _AFTER_THE_ECHO in next_line.text)
+    )
+    return bool(was_started) and words_of(text) == words_of(text_before)
 
 
 class Workload:
@@ -126,8 +143,8 @@ class Workload:
         return {entry.job for entry in self._entries.values() if entry.logged}
 
     def read(self, name: str, text: TextIO) -> None:
-        lines = expanded(lines_of(name, text), LOGGED)
-        previous, follows_command = None, False
+        lines = expanded(statements(lines_of(name, text), LOGGED))
+        previous, line_before, follows_command = None, None, False
         for line, next_line in itertools.pairwise(itertools.chain(lines, [Line(0, "")])):
             if (entries := self._logged_before.get(_logged_part(line.text))) is not None:
                 self.commands, follows_command = self.commands + 1, True
@@ -137,10 +154,12 @@ class Workload:
             reading, candidate = self._read_line(line.text, follows_command)
             follows_command = isinstance(reading, Command)
             if candidate and LOGGED not in candidate.prefix:
-                if _is_echo(found := _Found(line, candidate), previous, next_line):
+                found = _Found(line, candidate)
+                if previous and _is_echo(found, previous, line_before, next_line):
                     reading, previous = Note(_ECHO), None
                 else:
                     previous = found
+            line_before = line
             if isinstance(reading, Command) and candidate:
                 self._count(name, line, candidate, reading)
             elif isinstance(reading, OutsideInterfaceError):
@@ -153,6 +172,8 @@ class Workload:
         for entry in self._entries.values():
             if entry.listed and entry.job in logged:
                 self.notes.setdefault(_ALSO_LOGGED, f"{entry.file}:{entry.line}")
+            elif entry.listed and entry.quoted:
+                self.notes.setdefault(_ALSO_RUN, f"{entry.file}:{entry.line}")
 
     def _read_line(self, text: str, follows_command: bool) -> tuple[Reading, Candidate | None]:
         if text == TOO_LONG:
@@ -162,14 +183,11 @@ class Workload:
             return OutsideInterfaceError(operation[:40]), None
         if LOGGED not in text:
             text = without_emphasis(text)
-        for candidate in candidates(text):
-            prefix, rest = candidate
-            logged = LOGGED in prefix
-            read = self._read_short if len(rest) < _SHORT_TEXT else self._read_long
-            rest = _TRAILING_COMMENT.split(rest, 1)[0] if "#" in rest else rest
-            if reading := read(rest, logged, not logged and is_in_a_sentence(prefix)):
+        for candidate in candidates(code := without_comment(text)):
+            read = self._read_short if len(candidate.text) < _SHORT_TEXT else self._read_long
+            if reading := read(candidate.text, candidate.place):
                 return reading, candidate
-        return read_other_line(text, follows_command), None
+        return read_other_line(code, text[len(code) :], follows_command), None
 
     def _reject(self, bad: BadLine) -> None:
         self.bad_line_count += 1
@@ -180,12 +198,8 @@ class Workload:
     def _count(self, name: str, line: Line, candidate: Candidate, command: Command) -> None:
         prefix, text = candidate
         self.commands += 1
-        applies = {
-            _APPROXIMATE: DIFFERS in text,
-            _DEFAULTS: "-" not in text,
-            _IN_BLOCK: line.in_block,
-        }
-        for note in (*command.notes, *filter(applies.get, applies)):
+        applies = {_APPROXIMATE: DIFFERS in line.text, _DEFAULTS: not has_a_size(text)}
+        for note in (*command.notes, *line.notes, *filter(applies.get, applies)):
             self.notes.setdefault(note, f"{name}:{line.number}")
         entries = []
         for job in command.jobs:
@@ -199,10 +213,11 @@ class Workload:
             said = _logged_part(line.text)
             if 0 < len(said) < _SHORT_TEXT and len(self._logged_before) < _CACHED_TEXTS:
                 self._logged_before[said] = entries
+        is_quoted = _is_quoted(_Found(line, candidate))
         for entry in entries:
             if LOGGED in prefix:
                 entry.logged += 1
-            elif _PRINTS.match(prefix):
-                entry.printed += 1
+            elif is_quoted:
+                entry.quoted += 1
             else:
                 entry.listed += 1

@@ -1,40 +1,70 @@
 """Tells a command from prose and other output, one line at a time."""
 
 import difflib
+import enum
 import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from dnnbackend.driver.command import Command
-from dnnbackend.driver.parsing import BASES, PROGRAM, base_and_rest, is_base, parse_command
+from dnnbackend.driver.parsing import (
+    BASES,
+    FAMILIES,
+    PROGRAM,
+    base_and_rest,
+    is_base,
+    parse_command,
+)
 from dnnbackend.driver.text import BARE, BASE, FLAG, LEAD, QUOTES, words_of
 from dnnbackend.errors import DnnError, InvalidArgumentError
 
 LOGGED = "Command ["  # before the program's name, in a line of MIOpen's logger
 
 _VARIABLE = r"\$[\w{(@*]\S*+|%\w++%"
-_SIZE_FLAG = r"\s-[ncHWk]\s++[\"']?[0-9$]"
-_TWO_SIZES = rf"(?:\s++\S++){{0,40}}?{_SIZE_FLAG}\S*+(?:\s++\S++){{0,40}}?{_SIZE_FLAG}"
+_SIZE_NAMES = {
+    spelling
+    for family in FAMILIES
+    for spelling, flag in family.by_spelling.items()
+    if set(flag.shorts) & set("ncHWk")
+}
+_SIZE_FLAG = rf"(?:{'|'.join(sorted(_SIZE_NAMES))})(?:\s++|=)[\"'`]?[0-9$]"
+_NEXT_SIZE = rf"(?:\s++\S++){{0,40}}?\s++{_SIZE_FLAG}\S*+"
+_TWO_SIZES = rf"(?>{_NEXT_SIZE}){{2}}"
+_STATEMENT_START = rf"{LEAD}(?:(?:time|timeout\s++\S++|\w++=\S*+)\s++)*+"
+_VARIABLES = rf"(?:\s*+[{QUOTES}]?(?:{_VARIABLE})){{1,4}}+(?=\s++-)"
 
 # Each of these ends where the operation's name begins.
 _AFTER_PROGRAM = re.compile(rf"{PROGRAM}(?:\.exe|\.EXE)?[)}}]?[{QUOTES}:]?\s++(?=\S)")
 _AFTER_OTHER_PROGRAM = re.compile(
-    rf"(?:\bdnnbackend|\$[\w{{][^\s$]*+)\s++(?=[{QUOTES}]?{BASE}[{QUOTES}]?\s++(?:{FLAG}|\$))"
+    r"(?:\bdnnbackend|\$[\w{][^\s$]*+)\s++"
+    rf"(?=[{QUOTES}]?{BASE}[{QUOTES}]?(?:\s*+[{QUOTES}]?\$|\s++{FLAG}))"
 )
 _OTHER_BARE = re.compile(rf"{LEAD}(?=(\w{{3,30}})\s+({FLAG}\w{{0,30}})\s+[0-9])")
+# Launchers take -n and -c too, so after other words it needs a third size.
 _VARIABLES_AND_SIZES = re.compile(
-    rf"(?:^{LEAD}|\bdo\s++)(?=(?:\s*+[{QUOTES}]?(?:{_VARIABLE})){{1,4}}+(?=\s++-){_TWO_SIZES})"
+    rf"^{_STATEMENT_START}(?={_VARIABLES}{_TWO_SIZES})"
+    rf"|\s(?=\S)(?={_VARIABLES}{_TWO_SIZES}{_NEXT_SIZE})"
 )
 
-_HAS_SIZE = re.compile(r"-[ncHWk]\s")  # spares most lines the next search
+_HAS_SIZE = re.compile(rf"(?<![\w-]){_SIZE_FLAG}")
 _STRAY = re.compile(rf"(?<![\w/.-]){BASE}[{QUOTES}]?(?=\s++{FLAG}){_TWO_SIZES}")
-_LONE_NAME = re.compile(rf"{LEAD}{BASE}[\s{QUOTES}]*+(?:#.*)?")
+_LONE_NAME = re.compile(rf"{LEAD}{BASE}[\s{QUOTES}]*+")
 _ONLY_FLAGS = re.compile(rf"(?:\s*+{FLAG}\w*+\s++\S++)++")
-_COMMENT = re.compile(r"\s*#(?![0-9])")  # docker starts its lines with "#12"
-_SECOND = re.compile(rf"{PROGRAM}|[;&|]{BARE.pattern}")
-_IN_A_SENTENCE = re.compile(r"(?:`\S*|[A-Za-z][,:]?\s++\S?)$")  # of what precedes the program
+_RUNS_A_VARIABLE = re.compile(rf"{_STATEMENT_START}(?:eval\s++)?\"?\$[A-Za-z_{{]")
+_SECOND = re.compile(rf"{PROGRAM}|[;&|`]{BARE.pattern}")
 _ALONE = re.compile(r"\W*+\w++[^A-Za-z#|;&>]*+(?:[#|;&>].*)?")  # of a name, and what follows it
+_GOES_ON_IN_WORDS = re.compile(r"^\S++\s++[a-z]++\s|\s[a-z]++\s++[a-z]|`\W*+[A-Za-z]")
+
+# Docker starts its lines with "#12", and root's prompt may be "host:~ #".
+_WHOLE_COMMENT = re.compile(r"\s*+(?:#(?![0-9])|@?REM\b|@?rem\s|::)")
+_TRAILING_COMMENT = re.compile(r"\s#(?![0-9])")
+_ROOTS_PROMPT = re.compile(r"(?:\S*:|[/~])\S*+ #")
+_NAMES_A_COMMAND = re.compile(rf"(?:{PROGRAM}\S{{0,9}}\s|[`#])\s*+{BASE}\s++{FLAG}")
+
+# Of what precedes the program's name.
+_IN_A_SENTENCE = re.compile(r"(?:`\S*|[A-Za-z][,:]?\s++\S?)$")
+_AFTER_A_WORD = re.compile(r"[A-Za-z]\s")
 
 # MIOpen's logger always writes one of these after the sizes. Most families have a direction.
 _LAST_LOGGED = {"CBAInfer": ("-g", "-m", "-j"), "lrn": ("-n",), "ctc": ("-k",)}
@@ -51,7 +81,23 @@ class Note(NamedTuple):
 Reading = Command | DnnError | Note | None  # None is other output
 
 _NO_FLAGS = Note("an operation's name alone may be other output, and is not run; give it a flag")
+_PROSE = Note("a sentence that names an operation, but no size, is not run")
 _ASKS_FOR_HELP = Note("a command that asks for help is not run")
+_COMMENTED = Note("a command in a comment or a heading is not run")
+_NOT_EXPANDED = (
+    "variables are not expanded, except those that the file assigns plainly, as in N=32, outside "
+    "loops, conditions and functions"
+)
+_MAY_HIDE_A_COMMAND = Note(f"a variable here may hold a command, which is not run: {_NOT_EXPANDED}")
+
+
+class Place(enum.Enum):
+    """Where in its line the program is named."""
+
+    LOGGED = enum.auto()  # by MIOpen's logger
+    FIRST = enum.auto()  # but for a prompt or a path
+    ARGUMENT = enum.auto()  # of another program, which may run it or just copy it
+    SENTENCE = enum.auto()
 
 
 class Candidate(NamedTuple):
@@ -59,6 +105,14 @@ class Candidate(NamedTuple):
 
     prefix: str
     text: str
+
+    @property
+    def place(self) -> Place:
+        if LOGGED in self.prefix:
+            return Place.LOGGED
+        if _IN_A_SENTENCE.search(near := self.prefix[-200:]):
+            return Place.SENTENCE
+        return Place.ARGUMENT if _AFTER_A_WORD.search(near) else Place.FIRST
 
 
 @functools.lru_cache(1 << 8)
@@ -68,15 +122,28 @@ def _is_meant_as_base(word: str, flag: str) -> bool:
     return is_base(word) or any(flag in BASES[base].by_spelling for base in nearest)
 
 
+def without_comment(line: str) -> str:
+    if _WHOLE_COMMENT.match(line):
+        return ""
+    if "#" not in line:
+        return line
+    prompt = _ROOTS_PROMPT.match(line[:200])
+    # A progress bar before the logger's mark may have a # too.
+    comment = _TRAILING_COMMENT.search(line, max(line.find(LOGGED), prompt.end() if prompt else 0))
+    return line[: comment.start()].rstrip() if comment else line
+
+
+def has_a_size(text: str) -> bool:
+    return _HAS_SIZE.search(text) is not None
+
+
 def candidates(line: str) -> Iterator[Candidate]:
-    """The places in a line where a command may start, the likeliest first."""
+    """The places in a line without a comment where a command may start, the likeliest first."""
     if start := BARE.match(line):
         yield Candidate("", line[start.end() :])
-    if _COMMENT.match(line):
-        return
     if first := _AFTER_PROGRAM.search(line):
         yield Candidate(line[: first.start()], line[first.end() :])
-        # As in `make MIOpenDriver && bin/MIOpenDriver conv`.
+        # As in `bash -c "make MIOpenDriver && bin/MIOpenDriver conv"`.
         if last := _AFTER_PROGRAM.match(line, line.rfind(PROGRAM)):
             yield Candidate(line[: last.start()], line[last.end() :])
     may_name_program = "$" in line or "dnnbackend" in line
@@ -86,10 +153,6 @@ def candidates(line: str) -> Iterator[Candidate]:
         yield Candidate(line[: start.start()], line[start.end() :])
     if (start := _OTHER_BARE.match(line)) and _is_meant_as_base(*start.groups()):
         yield Candidate("", line[start.end() :])
-
-
-def is_in_a_sentence(prefix: str) -> bool:
-    return _IN_A_SENTENCE.search(prefix[-200:]) is not None
 
 
 def _is_flag(word: str) -> bool:
@@ -102,30 +165,39 @@ def _is_cut_short(base: str, rest: list[str]) -> bool:
     return set(rest).isdisjoint(_LAST_LOGGED.get(family, _DIRECTION))
 
 
-def read_command(text: str, logged: bool, in_a_sentence: bool) -> Reading:
-    """What a candidate's text is. `logged` says that MIOpen's logger wrote it."""
-    words = words_of(text)
+def _why_not_run(text: str, rest: list[str], place: Place) -> Note | None:
+    """For text that starts with an operation's name, but may be prose."""
+    has_flags = any(_is_flag(word) or re.search(_VARIABLE, word) for word in rest)
+    if not (has_flags or (_ALONE.fullmatch(text) and place is not Place.SENTENCE)):
+        return _NO_FLAGS
+    starts_in_words = len(rest) > 1 and rest[0].isalpha() and rest[1].isalpha()
+    is_a_mention = place is Place.SENTENCE and _GOES_ON_IN_WORDS.search(text)
+    return _PROSE if starts_in_words or (is_a_mention and not has_a_size(text)) else None
+
+
+def read_command(text: str, place: Place) -> Reading:
+    """What a candidate's text is."""
+    words, logged = words_of(text), place is Place.LOGGED
     base, rest = base_and_rest(words, logged)
     variables = [found[0] for word in words if (found := re.search(_VARIABLE, word))]
     if not logged:
-        has_flags = bool(variables) or any(map(_is_flag, rest))
-        goes_on_in_words = len(rest) > 1 and rest[0].isalpha() and rest[1].isalpha()
-        if not is_base(base):
+        if is_base(base):
+            if note := _why_not_run(text, rest, place):
+                return note
+        elif re.search(_VARIABLE, base):
+            if place is not Place.FIRST and not rest:
+                return _MAY_HIDE_A_COMMAND
+        else:
             is_damaged = bool(rest) and rest[0].startswith("-") and rest[0] != "-"
             lacks_base = _is_flag(base) and re.match(_TWO_SIZES, f" {text}") is not None
-            if not (is_damaged or lacks_base or re.match(_VARIABLE, base)):
+            if not (is_damaged or lacks_base):
                 return None
-        elif goes_on_in_words or not (has_flags or (_ALONE.fullmatch(text) and not in_a_sentence)):
-            return _NO_FLAGS
         if {"-h", "--help"} & set(rest):
             return _ASKS_FOR_HELP
     if _SECOND.search(text):
         return InvalidArgumentError("it holds several commands; give each a line of its own")
     if variables:
-        return InvalidArgumentError(
-            f"{variables[0]:.60} has no value here: variables are not expanded, except those that "
-            "the file assigns plainly, as in N=32, outside loops, conditions and functions"
-        )
+        return InvalidArgumentError(f"{variables[0]:.60} has no value here: {_NOT_EXPANDED}")
     if logged and base in BASES and _is_cut_short(base, rest):
         return InvalidArgumentError(_CUT_SHORT)
     try:
@@ -134,18 +206,20 @@ def read_command(text: str, logged: bool, in_a_sentence: bool) -> Reading:
         return error.with_traceback(None)
 
 
-def read_other_line(line: str, follows_command: bool) -> Reading:
+def read_other_line(line: str, comment: str, follows_command: bool) -> Reading:
     """For a line that holds no command: the damage that it shows, if any."""
-    if _COMMENT.match(line):
-        return None
     if LOGGED in line and line.endswith(PROGRAM):
         return InvalidArgumentError(_CUT_SHORT)
     if follows_command and _ONLY_FLAGS.fullmatch(line):
         return InvalidArgumentError(
             "these flags have no command; to continue a line, end it with a backslash"
         )
-    if _HAS_SIZE.search(line) and _STRAY.search(line):
+    if has_a_size(line) and _STRAY.search(line):
         return InvalidArgumentError(
             f"it looks like a command; start the line with it, or put {PROGRAM} before it"
         )
+    if "$" in line and _RUNS_A_VARIABLE.match(line):
+        return _MAY_HIDE_A_COMMAND
+    if _NAMES_A_COMMAND.search(comment):
+        return _COMMENTED
     return _NO_FLAGS if _LONE_NAME.fullmatch(line) else None

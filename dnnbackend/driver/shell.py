@@ -1,120 +1,116 @@
-"""Expands the variables that a script assigns plainly. Nothing is run.
+"""Splits lines into a shell's statements, and follows the blocks that they are in.
 
-An assignment is plain if it is a statement of its own, outside any loop, condition or function.
-A variable that is set in any other way is forgotten, so that its uses stay as they are written.
+Most lines are not a shell's, so nothing is an error: what is not understood stays as it is.
 """
 
+import collections
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from dnnbackend.driver.parsing import PROGRAM
+QUOTED = r""""(?:[^"\\]|\\.)*+"|'[^']*+'"""
+_DEEPEST = 64  # blocks within blocks
 
-MOST_VARIABLES = 4096
-LONGEST_VALUE = 4096  # characters
-_MOST_USES = 256  # in one line
-
-_NAME = r"[A-Za-z_]\w*+"
-_ASSIGNMENT = re.compile(
-    rf"""\s*+({_NAME})=(?:"([^"\\]*+)"|'([^']*+)'|([^\s;&|<>()`'"\\]*+))(?![^\s;])"""
+# Only the first group separates. The others hide what would.
+_PIECE = re.compile(
+    rf"(&&|\|\||;|(?<=\s)&(?=\s|$))|\\.|{QUOTED}|`[^`]*+`|\(\([^()]*+\)\)|(?<!\S)#(?![0-9]).*"
 )
-_STATEMENT_START = re.compile(r"[\s\ufeff]*+(?:\$\s++)?(?:(?:export|readonly|declare)\s++)?")
-_STATEMENT_END = re.compile(r"\s*+(?:;|$)|\s++#.*")
-_USE = re.compile(rf"'[^']*+'|\\.|\$({_NAME})|\$\{{({_NAME})\}}")
-_SET_OTHERWISE = re.compile(
-    rf"(?<![\w$-])({_NAME})(?:\s*+[-+*/:]?=|\+\+|--|\[)"
-    rf"|\b(?:for|select|read|unset|let|getopts|printf -v)\s((?:\s*+[\w:'\"-]++)*+)"
-)
-_KEYWORDS = "for", "if", "while", "until", "case", "function", "do", "then", "else"
-_COMMAND_START = r"(?:^|[;&]|\bdo\b|\bthen\b|\belse\b)\s*+"
-_OPENS = re.compile(
-    rf"{_COMMAND_START}(?:for\s++(?:\(\(|\w++\s*+(?:in\b|;|$))"
-    rf"|(?:if|while|until)\s++(?:[\[!($]|test\b|read\b|true\b|[^;]{{1,200}}+;\s*+(?:then|do)\b)"
-    rf"|case\s++\S++\s++in\b|function\s++[\w-]++\s*+(?:[({{]|$)|[\w-]++\s*+\(\)\s*+(?:\{{|$))"
-)
-_CLOSES = re.compile(r"(?:^|;)\s*+(?:done|fi|esac|\})(?=\s*+(?:$|[;&|<>#)]|[0-9]>))")
-_COMMENT = re.compile(r"(?:^|\s)#.*")
+_BEGINS = re.compile(r"[\s\ufeff]*+(do|then|else|\{|\((?!\())(?:\s++|$|(?<=\())")
+_FUNCTION = re.compile(r"\s*+(?:function\s++[\w-]++(?:\s*+\(\))?|[\w-]++\s*+\(\))\s*+(?=\{|$)")
+_HEAD = re.compile(r"(?:^|\|)[\s\ufeff]*+(if|elif|for|select|while|until)\b")
+_CASE = re.compile(r"""\s*+case\s++"?\$\S*+\s++in\b""")
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*+['"]?([A-Z][A-Z_]{1,30}+)\b""")
+_FIRST_WORD = re.compile(r"\s*+(\w++|\})(?=\s*+(?:$|[|<>#)]|[0-9&]>))")
+_CLOSERS = {"do": "done", "then": "fi", "{": "}", "(": ")"}
 
 
-class Line(NamedTuple):
-    number: int
-    text: str
-    in_block: bool = False  # a loop, a condition or a function
+class Statement(NamedTuple):
+    number: int  # of its line
+    text: str  # without the keywords before it, but with the comment after it
+    is_conditional: bool = False  # after && or ||
+    in_block: bool = False
+    in_braces: bool = False  # as in a function
 
 
-class _Script:
+class _Blocks:
     def __init__(self) -> None:
-        self._values: dict[str, str] = {}
-        self._depth = 0
-        # Commands that were assigned to a variable. Each counts where it is used, or else once.
-        self.unused: dict[str, Line] = {}
+        self._closers: collections.deque[str] = collections.deque(maxlen=_DEEPEST)
+        self._awaited = ""  # what opens the block whose head came last; prose has these words too
 
-    def read(self, number: int, text: str) -> Iterator[Line]:
-        while not self._depth and (statement := _plain_assignments(text)):
-            assignments, text = statement
-            for assignment in assignments:
-                yield from self._assign(number, assignment)
-        code = _COMMENT.sub("", text) if "#" in text else text
-        opened = _blocks_opened(code)
-        in_block = self._depth + opened > 0
-        if in_block:
-            self._depth = max(self._depth + opened - len(_CLOSES.findall(code)), 0)
-        if self._values:
-            for name, names in _SET_OTHERWISE.findall(code):
-                for each in (name, *names.split()):
-                    self._values.pop(each, None)
-            if code.strip():
-                text = self._expand(code) + text[len(code) :]
-        yield Line(number, text, in_block)
+    def statement(self, number: int, text: str, is_conditional: bool) -> Statement:
+        text = self._open(text, is_conditional)
+        found = Statement(number, text, is_conditional, bool(self._closers), "}" in self._closers)
+        if self._closers:
+            self._close(text)
+        self._read_head(text, is_conditional)
+        return found
 
-    def _assign(self, number: int, assignment: re.Match[str]) -> Iterator[Line]:
-        name, quoted, literal, bare = assignment.groups()
-        value = self._expand(quoted or bare or "") if literal is None else literal
-        self._values.pop(name, None)
-        if name in self.unused:
-            yield self.unused.pop(name)
-        is_kept = len(value) <= LONGEST_VALUE and len(self._values) < MOST_VARIABLES
-        if is_kept:
-            self._values[name] = value
-        if PROGRAM in value:
-            if is_kept:
-                self.unused[name] = Line(number, value)
+    def _open(self, text: str, is_conditional: bool) -> str:
+        """The text after the keywords that begin it."""
+        if header := _FUNCTION.match(text):
+            self._awaited, text = "{", text[header.end() :]
+            if not text:
+                return header[0]
+        at = 0
+        while begins := _BEGINS.match(text, at):
+            word, is_alone = begins[1], text[begins.end() : begins.end() + 1] in ("", "#")
+            if word == "(":
+                opens = not at and text.count("(") > text.count(")")
+            elif word == "{":  # JSON has braces too, and a plain group changes nothing
+                opens = word == self._awaited or is_conditional or bool(self._closers)
             else:
-                yield Line(number, value)
+                opens = word != "else" and (word == self._awaited or is_alone)
+            if opens:
+                self._closers.append(_CLOSERS[word])
+            elif word == "(" or not (word == "{" or self._closers):
+                break
+            at = begins.end()
+        return text[at:]
 
-    def _expand(self, text: str) -> str:
-        def value_of(use: re.Match[str]) -> str:
-            if (name := use[1] or use[2]) not in self._values:
-                return use[0]
-            self.unused.pop(name, None)
-            return self._values[name]
-
-        return _USE.sub(value_of, text, _MOST_USES) if "$" in text else text
-
-
-def _blocks_opened(code: str) -> int:
-    may_open = code.lstrip().startswith(_KEYWORDS) or ";" in code or "&" in code or "()" in code
-    is_python = code.endswith(":")
-    return len(_OPENS.findall(code)) if may_open and not is_python else 0
-
-
-def _plain_assignments(text: str) -> tuple[list[re.Match[str]], str] | None:
-    """Those of the first statement and the rest of the line, if that statement has nothing else."""
-    start = _STATEMENT_START.match(text) if "=" in text else None
-    at, assignments = start.end() if start else 0, []
-    while start and (assignment := _ASSIGNMENT.match(text, at)):
-        assignments.append(assignment)
-        if end := _STATEMENT_END.match(text, at := assignment.end()):
-            return assignments, text[end.end() :]
-    return None
-
-
-def expanded(lines: Iterable[tuple[int, str]], logged_mark: str) -> Iterator[Line]:
-    """The lines without their plain assignments, and with those variables' values filled in."""
-    script = _Script()
-    for number, text in lines:
-        if logged_mark in text:  # no shell wrote it, and a log may have millions
-            yield Line(number, text)
+    def _close(self, text: str) -> None:
+        if first := _FIRST_WORD.match(text):
+            closer = first[1]
+        elif text.lstrip().startswith("elif "):  # its own `then` follows
+            closer = "fi"
         else:
-            yield from script.read(number, text)
-    yield from script.unused.values()
+            closer = ""
+        if closer not in self._closers and self._closers[-1] == ")":
+            closer = ")" if text.count(")") > text.count("(") else ""
+        if closer in self._closers:
+            while self._closers.pop() != closer:
+                pass
+
+    def _read_head(self, text: str, is_conditional: bool) -> None:
+        if head := (_HEAD.search if "|" in text else _HEAD.match)(text):
+            self._awaited = "then" if head[1].endswith("if") else "do"
+        elif not (is_conditional or (self._awaited == "{" and _FUNCTION.fullmatch(text))):
+            self._awaited = ""
+        if _CASE.match(text):
+            self._closers.append("esac")
+        if "<<" in text and (here := _HERE_DOCUMENT.search(text)):
+            self._closers.append(here[1])
+
+
+def _split(line: str) -> Iterator[tuple[str, str]]:
+    """Each statement, and the operator after it."""
+    start = 0
+    if ";" in line or "&" in line or "||" in line:
+        for piece in _PIECE.finditer(line):
+            if piece[1]:
+                yield line[start : piece.start()].rstrip(), piece[1]
+                start = piece.end()
+    yield line[start:], ""
+
+
+def statements(lines: Iterable[tuple[int, str]], logged_mark: str) -> Iterator[Statement]:
+    blocks, is_conditional = _Blocks(), False
+    for number, line in lines:
+        if logged_mark in line:  # no shell wrote it, and a log may have millions
+            yield Statement(number, line)
+            continue
+        for text, operator in _split(line):
+            if text.lstrip().startswith("#"):
+                yield Statement(number, text)
+            elif text:
+                yield blocks.statement(number, text, is_conditional)
+                is_conditional = operator in ("&&", "||")

@@ -19,7 +19,7 @@ LEAD = (  # a bullet or a number, a prompt, quotes, and our own name
     rf"[\s\ufeff]*+(?:(?:[-*\u2022]|[0-9]++[.)]?)\s)?"
     rf"(?:[\s{QUOTES}]|\$(?!\w))*+(?:(?:python3? -m )?dnnbackend\s+)?"
 )
-BARE = re.compile(rf"{LEAD}(?={BASE}\s+(?:{FLAG}|\$|[\\^`]$))")  # a command without the program
+BARE = re.compile(rf"{LEAD}(?={BASE}(?:\$\S*+)?\s+(?:{FLAG}|\$|[\\^`]$))")  # without the program
 
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|\(B)")
 _CONTINUED = ("\\", " ^", " `")  # in sh, cmd and PowerShell
@@ -33,6 +33,11 @@ _TYPOGRAPHY = str.maketrans(
     {"\u2212": "-", "\u2013": "-", "\u2014": "--", "\ufeff": "", "\u200b": "", "\x1a": "", "\0": ""}
 )
 _SHELL = re.compile(r"[#|;&].*|[0-9]?>.*")  # a word that ends a command
+# These do not end a command if a flag follows: redirections, the prompt of a continued line, and
+# the mark after a part in bold.
+_AMONG_FLAGS = re.compile(
+    rf"(?:(?:\s[0-9&]?>>?(?:\s*+[^\s-]\S{{0,200}}+)?){{1,4}}|[`)])(?=\s++`?{FLAG})"
+)
 _ESCAPED = re.compile(r"(?<=^-)\\|(?:\\r)?\\n$")  # a shell's `-\!`, or the line's end in JSON
 
 
@@ -94,13 +99,15 @@ def without_emphasis(line: str) -> str:
 def words_of(text: str) -> list[str]:
     """The words up to the command's end. No value has a space in it, so quotes only come off."""
     words: list[str] = []
-    for word in text.translate(_TYPOGRAPHY).split():
+    open_quotes = 0
+    for word in _AMONG_FLAGS.sub("", text.translate(_TYPOGRAPHY)).split():
         if _SHELL.fullmatch(word):
             break
         opens = word[0] in QUOTES
-        value, *after = re.split(f"[{QUOTES};]", word[opens:])
-        if value or opens:
+        value, *after = re.split(f"[{QUOTES};)]", word[opens:])
+        if value or (opens and after):
             words.append(_ESCAPED.sub("", value))
-        if len(after) > opens:  # a quote around the whole command, or a semicolon
+        open_quotes += opens - len(after)
+        if open_quotes < 0:  # the end of a quote or a bracket around the whole command
             break
     return words

@@ -10,6 +10,7 @@ from dnnbackend.driver import parse_command
 from dnnbackend.driver.logs import LINE_LIMIT, Workload
 
 COMMAND = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -m conv -F 1"
+PLAIN_COMMAND = f"MIOpenDriver {COMMAND}"
 LOGGED = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver "
 LOG = f"epoch 1\n{LOGGED}{COMMAND}\nloss 0.3\n"
 
@@ -47,6 +48,15 @@ def read(text):
         f"__MIOpenDriver {COMMAND} --in_layout NCHW__",
         f"*{COMMAND}*",
         f"**MIOpenDriver** {COMMAND}",
+        *(COMMAND.replace("-c 4", f"{mark}-c 4{mark}") for mark in ("**", "`", '"')),
+        COMMAND.replace("-c 4", "-c **4**"),
+        "**MIOpenDriver " + COMMAND.replace("conv", "conv**", 1),
+        PLAIN_COMMAND.replace(" -H", " \\\n> -H"),
+        PLAIN_COMMAND.replace(" -H", " > out.txt 2>&1 -H"),
+        f"out=$({PLAIN_COMMAND})",
+        f"host:~ # {PLAIN_COMMAND}",
+        f" 10%| # | 1/10 {LOGGED}{COMMAND}",
+        f"I ran `{PLAIN_COMMAND}` and it was slow",
         "MIOpenDriver " + COMMAND.replace("conv", '"conv"', 1),
         f"make MIOpenDriver && /opt/MIOpenDriver/bin/MIOpenDriver {COMMAND}",
         f"make MIOpenDriver ARCH=gfx942\n{COMMAND}",
@@ -96,7 +106,7 @@ def test_bad_lines_are_placed_and_the_rest_is_read():
     lines = [
         "MIOpenDriver conv \\\n -n x",
         too_long,
-        f"{COMMAND}; MIOpenDriver pool",
+        f"{COMMAND} MIOpenDriver pool",
         f"{LOGGED}???",
     ]
     workload = read("\n".join([*lines, "MIOpenDriver conv -n $(touch x)", continued, LOG]))
@@ -110,7 +120,10 @@ def test_bad_lines_are_placed_and_the_rest_is_read():
     [
         ("cnov -n 2 -c 4", 1, "did you mean 'conv'"),
         ("convfp61 -n 2", 1, "no operation 'convfp61'"),
-        (f"{COMMAND}; lrn -n 2", 1, "several commands"),
+        (f"bash -c '{PLAIN_COMMAND}; lrn -n 2'", 1, "several commands"),
+        (f"- `{COMMAND}` and `lrn -n 2`", 1, "several commands"),
+        (f"{LOGGED}{COMMAND}\n{PLAIN_COMMAND} {LOGGED}{COMMAND}", 2, "several commands"),
+        (f"{LOGGED}{COMMAND}\n{COMMAND} {LOGGED}{COMMAND}", 2, "several commands"),
         (f"{COMMAND}\n  -p 1 -q 1", 2, "end it with a backslash"),
         ("./bin/MIOpenDriver  -n 2 -c 4", 1, "no operation '-n'"),
         ("./bin/MIOpenDriver {op} -n 2", 1, "no operation '{op}'"),
@@ -168,6 +181,14 @@ def test_memory_does_not_grow_with_repeats():
         "MIOpenDriver softmax does not matter here",
         "$ ./bin/MIOpenDriver rnn --help",
         "MIOpenDriver conv -h",
+        "Use `MIOpenDriver conv -t 1` for timing",
+        "Run MIOpenDriver conv with -F 1",
+        "The MIOpenDriver conv -F 1 path is slow.",
+        f"## `{PLAIN_COMMAND}`",
+        f"# {COMMAND}",
+        f"# {LOGGED}{COMMAND}",
+        f"true # {PLAIN_COMMAND}",
+        f"REM MIOpenDriver.exe {COMMAND}",
     ],
 )
 def test_prose_and_help_are_neither_commands_nor_bad_lines(line):
@@ -176,8 +197,11 @@ def test_prose_and_help_are_neither_commands_nor_bad_lines(line):
     assert list(workload.notes.values()) == ["log:1"]
 
 
-@pytest.mark.parametrize("line", ["MIOpenDriver ctc", "me@host:~$ bin/MIOpenDriver ctc > out.txt"])
-def test_a_command_may_have_no_flags(line):
+@pytest.mark.parametrize(
+    "line",
+    ["MIOpenDriver ctc", "me@host:~$ bin/MIOpenDriver ctc > out.txt", "time MIOpenDriver ctc -t 1"],
+)
+def test_a_command_may_have_no_sizes(line):
     workload = read(line)
     assert [entry.job for entry in workload.entries] == list(parse_command("ctc").jobs)
     assert "default sizes" in "".join(workload.notes)
@@ -192,6 +216,11 @@ PLAIN, STARTED = f"MIOpenDriver {COMMAND}\n", f"$ ./bin/MIOpenDriver {COMMAND}\n
     [
         (STARTED + PLAIN + OUTPUT, 1),
         (PLAIN + PLAIN + OUTPUT, 1),
+        (PLAIN + PLAIN + "\n" + OUTPUT, 1),
+        *((start + PLAIN + PLAIN, 1) for start in ("Running: ", "\u276f ", "$ LEVEL=1 ")),
+        (f"+ CMD='{PLAIN_COMMAND}'\n+ echo {PLAIN}{PLAIN}+ {PLAIN}{PLAIN}{OUTPUT}", 1),
+        (f"echo {PLAIN}{PLAIN}{PLAIN}", 2),
+        (f"9.5 s: {PLAIN}10.5 s: {PLAIN}", 2),
         (f"12:00 + {PLAIN}12:01 a warning\n12:02 {PLAIN}", 1),
         ((STARTED + PLAIN + OUTPUT) * 3, 3),
         (f'echo "{PLAIN.strip()}"\n' + STARTED, 1),

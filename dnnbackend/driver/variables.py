@@ -1,0 +1,132 @@
+"""Expands the variables that a script assigns plainly. Nothing is run.
+
+An assignment is plain if it is a statement of its own that no block or condition governs. A
+variable that is set in any other way is forgotten, so that its uses stay as they are written.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from dnnbackend.driver.parsing import PROGRAM
+from dnnbackend.driver.shell import QUOTED, Statement
+
+MOST_VARIABLES = 4096
+LONGEST_VALUE = 4096  # characters
+_MOST_USES = 256  # in one statement
+
+_IN_BLOCK = (
+    "loops, conditions and functions are not followed: a command in one counts once, with the "
+    "values that variables had above it"
+)
+_SOURCED = "files that a script sources are not read: variables keep the values that it gave them"
+_UNUSED = "a command in a variable that is never expanded runs once, as it was assigned"
+
+_NAME = r"[A-Za-z_]\w{0,99}+"
+_ASSIGNMENT = re.compile(
+    rf"""\s*+({_NAME})(\+?)=(?:"((?:[^"\\`$]|\$(?!\())*+)"|'([^']*+)'|([^\s;&|<>()`'"\\]*+))(?!\S)"""
+)
+_BEFORE_ASSIGNMENTS = re.compile(r"[\s\ufeff]*+(?:[$+]\s++)?(?:(?:export|readonly|declare)\s++)?")
+_AFTER_ASSIGNMENTS = re.compile(r"\s*+(?:#|$)")
+_VARIABLE = rf"\$(?:{_NAME}|\{{{_NAME}\}})"
+_USE = re.compile(rf"""(?<!\w)'[^']*+'|\\.|(?<!\S)#.*|("{_VARIABLE}"|{_VARIABLE})""")
+_SOURCES = re.compile(r"\s*+(?:source|\.)\s")
+_SETS_BY_NAME = re.compile(r"\b(?:for|select|read|unset|let|eval|getopts|mapfile|printf -v)\s")
+_ANY_NAME = re.compile(rf"(?<![\w$-])(?<!\$\{{)({_NAME})")
+_SET_NAME = re.compile(rf"(?<![\w$-])({_NAME})(?:\s*+[-+*/:]?=|\+\+|--|\[)")
+
+
+class Line(NamedTuple):
+    """A statement as it would run."""
+
+    number: int
+    text: str
+    notes: tuple[str, ...] = ()  # for a command, if it has one
+    is_run: bool = True
+
+
+def _plain_assignments(statement: Statement) -> list[re.Match[str]]:
+    text, assignments = statement.text, []
+    if "=" in text and not (statement.in_block or statement.is_conditional):
+        at = start.end() if (start := _BEFORE_ASSIGNMENTS.match(text)) else 0
+        while assignment := _ASSIGNMENT.match(text, at):
+            assignments.append(assignment)
+            if _AFTER_ASSIGNMENTS.match(text, at := assignment.end()):
+                return assignments
+    return []
+
+
+def _names_set_by(text: str) -> list[str]:
+    """Those that a statement may set."""
+    if text.lstrip().startswith(("echo ", "#")):
+        return []
+    code = re.sub(QUOTED, "", text)
+    return _ANY_NAME.findall(text) if _SETS_BY_NAME.search(code) else _SET_NAME.findall(code)
+
+
+class _Script:
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+        self._set_by_functions: set[str] = set()  # any call may change these
+        self._has_sourced = False
+        # Commands that were assigned to a variable. Each counts where it is used, or else once.
+        self.unused: dict[str, Line] = {}
+
+    def read(self, statement: Statement) -> Iterator[Line]:
+        number, text = statement.number, statement.text
+        if assignments := _plain_assignments(statement):
+            for assignment in assignments:
+                yield from self._assign(number, assignment)
+            return
+        notes: tuple[str, ...] = (_IN_BLOCK,) if statement.in_block else ()
+        if (expanded := self._expand(text)) != text and self._has_sourced:
+            notes += (_SOURCED,)
+        yield Line(number, expanded, notes)
+        if self._values or statement.in_braces:
+            self._forget(statement)
+
+    def _forget(self, statement: Statement) -> None:
+        self._has_sourced |= _SOURCES.match(statement.text) is not None
+        outlives_the_call = statement.in_braces and "local " not in statement.text
+        for name in _names_set_by(statement.text):
+            self._values.pop(name, None)
+            if outlives_the_call and len(self._set_by_functions) < MOST_VARIABLES:
+                self._set_by_functions.add(name)
+
+    def _assign(self, number: int, assignment: re.Match[str]) -> Iterator[Line]:
+        name, appends, quoted, literal, bare = assignment.groups()
+        value = self._expand(quoted or bare or "") if literal is None else literal
+        if appends:
+            value = self._expand(f"${{{name}}}") + value
+        self._values.pop(name, None)
+        if name in self.unused:
+            yield self.unused.pop(name)
+        fits = len(value) <= LONGEST_VALUE and len(self._values) + len(self.unused) < MOST_VARIABLES
+        if is_kept := fits and name not in self._set_by_functions:
+            self._values[name] = value
+        if PROGRAM in value:
+            line = Line(number, value, (_UNUSED,), is_run=False)
+            if is_kept:
+                self.unused[name] = line
+            else:
+                yield line
+
+    def _expand(self, text: str) -> str:
+        def value_of(use: re.Match[str]) -> str:
+            if (name := (use[1] or "").strip('"${}')) not in self._values:
+                return use[0]
+            self.unused.pop(name, None)
+            value = self._values[name]
+            # Quotes would part a value from its neighbours, as in "$N"6. A command keeps them.
+            keeps_quotes = use[0][0] == '"' and (not value or f"{PROGRAM} " in value)
+            return f'"{value}"' if keeps_quotes else value
+
+        return _USE.sub(value_of, text, _MOST_USES) if self._values and "$" in text else text
+
+
+def expanded(statements: Iterable[Statement]) -> Iterator[Line]:
+    """The statements but for plain assignments, with those variables' values filled in."""
+    script = _Script()
+    for statement in statements:
+        yield from script.read(statement)
+    yield from script.unused.values()
