@@ -54,7 +54,7 @@ _ONLY_FLAGS = re.compile(rf"(?:\s*+{FLAG}\w*+\s++\S++)++")
 _RUNS_A_VARIABLE = re.compile(rf"{_STATEMENT_START}(?:eval\s++)?\"?\$[A-Za-z_{{]")
 _SECOND = re.compile(rf"{PROGRAM}|[;&|`]{BARE.pattern}")
 _ALONE = re.compile(r"\W*+\w++[^A-Za-z#|;&>]*+(?:[#|;&>].*)?")  # of a name, and what follows it
-_GOES_ON_IN_WORDS = re.compile(r"^\S++\s++[a-z]++\s|\s[a-z]++\s++[a-z]|`\W*+[A-Za-z]")
+_GOES_ON_IN_WORDS = re.compile(r"^\S++\s++[a-z]++\s|\s[a-z]++\s++[a-z]|`\W{0,9}+[A-Za-z]")
 
 # Docker starts its lines with "#12", and root's prompt may be "host:~ #".
 _WHOLE_COMMENT = re.compile(r"\s*+(?:#(?![0-9])|@?REM\b|@?rem\s|::)")

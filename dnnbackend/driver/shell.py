@@ -8,15 +8,17 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-QUOTED = r""""(?:[^"\\]|\\.)*+"|'[^']*+'"""
+QUOTED = r"""\\.|"(?:[^"\\]|\\.)*+"|'[^']*+'"""
 _DEEPEST = 64  # blocks within blocks
 
 # Only the first group separates. The others hide what would.
 _PIECE = re.compile(
-    rf"(&&|\|\||;|(?<=\s)&(?=\s|$))|\\.|{QUOTED}|`[^`]*+`|\(\([^()]*+\)\)|(?<!\S)#(?![0-9]).*"
+    rf"(&&|\|\||;|(?<=\s)&(?=\s|$))|{QUOTED}|`[^`]*+`|\(\([^()]*+\)\)|(?<!\S)#(?![0-9]).*"
 )
-_BEGINS = re.compile(r"[\s\ufeff]*+(do|then|else|\{|\((?!\())(?:\s++|$|(?<=\())")
-_FUNCTION = re.compile(r"\s*+(?:function\s++[\w-]++(?:\s*+\(\))?|[\w-]++\s*+\(\))\s*+(?=\{|$)")
+_BEGINS = re.compile(
+    r"[\s\ufeff]*+(?:(do|then|else|\{|\((?!\())(?:\s++|$|(?<=\())"
+    r"|(?:function\s++[\w-]++(?:\s*+\(\))?|[\w-]++\s*+\(\))\s*+(?=\{|$))"  # a function's head
+)
 _HEAD = re.compile(r"(?:^|\|)[\s\ufeff]*+(if|elif|for|select|while|until)\b")
 _CASE = re.compile(r"""\s*+case\s++"?\$\S*+\s++in\b""")
 _HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*+['"]?([A-Z][A-Z_]{1,30}+)\b""")
@@ -27,8 +29,7 @@ _CLOSERS = {"do": "done", "then": "fi", "{": "}", "(": ")"}
 class Statement(NamedTuple):
     number: int  # of its line
     text: str  # without the keywords before it, but with the comment after it
-    is_conditional: bool = False  # after && or ||
-    in_block: bool = False
+    runs_once: bool = True  # it is in no block, and not after && or ||
     in_braces: bool = False  # as in a function
 
 
@@ -38,33 +39,33 @@ class _Blocks:
         self._awaited = ""  # what opens the block whose head came last; prose has these words too
 
     def statement(self, number: int, text: str, is_conditional: bool) -> Statement:
-        text = self._open(text, is_conditional)
-        found = Statement(number, text, is_conditional, bool(self._closers), "}" in self._closers)
+        if text := self._open(text, is_conditional):
+            self._read_head(text, is_conditional)
+        found = Statement(number, text, not (is_conditional or self._closers), "}" in self._closers)
         if self._closers:
             self._close(text)
-        self._read_head(text, is_conditional)
         return found
 
     def _open(self, text: str, is_conditional: bool) -> str:
         """The text after the keywords that begin it."""
-        if header := _FUNCTION.match(text):
-            self._awaited, text = "{", text[header.end() :]
-            if not text:
-                return header[0]
         at = 0
         while begins := _BEGINS.match(text, at):
-            word, is_alone = begins[1], text[begins.end() : begins.end() + 1] in ("", "#")
+            word, end = begins[1], begins.end()
+            if word is None:
+                self._awaited, at = "{", end
+                continue
             if word == "(":
                 opens = not at and text.count("(") > text.count(")")
             elif word == "{":  # JSON has braces too, and a plain group changes nothing
                 opens = word == self._awaited or is_conditional or bool(self._closers)
             else:
-                opens = word != "else" and (word == self._awaited or is_alone)
+                opens = word == self._awaited or (word != "else" and end == len(text))
             if opens:
                 self._closers.append(_CLOSERS[word])
+                self._awaited = ""
             elif word == "(" or not (word == "{" or self._closers):
                 break
-            at = begins.end()
+            at = end
         return text[at:]
 
     def _close(self, text: str) -> None:
@@ -83,7 +84,7 @@ class _Blocks:
     def _read_head(self, text: str, is_conditional: bool) -> None:
         if head := (_HEAD.search if "|" in text else _HEAD.match)(text):
             self._awaited = "then" if head[1].endswith("if") else "do"
-        elif not (is_conditional or (self._awaited == "{" and _FUNCTION.fullmatch(text))):
+        elif not (is_conditional or text.startswith("#")):
             self._awaited = ""
         if _CASE.match(text):
             self._closers.append("esac")

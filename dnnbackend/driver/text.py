@@ -17,7 +17,7 @@ FLAG = r"--?\\?[A-Za-z!@$#^%_&~]"
 BASE = f"(?:{'|'.join(BASES)})"
 LEAD = (  # a bullet or a number, a prompt, quotes, and our own name
     rf"[\s\ufeff]*+(?:(?:[-*\u2022]|[0-9]++[.)]?)\s)?"
-    rf"(?:[\s{QUOTES}]|\$(?!\w))*+(?:(?:python3? -m )?dnnbackend\s+)?"
+    rf"(?:[\s{QUOTES}]|\$(?!\w)){{0,100}}+(?:(?:python3? -m )?dnnbackend\s+)?"
 )
 BARE = re.compile(rf"{LEAD}(?={BASE}(?:\$\S*+)?\s+(?:{FLAG}|\$|[\\^`]$))")  # without the program
 

@@ -47,7 +47,7 @@ class Line(NamedTuple):
 
 def _plain_assignments(statement: Statement) -> list[re.Match[str]]:
     text, assignments = statement.text, []
-    if "=" in text and not (statement.in_block or statement.is_conditional):
+    if "=" in text and statement.runs_once:
         at = start.end() if (start := _BEFORE_ASSIGNMENTS.match(text)) else 0
         while assignment := _ASSIGNMENT.match(text, at):
             assignments.append(assignment)
@@ -78,7 +78,7 @@ class _Script:
             for assignment in assignments:
                 yield from self._assign(number, assignment)
             return
-        notes: tuple[str, ...] = (_IN_BLOCK,) if statement.in_block else ()
+        notes: tuple[str, ...] = () if statement.runs_once else (_IN_BLOCK,)
         if (expanded := self._expand(text)) != text and self._has_sourced:
             notes += (_SOURCED,)
         yield Line(number, expanded, notes)

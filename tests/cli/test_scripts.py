@@ -139,6 +139,7 @@ def test_a_variable_that_may_hold_a_command_gets_a_note(line):
 @pytest.mark.parametrize(
     ("script", "note"),
     [
+        (f"test -f done || {COMMAND}", "conditions and functions are not followed"),
         (f"F=2\nsource env.sh\n{COMMAND} -F $F", "sources are not read"),
         (f'CMD="MIOpenDriver {COMMAND}"\n[ $A ] && CMD+=" -g 2"\n$CMD', "as it was assigned"),
         (f'echo "MIOpenDriver {COMMAND}"\n{COMMAND}', "print or quote"),
