@@ -150,7 +150,8 @@ def test_the_gemm_runner_works_in_bounded_tiles(reference, kind):
         method = f"convolve_{kind}".removesuffix("_forward")
         return reference.problem(method, *arguments.get(kind, (x, y, conv, w.shape)))
 
-    small, huge = reference.plan(problem(2)), reference.plan(problem(100_000))
+    serial = reference.with_config(deterministic=True)  # else threads may share the huge batch
+    small, huge = serial.plan(problem(2)), serial.plan(problem(100_000))
     assert small.algorithm == huge.algorithm == "gemm"
     assert small.scratch_bytes == huge.scratch_bytes < 6 << 20
     inputs = [np.rint(randn(*each.shape)) for each in small.problem.inputs]
