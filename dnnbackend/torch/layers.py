@@ -1,5 +1,6 @@
 """The forward passes of converted modules. Each is mixed into the `torch.nn` class it serves."""
 
+import operator
 import sys
 import warnings
 from collections.abc import Callable
@@ -16,9 +17,7 @@ from dnnbackend.torch.ctc import ctc_loss
 from dnnbackend.torch.normalisation import batch_norm, lrn
 from dnnbackend.torch.pooling import pool
 from dnnbackend.torch.recurrent import rnn
-from dnnbackend.torch.tensors import is_jit_tracing
-
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # from PyTorch 2.7
+from dnnbackend.torch.tensors import is_exporting, is_jit_tracing
 
 
 def _serves(layer: "Layer", x: Any, *ranks: int) -> bool:
@@ -44,7 +43,7 @@ def _is_exported() -> bool:
 
 def _is_strictly_exported() -> bool:
     """`torch.export` with `strict=True`, which cannot trace the making of a descriptor."""
-    return torch.compiler.is_dynamo_compiling() and _is_exporting()
+    return torch.compiler.is_dynamo_compiling() and is_exporting()
 
 
 def _as_batch(function: Callable[..., Tensor], x: Tensor, rank: int, *arguments: Any) -> Tensor:
@@ -64,10 +63,6 @@ class Layer:
         return True
 
     def _stock_forward(self: Any, *arguments: Any) -> Any:
-        # torch.fx keeps the modules of torch.nn whole, but knows those by their class's module.
-        tracer: Any = arguments[0].tracer if isinstance(arguments[0], torch.fx.Proxy) else None
-        if tracer is not None and (name := tracer.path_of_module(self)):
-            return tracer.create_proxy("call_module", name, arguments, {})
         return super().forward(*arguments)  # type: ignore[misc]
 
     def _ours_or_stock(self: Any, ours: Callable[..., Any], *arguments: Any) -> Any:
@@ -75,9 +70,9 @@ class Layer:
         try:
             return ours(*arguments)
         except (dnn.InvalidArgumentError, dnn.UnsupportedError) as refusal:
-            if not self._is_safe_for_stock(*arguments):
-                raise
             try:
+                if not self._is_safe_for_stock(*arguments):
+                    raise
                 result = self._stock_forward(*arguments)
             except Exception:  # it is wrong for both, and our error names the argument
                 raise refusal  # noqa: B904, as PyTorch's error is its context
@@ -106,7 +101,8 @@ class Convolution(Layer):
 
 class TransposedConvolution(Layer):
     def is_expressible(self: Any) -> bool:
-        fits = all(extra < s for extra, s in zip(self.output_padding, self.stride, strict=True))
+        extras, strides = self.output_padding, self.stride
+        fits = len(extras) == len(strides) and all(map(operator.lt, extras, strides))
         return fits and self.padding_mode == "zeros"
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
@@ -197,7 +193,11 @@ class Ctc(Layer):
 
     def _is_safe_for_stock(self: Any, *arguments: Any) -> bool:
         """PyTorch indexes with the labels unchecked, which can end the process."""
-        log_probs, targets, *_ = arguments
+        log_probs, targets, _, lengths = arguments
+        lengths = torch.as_tensor(lengths, device=targets.device)
+        if targets.dim() == 2 and lengths.shape == targets.shape[:1]:  # it reads no padding
+            steps = torch.arange(targets.shape[1], device=targets.device)
+            targets = targets[steps < lengths[:, None]]
         return bool(((targets >= 0) & (targets < log_probs.shape[2])).all())
 
 

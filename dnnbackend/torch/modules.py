@@ -43,6 +43,8 @@ def convert(model: _Model) -> _Model:
     for module in model.modules():
         converted = _CONVERTED.get(type(module))
         if converted and converted.is_expressible(module) and not _is_customised(module):
+            # torch.fx keeps a module whole, as it does the stock one, if this is in torch.nn.
+            module.__module__ = type(module).__module__
             module.__class__ = converted
     return model
 
@@ -64,4 +66,5 @@ def revert(model: _Model) -> _Model:
     for module in model.modules():
         if (stock := _stock_class(type(module))) is not type(module):
             module.__class__ = stock
+            vars(module).pop("__module__", None)
     return model

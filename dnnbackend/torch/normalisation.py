@@ -47,9 +47,11 @@ def _forward(
 
 def _empty_backward(
     x: Tensor, dy: Tensor, scale: Tensor, side_input: Tensor | None, *_: Any
-) -> list[Tensor]:
-    dx, sums = empty_image(x.shape, x), [scale.new_empty(scale.shape) for _ in range(2)]
-    return [dx, *sums] if side_input is None else [dx, *sums, torch.empty_like(dx)]
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Always four, since PyTorch cannot batch an operator that returns a list."""
+    dx, dscale = empty_image(x.shape, x), scale.new_empty(scale.shape)
+    dside = x.new_empty(0) if side_input is None else torch.empty_like(dx)
+    return dx, dscale, torch.empty_like(dscale), dside
 
 
 @torch.library.custom_op("dnnbackend::batch_norm_backward", mutates_args=())
@@ -64,10 +66,11 @@ def _backward(
     training: bool,
     epsilon: float,
     activation: str | None,
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`mean` and `spread` are the saved statistics in training, and else the running ones."""
     on, gradients = Bridge(x), _empty_backward(x, dy, scale, side_input)
-    options = {"side_input": on(side_input), "activation": activation, **on.into(*gradients)}
+    into = on.into(*gradients[: 3 if side_input is None else 4])
+    options = {"side_input": on(side_input), "activation": activation, **into}
     if training:
         norm = dnn.BatchNorm(on(scale), on(offset), epsilon=epsilon)
         on.support.batch_norm_backward(on(x), on(dy), norm, on(mean), on(spread), **options)
@@ -90,8 +93,9 @@ def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, scale, side_input, offset, used = ctx.saved_tensors
     mean, spread = used[:2]
     operands = x, dy, scale, side_input, offset, mean, spread
-    dx, dscale, doffset, *dside = _backward(*operands, *ctx.settings)
-    return dx, dscale, doffset, None, None, dside[0] if dside else None, None, None, None, None
+    dx, dscale, doffset, dside = _backward(*operands, *ctx.settings)
+    dside = None if side_input is None else dside
+    return dx, dscale, doffset, None, None, dside, None, None, None, None
 
 
 _forward.register_fake(_empty_forward)

@@ -97,7 +97,7 @@ def _backward(
     cell: str,
     dropout: float,
     sizes: Sequence[int],
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     on, is_lstm = Bridge(x), cell == "lstm"
     if int(ticket) not in _forwards:  # a hook has saved a copy of the ticket, and let the first go
         ticket = _forward(x, params, h0, c0, lengths, seed, cell, dropout, sizes, True)[3]
@@ -117,9 +117,12 @@ def _backward(
     return gradients
 
 
-def _empty_gradients(x: Tensor, params: Tensor, *rest: Any) -> list[Tensor]:
+def _empty_gradients(
+    x: Tensor, params: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     *_, cell, _, sizes = rest
-    return [x.new_empty(x.shape), params.new_empty(params.shape), *_empty_states(x, cell, sizes)]
+    dh0, dc0 = _empty_states(x, cell, sizes)
+    return x.new_empty(x.shape), params.new_empty(params.shape), dh0, dc0
 
 
 def _save(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:

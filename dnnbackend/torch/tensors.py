@@ -12,6 +12,8 @@ PerAxis = int | Sequence[int]
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
+is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # from PyTorch 2.7
+
 
 def is_jit_tracing() -> bool:
     return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
@@ -23,9 +25,9 @@ def sizes_of(tensor: Tensor) -> Sequence[int]:
 
 
 def may_be_differentiated(*operands: Tensor | None) -> bool:
-    """A trace may be replayed with gradients, though it was made without."""
+    """A trace or an export may be run with gradients, though it was made without."""
     needs = any(each is not None and each.requires_grad for each in operands)
-    return (needs and torch.is_grad_enabled()) or is_jit_tracing()
+    return (needs and torch.is_grad_enabled()) or is_jit_tracing() or is_exporting()
 
 
 def empty_image(shape: Sequence[int], *operands: Tensor) -> Tensor:

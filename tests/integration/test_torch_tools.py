@@ -106,6 +106,31 @@ def test_an_fx_trace_keeps_the_converted_modules(name):
     assert operators_of(lambda: traced(x)) == operators_of(lambda: converted(x))
 
 
+def test_an_fx_trace_runs_a_hook_once():
+    _, converted, x = built("same")
+    converted[0].register_forward_hook(lambda module, given, y: 2 * y)
+    torch.testing.assert_close(torch.fx.symbolic_trace(converted)(x), converted(x))
+
+
+def gradient(model, x):
+    return torch.autograd.grad(model(x.requires_grad_()).sum(), x)
+
+
+@pytest.mark.parametrize("name", ["network", "lstm"])
+def test_an_export_without_gradients_can_be_differentiated(name):
+    stock, converted, x = built(name)
+    with torch.no_grad():
+        exported = torch.export.export(converted, (x,)).module()
+    torch.testing.assert_close(gradient(exported, x), gradient(stock, x))
+
+
+@pytest.mark.parametrize("name", ["network", "lstm"])
+def test_a_vectorized_jacobian(name):
+    stock, converted, x = built(name)
+    jacobian = torch.autograd.functional.jacobian
+    torch.testing.assert_close(jacobian(converted, x, vectorize=True), jacobian(stock, x))
+
+
 def flops(model, x):
     with torch.utils.flop_counter.FlopCounterMode(display=False) as counter:
         y = model(x.requires_grad_())
@@ -149,6 +174,7 @@ ONLY_PYTORCH = {
     "momentum above 1": (lambda: nn.BatchNorm2d(3, momentum=1.5), IMAGE),
     "negative momentum": (lambda: nn.BatchNorm2d(3, momentum=-0.5), IMAGE),
     "an empty axis": (lambda: nn.BatchNorm2d(3), (2, 3, 0, 4)),
+    "one stride in a tuple": (lambda: nn.ConvTranspose2d(3, 3, 3, stride=(2,)), IMAGE),
     "a negative alpha": (lambda: nn.LocalResponseNorm(3, alpha=-1e-3), IMAGE),
 }
 
@@ -165,7 +191,7 @@ def test_what_only_pytorch_runs_goes_to_it(name, compiled):
 def test_so_does_any_other_call_that_we_refuse():
     stock, converted = both(nn.CTCLoss())
     scores, rest = torch.randn(4, 1, 3).log_softmax(2), ([4], [2])
-    blank_in_label = torch.tensor([[0, 1]])
+    blank_in_label = torch.tensor([[0, 1, -100]])
     assert converted(scores, blank_in_label, *rest) == stock(scores, blank_in_label, *rest)
     with pytest.raises(dnn.InvalidArgumentError, match="outside 0 to 2"):  # PyTorch would crash
         converted(scores, torch.tensor([[1, 10**9]]), *rest)
