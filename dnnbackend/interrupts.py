@@ -9,16 +9,12 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from dnnbackend.errors import DnnError
+
 _Result = TypeVar("_Result")
 
-
-def _to_the_end(clean_up: Callable[[], object]) -> None:
-    while True:
-        try:
-            clean_up()
-            return
-        except (KeyboardInterrupt, SystemExit):  # one more signal; the caller raises the first
-            continue
+# A handler may raise any exception, so only this limit ends a clean-up that fails by itself.
+_ATTEMPTS = range(1000)
 
 
 def always(work: Callable[[], _Result], clean_up: Callable[[], object]) -> _Result:
@@ -27,7 +23,15 @@ def always(work: Callable[[], _Result], clean_up: Callable[[], object]) -> _Resu
         result = work()
         clean_up()
     except BaseException:
-        _to_the_end(clean_up)
+        # Nothing is called outside the inner `try`, as a second signal lands at the next call.
+        for _ in _ATTEMPTS:
+            try:
+                clean_up()
+                break
+            except DnnError:
+                raise
+            except BaseException:  # the caller gets the first
+                continue
         raise
     return result
 
@@ -42,5 +46,5 @@ def ensuring(clean_up: Callable[[], object]) -> Iterator[None]:
         yield
         clean_up()
     except BaseException:
-        _to_the_end(clean_up)
+        always(lambda: None, clean_up)
         raise

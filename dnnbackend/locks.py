@@ -29,6 +29,14 @@ def _free_other_threads_locks() -> None:
 
 os.register_at_fork(after_in_child=_free_other_threads_locks)
 
+# For an import: a child could neither take its lock nor use its half-made module.
+delaying_forks = threading.RLock()
+os.register_at_fork(
+    before=delaying_forks.acquire,
+    after_in_parent=delaying_forks.release,
+    after_in_child=delaying_forks.release,
+)
+
 if TYPE_CHECKING:
     cached_property = functools.cached_property
 else:

@@ -1,5 +1,6 @@
 """Finds backends by name. This is the only module that names the built-in ones."""
 
+import contextlib
 import functools
 import importlib.metadata
 import os
@@ -13,6 +14,7 @@ import attrs
 from dnnbackend.arguments import as_instance, suggest
 from dnnbackend.config import Config, read_settings
 from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
+from dnnbackend.locks import delaying_forks
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.support import DnnSupport
 from dnnbackend.support.backend import Backend
@@ -58,7 +60,9 @@ def list_backends() -> list[str]:
 def _load(name: str) -> type[DnnSupport]:
     source = _BUILT_IN.get(name) or _sources().get(name, name)  # listing plug-ins takes a while
     try:
-        found = pkgutil.resolve_name(source) if isinstance(source, str) else source
+        # A plug-in's import may itself wait for another thread's `get_backend`.
+        with delaying_forks if name in _BUILT_IN else contextlib.nullcontext():
+            found = pkgutil.resolve_name(source) if isinstance(source, str) else source
     except Exception as error:  # whatever a plug-in raises while it is imported
         raise BackendUnavailableError(f"cannot import {source}: {error!r}") from error
     if not (isinstance(found, type) and issubclass(found, DnnSupport)):

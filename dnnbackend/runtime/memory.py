@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError
 from dnnbackend.locks import new_lock
 from dnnbackend.runtime import captures
-from dnnbackend.runtime.stream import Stream, on_stream_or_default, order_after
+from dnnbackend.runtime.stream import Stream, on_stream_or_default
 
 if TYPE_CHECKING:
     from dnnbackend.runtime.allocator import Allocator
@@ -31,13 +31,7 @@ def give_back(
     allocator: Allocator, pointer: int, nbytes: int, home: Stream, users: tuple[Stream, ...] = ()
 ) -> None:
     """Frees a block on the stream that allocated it, after the work of its other users."""
-
-    def deallocate(stream: Stream) -> None:
-        for user in users:
-            order_after(stream, user)
-        allocator.deallocate(pointer, nbytes, stream)
-
-    on_stream_or_default(home, deallocate)
+    on_stream_or_default(home, lambda stream: allocator.deallocate(pointer, nbytes, stream), users)
 
 
 class DeviceMemory:

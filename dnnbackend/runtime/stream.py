@@ -81,10 +81,17 @@ def order_after(stream: Stream, other: Stream) -> None:
 
     A closed stream has finished its work and gets no more, so it needs no ordering.
     """
+    with stream._hold():
+        if not stream.closed:
+            _order_held_after(stream, other)
+
+
+def _order_held_after(stream: Stream, other: Stream) -> None:
+    """`stream` was open when it was held, so closing it waits for what is enqueued here."""
     if other.exchange_handle == stream.exchange_handle:
         return
-    with stream._hold(), other._hold():
-        if stream.closed or other.closed:
+    with other._hold():
+        if other.closed:
             return
         if (stream.shared or other.shared) and stream.is_capturing != other.is_capturing:
             if other.is_capturing:
@@ -95,10 +102,15 @@ def order_after(stream: Stream, other: Stream) -> None:
         stream.device.raw_stream_wait(stream.handle, event.handle)
 
 
-def on_stream_or_default(stream: Stream, work: Callable[[Stream], _Result]) -> _Result:
+def on_stream_or_default(
+    stream: Stream, work: Callable[[Stream], _Result], after: Iterable[Stream] = ()
+) -> _Result:
     """Calls `work` with `stream`, whose handle lasts meanwhile, or with the default one."""
     with stream._hold():
-        return work(stream.device.default_stream if stream.closed else stream)
+        chosen = stream.device.default_stream if stream.closed else stream
+        for other in after:
+            _order_held_after(chosen, other)
+        return work(chosen)
 
 
 def download(stream: Stream, host_address: int, pointer: int, nbytes: int) -> None:

@@ -6,6 +6,7 @@ import linecache
 import os
 import sys
 import threading
+import time
 import traceback
 import warnings
 
@@ -71,12 +72,33 @@ def fork_at(visit, support):
     return bool(came)
 
 
+def fork_during_the_first_import():
+    importing = threading.Event()
+
+    def stand(frame, event, argument):
+        if frame.f_globals["__name__"] == "dnnbackend.reference.support" and not importing.is_set():
+            importing.set()
+            time.sleep(0.2)
+
+    def open_backend():
+        sys.settrace(stand)
+        dnn.get_backend("reference")
+
+    threading.Thread(target=open_backend).start()
+    assert importing.wait(20)
+    if not (process := os.fork()):
+        faulthandler.dump_traceback_later(20, exit=True)
+        child(dnn.get_backend("reference"))
+    assert os.waitpid(process, 0)[1] == 0
+
+
 def starts_a_with_block(file, number):
     return linecache.getline(file, number - 1).lstrip().startswith("with ")
 
 
 def main(folder):
     warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about fork with threads
+    fork_during_the_first_import()
     config = dnn.Config(algorithm_mode="find", find_time_limit=0, tuning_dir=folder)
     support = dnn.get_backend("reference", config=config)
     modules = set(sys.modules)

@@ -66,3 +66,23 @@ def test_another_thread_may_close_the_stream_at_any_line(support, misuses, use):
         attempt(lambda call, close, visit=visit: at_visit(visit, call, close))
         assert misuses == [], visit
     assert len(chosen) > 20
+
+
+def test_a_free_waits_for_readers_wherever_its_stream_closes(reference, monkeypatch):
+    device, x, waited_for = reference.device, put(reference, np.arange(8)), []
+    monkeypatch.setattr(device, "raw_event_record", lambda event, on: waited_for.append(on))
+
+    def attempt(run):
+        with device.create_stream() as home, device.create_stream() as reader:
+            held = [reference.activate(x, "relu", stream=home)]
+            reference.activate(held[0], "relu", stream=reader, out=np.empty(8, x.dtype))
+            closer = threading.Thread(target=home.close)
+            waited_for.clear()
+            outcome = run(held.clear, lambda: (closer.start(), closer.join(0.005)))
+            if closer.ident:
+                closer.join()
+            assert reader.handle in waited_for
+        return outcome
+
+    for visit in attempt(lambda call, close: visits(call, last_too=True)):
+        attempt(lambda call, close, visit=visit: at_visit(visit, call, close))

@@ -23,15 +23,16 @@ def test_an_interrupt_at_any_line_leaves_no_thread_or_setting_behind(scenario, t
     assert int(in_child("concurrency.interrupted", "reference", scenario, tmp_path)) > 200
 
 
-def test_clean_up_outlasts_repeated_interrupts():
+@pytest.mark.parametrize("raised", [KeyboardInterrupt, TimeoutError])
+def test_clean_up_outlasts_repeated_interrupts(raised):
     attempts = []
 
     def clean_up():
         attempts.append(None)
         if len(attempts) < 4:
-            raise KeyboardInterrupt
+            raise raised
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(raised):
         always(lambda: None, clean_up)
     assert len(attempts) == 4
 
