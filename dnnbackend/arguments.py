@@ -31,13 +31,13 @@ class _Brief(reprlib.Repr):
         return f"<an integer of {bits:,} bits>" if bits > _INT_BITS else super().repr_int(x, level)
 
 
-shown = _Brief().repr  # a user's value for a message, however long or deeply nested it is
+abridged = _Brief().repr  # a user's value for a message, however long or deeply nested it is
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The end of an error message: the nearest valid choice, or all of them."""
     names = {str(choice).lower(): str(choice) for choice in choices}
-    text = word if isinstance(word, str) else shown(word)
+    text = word if isinstance(word, str) else abridged(word)
     nearest = difflib.get_close_matches(text[:200].lower(), names, n=1)
     listed = f"choose from {', '.join(names.values())}"
     return f"did you mean {names[nearest[0]]!r}? ({listed})" if nearest else listed
@@ -46,14 +46,14 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 def as_choice(name: str, value: object, kind: type[_Choice]) -> _Choice:
     if isinstance(value, str) and value in kind._value2member_map_:
         return kind(value)
-    raise InvalidArgumentError(f"{name} cannot be {shown(value)}; {suggest(value, kind)}")
+    raise InvalidArgumentError(f"{name} cannot be {abridged(value)}; {suggest(value, kind)}")
 
 
 def as_int(name: str, value: object, minimum: int | None = 0) -> int:
     if isinstance(value, bool) or not isinstance(value, int | numpy.integer):
-        raise InvalidArgumentError(f"{name} must be an integer, not {shown(value)}")
+        raise InvalidArgumentError(f"{name} must be an integer, not {abridged(value)}")
     if (number := int(value)).bit_length() > _INT_BITS:
-        raise InvalidArgumentError(f"{name} is far too large: {shown(number)}")
+        raise InvalidArgumentError(f"{name} is far too large: {abridged(number)}")
     if minimum is not None and number < minimum:
         raise InvalidArgumentError(f"{name} must be at least {minimum}, not {value}")
     return number
@@ -74,7 +74,7 @@ def entries(name: str, values: Any) -> tuple[Any, ...]:
 
 def as_ints(name: str, values: Any, minimum: int | None = 0) -> tuple[int, ...]:
     if not is_sequence(values):
-        raise InvalidArgumentError(f"{name} must be a sequence of integers, not {shown(values)}")
+        raise InvalidArgumentError(f"{name} must be a sequence of integers, not {abridged(values)}")
     given = entries(name, values)
     # The usual case, checked quickly.
     if set(map(type, given)) == {int} and (minimum or 0) <= min(given) and max(given) < 2**63:
@@ -86,7 +86,7 @@ def as_ints(name: str, values: Any, minimum: int | None = 0) -> tuple[int, ...]:
 def as_real(name: str, value: Any) -> float:
     """Any real number, infinities and NaN too."""
     if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
-        raise InvalidArgumentError(f"{name} must be a real number, not {shown(value)}")
+        raise InvalidArgumentError(f"{name} must be a real number, not {abridged(value)}")
     try:
         return float(value)
     except OverflowError:
@@ -108,7 +108,7 @@ def as_finite(
 def as_flag(name: str, value: object) -> bool:
     if isinstance(value, bool | numpy.bool_):
         return bool(value)
-    raise InvalidArgumentError(f"{name} must be True or False, not {shown(value)}")
+    raise InvalidArgumentError(f"{name} must be True or False, not {abridged(value)}")
 
 
 def as_instance(name: str, value: object, kind: type[_Kind]) -> _Kind:

@@ -50,6 +50,7 @@ def write_users_file(name: str | os.PathLike[str], data: bytes) -> None:
         old = os.stat(name)
     except FileNotFoundError:
         old = None
+        os.stat(os.path.dirname(name) or os.curdir)  # realpath would pass over `missing/..`
     if old and not stat.S_ISREG(old.st_mode):
         Path(name).write_bytes(data)
     elif old and not os.access(name, os.W_OK):

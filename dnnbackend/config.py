@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import attrs
 
-from dnnbackend.arguments import shown, suggest
+from dnnbackend.arguments import abridged, suggest
 from dnnbackend.errors import ConfigError
 
 FILE_NAME = "dnnbackend.toml"
@@ -22,8 +22,8 @@ PREFIX = "DNNBACKEND_"
 _OTHER_VARIABLES = ("CONFIG", "CUDNN_LIBRARY", "MIOPEN_LIBRARY")
 
 _MAX_FILE_BYTES = 64 << 20
-_MAX_KEY_PARTS = 100
-_MAX_VARIABLES_IN_PATH = 1000
+_MAX_DOTS = 100
+_LONGEST_PATH_WITH_VARIABLES = 1 << 14  # expandvars is quadratic
 _UNLIMITED = Decimal("1e200")  # bytes; converting a much longer number takes minutes
 _STRING_OR_COMMENT = re.compile(
     r'''"""(?:\\.|[^\\])*?(?:"""|\\?\Z)|"(?:\\.|[^"\\\n])*+"?'''
@@ -112,8 +112,8 @@ def _folder(value: object) -> Path:
         raise ValueError("give the path of a folder")
     if _word(value) in _FLAGS:
         raise ValueError("give the path of a folder, not a switch")
-    if str(value).count("$") > _MAX_VARIABLES_IN_PATH:
-        raise ValueError(f"a path may use at most {_MAX_VARIABLES_IN_PATH:,} variables")
+    if "$" in str(value) and len(str(value)) > (longest := _LONGEST_PATH_WITH_VARIABLES):
+        raise ValueError(f"a path with variables may have at most {longest:,} characters")
     path = os.path.expanduser(os.path.expandvars(value))
     if unset := re.search(r"\$\{?(\w+)", path):
         raise ValueError(f"the variable {unset[1]} is not set")
@@ -129,7 +129,7 @@ def _setting(parse: Callable[[object], object], default: object) -> Any:
         try:
             return parse(value)
         except ValueError as error:
-            raise ConfigError(f"{field.name} cannot be {shown(value)}: {error}") from None
+            raise ConfigError(f"{field.name} cannot be {abridged(value)}: {error}") from None
 
     return attrs.field(default=default, converter=attrs.Converter(convert, takes_field=True))
 
@@ -162,7 +162,7 @@ class Config:
     def __init__(self, **settings: Any) -> None:
         fields = attrs.fields_dict(Config)
         for key in settings.keys() - fields.keys():
-            raise ConfigError(f"unknown setting {shown(key)}; {suggest(key, fields)}")
+            raise ConfigError(f"unknown setting {abridged(key)}; {suggest(key, fields)}")
         self.__attrs_init__(**settings)
 
     @classmethod
@@ -220,10 +220,8 @@ def _read_table(path: Path) -> dict[str, Any]:
         raise ValueError(f"it is larger than {_MAX_FILE_BYTES >> 20} MiB")
     text = "\n".join(map(_with_quotes, decoded(data).splitlines()))
     # tomllib's time and memory grow with the square of a dotted key's length.
-    if any(
-        line.count(".") > _MAX_KEY_PARTS for line in _STRING_OR_COMMENT.sub("", text).split("\n")
-    ):
-        raise ValueError(f"a line has more than {_MAX_KEY_PARTS} dots outside quotes")
+    if _STRING_OR_COMMENT.sub("", text).count(".") > _MAX_DOTS:
+        raise ValueError(f"it has more than {_MAX_DOTS} dots outside quotes")
     try:
         return tomllib.loads(text)
     except RecursionError:

@@ -212,9 +212,11 @@ def test_importing_loads_no_backend_or_framework():
         ("backend = a" + " " * 150_000 + "'", "line 1"),
         ("a." * 100_000 + "a = 1", "more than 100 dots"),
         ("find_time_limit = " + "9" * 150_000 + "x", "give seconds"),
-        ("tuning_dir = " + "$HOME" * 100_000, "at most 1,000 variables"),
+        ("tuning_dir = " + "$HOME" * 100_000, "at most 16,384 characters"),
+        ("".join(f"[b{n}{'.a' * 99}]\n" for n in range(20_000)), "more than 100 dots"),
+        ("tuning_dir = " + "${" * 999 + "a" * 5_000_000, "at most 16,384 characters"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_an_odd_file_gets_a_short_error_of_ours(file, text, cause):
     file.write_text(text)

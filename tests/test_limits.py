@@ -19,7 +19,7 @@ CALLS = {
         s.device.empty((2**31, 0, 3)), put(s, 1, (144,)), LSTM
     ),
     "logits .* 268,435,456 samples": lambda s, x: s.problem("ctc_loss", spec(1, 2**40, 2)),
-    "labels has more than": lambda s, x: s.ctc_loss(x[0], range(10**30), [1], [1]),
+    "labels has more than": lambda s, x: s.ctc_loss(x[0], range(2**31 - 1), [1], [1]),
     r"\(0, 2147483648, 2147483648\).* too large": lambda s, x: s.device.empty((0, 2**31, 2**31)),
     r"\(0, 2, 2199023255556, .* too large": lambda s, x: s.pad(x[:0], 2**40),
     r"\(1099511627776, .* too large": lambda s, x: x[0, 0, :1, :1].broadcast_to((2**40, 2**40)),
@@ -53,9 +53,11 @@ def test_a_gradient_with_a_huge_padding_is_right_or_out_of_memory(reference):
     assert (get(reference.convolve_backward_data(dy, w, conv, dy.shape)) == 2).all()
 
 
-def test_the_reference_refuses_a_window_that_is_nearly_all_padding(reference):
-    with pytest.raises(dnn.UnsupportedError, match="padding of at most 65,536"):
-        reference.pool(np.ones((1, 1, 4)), dnn.PoolingDescriptor("max", 10**6, padding="same"))
+@pytest.mark.parametrize(("axes", "window"), [(1, 10**7), (2, 10**4), (3, 10**3)])
+def test_the_reference_refuses_a_window_that_is_nearly_all_padding(reference, axes, window):
+    x, pooling = np.ones((1, 1, *[4] * axes)), dnn.PoolingDescriptor("max", window, padding="same")
+    with pytest.raises(dnn.UnsupportedError, match="exceed x by at most 2,097,152"):
+        reference.pool(x, pooling)
 
 
 def test_a_huge_broadcast_batch_is_not_planned_slice_by_slice(reference):

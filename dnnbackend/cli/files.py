@@ -101,7 +101,8 @@ def check_outputs(outputs: Mapping[str, str], inputs: Sequence[str]) -> None:
             # In `--json a.log b.log`, the first log is taken for the report's name.
             suffix = f".{option.lstrip('-')}"
             if path.is_file() and path.stat().st_size and not place.lower().endswith(suffix):
-                raise FileExistsError(f"{option} replaces only a file that ends in {suffix}")
+                link = f", and it is a link to {place}" if os.path.islink(name) else ""
+                raise FileExistsError(f"{option} replaces only a file that ends in {suffix}{link}")
             if not _is_special(Path(name)):
                 (probe := private_path(path)).touch()
                 probe.unlink()

@@ -9,6 +9,7 @@ from dnnbackend.runtime.dtypes import Array
 
 MAX_LENGTH = 2**31 - 1  # lengths and labels reach the kernels as int32
 _MAX_SAMPLES = 2**28
+_LONGEST_RANGE = 2**24  # NumPy makes a Python int of each entry
 
 
 def check_sequences(name: str, shape: tuple[int, ...]) -> None:
@@ -21,8 +22,8 @@ def check_sequences(name: str, shape: tuple[int, ...]) -> None:
 
 
 def as_host_integers(name: str, values: Any) -> Array:
-    if isinstance(values, range) and values[MAX_LENGTH:]:
-        raise InvalidArgumentError(f"{name} has more than {MAX_LENGTH:,} entries")
+    if isinstance(values, range) and values[_LONGEST_RANGE:]:
+        raise InvalidArgumentError(f"{name} has more than {_LONGEST_RANGE:,} entries")
     try:
         array = numpy.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:

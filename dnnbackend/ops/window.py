@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from dnnbackend.arguments import as_int, entries, is_sequence, shown
+from dnnbackend.arguments import abridged, as_int, entries, is_sequence
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.problem import Feature
 from dnnbackend.runtime.spec import Shape
@@ -36,7 +36,7 @@ def _as_pad(name: str, value: Any) -> int | Shape:
         return as_distance(name, value, 0)
     if len(entries(name, value)) != 2:
         raise InvalidArgumentError(
-            f"{name} takes an int or (before, after) per axis, not {shown(value)}"
+            f"{name} takes an int or (before, after) per axis, not {abridged(value)}"
         )
     return tuple(as_distance(name, each, 0) for each in value)
 
@@ -52,7 +52,9 @@ def as_padding(name: str, value: Any) -> Padding:
     if not isinstance(value, str):
         return as_amounts(name, value)
     if value.lower() not in ("same", "valid"):
-        raise InvalidArgumentError(f"{name} must be numbers, 'same' or 'valid', not {shown(value)}")
+        raise InvalidArgumentError(
+            f"{name} must be numbers, 'same' or 'valid', not {abridged(value)}"
+        )
     return value.lower()
 
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 import attrs
 import numpy
 
-from dnnbackend.arguments import shown
+from dnnbackend.arguments import abridged
 from dnnbackend.config import Config
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.profiling import ProfileResult
@@ -70,7 +70,7 @@ def check_format(document: Any, wanted: str) -> None:
     version = _typed(document.get("version"), int)
     if version > FORMAT_VERSION:
         raise NewerFormatError(
-            f"its format version {shown(version)} is newer than ours, {FORMAT_VERSION}"
+            f"its format version {abridged(version)} is newer than ours, {FORMAT_VERSION}"
         )
     if version < 1:
         raise ValueError(f"there is no format version {version}")
@@ -79,7 +79,7 @@ def check_format(document: Any, wanted: str) -> None:
 def _typed(value: Any, *kinds: type) -> Any:
     is_number = type(value) in (int, float)
     if type(value) not in kinds or (is_number and not 0 <= value <= sys.float_info.max):
-        raise ValueError(f"it holds {shown(value)} where it needs a valid {kinds[0].__name__}")
+        raise ValueError(f"it holds {abridged(value)} where it needs a valid {kinds[0].__name__}")
     return value
 
 

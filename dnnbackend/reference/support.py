@@ -1,5 +1,6 @@
 """The reference backend's runners."""
 
+import math
 from collections.abc import Iterable
 
 import numpy
@@ -31,7 +32,7 @@ from dnnbackend.reference.runners import formula, host_runner
 from dnnbackend.runtime.dtypes import accumulator, float64
 from dnnbackend.support import DnnSupport
 
-_MAX_POOLING_PADDING = 2**16  # the formula visits every tap of a window, in the padding too
+_MAX_IDLE_TAPS = 2**21  # the formula visits every tap of a window, in the padding too
 
 
 def _direct(problem: Problem) -> Runner:
@@ -65,8 +66,9 @@ class ReferenceSupport(DnnSupport):
         return _numpy(problem, batch_norm(problem))
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
-        if max(map(max, problem.pooling.padding)) > _MAX_POOLING_PADDING:
-            raise UnsupportedError(f"it pools with a padding of at most {_MAX_POOLING_PADDING:,}")
+        window = problem.pooling.window
+        if math.prod(window) - math.prod(map(min, window, problem.x.shape[2:])) > _MAX_IDLE_TAPS:
+            raise UnsupportedError(f"a window may exceed x by at most {_MAX_IDLE_TAPS:,} elements")
         return _numpy(problem, pooling(problem))
 
     def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy
 from numpy.typing import NDArray
 
-from dnnbackend.arguments import shown
+from dnnbackend.arguments import abridged
 from dnnbackend.errors import InvalidArgumentError
 
 DType: TypeAlias = numpy.dtype[Any]
@@ -40,7 +40,7 @@ def as_dtype(name: str, value: Any) -> DType:
         dtype = None
     if dtype is None or dtype not in DTYPES:
         known = ", ".join(map(str, DTYPES))
-        given = shown(value) if dtype is None else dtype
+        given = abridged(value) if dtype is None else dtype
         raise InvalidArgumentError(f"{name} must be one of {known}, not {given}")
     return _CANONICAL[dtype]
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 import attrs
 
-from dnnbackend.arguments import as_flag, as_instance, shown, suggest
+from dnnbackend.arguments import abridged, as_flag, as_instance, suggest
 from dnnbackend.config import Config
 from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
 from dnnbackend.ops.activation import ActivationProblem
@@ -127,7 +127,7 @@ class Backend:
         dispatcher = self._open()
         if operation not in self.OPERATIONS:
             choices = suggest(operation, self.OPERATIONS)
-            raise InvalidArgumentError(f"operation cannot be {shown(operation)}; {choices}")
+            raise InvalidArgumentError(f"operation cannot be {abridged(operation)}; {choices}")
         for name in keywords.keys() & {"stream", "scratch", "algorithm"}:
             raise InvalidArgumentError(f"{name} is no part of a problem; give it to the plan")
 

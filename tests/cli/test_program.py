@@ -89,7 +89,8 @@ def test_a_backend_in_the_working_directory_is_found(cli, tmp_path, monkeypatch)
 
 
 def test_standard_input():
-    ran = process("replay - --dry-run", input="pool -F 1".encode("utf-16"), stdout=subprocess.PIPE)
+    line = "lrn -n 1 -F 1".encode("utf-16")
+    ran = process("replay - --dry-run", input=line, stdout=subprocess.PIPE)
     assert (ran.returncode, ran.stderr) == (0, b"")
     assert b"1 distinct problem" in ran.stdout
 

@@ -190,6 +190,14 @@ def test_a_link_does_not_let_an_output_replace_a_log(cli, log, command):
     assert "replace" in ran.err
 
 
+@pytest.mark.parametrize("name", ["missing/../model.log", "missing/"])
+def test_an_export_needs_its_folder(cli, log, name):
+    cli("tune model.log")
+    before = log.read_text(), set(log.parent.iterdir())
+    assert cli("tuning export", name).status == 2
+    assert (log.read_text(), set(log.parent.iterdir())) == before
+
+
 def test_tuning_export_clear_import(cli, log):
     cli("tune model.log")
     records = cli("tuning list --json").json
