@@ -24,9 +24,9 @@ from dnnbackend.driver.recognising import (
     without_comment,
 )
 from dnnbackend.driver.recording import NO_COMMAND
-from dnnbackend.driver.shell import statements
+from dnnbackend.driver.shell import Statement, statements
 from dnnbackend.driver.text import BARE, LINE_LIMIT, TOO_LONG, lines_of, without_emphasis, words_of
-from dnnbackend.driver.variables import Line, expanded
+from dnnbackend.driver.variables import expanded
 from dnnbackend.errors import DnnError, InvalidArgumentError
 
 KEPT_BAD_LINES = 100
@@ -75,7 +75,7 @@ class Entry:
 
 
 class _Found(NamedTuple):
-    line: Line
+    line: Statement
     candidate: Candidate
 
 
@@ -101,7 +101,9 @@ def _length_without_time(prefix: str) -> int:
     return sum(not (each.isdigit() or each.isspace()) for each in prefix[-200:])
 
 
-def _is_echo(found: _Found, previous: _Found, line_before: Line | None, next_line: Line) -> bool:
+def _is_echo(
+    found: _Found, previous: _Found, line_before: Statement | None, next_line: Statement
+) -> bool:
     """MIOpenDriver starts its output with its own command line, without a path or a prompt."""
     (prefix, text), (prefix_before, text_before) = found.candidate, previous.candidate
     if PROGRAM not in found.line.text or _STARTS_THE_DRIVER.search(prefix[-200:]):
@@ -143,9 +145,9 @@ class Workload:
         return {entry.job for entry in self._entries.values() if entry.logged}
 
     def read(self, name: str, text: TextIO) -> None:
-        lines = expanded(statements(lines_of(name, text), LOGGED))
+        lines = expanded(statements(lines_of(name, text), LOGGED), LOGGED)
         previous, line_before, follows_command = None, None, False
-        for line, next_line in itertools.pairwise(itertools.chain(lines, [Line(0, "")])):
+        for line, next_line in itertools.pairwise(itertools.chain(lines, [Statement(0, "")])):
             if (entries := self._logged_before.get(_logged_part(line.text))) is not None:
                 self.commands, follows_command = self.commands + 1, True
                 for entry in entries:
@@ -195,7 +197,7 @@ class Workload:
             self.bad_lines.append(bad)
         self._on_bad_line(bad)
 
-    def _count(self, name: str, line: Line, candidate: Candidate, command: Command) -> None:
+    def _count(self, name: str, line: Statement, candidate: Candidate, command: Command) -> None:
         prefix, text = candidate
         self.commands += 1
         applies = {_APPROXIMATE: DIFFERS in line.text, _DEFAULTS: not has_a_size(text)}

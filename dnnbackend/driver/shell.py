@@ -31,6 +31,8 @@ class Statement(NamedTuple):
     text: str  # without the keywords before it, but with the comment after it
     runs_once: bool = True  # it is in no block, and not after && or ||
     in_braces: bool = False  # as in a function
+    is_run: bool = True  # and not just assigned to a variable
+    notes: tuple[str, ...] = ()  # for its command, if it has one
 
 
 class _Blocks:

@@ -6,7 +6,6 @@ variable that is set in any other way is forgotten, so that its uses stay as the
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 from dnnbackend.driver.parsing import PROGRAM
 from dnnbackend.driver.shell import QUOTED, Statement
@@ -36,15 +35,6 @@ _ANY_NAME = re.compile(rf"(?<![\w$-])(?<!\$\{{)({_NAME})")
 _SET_NAME = re.compile(rf"(?<![\w$-])({_NAME})(?:\s*+[-+*/:]?=|\+\+|--|\[)")
 
 
-class Line(NamedTuple):
-    """A statement as it would run."""
-
-    number: int
-    text: str
-    notes: tuple[str, ...] = ()  # for a command, if it has one
-    is_run: bool = True
-
-
 def _plain_assignments(statement: Statement) -> list[re.Match[str]]:
     text, assignments = statement.text, []
     if "=" in text and statement.runs_once:
@@ -70,9 +60,9 @@ class _Script:
         self._set_by_functions: set[str] = set()  # any call may change these
         self._has_sourced = False
         # Commands that were assigned to a variable. Each counts where it is used, or else once.
-        self.unused: dict[str, Line] = {}
+        self.unused: dict[str, Statement] = {}
 
-    def read(self, statement: Statement) -> Iterator[Line]:
+    def read(self, statement: Statement) -> Iterator[Statement]:
         number, text = statement.number, statement.text
         if assignments := _plain_assignments(statement):
             for assignment in assignments:
@@ -81,7 +71,7 @@ class _Script:
         notes: tuple[str, ...] = () if statement.runs_once else (_IN_BLOCK,)
         if (expanded := self._expand(text)) != text and self._has_sourced:
             notes += (_SOURCED,)
-        yield Line(number, expanded, notes)
+        yield Statement(number, expanded, notes=notes)
         if self._values or statement.in_braces:
             self._forget(statement)
 
@@ -93,7 +83,7 @@ class _Script:
             if outlives_the_call and len(self._set_by_functions) < MOST_VARIABLES:
                 self._set_by_functions.add(name)
 
-    def _assign(self, number: int, assignment: re.Match[str]) -> Iterator[Line]:
+    def _assign(self, number: int, assignment: re.Match[str]) -> Iterator[Statement]:
         name, appends, quoted, literal, bare = assignment.groups()
         value = self._expand(quoted or bare or "") if literal is None else literal
         if appends:
@@ -105,7 +95,7 @@ class _Script:
         if is_kept := fits and name not in self._set_by_functions:
             self._values[name] = value
         if PROGRAM in value:
-            line = Line(number, value, (_UNUSED,), is_run=False)
+            line = Statement(number, value, notes=(_UNUSED,), is_run=False)
             if is_kept:
                 self.unused[name] = line
             else:
@@ -124,9 +114,12 @@ class _Script:
         return _USE.sub(value_of, text, _MOST_USES) if self._values and "$" in text else text
 
 
-def expanded(statements: Iterable[Statement]) -> Iterator[Line]:
+def expanded(statements: Iterable[Statement], logged_mark: str) -> Iterator[Statement]:
     """The statements but for plain assignments, with those variables' values filled in."""
     script = _Script()
     for statement in statements:
-        yield from script.read(statement)
+        if logged_mark in statement.text:
+            yield statement
+        else:
+            yield from script.read(statement)
     yield from script.unused.values()
