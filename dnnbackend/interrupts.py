@@ -7,7 +7,7 @@ run when the work that it undoes never began.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from dnnbackend.errors import DnnError
 
@@ -32,8 +32,14 @@ def always(work: Callable[[], _Result], clean_up: Callable[[], object]) -> _Resu
                 raise
             except BaseException:  # the caller gets the first
                 continue
+        else:
+            clean_up()  # to raise its own error
         raise
     return result
+
+
+def _raise_again() -> NoReturn:
+    raise
 
 
 @contextlib.contextmanager
@@ -46,5 +52,4 @@ def ensuring(clean_up: Callable[[], object]) -> Iterator[None]:
         yield
         clean_up()
     except BaseException:
-        always(lambda: None, clean_up)
-        raise
+        always(_raise_again, clean_up)

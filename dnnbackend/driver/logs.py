@@ -18,6 +18,7 @@ from dnnbackend.driver.recognising import (
     Note,
     Reading,
     candidates,
+    has_a_flag,
     has_a_size,
     read_command,
     read_other_line,
@@ -33,7 +34,7 @@ KEPT_BAD_LINES = 100
 _CACHED_TEXTS, _SHORT_TEXT = 1 << 14, 512
 
 _STARTS_THE_DRIVER = re.compile(r"(?:[/\\]|[$+>#%]\s++)$")  # a path or a prompt before its name
-_PROMPT = re.compile(r"\s*+(?:\$|\++)\s")  # or the mark of `set -x`
+_PROMPT = re.compile(r"\s*+(?:[$\u276f\u279c]|\++)\s")  # or the mark of `set -x`
 _PRINTS = re.compile(rf"(?:{_PROMPT.pattern})?\s*+(?:echo|printf)\s")
 _OPENS_AN_ARGUMENT = re.compile(r"""(?<!eval)(?<!\s-c)(?<=\w)[\s(]["'][^"']*+$""")
 _AFTER_THE_ECHO = "PRNG seed"  # the driver's second line of output
@@ -42,6 +43,7 @@ _APPROXIMATE = "a command marked 'differs in' runs as written, not as the call w
 _DEFAULTS = "a command without sizes runs at the driver's default sizes"
 _ECHO = "the driver's echo of its command is not counted as another call"
 _ALSO_RUN = "where a command is run, lines that print or quote it are not counted"
+_ONLY_QUOTED = "a command that is only printed or quoted is run too"
 _ALSO_LOGGED = (
     "where MIOpen logged a problem's calls, other lines with that problem are not counted"
 )
@@ -97,10 +99,6 @@ def _is_quoted(found: _Found) -> bool:
     )
 
 
-def _length_without_time(prefix: str) -> int:
-    return sum(not (each.isdigit() or each.isspace()) for each in prefix[-200:])
-
-
 def _is_echo(
     found: _Found, previous: _Found, line_before: Statement | None, next_line: Statement
 ) -> bool:
@@ -112,7 +110,7 @@ def _is_echo(
         return False
     was_started = (
         _STARTS_THE_DRIVER.search(prefix_before[-200:])
-        or _length_without_time(prefix_before) > _length_without_time(prefix)
+        or _PROMPT.match(prefix_before)
         or (previous.line is line_before and _AFTER_THE_ECHO in next_line.text)
     )
     return bool(was_started) and words_of(text) == words_of(text_before)
@@ -145,7 +143,7 @@ class Workload:
         return {entry.job for entry in self._entries.values() if entry.logged}
 
     def read(self, name: str, text: TextIO) -> None:
-        lines = expanded(statements(lines_of(name, text), LOGGED), LOGGED)
+        lines = expanded(statements(lines_of(name, text), LOGGED))
         previous, line_before, follows_command = None, None, False
         for line, next_line in itertools.pairwise(itertools.chain(lines, [Statement(0, "")])):
             if (entries := self._logged_before.get(_logged_part(line.text))) is not None:
@@ -153,8 +151,9 @@ class Workload:
                 for entry in entries:
                     entry.logged += 1
                 continue
-            reading, candidate = self._read_line(line.text, follows_command)
-            follows_command = isinstance(reading, Command)
+            reading, candidate = self._read_line(line, follows_command)
+            if candidate or not line.text.lstrip().startswith("#"):
+                follows_command = isinstance(reading, Command)
             if candidate and LOGGED not in candidate.prefix:
                 found = _Found(line, candidate)
                 if previous and _is_echo(found, previous, line_before, next_line):
@@ -174,15 +173,21 @@ class Workload:
         for entry in self._entries.values():
             if entry.listed and entry.job in logged:
                 self.notes.setdefault(_ALSO_LOGGED, f"{entry.file}:{entry.line}")
-            elif entry.listed and entry.quoted:
-                self.notes.setdefault(_ALSO_RUN, f"{entry.file}:{entry.line}")
+            elif entry.quoted and entry.job not in logged:
+                note = _ALSO_RUN if entry.listed else _ONLY_QUOTED
+                self.notes.setdefault(note, f"{entry.file}:{entry.line}")
 
-    def _read_line(self, text: str, follows_command: bool) -> tuple[Reading, Candidate | None]:
+    def _read_line(
+        self, line: Statement, follows_command: bool
+    ) -> tuple[Reading, Candidate | None]:
+        text = line.text
         if text == TOO_LONG:
             return InvalidArgumentError(f"the line is over {LINE_LIMIT:,} characters long"), None
         if NO_COMMAND in text:
             operation = (text.partition(NO_COMMAND)[0].split() or ["?"])[-1]
             return OutsideInterfaceError(operation[:40]), None
+        if line.is_output and PROGRAM not in text and not has_a_flag(text):
+            return None, None  # as most lines of a verbose log
         if LOGGED not in text:
             text = without_emphasis(text)
         for candidate in candidates(code := without_comment(text)):

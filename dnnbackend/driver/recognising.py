@@ -28,7 +28,7 @@ _SIZE_NAMES = {
     for spelling, flag in family.by_spelling.items()
     if set(flag.shorts) & set("ncHWk")
 }
-_SIZE_FLAG = rf"(?:{'|'.join(sorted(_SIZE_NAMES))})(?:\s++|=)[\"'`]?[0-9$]"
+_SIZE_FLAG = rf"(?:{'|'.join(sorted(_SIZE_NAMES))})[\"']?(?:\s++|=)[\"'`]?[0-9$]"
 _NEXT_SIZE = rf"(?:\s++\S++){{0,40}}?\s++{_SIZE_FLAG}\S*+"
 _TWO_SIZES = rf"(?>{_NEXT_SIZE}){{2}}"
 _STATEMENT_START = rf"{LEAD}(?:(?:time|timeout\s++\S++|\w++=\S*+)\s++)*+"
@@ -47,10 +47,14 @@ _VARIABLES_AND_SIZES = re.compile(
     rf"|\s(?=\S)(?={_VARIABLES}{_TWO_SIZES}{_NEXT_SIZE})"
 )
 
+_HAS_FLAG = re.compile(rf"\s{FLAG}")
 _HAS_SIZE = re.compile(rf"(?<![\w-]){_SIZE_FLAG}")
 _STRAY = re.compile(rf"(?<![\w/.-]){BASE}[{QUOTES}]?(?=\s++{FLAG}){_TWO_SIZES}")
 _LONE_NAME = re.compile(rf"{LEAD}{BASE}[\s{QUOTES}]*+")
-_ONLY_FLAGS = re.compile(rf"(?:\s*+{FLAG}\w*+\s++\S++)++")
+_WRAPPED_FLAGS = re.compile(  # they may follow a prompt, a rank or a quote
+    rf"(?:\s*+{FLAG}\w*+\s++\S++)++$|(?:\S{{1,40}}(?<=:)\s)?[\s>{QUOTES}]*+{FLAG}\w*+\s++[0-9]"
+)
+_LIST_OF_WORDS = re.compile(rf"{PROGRAM}(?:\.exe)?[\"'],\s*+[\"']{BASE}[\"'],")
 _RUNS_A_VARIABLE = re.compile(rf"{_STATEMENT_START}(?:eval\s++)?\"?\$[A-Za-z_{{]")
 _SECOND = re.compile(rf"{PROGRAM}|[;&|`]{BARE.pattern}")
 _ALONE = re.compile(r"\W*+\w++[^A-Za-z#|;&>]*+(?:[#|;&>].*)?")  # of a name, and what follows it
@@ -58,8 +62,8 @@ _GOES_ON_IN_WORDS = re.compile(r"^\S++\s++[a-z]++\s|\s[a-z]++\s++[a-z]|`\W{0,9}+
 
 # Docker starts its lines with "#12", and root's prompt may be "host:~ #".
 _WHOLE_COMMENT = re.compile(r"\s*+(?:#(?![0-9])|@?REM\b|@?rem\s|::)")
-_TRAILING_COMMENT = re.compile(r"\s#(?![0-9])")
-_ROOTS_PROMPT = re.compile(r"(?:\S*:|[/~])\S*+ #")
+_TRAILING_COMMENT = re.compile(r"\s#")
+_PROMPT_OR_NUMBER = re.compile(r"(?:(?! -\w).)*?(?:[~/:][^\s#]*+ #|\s#\s?[0-9])")
 _NAMES_A_COMMAND = re.compile(rf"(?:{PROGRAM}\S{{0,9}}\s|[`#])\s*+{BASE}\s++{FLAG}")
 
 # Of what precedes the program's name.
@@ -84,6 +88,7 @@ _NO_FLAGS = Note("an operation's name alone may be other output, and is not run;
 _PROSE = Note("a sentence that names an operation, but no size, is not run")
 _ASKS_FOR_HELP = Note("a command that asks for help is not run")
 _COMMENTED = Note("a command in a comment or a heading is not run")
+_IN_A_LIST = Note("a command written as a list of words is not run")
 _NOT_EXPANDED = (
     "variables are not expanded, except those that the file assigns plainly, as in N=32, outside "
     "loops, conditions and functions"
@@ -127,10 +132,14 @@ def without_comment(line: str) -> str:
         return ""
     if "#" not in line:
         return line
-    prompt = _ROOTS_PROMPT.match(line[:200])
+    prompt = _PROMPT_OR_NUMBER.match(line[:200])
     # A progress bar before the logger's mark may have a # too.
     comment = _TRAILING_COMMENT.search(line, max(line.find(LOGGED), prompt.end() if prompt else 0))
     return line[: comment.start()].rstrip() if comment else line
+
+
+def has_a_flag(text: str) -> bool:
+    return _HAS_FLAG.search(text) is not None
 
 
 def has_a_size(text: str) -> bool:
@@ -210,7 +219,7 @@ def read_other_line(line: str, comment: str, follows_command: bool) -> Reading:
     """For a line that holds no command: the damage that it shows, if any."""
     if LOGGED in line and line.endswith(PROGRAM):
         return InvalidArgumentError(_CUT_SHORT)
-    if follows_command and _ONLY_FLAGS.fullmatch(line):
+    if follows_command and _WRAPPED_FLAGS.match(line):
         return InvalidArgumentError(
             "these flags have no command; to continue a line, end it with a backslash"
         )
@@ -220,6 +229,8 @@ def read_other_line(line: str, comment: str, follows_command: bool) -> Reading:
         )
     if "$" in line and _RUNS_A_VARIABLE.match(line):
         return _MAY_HIDE_A_COMMAND
+    if _LIST_OF_WORDS.search(line):
+        return _IN_A_LIST
     if _NAMES_A_COMMAND.search(comment):
         return _COMMENTED
     return _NO_FLAGS if _LONE_NAME.fullmatch(line) else None

@@ -11,6 +11,7 @@ from typing import NamedTuple
 QUOTED = r"""\\.|"(?:[^"\\]|\\.)*+"|'[^']*+'"""
 _DEEPEST = 64  # blocks within blocks
 
+_STAMPED = re.compile(r"\[\w|[0-9]++[-:/][0-9]|MIOpen\(")  # with a rank, a time or its source
 # Only the first group separates. The others hide what would.
 _PIECE = re.compile(
     rf"(&&|\|\||;|(?<=\s)&(?=\s|$))|{QUOTED}|`[^`]*+`|\(\([^()]*+\)\)|(?<!\S)#(?![0-9]).*"
@@ -31,6 +32,7 @@ class Statement(NamedTuple):
     text: str  # without the keywords before it, but with the comment after it
     runs_once: bool = True  # it is in no block, and not after && or ||
     in_braces: bool = False  # as in a function
+    is_output: bool = False  # of a program, so no shell would read it
     is_run: bool = True  # and not just assigned to a variable
     notes: tuple[str, ...] = ()  # for its command, if it has one
 
@@ -108,8 +110,8 @@ def _split(line: str) -> Iterator[tuple[str, str]]:
 def statements(lines: Iterable[tuple[int, str]], logged_mark: str) -> Iterator[Statement]:
     blocks, is_conditional = _Blocks(), False
     for number, line in lines:
-        if logged_mark in line:  # no shell wrote it, and a log may have millions
-            yield Statement(number, line)
+        if logged_mark in line or _STAMPED.match(line):
+            yield Statement(number, line, is_output=True)
             continue
         for text, operator in _split(line):
             if text.lstrip().startswith("#"):

@@ -59,6 +59,13 @@ def _may_be_continued(line: str) -> bool:
     return PROGRAM in line or bool(BARE.match(line) or _MAY_BE_SHELL.search(line))
 
 
+def _continues(held: str, line: str) -> bool:
+    """A stray backslash joins no two commands, and in a shell a comment ends the command."""
+    if PROGRAM in held:
+        return PROGRAM not in line and not line.lstrip().startswith("#")
+    return "$" in held or not (BARE.match(line) or line.lstrip().startswith("#"))
+
+
 def lines_of(name: str, text: TextIO) -> Iterator[tuple[int, str]]:
     """Each line with its continuations, and the number that it starts at."""
     number, first, held = 0, 0, ""
@@ -74,7 +81,7 @@ def lines_of(name: str, text: TextIO) -> Iterator[tuple[int, str]]:
         if "\x1b" in line:
             line = _ESCAPES.sub("", line)
         line = line.rstrip()
-        if PROGRAM in line and PROGRAM in held:  # a stray backslash joins no two commands
+        if held and not _continues(held, line):
             yield first, held
             first, held = 0, ""
         if len(held) + len(line) > LINE_LIMIT:

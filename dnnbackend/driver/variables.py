@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from dnnbackend.driver.parsing import PROGRAM
 from dnnbackend.driver.shell import QUOTED, Statement
+from dnnbackend.driver.text import BARE
 
 MOST_VARIABLES = 4096
 LONGEST_VALUE = 4096  # characters
@@ -94,7 +95,7 @@ class _Script:
         fits = len(value) <= LONGEST_VALUE and len(self._values) + len(self.unused) < MOST_VARIABLES
         if is_kept := fits and name not in self._set_by_functions:
             self._values[name] = value
-        if PROGRAM in value:
+        if PROGRAM in value or BARE.match(value):
             line = Statement(number, value, notes=(_UNUSED,), is_run=False)
             if is_kept:
                 self.unused[name] = line
@@ -108,17 +109,18 @@ class _Script:
             self.unused.pop(name, None)
             value = self._values[name]
             # Quotes would part a value from its neighbours, as in "$N"6. A command keeps them.
-            keeps_quotes = use[0][0] == '"' and (not value or f"{PROGRAM} " in value)
+            is_command = f"{PROGRAM} " in value and not text.lstrip().startswith("eval ")
+            keeps_quotes = use[0][0] == '"' and (is_command or not value)
             return f'"{value}"' if keeps_quotes else value
 
         return _USE.sub(value_of, text, _MOST_USES) if self._values and "$" in text else text
 
 
-def expanded(statements: Iterable[Statement], logged_mark: str) -> Iterator[Statement]:
+def expanded(statements: Iterable[Statement]) -> Iterator[Statement]:
     """The statements but for plain assignments, with those variables' values filled in."""
     script = _Script()
     for statement in statements:
-        if logged_mark in statement.text:
+        if statement.is_output:
             yield statement
         else:
             yield from script.read(statement)

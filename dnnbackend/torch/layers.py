@@ -71,8 +71,7 @@ class Layer:
             return ours(*arguments)
         except (dnn.InvalidArgumentError, dnn.UnsupportedError) as refusal:
             try:
-                if not self._is_safe_for_stock(*arguments):
-                    raise
+                self._check_for_stock(*arguments)
                 result = self._stock_forward(*arguments)
             except Exception:  # it is wrong for both, and our error names the argument
                 raise refusal  # noqa: B904, as PyTorch's error is its context
@@ -80,8 +79,8 @@ class Layer:
                 warnings.warn(f"PyTorch runs {self}, since {refusal}", RuntimeWarning, stacklevel=2)
             return result
 
-    def _is_safe_for_stock(self: Any, *arguments: Any) -> bool:
-        return True
+    def _check_for_stock(self: Any, *arguments: Any) -> None:
+        """Raises for bad arguments that PyTorch would not check."""
 
 
 class Convolution(Layer):
@@ -191,14 +190,15 @@ class Ctc(Layer):
         settings = self.blank, self.reduction, self.zero_infinity
         return ctc_loss(log_probs, targets, frames, lengths, *settings)
 
-    def _is_safe_for_stock(self: Any, *arguments: Any) -> bool:
+    def _check_for_stock(self: Any, *arguments: Any) -> None:
         """PyTorch indexes with the labels unchecked, which can end the process."""
         log_probs, targets, _, lengths = arguments
         lengths = torch.as_tensor(lengths, device=targets.device)
         if targets.dim() == 2 and lengths.shape == targets.shape[:1]:  # it reads no padding
             steps = torch.arange(targets.shape[1], device=targets.device)
             targets = targets[steps < lengths[:, None]]
-        return bool(((targets >= 0) & (targets < log_probs.shape[2])).all())
+        if ((targets < 0) | (targets >= log_probs.shape[2])).any():
+            raise IndexError("a label is no class of log_probs")
 
 
 class Recurrent(Layer):

@@ -43,9 +43,9 @@ def convert(model: _Model) -> _Model:
     for module in model.modules():
         converted = _CONVERTED.get(type(module))
         if converted and converted.is_expressible(module) and not _is_customised(module):
-            # torch.fx keeps a module whole, as it does the stock one, if this is in torch.nn.
-            module.__module__ = type(module).__module__
             module.__class__ = converted
+        if stock := _STOCK.get(type(module)):
+            module.__module__ = stock.__module__  # torch.fx keeps the modules of torch.nn whole
     return model
 
 

@@ -27,6 +27,7 @@ COMMAND = f"convfp16 {SIZES} -F 2"
             for use in ('log "$CMD"; $CMD', "echo $CMD && $CMD", 'say "run $CMD"\neval "$CMD"')
         ),
         f'out="$(MIOpenDriver {COMMAND})"\necho "$out,$out"\ngrep x <<< "$out"',
+        f'A="MIOpenDriver convfp16 {SIZES}"\nB="-F 2"\neval "$A" "$B"',
         f'T=fp\nMIOpenDriver conv"$T"16 {SIZES} -F 2',
         f'F=2\necho "results for F below, F=$F"\necho F=$F\n{COMMAND} -F $F; F=$(next)',
         f"F=2 && {COMMAND} -F $F && F=4",
@@ -140,6 +141,8 @@ def test_a_variable_that_may_hold_a_command_gets_a_note(line):
     ("script", "note"),
     [
         (f"test -f done || {COMMAND}", "conditions and functions are not followed"),
+        (f'CMD="MIOpenDriver {COMMAND}"\necho "Base: $CMD"', "only printed or quoted"),
+        (f'ARGS="{COMMAND}"', "as it was assigned"),
         (f"F=2\nsource env.sh\n{COMMAND} -F $F", "sources are not read"),
         (f'CMD="MIOpenDriver {COMMAND}"\n[ $A ] && CMD+=" -g 2"\n$CMD', "as it was assigned"),
         (f'echo "MIOpenDriver {COMMAND}"\n{COMMAND}', "print or quote"),

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from dnnbackend.interrupts import always
+from dnnbackend.interrupts import always, ensuring
 from dnnbackend.locks import new_lock
 from tests.helpers import in_child
 
@@ -35,6 +35,22 @@ def test_clean_up_outlasts_repeated_interrupts(raised):
     with pytest.raises(raised):
         always(lambda: None, clean_up)
     assert len(attempts) == 4
+
+
+def test_the_first_signal_is_the_one_raised():
+    signals = [KeyboardInterrupt]
+
+    def clean_up():
+        if signals:
+            raise signals.pop()
+
+    with pytest.raises(SystemExit), ensuring(clean_up):
+        raise SystemExit
+
+
+def test_a_clean_up_that_always_fails_raises_its_error():
+    with pytest.raises(FileNotFoundError):
+        always(lambda: 1 / 0, lambda: os.stat(""))
 
 
 def test_a_child_works_wherever_another_thread_stood_at_the_fork(tmp_path):
