@@ -43,7 +43,7 @@ _APPROXIMATE = "a command marked 'differs in' runs as written, not as the call w
 _DEFAULTS = "a command without sizes runs at the driver's default sizes"
 _ECHO = "the driver's echo of its command is not counted as another call"
 _ALSO_RUN = "where a command is run, lines that print or quote it are not counted"
-_ONLY_QUOTED = "a command that is only printed or quoted is run too"
+_ONLY_QUOTED = "a command that is only printed, quoted or assigned is run as it stands there"
 _ALSO_LOGGED = (
     "where MIOpen logged a problem's calls, other lines with that problem are not counted"
 )

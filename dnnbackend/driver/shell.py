@@ -22,7 +22,7 @@ _BEGINS = re.compile(
 )
 _HEAD = re.compile(r"(?:^|\|)[\s\ufeff]*+(if|elif|for|select|while|until)\b")
 _CASE = re.compile(r"""\s*+case\s++"?\$\S*+\s++in\b""")
-_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?\s*+['"]?([A-Z][A-Z_]{1,30}+)\b""")
+_HERE_DOCUMENT = re.compile(r"""(?<!<)<<-?(?:\s*+['"]|\s*+(?=[A-Z]{2}))?([A-Za-z]\w{1,30}+)""")
 _FIRST_WORD = re.compile(r"\s*+(\w++|\})(?=\s*+(?:$|[|<>#)]|[0-9&]>))")
 _CLOSERS = {"do": "done", "then": "fi", "{": "}", "(": ")"}
 

@@ -20,7 +20,6 @@ _IN_BLOCK = (
     "values that variables had above it"
 )
 _SOURCED = "files that a script sources are not read: variables keep the values that it gave them"
-_UNUSED = "a command in a variable that is never expanded runs once, as it was assigned"
 
 _NAME = r"[A-Za-z_]\w{0,99}+"
 _ASSIGNMENT = re.compile(
@@ -96,7 +95,7 @@ class _Script:
         if is_kept := fits and name not in self._set_by_functions:
             self._values[name] = value
         if PROGRAM in value or BARE.match(value):
-            line = Statement(number, value, notes=(_UNUSED,), is_run=False)
+            line = Statement(number, value, is_run=False)
             if is_kept:
                 self.unused[name] = line
             else:

@@ -72,6 +72,7 @@ def test_plain_variables_are_expanded(script):
                 "cat a | while read b; do\nN=4\ndone",
                 "(\nN=4\n)",
                 "cat > a <<'EOF'\nN=4\nEOF",
+                "cat > a <<end\nN=4\nend",
                 "grow()\n{\nN=4\n}\nN=2\ngrow",
                 'let "N = 4"',
             )
@@ -141,10 +142,10 @@ def test_a_variable_that_may_hold_a_command_gets_a_note(line):
     ("script", "note"),
     [
         (f"test -f done || {COMMAND}", "conditions and functions are not followed"),
-        (f'CMD="MIOpenDriver {COMMAND}"\necho "Base: $CMD"', "only printed or quoted"),
-        (f'ARGS="{COMMAND}"', "as it was assigned"),
+        (f'CMD="MIOpenDriver {COMMAND}"\necho "Base: $CMD"', "as it stands"),
+        (f'ARGS="{COMMAND}"', "as it stands"),
         (f"F=2\nsource env.sh\n{COMMAND} -F $F", "sources are not read"),
-        (f'CMD="MIOpenDriver {COMMAND}"\n[ $A ] && CMD+=" -g 2"\n$CMD', "as it was assigned"),
+        (f'CMD="MIOpenDriver {COMMAND}"\n[ $A ] && CMD+=" -g 2"\n$CMD', "as it stands"),
         (f'echo "MIOpenDriver {COMMAND}"\n{COMMAND}', "print or quote"),
     ],
 )
