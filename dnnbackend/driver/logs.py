@@ -95,7 +95,7 @@ def _is_quoted(found: _Found) -> bool:
     return bool(
         not found.line.is_run
         or _PRINTS.match(prefix)
-        or (closes_a_quote and _OPENS_AN_ARGUMENT.search(prefix[-200:]))
+        or (closes_a_quote and _OPENS_AN_ARGUMENT.search(found.candidate.prefix_end))
     )
 
 
@@ -103,17 +103,17 @@ def _is_echo(
     found: _Found, previous: _Found, line_before: Statement | None, next_line: Statement
 ) -> bool:
     """MIOpenDriver starts its output with its own command line, without a path or a prompt."""
-    (prefix, text), (prefix_before, text_before) = found.candidate, previous.candidate
-    if PROGRAM not in found.line.text or _STARTS_THE_DRIVER.search(prefix[-200:]):
+    this, before = found.candidate, previous.candidate
+    if PROGRAM not in found.line.text or _STARTS_THE_DRIVER.search(this.prefix_end):
         return False
-    if _is_quoted(previous) and not _PROMPT.match(prefix_before):
+    if _is_quoted(previous) and not _PROMPT.match(before.prefix):
         return False
     was_started = (
-        _STARTS_THE_DRIVER.search(prefix_before[-200:])
-        or _PROMPT.match(prefix_before)
+        _STARTS_THE_DRIVER.search(before.prefix_end)
+        or _PROMPT.match(before.prefix)
         or (previous.line is line_before and _AFTER_THE_ECHO in next_line.text)
     )
-    return bool(was_started) and words_of(text) == words_of(text_before)
+    return bool(was_started) and words_of(this.text) == words_of(before.text)
 
 
 class Workload:

@@ -112,12 +112,17 @@ class Candidate(NamedTuple):
     text: str
 
     @property
+    def prefix_end(self) -> str:
+        """Enough for a pattern that ends at the program, and short enough to search quickly."""
+        return self.prefix[-200:]
+
+    @property
     def place(self) -> Place:
         if LOGGED in self.prefix:
             return Place.LOGGED
-        if _IN_A_SENTENCE.search(near := self.prefix[-200:]):
+        if _IN_A_SENTENCE.search(self.prefix_end):
             return Place.SENTENCE
-        return Place.ARGUMENT if _AFTER_A_WORD.search(near) else Place.FIRST
+        return Place.ARGUMENT if _AFTER_A_WORD.search(self.prefix_end) else Place.FIRST
 
 
 @functools.lru_cache(1 << 8)
