@@ -4,9 +4,9 @@ import numpy
 import pytest
 
 import dnnbackend as dnn
+from tests.frameworks import framework_capture, replay_framework_graph
 from tests.helpers import get, put, randn
 from tests.hipsim import control
-from tests.integration.helpers import framework_capture, replay_framework_graph
 from tests.rocm.helpers import needs_simulator
 
 pytestmark = [pytest.mark.backend("rocm"), needs_simulator]

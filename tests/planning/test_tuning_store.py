@@ -20,7 +20,7 @@ from dnnbackend.planning.tuning_record import digest, tuning_key
 from tests.backends import Scripted, scripted
 from tests.helpers import get, spec
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 
 pytestmark = [pytest.mark.usefixtures("scripted_time"), pytest.mark.filterwarnings("error")]
 

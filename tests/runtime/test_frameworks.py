@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import dnnbackend as dnn
+from tests.frameworks import NO_TORCH, run_python
 from tests.helpers import put
-from tests.integration.helpers import NO_TORCH, run_python
 
 torch = pytest.importorskip("torch", reason=NO_TORCH)
 on_cuda = pytest.mark.backend("cuda")

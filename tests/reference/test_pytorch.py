@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 from dnnbackend.conformance.case import Data
 from tests.helpers import CASES, oracle
-from tests.oracle.test_gradients import GIVES, TAKES
+from tests.reference.test_gradients import GIVES, TAKES
 
 torch = pytest.importorskip("torch", reason="PyTorch is an optional oracle: pip install torch")
 F = torch.nn.functional

@@ -5,7 +5,7 @@ import io
 import pytest
 
 import dnnbackend as dnn
-from tests.integration.test_torch_models import both, nn, ours, small_network, step, torch
+from tests.torch.test_models import both, nn, ours, small_network, step, torch
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::UserWarning"

@@ -17,7 +17,7 @@ from dnnbackend.conformance import ConformanceSuite
 from dnnbackend.conformance.deviations import read_deviations
 from dnnbackend.planning import tuning_store
 from dnnbackend.planning.tuning_record import TuningRecord
-from tests.manual import PAGES, ROOT, commands, name_of, samples
+from tests.project.manual import PAGES, ROOT, commands, name_of, samples
 
 # The commands that this file does not run, as patterns, and why.
 NOT_RUN_HERE = {

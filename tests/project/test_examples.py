@@ -16,7 +16,7 @@ for module in "PIL", "rich", "safetensors", "skimage", "sklearn":
 
 from examples import resnet50, train_ocr  # noqa: E402
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def run(script, *arguments):

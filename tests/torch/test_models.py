@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 import dnnbackend as dnn
-from tests.integration.helpers import NO_TORCH, run_python
+from tests.frameworks import NO_TORCH, run_python
 
 torch = pytest.importorskip("torch", reason=NO_TORCH)
 ours = pytest.importorskip("dnnbackend.torch")
@@ -290,7 +290,7 @@ def test_two_ranks_train_like_the_stock_model_and_share_their_tuning(tmp_path):
     torchrun = ["-c", launcher, "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     environment = os.environ | settings | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    program = "--start-method", "fork", "--run-path", "tests/integration/train_ddp.py"
+    program = "--start-method", "fork", "--run-path", "tests/torch/train_ddp.py"
     output = run_python(*torchrun, *rendezvous, *program, env=environment, timeout=180).stdout
     assert output.count("matches the stock model") == 2
     assert any(path.is_file() for path in tmp_path.rglob("*"))

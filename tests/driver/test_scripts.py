@@ -3,7 +3,7 @@
 import pytest
 
 from dnnbackend.driver import parse_command
-from tests.cli.test_logs import read
+from tests.driver.test_logs import read
 
 SIZES = "-n 2 -c 4 -H 6 -W 6"
 COMMAND = f"convfp16 {SIZES} -F 2"

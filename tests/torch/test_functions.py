@@ -3,7 +3,7 @@
 import pytest
 
 import dnnbackend as dnn
-from tests.integration.helpers import NO_TORCH
+from tests.frameworks import NO_TORCH
 
 torch = pytest.importorskip("torch", reason=NO_TORCH)
 ours = pytest.importorskip("dnnbackend.torch")

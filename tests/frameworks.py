@@ -1,11 +1,15 @@
-"""What the integration tests share."""
+"""What the tests of exchange with frameworks share."""
 
 import contextlib
 import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+import pytest
+
+from tests.hipsim import control
+
+ROOT = Path(__file__).parents[1]
 NO_TORCH = "needs PyTorch: install the torch extra"
 
 
@@ -48,3 +52,22 @@ def replay_framework_graph(device, graph, handle):
     device.synchronize()
     device.call("GraphExecDestroy", executable)
     device.call("GraphDestroy", graph)
+
+
+@pytest.fixture(autouse=True)
+def no_simulated_fault():
+    yield
+    assert not control.is_active() or control.clear_fault() is None
+
+
+@pytest.fixture
+def place(support):
+    """PyTorch's name for the backend's device."""
+    import torch
+
+    if support.device.is_host:
+        return "cpu"
+    if not torch.cuda.is_available() or bool(torch.version.hip) != (support.name == "rocm"):
+        pytest.skip(f"this PyTorch is not built for {support.name}")
+    torch.backends.cudnn.allow_tf32 = False
+    return "cuda"

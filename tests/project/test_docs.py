@@ -9,7 +9,7 @@ import tomllib
 import pytest
 
 import dnnbackend as dnn
-from tests.manual import PAGES, ROOT, name_of
+from tests.project.manual import PAGES, ROOT, name_of
 from tools import support_table
 
 

@@ -10,9 +10,9 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.ops.problem import ALL_FEATURES
 from dnnbackend.runtime import dlpack
+from tests.frameworks import NO_TORCH, Foreign, framework_capture, replay_framework_graph
 from tests.helpers import Ledger, put, randn, unit_norm
 from tests.hipsim import control
-from tests.integration.helpers import NO_TORCH, Foreign, framework_capture, replay_framework_graph
 
 on_gpus = pytest.mark.backend("rocm", "cuda")
 CONV, POOLING = dnn.ConvolutionDescriptor(padding=1), dnn.PoolingDescriptor("max", 2)

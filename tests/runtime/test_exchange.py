@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import dnnbackend as dnn
 from dnnbackend.runtime import dlpack
 from dnnbackend.runtime.dtypes import DTYPES
+from tests.frameworks import Foreign, run_python
 from tests.helpers import Ledger, put, randn
-from tests.integration.helpers import Foreign, run_python
 
 on_gpus = pytest.mark.backend("rocm", "cuda")
 VIEWS = {
@@ -143,7 +143,7 @@ def test_memory_is_freed_once_by_whoever_lets_go_last(ours, steps, data):
 def test_loans_may_outlive_the_interpreter(support):
     program = f"""
 import sys, numpy, dnnbackend as dnn
-from tests.integration.helpers import Foreign
+from tests.frameworks import Foreign
 device = dnn.get_backend({support.name!r}).device
 x = device.to_device(numpy.ones(3, "f"))
 sys.cycle = cycle = [x.__dlpack__(), device.as_tensor(Foreign(x)), x]
