@@ -14,8 +14,8 @@ from dnnbackend.runtime import captures
 class Library:
     """A C library whose functions, reached as attributes, are bound on first use.
 
-    `signatures` holds each function's argument types. All return a status, 0 for success, and
-    `error(function, status)` makes the exception for any other.
+    `signatures` holds each function's argument types. Every function returns a status, 0 for
+    success. For any other status, the exception `error(function, status)` is raised.
     """
 
     def __init__(
@@ -32,7 +32,7 @@ class Library:
         return hasattr(self.dll, name)
 
     def bare(self, name: str) -> Callable[..., int]:
-        """A function that gives its status, and converts nothing: pointers come by `as_pointer`."""
+        """The raw function, for hot paths. Pass pointers by `as_pointer`, and check the status."""
         return self.dll[name]
 
     def __getattr__(self, name: str) -> Callable[..., None]:
@@ -76,7 +76,8 @@ def _destroy(kind: str, destroy: Callable[[int], None], address: int, *needs: ob
 class Owned:
     """A library's handle or descriptor, destroyed with its last reference. ctypes accepts it.
 
-    `create` fills in the pointer that it is given. `needs` are kept alive until after `destroy`.
+    `create` writes the new object to the pointer that it is given. `needs` are objects to keep
+    alive until after `destroy`.
     """
 
     __slots__ = ("__weakref__", "_as_parameter_", "address", "argument")
@@ -93,6 +94,8 @@ class Owned:
         self.address = self._as_parameter_.value or 0
         self.argument = as_pointer(self.address)
         live_objects[kind] += 1
-        # At exit the runtime may be gone already, and the process's end frees everything.
+        # Do not destroy it at exit: the runtime may be unloaded, and exiting frees everything.
         arguments = kind, destroy, self.address, *needs
-        weakref.finalize(self, captures.afterwards, _destroy, *arguments).atexit = False
+        weakref.finalize(
+            self, captures.defer_until_capture_ends, _destroy, *arguments
+        ).atexit = False

@@ -1,1 +1,1 @@
-"""Devices, streams, memory and tensors: everything that knows nothing of DNN operations."""
+"""Devices, streams, memory and tensors. Nothing here depends on DNN operations."""

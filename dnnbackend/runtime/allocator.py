@@ -1,4 +1,4 @@
-"""Where scratch and results get their memory."""
+"""The allocator interface for scratch and results, and the default caching allocator."""
 
 from __future__ import annotations
 
@@ -17,29 +17,49 @@ if TYPE_CHECKING:
     from dnnbackend.runtime.stream import Stream
 
 ALIGNMENT = 256
-_IDLE_FLOOR = 256 << 20
+_MIN_CACHE_LIMIT = 256 << 20
 
 _Idle = dict[tuple[int, int], collections.deque[int]]  # addresses, by stream serial and size
 
 
 class Allocator(abc.ABC):
-    """Hands out device memory in stream order. Implement it to use a framework's pool."""
+    """A stream-ordered source of device memory.
+
+    To use a framework's pool, subclass it and pass an instance as `get_backend(allocator=)`, or as
+    one call's `scratch=`.
+    """
 
     @abc.abstractmethod
     def allocate(self, nbytes: int, stream: Stream) -> int:
-        """The address of `nbytes` (never 0) that later work on `stream` may use.
+        """Allocates a block for work that is enqueued on `stream` from now on.
 
-        It is a multiple of the device's `alignment`. To refuse, raise `OutOfMemoryError`.
+        Args:
+            nbytes: The block's size. It is never 0.
+            stream: The stream that will use the block.
+
+        Returns:
+            The block's address, which must be a multiple of the device's `alignment`.
+
+        Raises:
+            OutOfMemoryError: There is no room. The library frees its caches and tries once more.
         """
 
     @abc.abstractmethod
     def deallocate(self, pointer: int, nbytes: int, stream: Stream) -> None:
-        """Takes a block back. Work already enqueued on `stream` may still be using it."""
+        """Takes a block back.
+
+        Args:
+            pointer: The address that `allocate` returned.
+            nbytes: The size that `allocate` was asked for.
+            stream: The stream given to `allocate`, or the default stream if that one is closed.
+                Work already enqueued on it may still be using the block.
+        """
 
 
 @functools.lru_cache(256)
 def block_size(nbytes: int) -> int:
-    """Eight sizes to each doubling, so similar requests share blocks and waste under 1/8."""
+    """Rounds up to one of eight sizes per doubling, so that similar requests share blocks."""
+    # Rounding wastes less than 1/8 of a large block.
     step = 1 << (nbytes.bit_length() - 4) if nbytes > 8 * ALIGNMENT else ALIGNMENT
     return -(-nbytes // step) * step
 
@@ -47,15 +67,26 @@ def block_size(nbytes: int) -> int:
 def _free_all(device: Device, idle: _Idle) -> None:
     for blocks in idle.values():
         for pointer in blocks:
-            captures.afterwards(device.raw_free, pointer)
+            captures.defer_until_capture_ends(device.raw_free, pointer)
 
 
 class CachingAllocator(Allocator):
-    """Keeps freed blocks for the stream that freed them, so a steady loop never allocates.
+    """The default allocator. It caches freed blocks per stream, so a steady loop never allocates.
 
-    Every call takes and returns blocks, so that needs no lock: other threads and the garbage
-    collector cannot come in within an operation on a deque, or a `+=` on an integer.
+    It is thread-safe. Before it asks the device for a new block, it empties a cache that exceeds
+    both 256 MiB and three times `peak_bytes`. The counters include the rounding of block sizes.
+
+    Args:
+        device: The device to allocate on.
+
+    Attributes:
+        current_bytes: The bytes in use.
+        peak_bytes: The highest `current_bytes` since creation or `reset_peak()`.
+        cached_bytes: The bytes in freed blocks that are kept for reuse.
     """
+
+    # `allocate` and `deallocate` run in every call, so they take no lock. Neither another thread
+    # nor the garbage collector can interrupt a deque operation, or a `+=` on an integer.
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -89,23 +120,28 @@ class CachingAllocator(Allocator):
             self._idle.setdefault((stream.serial, size), collections.deque()).append(pointer)
 
     def reset_peak(self) -> None:
+        """Sets `peak_bytes` to `current_bytes`."""
         self.peak_bytes = self.current_bytes
 
     def trim(self, stream_serial: int | None = None) -> None:
-        """Returns cached blocks to the device: all of them, or those of a stream that has ended."""
+        """Returns cached blocks to the device. During a graph capture, the frees are deferred.
+
+        Args:
+            stream_serial: The `serial` of a closed stream, to free only its blocks. None frees all.
+        """
         with self._trimming:  # a second thread that is short of memory must wait for the frees
             for key, blocks in self._idle.copy().items():
                 serial, size = key
-                if serial == stream_serial:  # any other stream's deque may be about to get a block
+                if serial == stream_serial:  # keep other deques: a thread may be about to append
                     self._idle.pop(key, None)
                 if stream_serial in (None, serial):
                     for pointer in captures.drain(blocks):
                         self.cached_bytes -= size
-                        captures.afterwards(self._device.raw_free, pointer)
+                        captures.defer_until_capture_ends(self._device.raw_free, pointer)
 
     def _new_block(self, size: int, asked: int) -> int:
-        # Ever-changing shapes would otherwise leave blocks of every size behind.
-        if self.cached_bytes > max(_IDLE_FLOOR, 3 * self.peak_bytes):
+        # Bound the cache: with ever-changing shapes it would collect blocks of every size.
+        if self.cached_bytes > max(_MIN_CACHE_LIMIT, 3 * self.peak_bytes):
             self.trim()
         try:
             return self._device.raw_allocate(size)

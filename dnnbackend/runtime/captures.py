@@ -1,4 +1,4 @@
-"""Which graph captures are under way, ours or a framework's, and what must not disturb them."""
+"""Tracks graph captures, ours or a framework's, and holds back work that would break them."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ if TYPE_CHECKING:
 
 _Item = TypeVar("_Item")
 
-recorders: dict[int, Recorder] = {}  # by thread; every launch asks whether this is empty
+recorders: dict[int, Recorder] = {}  # by thread id; every launch checks whether it is empty
 _shared_streams: dict[int, weakref.ref[Stream]] = {}
-_postponed: collections.deque[Callable[[], object]] = collections.deque()
+_deferred: collections.deque[Callable[[], object]] = collections.deque()
 
 
 def recorder() -> Recorder | None:
-    """The recorder of this thread's `with device.capture()`."""
+    """The recorder of this thread's `with device.capture()` block, or None outside one."""
     return recorders.get(threading.get_ident())
 
 
 def _forget_other_threads() -> None:
-    """In a forked child, a new thread may get the id of one that was capturing."""
+    """Drops their recorders in a forked child, where a new thread could reuse their ids."""
     for thread in recorders.keys() - {threading.get_ident()}:
         del recorders[thread]
 
@@ -38,7 +38,7 @@ os.register_at_fork(after_in_child=_forget_other_threads)
 
 
 def watch(stream: Stream) -> None:
-    """Notes a stream on which a framework may begin a capture without telling us."""
+    """Registers a stream on which a framework may begin a capture without telling us."""
     serial, forget = stream.serial, _shared_streams.pop
     stream.shared = True
     _shared_streams[serial] = weakref.ref(stream, lambda _: forget(serial, None))
@@ -49,7 +49,7 @@ def watched() -> list[Stream]:
 
 
 def under_way(stream: Stream | None = None) -> bool:
-    """Whether this thread records, or a framework captures `stream` (by default, any)."""
+    """Whether this thread is recording, or a framework is capturing `stream` (by default, any)."""
     streams = watched() if stream is None else [stream]
     return recorder() is not None or any(each.is_capturing for each in streams)
 
@@ -59,12 +59,13 @@ def refusal(what: str, advice: str = "do it outside the capture") -> CaptureErro
 
 
 def refuse(what: str, stream: Stream | None = None) -> None:
+    """Raises `CaptureError` if a capture is under way. `what` names the forbidden action."""
     if under_way(stream):
         raise refusal(what)
 
 
 def drain(queue: collections.deque[_Item]) -> Iterator[_Item]:
-    """Takes each item once, while other threads and the garbage collector do the same."""
+    """Pops every item. Other threads and finalizers may drain the same queue at the same time."""
     while queue:
         try:
             item = queue.popleft()
@@ -73,14 +74,15 @@ def drain(queue: collections.deque[_Item]) -> Iterator[_Item]:
         yield item
 
 
-def afterwards(clean_up: Callable[..., object], *arguments: object) -> None:
-    """Cleans up now, or after the captures, which a free or a wait for the device would break."""
-    _postponed.append(partial(clean_up, *arguments))
-    catch_up()
+def defer_until_capture_ends(clean_up: Callable[..., object], *arguments: object) -> None:
+    """Runs `clean_up` now, or after the current captures: a free or a wait would break them."""
+    _deferred.append(partial(clean_up, *arguments))
+    run_deferred()
 
 
-def catch_up() -> None:
+def run_deferred() -> None:
+    """Runs the deferred clean-ups, unless a capture is under way or any thread builds a graph."""
     building = recorders and not all(each.is_open for each in recorders.copy().values())
-    if _postponed and not building and not under_way():
-        for clean_up in drain(_postponed):
+    if _deferred and not building and not under_way():
+        for clean_up in drain(_deferred):
             clean_up()

@@ -1,4 +1,4 @@
-"""What a piece of hardware must offer, and the tensors and streams built on that."""
+"""The base class of devices: the hardware interface, and tensors and streams built on it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def names_a_simulator(device_name: str) -> bool:
 
 
 def _host_buffer(spec: TensorSpec) -> Array:
-    """A new array with the strides of a packed spec."""
+    """Allocates a NumPy array with the strides of a packed spec."""
     try:
         flat = numpy.empty(spec.size, spec.dtype)
     except (MemoryError, ValueError):
@@ -50,17 +50,40 @@ def _host_buffer(spec: TensorSpec) -> Array:
 
 
 class Device(abc.ABC):
-    """Memory, copies, streams and events.
+    """One CPU or GPU, with its memory, streams and events. A backend's is `support.device`.
 
-    New hardware implements the `raw_` methods, in which addresses and handles are integers.
-    There is one object for each piece of hardware, so devices compare by identity.
+    To support new hardware, subclass it and implement `synchronize` and the abstract `raw_`
+    methods, in which addresses and handles are integers. Create only one object for each piece of
+    hardware, because devices compare by identity.
+
+    Attributes:
+        platform: The kind of device, such as "host", "rocm" or "cuda".
+        ordinal: The device's index within its platform.
+        name: The hardware's model name.
+        default_stream: The stream of calls that give none. It cannot be closed.
+        allocator: The device's `CachingAllocator`.
+        is_host: Whether the device is the CPU, so that NumPy can address its memory.
+        alignment: In bytes. An operand whose address is not a multiple of it gives its problem
+            the `unaligned` feature.
+        dlpack_types: The DLPack device types (`DLDeviceType` codes) of the memory that the device
+            can use. Its own tensors are exported as the first. If it is empty, as by default,
+            the device neither imports nor exports through DLPack.
     """
 
     is_host = False
-    alignment = 16  # bytes; operands that lie elsewhere give a problem the "unaligned" feature
-    dlpack_types: tuple[int, ...] = ()  # the memory that it can work on, its own kind first
+    alignment = 16
+    dlpack_types: tuple[int, ...] = ()
 
     def __init__(self, platform: str, ordinal: int, name: str) -> None:
+        """Creates the device's allocator and default stream.
+
+        This calls `raw_stream_create`, so a subclass must first set up whatever that needs.
+
+        Args:
+            platform: The kind of device. The device prints as `platform:ordinal`.
+            ordinal: The device's index within its platform.
+            name: The hardware's model name. If it contains "(simulated)", `is_simulated` is true.
+        """
         self.platform = platform
         self.ordinal = ordinal
         self.name = name
@@ -76,52 +99,74 @@ class Device(abc.ABC):
 
     @property
     def dlpack_device(self) -> tuple[int, int]:
+        """DLPack's `(device type, ordinal)`. Raises `BufferError` if `dlpack_types` is empty."""
         if not self.dlpack_types:
             raise BufferError(f"{self} has no DLPack device type")
         return int(self.dlpack_types[0]), self.ordinal
 
     @cached_property  # unlike a property, a subclass may assign it
     def is_simulated(self) -> bool:
-        """If so, its timings mean nothing."""
+        """Whether the device is a simulator, whose timings are meaningless."""
         return names_a_simulator(self.name)
 
     @property
     def is_cuda(self) -> bool:
         return DeviceType.CUDA in self.dlpack_types
 
-    # Memory that can be given up
+    # Caches
 
     def register_cache(self, cache: Cache) -> None:
+        """Makes `free_caches` clear this cache. The device holds it by a weak reference."""
         self._caches.append(weakref.ref(cache, self._caches.remove))
 
     def register_pool(self, pool: CachingAllocator) -> None:
+        """Makes `trim_pools` trim this allocator. The device holds it by a weak reference."""
         self._pools.append(weakref.ref(pool, self._pools.remove))
 
     def trim_pools(self, stream_serial: int | None = None) -> None:
+        """Calls `trim` on every `CachingAllocator` of this device."""
         for reference in self._pools.copy():
             if pool := reference():
                 pool.trim(stream_serial)
 
     def free_caches(self) -> None:
-        """Frees all that is kept only for speed. An allocation that fails does this and retries."""
+        """Frees the memory that is kept only for speed, such as the allocators' cached blocks.
+
+        The library calls this itself when an allocation fails, and then retries.
+        """
         for reference in self._caches.copy():
             if cache := reference():
                 cache.clear()
         self.quarantine.clear()
-        captures.catch_up()
+        captures.run_deferred()
         self.trim_pools()
 
     # Streams
 
     def create_stream(self) -> Stream:
+        """Creates a stream. `close()`, a `with` block or garbage collection destroys it."""
         return Stream(self, self.raw_stream_create(), owned=True)
 
     def wrap_stream(self, handle: int, *, owner: object = None) -> Stream:
-        """Borrows a framework's stream, and keeps `owner` alive with it."""
+        """Wraps a framework's stream, without taking ownership of it.
+
+        Keep one wrapper for each stream, because memory is cached per wrapper. Close the wrapper
+        before the framework destroys the stream.
+
+        Args:
+            handle: The vendor's stream handle, as an integer.
+            owner: An object to keep alive for as long as the wrapper.
+
+        Raises:
+            InvalidArgumentError: `handle` is not an integer, or is negative.
+        """
         return Stream(self, as_int("handle", handle), owned=False, owner=owner)
 
     def resolve_stream(self, stream: object) -> Stream:
-        """Takes ours, None for the default, or on CUDA anything with `__cuda_stream__`."""
+        """Converts a `stream=` argument to an open `Stream` of this device.
+
+        It may be a `Stream`, None for the default, or on CUDA any object with `__cuda_stream__`.
+        """
         if stream is None:
             return self.default_stream
         if not isinstance(stream, Stream):
@@ -132,7 +177,7 @@ class Device(abc.ABC):
         return stream
 
     def _wrap_cuda_stream(self, lender: Any) -> Stream:
-        """One wrapper serves a handle from call to call, because memory is cached by stream."""
+        """Reuses one wrapper for each handle, because the allocator caches memory per wrapper."""
         version, handle = lender.__cuda_stream__()
         if version != 0:
             raise InvalidArgumentError(f"stream has __cuda_stream__ version {version}, not 0")
@@ -148,17 +193,33 @@ class Device(abc.ABC):
     # Graphs
 
     def capture(self) -> contextlib.AbstractContextManager[graph.Graph]:
-        """Records this thread's calls instead of running them: `with device.capture() as graph`."""
+        """Records this thread's calls into a graph instead of running them.
+
+        Every call must have been planned before the capture, for example by running it once:
+
+            net(x)
+            with device.capture() as graph:
+                y = net(x)
+            graph.replay()
+
+        Returns:
+            A context manager that gives the `Graph`. It can be replayed once the block has ended.
+
+        Raises:
+            CaptureError: This thread is already capturing, or the block does something that a
+                graph cannot replay, such as planning, a copy to or from the host, or a wait.
+        """
         return graph.capture(self)
 
     @property
     def is_recording(self) -> bool:
-        """Whether this thread is within a `capture`."""
+        """Whether this thread is inside a `with device.capture()` block."""
         return captures.recorder() is not None
 
     # Tensors
 
     def allocate(self, nbytes: int, *, stream: Stream | None = None) -> DeviceMemory:
+        """Allocates `nbytes` from the device's allocator, for use on `stream`."""
         stream = self.resolve_stream(stream)
         return DeviceMemory.allocate(self.allocator, as_int("nbytes", nbytes), stream)
 
@@ -171,17 +232,31 @@ class Device(abc.ABC):
         stream: Stream | None = None,
         allocator: Allocator | None = None,
     ) -> Tensor:
-        """An unwritten tensor of a spec, or of a shape, type (float32) and layout."""
+        """Allocates an uninitialised tensor.
+
+        Args:
+            shape: The sizes of the axes, or a whole `TensorSpec`.
+            dtype: The element type; float32 by default. Not allowed with a `TensorSpec`.
+            layout: "channels_first" (default) or "channels_last". Not allowed with a `TensorSpec`.
+            stream: The stream to allocate on; `default_stream` by default.
+            allocator: The source of the memory; the device's `allocator` by default.
+
+        Raises:
+            InvalidArgumentError: An argument is invalid.
+            OutOfMemoryError: There is no room, even after freeing the caches.
+        """
         if not isinstance(shape, TensorSpec):
             dtype = "float32" if dtype is None else dtype
             spec = TensorSpec.packed(shape, dtype, layout or Layout.CHANNELS_FIRST)
         elif dtype is None and layout is None:
             spec = shape
         else:
-            raise InvalidArgumentError("dtype and layout cannot be given beside a TensorSpec")
+            raise InvalidArgumentError(
+                "dtype and layout cannot be given together with a TensorSpec"
+            )
         if not spec.size:
             spec.check_countable()
-        # The first element is put on an aligned address, or just off one, as the spec says.
+        # Pad the start, so that the first element is aligned or misaligned as the spec says.
         low, high = spec.extent
         lead = -(low // self.alignment) * self.alignment
         lead += 0 if spec.aligned else spec.dtype.itemsize
@@ -192,7 +267,20 @@ class Device(abc.ABC):
     def wrap(
         self, pointer: int, spec: TensorSpec, *, owner: object = None, read_only: bool = False
     ) -> Tensor:
-        """Borrows memory whose first element is at `pointer`, and keeps `owner` alive with it."""
+        """Makes a tensor over existing device memory, without copying or owning it.
+
+        Our work is not ordered against the owner's, so use the tensor on the owner's stream.
+
+        Args:
+            pointer: The address of the first element.
+            spec: The shape, type and strides. Its `aligned` is recomputed from `pointer`.
+            owner: An object to keep alive for as long as the tensor and its views.
+            read_only: Whether to refuse the tensor as an output.
+
+        Raises:
+            InvalidArgumentError: `pointer` is null for a tensor with elements, is not a multiple
+                of the element size or has over 64 bits, or `spec` spans 2**60 elements or more.
+        """
         as_instance("spec", spec, TensorSpec).check_countable()
         pointer = as_int("pointer", pointer, 1 if spec.size else 0)
         if pointer % spec.dtype.itemsize:
@@ -203,7 +291,7 @@ class Device(abc.ABC):
         if aligned != spec.aligned:
             spec = TensorSpec(spec.shape, spec.dtype, spec.strides, aligned)
         if isinstance(owner, Tensor):
-            owner.memory.expose()  # it can now be written under another name
+            owner.memory.expose()  # writes through the new tensor bypass its tracking
         low, high = spec.extent
         memory = DeviceMemory(self, pointer + low, high - low, owner, read_only)
         return Tensor(memory, spec, pointer)
@@ -211,9 +299,19 @@ class Device(abc.ABC):
     def as_tensor(
         self, operand: object, name: str = "the operand", *, stream: Stream | None = None
     ) -> Tensor:
-        """Takes a tensor that is already on this device, ours or another library's, without a copy.
+        """Converts an array that is already on this device to a `Tensor`, without a copy.
 
-        Our work on it follows what that library has enqueued so far.
+        Our work on it waits for what its library has enqueued so far, but not for later work.
+
+        Args:
+            operand: A `Tensor`, which is returned as it is, or a DLPack exporter. CUDA also takes
+                an object with `__cuda_array_interface__`, and the host takes a NumPy array.
+            name: What error messages call the operand.
+            stream: The stream that waits for the library's work; `default_stream` by default.
+
+        Raises:
+            InvalidArgumentError: The operand is on another device, or cannot be shared.
+            CaptureError: The operand's framework is capturing a graph, and `stream` is not in it.
         """
         if not isinstance(operand, Tensor):
             if imports.is_exporter(operand, self):
@@ -238,9 +336,21 @@ class Device(abc.ABC):
         dtype: Any = None,
         stream: Stream | None = None,
     ) -> Tensor:
-        """Copies an array, or a tensor of any device. It keeps its layout and type by default.
+        """Copies an array, or a tensor on any device, to a new packed tensor on this device.
 
         The copy is complete on return, so the array may be changed at once.
+
+        Args:
+            array: A `Tensor`, or anything that `numpy.asarray` accepts.
+            layout: "channels_first" or "channels_last"; by default the one nearest to the array's.
+            dtype: The type to convert to; by default the array's. Conversion to an integer type
+                rounds half to even and saturates.
+            stream: The stream to copy on; `default_stream` by default.
+
+        Raises:
+            InvalidArgumentError: The array does not hold real numbers, or the type is unsupported.
+            OutOfMemoryError: There is no room for the copy.
+            CaptureError: A graph is being captured.
         """
         stream = self.resolve_stream(stream)
         captures.refuse("a copy from the host", stream)
@@ -283,34 +393,45 @@ class Device(abc.ABC):
                 result[...] = array_at(raw.ctypes.data - low, spec, raw)
         return result
 
-    # What the hardware supplies
+    # The hardware interface
 
     def bound(self, function: _Function) -> _Function:
         """Wraps a function so that this device is the thread's current one while it runs."""
         return function
 
     def holds(self, pointer: int) -> bool:
-        """False for an address that is known to lie elsewhere."""
+        """Whether `pointer` may be this device's memory. False only if it is known not to be."""
         return True
 
     def build_graph(self, enqueue: graph.Enqueue) -> graph.Enqueue:
-        """A function that enqueues the same work as `enqueue`, at less cost if the device can."""
+        """Returns a function that enqueues the same work as `enqueue`.
+
+        A device with graphs captures the work here, so that one launch replays it.
+        """
         return enqueue
 
     def stall(self, stream: Stream, seconds: float) -> None:
-        """Delays a stream's later work by about this long, if the host can run ahead of it."""
+        """Delays the stream's later work by about `seconds`. By default it does nothing.
+
+        Find mode uses it to queue short launches before it times them.
+        """
         return
 
     def raw_stream_is_capturing(self, stream: int) -> bool:
+        """Whether the stream's work is being captured into a graph."""
         return False
 
     @abc.abstractmethod
     def synchronize(self) -> None:
-        """Blocks until every stream's work is done."""
+        """Blocks until the work of every stream is done.
+
+        Raises:
+            CaptureError: A graph is being captured.
+        """
 
     @abc.abstractmethod
     def raw_allocate(self, nbytes: int) -> int:
-        """An address that is a multiple of 256, or `OutOfMemoryError`."""
+        """Returns a new block's address, a multiple of 256, or raises `OutOfMemoryError`."""
 
     @abc.abstractmethod
     def raw_free(self, pointer: int) -> None:
@@ -325,28 +446,37 @@ class Device(abc.ABC):
         """Enqueues a copy to the host."""
 
     @abc.abstractmethod
-    def raw_stream_create(self) -> int: ...
+    def raw_stream_create(self) -> int:
+        """Creates a stream, and returns its handle."""
 
     @abc.abstractmethod
-    def raw_stream_destroy(self, stream: int) -> None: ...
+    def raw_stream_destroy(self, stream: int) -> None:
+        """Destroys a stream whose work is done."""
 
     @abc.abstractmethod
-    def raw_stream_synchronize(self, stream: int) -> None: ...
+    def raw_stream_synchronize(self, stream: int) -> None:
+        """Blocks until the stream's work is done."""
 
     @abc.abstractmethod
-    def raw_stream_wait(self, stream: int, event: int) -> None: ...
+    def raw_stream_wait(self, stream: int, event: int) -> None:
+        """Makes the stream's later work wait for a recorded event, without blocking the host."""
 
     @abc.abstractmethod
-    def raw_event_create(self, timing: bool) -> int: ...
+    def raw_event_create(self, timing: bool) -> int:
+        """Creates an event, and returns its handle. With `timing`, it must record the time."""
 
     @abc.abstractmethod
-    def raw_event_destroy(self, event: int) -> None: ...
+    def raw_event_destroy(self, event: int) -> None:
+        """Destroys an event. A stream may still be waiting for it."""
 
     @abc.abstractmethod
-    def raw_event_record(self, event: int, stream: int) -> None: ...
+    def raw_event_record(self, event: int, stream: int) -> None:
+        """Enqueues the event, which completes when the stream's work so far is done."""
 
     @abc.abstractmethod
-    def raw_event_synchronize(self, event: int) -> None: ...
+    def raw_event_synchronize(self, event: int) -> None:
+        """Blocks until the event has completed."""
 
     @abc.abstractmethod
-    def raw_event_seconds(self, start: int, end: int) -> float: ...
+    def raw_event_seconds(self, start: int, end: int) -> float:
+        """Returns the seconds between two completed timing events."""

@@ -1,7 +1,8 @@
-"""DLPack's capsules, read and written with ctypes.
+"""Reads and writes DLPack capsules with ctypes.
 
-No deleter is written in Python, where it would crash once the interpreter is gone. NumPy makes
-our capsules, and a producer's capsule is held as it came, so that its own destructor ends the loan.
+No deleter is written in Python, because it would crash if called after the interpreter has exited.
+NumPy makes the capsules that we export. An imported capsule is kept unconsumed, so that its own
+destructor releases the producer's tensor.
 """
 
 import ctypes
@@ -36,7 +37,7 @@ _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items(
 
 
 class _Tensor(ctypes.Structure):
-    """DLTensor, with which a capsule from before version 1 begins."""
+    """DLTensor. It is also the start of an unversioned capsule (before DLPack 1)."""
 
     _fields_ = (
         ("data", c_void_p),
@@ -53,6 +54,8 @@ class _Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
+    """DLManagedTensorVersioned."""
+
     _fields_ = (
         ("major", c_uint32),
         ("minor", c_uint32),
@@ -64,6 +67,8 @@ class _Versioned(ctypes.Structure):
 
 
 class _ExchangeApi(ctypes.Structure):
+    """DLPackExchangeAPI, of which we call one function."""
+
     _fields_ = (
         ("major", c_uint32),
         ("minor", c_uint32),
@@ -72,7 +77,7 @@ class _ExchangeApi(ctypes.Structure):
     )
 
 
-# Our own prototypes: those of `ctypes.pythonapi` are shared with every other library.
+# Declare private prototypes, because every library shares those on `ctypes.pythonapi`.
 _CAPSULE_AND_NAME = ctypes.py_object, ctypes.c_char_p
 _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, *_CAPSULE_AND_NAME)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
@@ -82,15 +87,15 @@ _address = ctypes.PYFUNCTYPE(c_void_p, *_CAPSULE_AND_NAME)(
 )
 
 
-def _opened(capsule: object) -> tuple[_Tensor, int]:
+def _read_capsule(capsule: object) -> tuple[_Tensor, int]:
     """The tensor within a capsule, and its flags."""
     if _is_named(capsule, b"dltensor"):
         return _Tensor.from_address(_address(capsule, b"dltensor")), 0
     if not _is_named(capsule, b"dltensor_versioned"):
-        raise BufferError(f"__dlpack__ gave {capsule!r}, which is no unused DLPack capsule")
+        raise BufferError(f"__dlpack__ gave {capsule!r}, which is not a fresh DLPack capsule")
     versioned = _Versioned.from_address(_address(capsule, b"dltensor_versioned"))
     if versioned.major != VERSION[0]:
-        raise BufferError(f"it speaks DLPack {versioned.major}, not {VERSION[0]}")
+        raise BufferError(f"it uses DLPack {versioned.major}, not {VERSION[0]}")
     return versioned.tensor, versioned.flags
 
 
@@ -104,12 +109,12 @@ class Loan(NamedTuple):
 
 
 def borrow(exporter: Any, stream: int | None) -> Loan:
-    """The producer orders its pending work before `stream`."""
+    """Imports a tensor. The producer makes `stream` wait for its pending work."""
     try:
         capsule = exporter.__dlpack__(stream=stream, max_version=VERSION)
     except TypeError:
         capsule = exporter.__dlpack__(stream=stream)
-    tensor, flags = _opened(capsule)
+    tensor, flags = _read_capsule(capsule)
     if (dtype := _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))) is None:
         known = ", ".join(map(str, dtypes.DTYPES))
         raise BufferError(f"its type, {getattr(exporter, 'dtype', 'unnamed')}, is none of {known}")
@@ -119,9 +124,9 @@ def borrow(exporter: Any, stream: int | None) -> Loan:
 
 
 def lend(array: Array, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
-    """A capsule that keeps `array` alive. NumPy reads no element, so they may be on a GPU."""
+    """Exports `array` as a capsule that keeps it alive. No element is read: it may be on a GPU."""
     capsule = array.view(f"u{array.itemsize}").__dlpack__(max_version=max_version)
-    tensor, _ = _opened(capsule)
+    tensor, _ = _read_capsule(capsule)
     tensor.device_type, tensor.device_id = device
     tensor.code = _CODES[array.dtype]
     if not array.size:
@@ -130,7 +135,7 @@ def lend(array: Array, device: tuple[int, int], max_version: tuple[int, int] | N
 
 
 def current_stream(exporter: object, device: tuple[int, int]) -> int | None:
-    """The stream that the producer works on now, if it has DLPack 1.3's way to tell."""
+    """The producer's current stream, or None if it lacks DLPack 1.3's exchange API."""
     capsule = getattr(type(exporter), "__dlpack_c_exchange_api__", None)
     if not _is_named(capsule, b"dlpack_exchange_api"):
         return None

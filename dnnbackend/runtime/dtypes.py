@@ -51,10 +51,10 @@ def accumulator(*dtypes: DType) -> DType:
 
 
 def ignoring_float_errors(compute: Callable[[], _Result]) -> _Result:
-    """Computes with NaN and infinity as results like any other.
+    """Calls `compute` with NumPy's floating-point warnings and errors turned off.
 
-    NumPy keeps its settings in the context. An interrupt could leave `numpy.errstate` in force,
-    but not the settings of a copied context.
+    NumPy keeps these settings in a context variable, so they are changed in a copy of the context.
+    With `numpy.errstate`, an interrupt could leave them changed for the caller.
     """
 
     def in_copy() -> _Result:
@@ -65,7 +65,7 @@ def ignoring_float_errors(compute: Callable[[], _Result]) -> _Result:
 
 
 def store(destination: Array, values: Array) -> None:
-    """Write values in the destination's type. Integers round half to even and saturate."""
+    """Writes values in the destination's type. Integers round half to even and saturate."""
     if destination.dtype in INTEGERS and values.dtype != destination.dtype:
         limits = numpy.iinfo(destination.dtype)
         rounded = numpy.rint(numpy.nan_to_num(values.astype(float64)))

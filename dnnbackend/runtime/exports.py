@@ -1,4 +1,4 @@
-"""Lends our tensors to other libraries, and keeps their memory from being reused too soon."""
+"""Exports our tensors to other libraries, and keeps their memory from being reused too soon."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ _QUARANTINE_BLOCKS = 256
 
 
 class Quarantine:
-    """Freed blocks on which a consumer may still have work, on streams that we do not know.
+    """Holds freed blocks that were exported: a consumer may still use them on unknown streams.
 
-    Only a wait for the whole device makes them safe, so they share one.
+    They can be reused only after synchronizing the whole device, so they are released in batches.
     """
 
     def __init__(self, device: Device) -> None:
@@ -40,7 +40,7 @@ class Quarantine:
 
     def clear(self) -> None:
         if self._blocks:
-            captures.afterwards(self._release)
+            captures.defer_until_capture_ends(self._release)
 
     def _release(self) -> None:
         blocks = list(captures.drain(self._blocks))
@@ -50,7 +50,7 @@ class Quarantine:
 
 
 def _order_before(consumer: Stream, tensor: Tensor) -> None:
-    """The consumer may write, so it waits for our reads too."""
+    """Makes `consumer` wait for our reads as well as our write, because it may write."""
     memory = tensor.memory
     for user in {memory.writer, *memory.users}:
         if user is not None:
@@ -64,19 +64,21 @@ def _expose(tensor: Tensor) -> None:
 
 
 def prepare_dlpack(tensor: Tensor, stream: int | None) -> None:
-    """Orders our work before the consumer's `stream`, which is numbered as DLPack says."""
+    """Makes the consumer's `stream`, in DLPack's numbering, wait for our work on the tensor."""
     device = tensor.device
     if device.is_host:
         valid = stream is None
     else:
         reserved = (0,) if device.is_cuda else (1, 2)
-        valid = stream is None or (isinstance(stream, int) and -1 <= stream not in reserved)
+        valid = stream is None or (
+            isinstance(stream, int) and stream >= _NO_ORDERING and stream not in reserved
+        )
     if not valid:
         raise BufferError(f"stream cannot be {stream!r} for a tensor on {device}")
     if device.is_host or stream == _NO_ORDERING:
         _expose(tensor)
     else:
-        consumer = device.wrap_stream(stream or 0)  # first, so that its capture is noticed
+        consumer = device.wrap_stream(stream or 0)  # first, so `_expose` sees a capture on it
         _expose(tensor)
         _order_before(consumer, tensor)
 

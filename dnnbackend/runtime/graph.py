@@ -1,7 +1,7 @@
-"""Records a sequence of launches once, to replay it with one.
+"""Records a sequence of launches, to replay them later with a single launch.
 
-Calls are only noted while the caller's code runs. The vendor's capture comes afterwards, on a
-private stream, so nothing that the caller does or gets wrong can spoil one of its own streams.
+While the caller's code runs, calls are only recorded. The vendor's stream capture runs afterwards,
+on a private stream, so that a mistake in the caller's code cannot invalidate the caller's streams.
 """
 
 from __future__ import annotations
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 
 Enqueue = Callable[[Stream], None]
 
-_LOOSEST_FIT = 4  # times the size asked for
+_MAX_OVERSIZE = 4  # a reused block may be up to this many times the requested size
 
 
 class _Pool(Allocator):
-    """Holds its blocks for the graph's life. Later calls in it reuse those that are freed."""
+    """Keeps its blocks for the graph's lifetime. Later calls in the capture reuse freed ones."""
 
     def __init__(self, source: Allocator) -> None:
         self.blocks: dict[int, DeviceMemory] = {}
@@ -42,7 +42,7 @@ class _Pool(Allocator):
 
     def allocate(self, nbytes: int, stream: Stream) -> int:
         size = wanted = block_size(nbytes)
-        while size <= _LOOSEST_FIT * wanted:
+        while size <= _MAX_OVERSIZE * wanted:
             if blocks := self._idle.get(size):
                 return blocks.pop().pointer
             size = block_size(size + 1)
@@ -52,14 +52,14 @@ class _Pool(Allocator):
 
     def deallocate(self, pointer: int, nbytes: int, stream: Stream) -> None:
         block = self.blocks[pointer]
-        if stream not in block.users:  # it may still be reading a result
+        if stream not in block.users:  # this stream may still be reading a result
             block.users += (stream,)
         self._idle[block.nbytes].append(block)
         if self._closed:
             self.close()
 
     def close(self) -> None:
-        """From now on only the results that are alive hold memory."""
+        """Releases the idle blocks now, and each live result's block when that result is freed."""
         self._closed = True
         idle, self._idle = self._idle, collections.defaultdict(list)
         for blocks in idle.values():
@@ -83,7 +83,10 @@ class Recorder:
         return self.pools.setdefault(id(source), _Pool(source))
 
     def note(self, tensor: Tensor, written: bool) -> Tensor:
-        """The tensor to launch with. It does not keep the graph's own memory from being reused."""
+        """Records the use of a tensor, and returns the tensor to launch with.
+
+        For memory from the graph's pool that is a non-owning alias, so the block can be reused.
+        """
         memory = tensor.memory
         if not any(memory.allocator is pool for pool in self.pools.values()):
             (self.writes if written else self.reads).add(memory)
@@ -94,6 +97,7 @@ class Recorder:
         return Tensor(unowned, tensor.spec, tensor.pointer)
 
     def add(self, launch: Callable[[Any], None], call: Any, needs: object) -> None:
+        """Records a launch. `needs` is kept alive with it."""
         self._launches.append((launch, call, needs))
 
     def enqueue(self, stream: Stream) -> None:
@@ -106,14 +110,17 @@ class Recorder:
             pool.close()
 
 
-def _retire(recorder: Recorder, turn: DeviceMemory, launch: Enqueue) -> None:
-    """The plans and the vendor's graph go once the last replay is done."""
-    finish(turn.users, launch)
+def _retire(recorder: Recorder, replay_token: DeviceMemory, launch: Enqueue) -> None:
+    """Waits for the last replay, then releases the plans, the memory and the vendor's graph."""
+    finish(replay_token.users, launch)
     recorder.close_pools()
 
 
 class Graph:
-    """The calls of one `device.capture()`. It keeps their operands, scratch and plans alive."""
+    """The calls recorded by one `with device.capture()` block, ready to replay.
+
+    It keeps their operands, scratch and plans alive.
+    """
 
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -123,17 +130,30 @@ class Graph:
     def _build(self, recorder: Recorder) -> None:
         recorder.is_open = False
         launch = self.device.build_graph(recorder.enqueue)
-        turn = DeviceMemory(self.device, 0, 0)  # each replay "writes" it, so that none overlap
+        # Each replay counts as a write to this empty block, so that replays never overlap.
+        replay_token = DeviceMemory(self.device, 0, 0)
         blocks = [block for pool in recorder.pools.values() for block in pool.blocks.values()]
         self._reads = recorder.reads - recorder.writes
-        self._writes = [turn, *blocks, *recorder.writes]
+        self._writes = [replay_token, *blocks, *recorder.writes]
         self._results = [result for result in recorder.results if result() is not None]
         self._loans = list(_loans(recorder.reads | recorder.writes))
-        weakref.finalize(self, captures.afterwards, _retire, recorder, turn, launch).atexit = False
+        clean_up = _retire, recorder, replay_token, launch
+        weakref.finalize(self, captures.defer_until_capture_ends, *clean_up).atexit = False
         self._launch = launch
 
     def replay(self, *, stream: Stream | None = None) -> None:
-        """Enqueues the calls again: on what their operands hold now, and into the same results."""
+        """Enqueues the recorded calls.
+
+        They read the current contents of their operands, and write the same result tensors each
+        time. A replay is ordered against other streams like any call.
+
+        Args:
+            stream: The stream to run on; the device's default stream by default.
+
+        Raises:
+            CaptureError: The capture failed or has not ended, or another graph is being captured.
+            InvalidArgumentError: The stream is closed, or belongs to another device.
+        """
         stream = self.device.resolve_stream(stream)
         if self._launch is None:
             raise CaptureError("the graph cannot be replayed: its capture failed, or has not ended")
@@ -141,7 +161,7 @@ class Graph:
             captures.refuse("another graph", stream)
         with self._lock:
             for loan in self._loans:
-                loan.take_again(stream)
+                loan.borrow_again(stream)
             for memory in self._reads:
                 if stream not in memory.users:
                     memory.before_read(stream)
@@ -164,7 +184,7 @@ def _loans(memories: Iterable[DeviceMemory]) -> Iterator[ForeignMemory]:
 @contextlib.contextmanager
 def capture(device: Device) -> Iterator[Graph]:
     if captures.recorder():
-        raise CaptureError("this thread is capturing already")
+        raise CaptureError("this thread is already capturing")
     graph, recorder, thread = Graph(device), Recorder(device), threading.get_ident()
 
     def end() -> None:
@@ -178,4 +198,4 @@ def capture(device: Device) -> Iterator[Graph]:
             yield graph
             graph._build(recorder)
     finally:
-        captures.catch_up()
+        captures.run_deferred()

@@ -1,4 +1,4 @@
-"""The CPU as a device. Its work is done by the time a launch returns."""
+"""The CPU as a device. Its launches are synchronous."""
 
 import ctypes
 import functools
@@ -41,7 +41,8 @@ class HostDevice(Device):
     def as_tensor(
         self, operand: object, name: str = "the operand", *, stream: Stream | None = None
     ) -> Tensor:
-        if not isinstance(array := operand, numpy.ndarray):  # DLPack cannot carry its bfloat16
+        # NumPy arrays bypass DLPack, through which NumPy cannot export bfloat16.
+        if not isinstance(array := operand, numpy.ndarray):
             return super().as_tensor(operand, name, stream=stream)
         try:
             spec = _array_spec(array.shape, array.dtype, array.strides)

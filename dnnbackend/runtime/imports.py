@@ -1,4 +1,4 @@
-"""Takes other libraries' tensors without a copy, in order with their own work on them."""
+"""Imports other libraries' tensors without a copy, and orders our work on them with theirs."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from dnnbackend.runtime.tensor import Tensor
 if TYPE_CHECKING:
     from dnnbackend.runtime.device import Device
 
-_REFUSALS = BufferError, KeyError, RuntimeError, TypeError, ValueError
+_EXPORT_ERRORS = BufferError, KeyError, RuntimeError, TypeError, ValueError
 
 
-def _producers_stream(exporter: Any, device: Device) -> Stream | None:
-    """None where the producer does not tell. It is asked anew each time, as streams come and go."""
+def _producer_stream(exporter: Any, device: Device) -> Stream | None:
+    """The producer's stream, or None if it does not say. Not cached: streams may be destroyed."""
     handle = dlpack.current_stream(exporter, device.dlpack_device)
     if handle is None and device.is_cuda:
         try:
             handle = exporter.__cuda_array_interface__.get("stream")
-        except (AttributeError, *_REFUSALS):  # it has no word for bfloat16, for one
+        except (AttributeError, *_EXPORT_ERRORS):  # for example, the interface lacks bfloat16
             return None
     return None if handle is None else device.wrap_stream(handle)
 
@@ -43,12 +43,12 @@ def _from_array_interface(exporter: Any, device: Device) -> Loan:
         strides = [step // dtype.itemsize for step in strides]
     (pointer, read_only), spec = interface["data"], TensorSpec(interface["shape"], dtype, strides)
     if spec.size and not device.holds(pointer):
-        raise BufferError("its memory is elsewhere")
+        raise BufferError("its memory is not on this device")
     return Loan(pointer or 0, spec, read_only, exporter)
 
 
 def _borrow(exporter: Any, stream: Stream) -> Loan:
-    """Later work on `stream` sees all that the producer has enqueued."""
+    """Imports a tensor, and makes `stream` wait for all that the producer has enqueued."""
     device = stream.device
     has_dlpack = hasattr(exporter, "__dlpack__")
     if has_dlpack:
@@ -60,7 +60,7 @@ def _borrow(exporter: Any, stream: Stream) -> Loan:
             )
         if device.is_host:
             return dlpack.borrow(exporter, None)
-    theirs = _producers_stream(exporter, device)
+    theirs = _producer_stream(exporter, device)
     if theirs is not None and theirs.is_capturing and not stream.is_capturing:
         raise CaptureError("an operand's framework is capturing a graph; pass its stream=")
     if has_dlpack:
@@ -72,18 +72,19 @@ def _borrow(exporter: Any, stream: Stream) -> Loan:
 
 
 class ForeignMemory(DeviceMemory):
-    """A producer's GPU memory. It goes back only once our work on it is done or ordered."""
+    """A producer's GPU memory. It is released only once our work on it is done or ordered."""
 
     __slots__ = ("exporter", "for_one_call")
     exporter: object
     for_one_call: bool
 
-    def take_again(self, stream: Stream) -> None:
+    def borrow_again(self, stream: Stream) -> None:
+        """Makes `stream` wait for the producer's latest work, as before each replay of a graph."""
         _borrow(self.exporter, stream)
 
     def hand_back(self) -> None:
-        """The producer's later work follows ours. The host waits if there is no other way."""
-        theirs = _producers_stream(self.exporter, self.device)
+        """Makes the producer's stream wait for our work, or blocks if that stream is unknown."""
+        theirs = _producer_stream(self.exporter, self.device)
         for user in self.users:
             if theirs is not None:
                 order_after(theirs, user)
@@ -97,7 +98,7 @@ class ForeignMemory(DeviceMemory):
 
     def __del__(self, _is_finalizing: object = sys.is_finalizing) -> None:
         if self.users and not _is_finalizing():  # type: ignore[operator]
-            captures.afterwards(finish, self.users, self.owner)
+            captures.defer_until_capture_ends(finish, self.users, self.owner)
 
 
 def is_exporter(operand: object, device: Device) -> bool:
@@ -111,7 +112,7 @@ def import_tensor(exporter: object, name: str, stream: Stream) -> Tensor:
     try:
         pointer, spec, read_only, owner = _borrow(exporter, stream)
         tensor = device.wrap(pointer, spec, owner=owner, read_only=read_only)
-    except _REFUSALS as error:
+    except _EXPORT_ERRORS as error:
         raise InvalidArgumentError(f"{name} cannot be used on {device}: {error}") from error
     if device.is_host:
         return tensor
@@ -124,7 +125,7 @@ def import_tensor(exporter: object, name: str, stream: Stream) -> Tensor:
 def take_for_call(
     device: Device, operand: object, name: str, stream: Stream | None, loans: list[ForeignMemory]
 ) -> Tensor:
-    """Like `as_tensor`, and adds to `loans` what must be handed back after the launch."""
+    """Like `as_tensor`, but adds imported memory to `loans`, to hand back after the launch."""
     tensor = device.as_tensor(operand, name, stream=stream)
     if tensor is not operand and isinstance(tensor.memory, ForeignMemory):
         tensor.memory.for_one_call = True

@@ -17,13 +17,13 @@ class Region(NamedTuple):
 
 
 class Regions:
-    """`nbytes` is the size of a block that holds all the regions added so far."""
+    """Assigns offsets to buffers. `nbytes` is the size of a block that holds all added so far."""
 
     def __init__(self) -> None:
         self.nbytes = 0
 
     def add(self, content: TensorSpec | int) -> Region:
-        """Aligned room for a packed tensor, or for a number of bytes."""
+        """Reserves an aligned region for a packed tensor, or for a number of bytes."""
         spec = TensorSpec((content,), uint8) if isinstance(content, int) else content
         region = Region(self.nbytes, spec)
         self.nbytes += -(-spec.nbytes // ALIGNMENT) * ALIGNMENT

@@ -1,4 +1,4 @@
-"""What a tensor is apart from its address: shape, type and strides."""
+"""A tensor's description without its address: shape, type and strides."""
 
 import functools
 import math
@@ -16,12 +16,15 @@ from dnnbackend.runtime.dtypes import DType, as_dtype
 
 Shape = tuple[int, ...]
 MAX_RANK = 8
-MAX_ELEMENTS = 2**60  # so that the bytes of any type can be counted in 63 bits
+MAX_ELEMENTS = 2**60  # so that the size in bytes fits in 63 bits for every type
 _RECENT_SPECS = 256
 
 
 class Layout(StrEnum):
-    """An order in memory for shapes that always read `(N, C, *spatial)`."""
+    """The order of a tensor's axes in memory: NCHW or NHWC, at any rank.
+
+    Shapes are written `(N, C, *spatial)` in both layouts. Only the strides differ.
+    """
 
     CHANNELS_FIRST = "channels_first"
     CHANNELS_LAST = "channels_last"
@@ -59,10 +62,19 @@ _interning = new_lock()
 
 @attrs.frozen(init=False, eq=False, repr=False, slots=False)
 class TensorSpec:
-    """A tensor's shape, type and strides (in elements; None is packed channels-first).
+    """A tensor's shape, type and strides, without an address. It is immutable and hashable.
 
-    `aligned` says that the first element lies on a multiple of the device's `alignment`.
-    Equal specs are one object, so that the plan cache, which every call asks, compares addresses.
+    Specs are interned: equal specs are the same object, so the plan cache compares by identity.
+
+    Args:
+        shape: The sizes of up to 8 axes.
+        dtype: float16, bfloat16, float32, float64, int8, int16, int32 or uint8, as a name or
+            anything else that `numpy.dtype` accepts.
+        strides: In elements; they may be zero or negative. None means packed channels-first.
+        aligned: Whether the first element's address is a multiple of the device's `alignment`.
+
+    Raises:
+        InvalidArgumentError: An argument is invalid, or `strides` and `shape` differ in length.
     """
 
     shape: Shape
@@ -89,7 +101,7 @@ class TensorSpec:
         strides = packed_strides(shape) if strides is None else strides
         if len(strides) != len(shape):
             raise InvalidArgumentError(f"strides {strides} do not match shape {shape}")
-        # The stride of an axis of size 1 means nothing; fixing it makes equal tensors equal.
+        # The stride of an axis of size 1 is irrelevant. Normalise it, so that equal specs match.
         layout = next((each for each in Layout if _is_packed(shape, strides, each)), None)
         if layout is None:
             strides = tuple(0 if n == 1 else step for n, step in zip(shape, strides, strict=True))
@@ -105,11 +117,12 @@ class TensorSpec:
 
     @classmethod
     def packed(cls, shape: Sequence[int], dtype: Any, layout: Layout | str) -> "TensorSpec":
+        """The spec of a tensor without gaps, in the layout "channels_first" or "channels_last"."""
         shape = as_ints("shape", shape)
         return cls(shape, dtype, packed_strides(shape, as_choice("layout", layout, Layout)))
 
     def like(self, shape: Sequence[int] | None = None, dtype: Any = None) -> "TensorSpec":
-        """A packed tensor in this one's layout."""
+        """A packed spec in this one's layout, and by default with its shape and type."""
         return self.packed(
             self.shape if shape is None else shape,
             self.dtype if dtype is None else dtype,
@@ -118,19 +131,22 @@ class TensorSpec:
 
     @property
     def rank(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @cached_property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @cached_property
     def nbytes(self) -> int:
+        """`size` times the size of an element. Gaps between elements are not counted."""
         return self.size * self.dtype.itemsize
 
     @cached_property
     def extent(self) -> tuple[int, int]:
-        """The byte offsets, from the first element, of the start and end of the memory used."""
+        """The start and end of the memory used, as byte offsets from the first element."""
         if not self.size:
             return 0, 0
         reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
@@ -139,7 +155,7 @@ class TensorSpec:
 
     @property
     def span(self) -> int:
-        """How many elements an index into this tensor must be able to count."""
+        """The range that a kernel's indices must cover: the larger of `size` and the extent."""
         return max(self.size, (self.extent[1] - self.extent[0]) // self.dtype.itemsize)
 
     @cached_property
@@ -151,16 +167,16 @@ class TensorSpec:
         return Layout.CHANNELS_FIRST
 
     def is_packed(self, layout: Layout = Layout.CHANNELS_FIRST) -> bool:
-        """With one channel or one position, a tensor is packed in both layouts."""
+        """Whether the tensor has no gaps in `layout`. One channel or one position suits both."""
         return _is_packed(self.shape, self.strides, layout)
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether the tensor fills an aligned block from its start."""
+        """Whether the tensor is aligned and packed, in either layout."""
         return self.aligned and self.is_packed(self.layout)
 
     def check_countable(self) -> None:
-        """For tensors that no allocation keeps in bounds: empty ones, views and borrowed memory."""
+        """Refuses huge specs that no allocation would: empty tensors, views and borrowed memory."""
         if not self._is_countable:
             raise InvalidArgumentError(
                 f"shape {self.shape} with strides {self.strides} is too large: a tensor spans "
@@ -172,7 +188,7 @@ class TensorSpec:
         return max(math.prod(size or 1 for size in self.shape), self.span) < MAX_ELEMENTS
 
     def overlaps_itself(self) -> bool:
-        """False when the axes nest, so that every element has its own address."""
+        """Whether elements may share an address. False if each stride clears the smaller axes."""
         reach = 0
         for step, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
             if size > 1 and step <= reach:

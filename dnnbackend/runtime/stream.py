@@ -1,4 +1,4 @@
-"""Queues of device work, and marks in them."""
+"""Streams, which are queues of device work, and events, which mark points in them."""
 
 from __future__ import annotations
 
@@ -17,15 +17,18 @@ if TYPE_CHECKING:
     from dnnbackend.runtime.device import Device
 
 _serials = itertools.count()
-_open_serials: set[int] = set()  # of streams not closed: quicker to ask than their finalizers
-_LEGACY = 1  # the null stream's other name
+_open_serials: set[int] = set()  # of open streams; faster to check than their finalizers
+_LEGACY = 1  # the handle of the legacy default stream, which is the same as the null stream
 
-_Holds = dict[int, Lock]  # by thread
+_Holds = dict[int, Lock]  # one lock for each thread; see `Stream._hold`
 _Result = TypeVar("_Result")
 
 
 class Event:
-    """A point in a stream's work. `Stream.record` makes one."""
+    """A point in a stream's work, made by `Stream.record`.
+
+    It completes when all work that was enqueued on the stream before it is done.
+    """
 
     def __init__(self, stream: Stream, timing: bool) -> None:
         self.device = device = stream.device
@@ -35,11 +38,28 @@ class Event:
         device.raw_event_record(self.handle, stream.handle)
 
     def synchronize(self) -> None:
+        """Blocks until the event has completed.
+
+        Raises:
+            CaptureError: This thread is capturing a graph.
+        """
         captures.refuse("a wait on the host", self.device.default_stream)
         self.device.raw_event_synchronize(self.handle)
 
     def seconds_since(self, start: Event) -> float:
-        """Waits for this event, and gives the device's time from `start` to it."""
+        """Waits for both events, and returns the device's time from `start` to this one.
+
+        Args:
+            start: An earlier event on the same device.
+
+        Returns:
+            The time in seconds.
+
+        Raises:
+            InvalidArgumentError: `start` is not an event on this device, or one of the two was
+                recorded without `timing=True`.
+            CaptureError: This thread is capturing a graph.
+        """
         if not (isinstance(start, Event) and start.device is self.device):
             raise InvalidArgumentError(f"start must be an event on {self.device}, not {start!r}")
         if not (self.timing and start.timing):
@@ -51,10 +71,10 @@ class Event:
 
 def _retire(device: Device, handle: int, serial: int, owned: bool, holds: _Holds) -> None:
     _open_serials.remove(serial)
-    for hold in list(holds.values()):  # other threads may have found it open a moment ago
+    for hold in list(holds.values()):  # wait for threads that are still using the handle
         with hold:
             pass
-    captures.afterwards(_destroy, device, handle, serial, owned)
+    captures.defer_until_capture_ends(_destroy, device, handle, serial, owned)
 
 
 def _destroy(device: Device, handle: int, serial: int, owned: bool) -> None:
@@ -69,7 +89,7 @@ def _destroy(device: Device, handle: int, serial: int, owned: bool) -> None:
 
 
 def finish(streams: Iterable[Stream], *needs: object) -> None:
-    """Waits for the streams. Their work `needs` some objects, which stay alive until then."""
+    """Blocks until the streams' work is done, and keeps `needs` alive until then."""
     for stream in streams:
         with stream._hold():
             if not stream.closed:
@@ -87,7 +107,7 @@ def order_after(stream: Stream, other: Stream) -> None:
 
 
 def _order_held_after(stream: Stream, other: Stream) -> None:
-    """`stream` was open when it was held, so closing it waits for what is enqueued here."""
+    """`order_after` for a caller that holds `stream` open, so `close` waits for this work."""
     if other.exchange_handle == stream.exchange_handle:
         return
     with other._hold():
@@ -96,7 +116,7 @@ def _order_held_after(stream: Stream, other: Stream) -> None:
         if (stream.shared or other.shared) and stream.is_capturing != other.is_capturing:
             if other.is_capturing:
                 raise captures.refusal(f"work on {stream}, which needs that of {other}")
-            # A graph cannot wait for work outside it, so that work is finished before it.
+            # A graph cannot depend on work outside it, so wait for that work on the host now.
             return finish([other])
         event = Event(other, timing=False)
         stream.device.raw_stream_wait(stream.handle, event.handle)
@@ -105,7 +125,10 @@ def _order_held_after(stream: Stream, other: Stream) -> None:
 def on_stream_or_default(
     stream: Stream, work: Callable[[Stream], _Result], after: Iterable[Stream] = ()
 ) -> _Result:
-    """Calls `work` with `stream`, whose handle lasts meanwhile, or with the default one."""
+    """Calls `work` with `stream` held open, or with the default stream if `stream` is closed.
+
+    The chosen stream first waits for the streams in `after`.
+    """
     with stream._hold():
         chosen = stream.device.default_stream if stream.closed else stream
         for other in after:
@@ -114,7 +137,7 @@ def on_stream_or_default(
 
 
 def download(stream: Stream, host_address: int, pointer: int, nbytes: int) -> None:
-    """Copies to the host. It waits even when interrupted, as the caller then frees the target."""
+    """Copies to the host. It waits even if interrupted, since the caller then frees the buffer."""
     device = stream.device
     always(
         lambda: device.raw_download(host_address, pointer, nbytes, stream.handle),
@@ -123,12 +146,20 @@ def download(stream: Stream, host_address: int, pointer: int, nbytes: int) -> No
 
 
 class Stream:
-    """Runs work in the order it was enqueued. Made by `create_stream` or `wrap_stream`."""
+    """A queue of device work, which runs in the order that it was enqueued.
+
+    Get one from `Device.create_stream` or `Device.wrap_stream`, and pass it to a call as
+    `stream=`. A `with` block closes it.
+
+    Attributes:
+        device: The device that it belongs to.
+        handle: The vendor's stream handle, as an integer.
+    """
 
     def __init__(self, device: Device, handle: int, *, owned: bool, owner: object = None) -> None:
         self.device = device
         self.handle = handle
-        self.serial = next(_serials)  # unlike a handle, never used again
+        self.serial = next(_serials)  # an id that, unlike a handle, is never reused
         self._owner = owner
         self.shared = False  # whether a capture may begin on it without our being told
         self._holds: _Holds = {}
@@ -141,10 +172,10 @@ class Stream:
             captures.watch(self)
 
     def _hold(self) -> Lock:
-        """Take this before asking `closed`: if the stream is open, its handle lasts until release.
+        """This thread's lock that keeps an open stream's handle valid. Check `closed` under it.
 
-        A tensor remembers its streams, so one thread can come to use a stream that another is
-        closing. Each thread has a lock of its own, and only `close` ever waits for one.
+        A tensor remembers its streams, so one thread may use a stream that another is closing.
+        Each thread has its own lock, so only closing ever has to wait.
         """
         thread = threading.get_ident()
         return self._holds.get(thread) or self._holds.setdefault(thread, new_lock())
@@ -159,7 +190,7 @@ class Stream:
 
     @property
     def exchange_handle(self) -> int:
-        """The handle as DLPack and the array interface write it: on CUDA, 0 is forbidden."""
+        """The handle as DLPack and `__cuda_array_interface__` encode it: on CUDA, 0 becomes 1."""
         return self.handle or (_LEGACY if self.device.is_cuda else 0)
 
     @property
@@ -173,7 +204,10 @@ class Stream:
 
     @property
     def closed(self) -> bool:
-        """Also for one that the garbage collector retired before the memory that it last used."""
+        """Whether the stream was closed, by `close` or by the garbage collector.
+
+        The collector may finalize a stream before the memory that still refers to it.
+        """
         return self.serial not in _open_serials
 
     def check_usable(self, device: Device) -> None:
@@ -183,16 +217,37 @@ class Stream:
             raise InvalidArgumentError("stream is closed")
 
     def synchronize(self) -> None:
-        """Blocks until all work so far is done."""
+        """Blocks until all work enqueued so far is done.
+
+        Raises:
+            CaptureError: This thread, or a framework on this stream, is capturing a graph.
+        """
         captures.refuse("a wait on the host", self)
         finish([self])
 
     def record(self, *, timing: bool = False) -> Event:
+        """Returns an event that completes when all work enqueued so far is done.
+
+        Args:
+            timing: Whether the event records the time, which `Event.seconds_since` needs.
+
+        Raises:
+            InvalidArgumentError: The stream is closed.
+        """
         self.check_usable(self.device)
         return Event(self, timing)
 
     def wait(self, other: Stream | Event) -> None:
-        """Makes later work wait for an event, or for another stream's work so far."""
+        """Makes this stream's later work wait for `other`, without blocking the host.
+
+        Args:
+            other: An event, or a stream, which stands for its work enqueued so far.
+
+        Raises:
+            InvalidArgumentError: This stream is closed, or `other` is not a stream or an event
+                on the same device.
+            CaptureError: A framework is capturing the stream `other`, but not this one.
+        """
         self.check_usable(self.device)
         if not (isinstance(other, Stream | Event) and other.device is self.device):
             raise InvalidArgumentError(f"other must be a stream or an event on {self.device}")
@@ -202,7 +257,14 @@ class Stream:
             self.device.raw_stream_wait(self.handle, other.handle)
 
     def close(self) -> None:
-        """Finishes the work, and destroys the stream unless it was borrowed."""
+        """Waits for the stream's work, frees its cached memory, and destroys it if we created it.
+
+        Closing it again does nothing.
+
+        Raises:
+            InvalidArgumentError: This is the device's default stream.
+            CaptureError: This thread, or a framework on this stream, is capturing a graph.
+        """
         if self is self.device.default_stream:
             raise InvalidArgumentError("the device's default stream cannot be closed")
         self.synchronize()

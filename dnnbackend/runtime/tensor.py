@@ -32,13 +32,24 @@ def array_at(pointer: int, spec: TensorSpec, owner: object, read_only: bool = Fa
         "data": (pointer, read_only),
         "shape": spec.shape,
         "strides": tuple(step * itemsize for step in spec.strides),
-        "typestr": f"u{itemsize}",  # the interface has no word for bfloat16
+        "typestr": f"u{itemsize}",  # the array interface lacks bfloat16
     }
     return numpy.asarray(_Exporter(interface, owner)).view(spec.dtype)
 
 
 class Tensor(Viewable):
-    """The elements that `spec` describes, the first of them at `pointer` within `memory`."""
+    """A typed, strided view of device memory.
+
+    Operations return tensors, and so do `Device.to_device`, `empty`, `wrap` and `as_tensor`.
+    Indexing, `permute`, `reshape` and `broadcast_to` give views and never copy. Other libraries
+    can share a tensor through DLPack, and on CUDA through `__cuda_array_interface__`.
+
+    Attributes:
+        spec: The `TensorSpec`: shape, type and strides.
+        device: The device that it is on.
+        pointer: The address of the first element.
+        memory: The `DeviceMemory` that it shares with its views.
+    """
 
     __slots__ = ("__weakref__", "device", "memory", "pointer", "spec")
 
@@ -55,7 +66,15 @@ class Tensor(Viewable):
         return type(self)(self.memory, spec, pointer)
 
     def numpy(self) -> Array:
-        """Waits for the stream that wrote this tensor, and copies it to a new host array."""
+        """Waits for the stream that wrote this tensor, and copies it to the host.
+
+        Returns:
+            A new packed array with the tensor's shape, type and layout.
+
+        Raises:
+            CaptureError: A graph is being captured.
+            OutOfMemoryError: The host has no room for the copy.
+        """
         return self.device.to_host(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -80,10 +99,10 @@ class Tensor(Viewable):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Shares the memory. Work on the consumer's `stream` follows ours so far."""
+        """Exports the tensor. The consumer's `stream` waits for our work on it so far."""
         device = self.device.dlpack_device
         if dl_device not in (None, device) or (copy and not self.device.is_host):
-            raise BufferError(f"a tensor on {self.device} is shared, not copied; use .numpy()")
+            raise BufferError(f"a tensor on {self.device} cannot be copied by DLPack; use .numpy()")
         exports.prepare_dlpack(self, stream)
         return dlpack.lend(self._array().copy() if copy else self._array(), device, max_version)
 

@@ -20,8 +20,8 @@ def broadcast_strides(spec: TensorSpec, shape: Shape) -> Shape:
 
 
 def _reshaped_strides(spec: TensorSpec, shape: Shape) -> Shape | None:
-    """Splits each run of adjoining axes anew; None when a new axis would straddle two runs."""
-    runs: list[tuple[int, int]] = []
+    """The strides of a reshaped view, or None if a new axis would span two contiguous runs."""
+    runs: list[tuple[int, int]] = []  # the size and stride of each run of contiguous axes
     for size, step in zip(reversed(spec.shape), reversed(spec.strides), strict=True):
         if runs and step == runs[-1][0] * runs[-1][1]:
             runs[-1] = (runs[-1][0] * size, runs[-1][1])
@@ -39,7 +39,7 @@ def _reshaped_strides(spec: TensorSpec, shape: Shape) -> Shape | None:
 
 
 class Viewable:
-    """Anything with a spec whose elements can be addressed anew."""
+    """The view methods, for any class that has a `spec` and implements `_view`."""
 
     __slots__ = ()
     spec: TensorSpec
@@ -49,27 +49,36 @@ class Viewable:
 
     @property
     def shape(self) -> Shape:
+        """The sizes of the axes. An image's are `(N, C, *spatial)` in every layout."""
         return self.spec.shape
 
     @property
     def dtype(self) -> DType:
+        """The element type, as a NumPy dtype."""
         return self.spec.dtype
 
     @property
     def strides(self) -> Shape:
-        """In elements."""
+        """The step along each axis, in elements rather than bytes."""
         return self.spec.strides
 
     @property
     def nbytes(self) -> int:
+        """The number of elements times their size. Gaps between elements are not counted."""
         return self.spec.nbytes
 
     @property
     def layout(self) -> Layout:
+        """The layout that the strides are nearest to. A tie is channels-first."""
         return self.spec.layout
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Self:
-        """NumPy's basic indexing: integers, slices, None and one ellipsis."""
+        """Returns a view by NumPy's basic indexing: integers, slices, None and one ellipsis.
+
+        Raises:
+            InvalidArgumentError: There are too many indices, or one is of another kind.
+            IndexError: An integer is out of range.
+        """
         parts = list(index) if isinstance(index, tuple) else [index]
         ellipses = [at for at, part in enumerate(parts) if part is ...]
         missing = self.spec.rank - sum(part is not None and part is not ... for part in parts)
@@ -91,13 +100,29 @@ class Viewable:
         return self._view(shape, strides, offset * self.dtype.itemsize)
 
     def permute(self, axes: Sequence[int]) -> Self:
+        """Returns a view with the axes reordered.
+
+        Args:
+            axes: Axis `i` of the view is axis `axes[i]` of this tensor. No negative axes.
+
+        Raises:
+            InvalidArgumentError: `axes` is not a permutation of the tensor's axes.
+        """
         axes = as_ints("axes", axes)
         if sorted(axes) != list(range(self.spec.rank)):
-            raise InvalidArgumentError(f"axes {axes} must order the axes of shape {self.shape}")
+            raise InvalidArgumentError(f"axes {axes} must permute the axes of shape {self.shape}")
         return self._view(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
 
     def reshape(self, shape: Sequence[int]) -> Self:
-        """The same elements in row-major order; one size may be -1. Never copies."""
+        """Returns a view of the same elements, taken in row-major order. It never copies.
+
+        Args:
+            shape: The new sizes. One may be -1, and is then inferred.
+
+        Raises:
+            InvalidArgumentError: The number of elements differs, or the strides allow no such
+                view. `support.transform` makes a packed copy that does.
+        """
         shape = as_ints("shape", shape, -1)
         known = math.prod(size for size in shape if size != -1)
         if shape.count(-1) == 1 and known:
@@ -110,12 +135,17 @@ class Viewable:
         strides = _reshaped_strides(self.spec, shape)
         if strides is None:
             raise InvalidArgumentError(
-                f"shape {shape} is no view of {self.spec}; "
+                f"shape {shape} is not a view of {self.spec}; "
                 "copy it first with support.transform(x, layout='channels_first')"
             )
         return self._view(shape, strides)
 
     def broadcast_to(self, shape: Sequence[int]) -> Self:
+        """Returns a view that repeats the tensor to `shape` by NumPy's broadcasting rule.
+
+        Raises:
+            InvalidArgumentError: The tensor's shape does not broadcast to `shape`.
+        """
         shape = as_ints("shape", shape)
         pairs = zip(reversed(self.shape), reversed(shape), strict=False)
         if len(shape) < self.spec.rank or any(old not in (1, new) for old, new in pairs):
