@@ -1,4 +1,4 @@
-"""Checks of plain Python arguments, whose errors name the argument and the cause."""
+"""Validates plain Python arguments. Each error names the argument and the cause."""
 
 import difflib
 import math
@@ -16,26 +16,26 @@ from dnnbackend.errors import InvalidArgumentError
 _Choice = TypeVar("_Choice", bound=StrEnum)
 _Kind = TypeVar("_Kind")
 
-MOST_ENTRIES = 64  # in a shape, or a setting for each axis
+MOST_ENTRIES = 64  # the longest shape or per-axis setting that is accepted
 _INT_BITS = 256
 
 
-class _Brief(reprlib.Repr):
+class _ShortRepr(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()
         self.maxlevel, self.maxtuple, self.maxlist = 3, 10, 10
         self.maxstring = self.maxother = 200
 
     def repr_int(self, x: int, level: int) -> str:
-        bits = x.bit_length()  # Python refuses to print a very long one
+        bits = x.bit_length()  # Python refuses to convert a very long integer to text
         return f"<an integer of {bits:,} bits>" if bits > _INT_BITS else super().repr_int(x, level)
 
 
-abridged = _Brief().repr  # a user's value for a message, however long or deeply nested it is
+abridged = _ShortRepr().repr  # a `repr` for messages, short even for huge or nested values
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:
-    """The end of an error message: the nearest valid choice, or all of them."""
+    """A hint for an error message: the closest valid choice, if any, and the list of choices."""
     names = {str(choice).lower(): str(choice) for choice in choices}
     text = word if isinstance(word, str) else abridged(word)
     nearest = difflib.get_close_matches(text[:200].lower(), names, n=1)
@@ -66,7 +66,7 @@ def is_sequence(value: object) -> bool:
 
 
 def entries(name: str, values: Any) -> tuple[Any, ...]:
-    """Those of a short sequence. A long one, such as a huge `range`, is refused unread."""
+    """Converts a sequence to a tuple. A long one, such as a huge `range`, is refused unread."""
     if len(first := values[: MOST_ENTRIES + 1]) > MOST_ENTRIES:
         raise InvalidArgumentError(f"{name} has more than {MOST_ENTRIES} entries")
     return tuple(first)
@@ -76,7 +76,7 @@ def as_ints(name: str, values: Any, minimum: int | None = 0) -> tuple[int, ...]:
     if not is_sequence(values):
         raise InvalidArgumentError(f"{name} must be a sequence of integers, not {abridged(values)}")
     given = entries(name, values)
-    # The usual case, checked quickly.
+    # Fast path: plain integers that are in range.
     if set(map(type, given)) == {int} and (minimum or 0) <= min(given) and max(given) < 2**63:
         return given
     entry = f"each entry of {name}"
@@ -84,7 +84,7 @@ def as_ints(name: str, values: Any, minimum: int | None = 0) -> tuple[int, ...]:
 
 
 def as_real(name: str, value: Any) -> float:
-    """Any real number, infinities and NaN too."""
+    """Converts a real number to a float. Infinities and NaN are accepted."""
     if isinstance(value, bool) or not isinstance(value, float | numbers.Real):
         raise InvalidArgumentError(f"{name} must be a real number, not {abridged(value)}")
     try:

@@ -1,4 +1,4 @@
-"""Writes a file so that a reader, or a crash, finds either the old one or the new one."""
+"""Atomic file writes: a reader sees the old contents or the new, even after a crash."""
 
 import contextlib
 import os
@@ -6,17 +6,17 @@ import stat
 import uuid
 from pathlib import Path
 
-_LONGEST_START = 200  # bytes, of the 255 that a name may have
+_MAX_PREFIX_BYTES = 200  # leaves room for a suffix within a file name's 255 bytes
 
 
 def private_path(path: Path) -> Path:
-    """A name beside `path` that nothing else uses."""
-    start = os.fsdecode(os.fsencode(path.name)[:_LONGEST_START])
+    """A unique temporary name in the same folder as `path`."""
+    start = os.fsdecode(os.fsencode(path.name)[:_MAX_PREFIX_BYTES])
     return path.with_name(f".{start}.{uuid.uuid4().hex}.tmp")
 
 
-def _take_over_access(descriptor: int, old: os.stat_result) -> None:
-    for owner in old.st_uid, -1:  # only root may give a file away
+def _copy_owner_and_mode(descriptor: int, old: os.stat_result) -> None:
+    for owner in old.st_uid, -1:  # only root may change the owner; else set just the group
         with contextlib.suppress(OSError):
             os.fchown(descriptor, owner, old.st_gid)
             break
@@ -24,12 +24,12 @@ def _take_over_access(descriptor: int, old: os.stat_result) -> None:
 
 
 def write_whole(path: Path, data: bytes, *, like: os.stat_result | None = None) -> None:
-    """Puts a new file in the place of `path`, with the owner and the mode of `like` if given."""
+    """Atomically replaces `path` with a new file, with the owner and mode of `like` if given."""
     private, mode = private_path(path), 0o600 if like else 0o666
     try:
         with open(private, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if like:
-                _take_over_access(file.fileno(), like)
+                _copy_owner_and_mode(file.fileno(), like)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -41,7 +41,7 @@ def write_whole(path: Path, data: bytes, *, like: os.stat_result | None = None) 
 
 
 def write_users_file(name: str | os.PathLike[str], data: bytes) -> None:
-    """Like `write_whole`, but as `>` in a shell, only the contents change.
+    """Like `write_whole`, but changes only the contents, as `>` does in a shell.
 
     A symbolic link is followed, a file keeps its owner and mode, a read-only one is refused, and
     a pipe or a device is written in place.
@@ -50,7 +50,7 @@ def write_users_file(name: str | os.PathLike[str], data: bytes) -> None:
         old = os.stat(name)
     except FileNotFoundError:
         old = None
-        os.stat(os.path.dirname(name) or os.curdir)  # realpath would pass over `missing/..`
+        os.stat(os.path.dirname(name) or os.curdir)  # realpath would accept `missing/..`
     if old and not stat.S_ISREG(old.st_mode):
         Path(name).write_bytes(data)
     elif old and not os.access(name, os.W_OK):

@@ -23,8 +23,8 @@ _OTHER_VARIABLES = ("CONFIG", "CUDNN_LIBRARY", "MIOPEN_LIBRARY")
 
 _MAX_FILE_BYTES = 64 << 20
 _MAX_DOTS = 100
-_LONGEST_PATH_WITH_VARIABLES = 1 << 14  # expandvars is quadratic
-_UNLIMITED = Decimal("1e200")  # bytes; converting a much longer number takes minutes
+_MAX_PATH_WITH_VARIABLES = 1 << 14  # characters; expandvars takes quadratic time
+_UNLIMITED = Decimal("1e200")  # sizes are capped here: a huge number takes minutes to convert
 _STRING_OR_COMMENT = re.compile(
     r'''"""(?:\\.|[^\\])*?(?:"""|\\?\Z)|"(?:\\.|[^"\\\n])*+"?'''
     r"""|'''.*?(?:'''|\Z)|'[^'\n]*+'?|#[^\n]*+""",
@@ -73,7 +73,7 @@ def _size(value: object) -> int:
 
 
 def _names(value: object) -> tuple[str, ...]:
-    """Text may be a list as TOML or Python writes it, or just names with something between."""
+    """Parses a list, or text: a TOML or Python list, or names between `,`, `;` or spaces."""
     parts = value
     if isinstance(value, str):
         listed = re.fullmatch(r"\s*[\[(](.*)[\])]\s*", value, re.S)
@@ -112,7 +112,7 @@ def _folder(value: object) -> Path:
         raise ValueError("give the path of a folder")
     if _word(value) in _FLAGS:
         raise ValueError("give the path of a folder, not a switch")
-    if "$" in str(value) and len(str(value)) > (longest := _LONGEST_PATH_WITH_VARIABLES):
+    if "$" in str(value) and len(str(value)) > (longest := _MAX_PATH_WITH_VARIABLES):
         raise ValueError(f"a path with variables may have at most {longest:,} characters")
     path = os.path.expanduser(os.path.expandvars(value))
     if unset := re.search(r"\$\{?(\w+)", path):
@@ -136,9 +136,35 @@ def _setting(parse: Callable[[object], object], default: object) -> Any:
 
 @attrs.frozen(kw_only=True, init=False)
 class Config:
-    """How a backend is chosen and how it chooses algorithms. See docs/configuration.md.
+    """Immutable settings: which backend to use, and how it chooses algorithms.
 
-    The constructor reads only its arguments; `load` reads the file and variables too.
+    The constructor reads only its keyword arguments. `Config.load` also reads the configuration
+    file and the environment. A value may be given as text, such as "on", "512MiB" or "500ms".
+    docs/configuration.md has the details.
+
+    Attributes:
+        backend: A name, "module:Class", or a list whose first usable entry is chosen.
+            Default: "auto".
+        device: The device's ordinal. Default: 0.
+        algorithm_mode: "immediate" (the default) never times anything. "find" times each new
+            problem's candidates once.
+        exhaustive_search: Find also lets MIOpen tune its kernels. Default: False.
+        best_algorithm_only: `runners` and `find` list only the winner. Default: False.
+        find_time_limit: The seconds that find may spend on a problem, or None. Default: 10.
+        denied_algorithms: Patterns of algorithm names to skip, such as "fft*". Default: none.
+        scratch_limit: Skip runners that need more bytes of scratch. Default: None, for no limit.
+        deterministic: Use only runners that give the same bits on every run. Default: False.
+        allow_tf32: float32 products may be computed in TF32. Default: False.
+        allow_deviations: Allow runners that declare a deviation from our semantics. Default: True.
+        pooling_cache: Keep max pooling's indices for the backward pass. Default: True.
+        pooling_cache_bytes: That cache's limit in bytes. Default: 256 MiB.
+        pooling_cache_entries: That cache's limit in entries. Default: 1000.
+        tuning_dir: The tuning store's folder. Default: None, for one in the user's cache folder.
+        host_fallback: Run a call on the host if the device cannot. Default: False.
+        log_commands: Print each call's MIOpenDriver command on standard error. Default: False.
+
+    Raises:
+        ConfigError: A setting is unknown, or has a bad value.
     """
 
     backend: str | tuple[str, ...] = _setting(_backend, "auto")
@@ -161,13 +187,22 @@ class Config:
 
     def __init__(self, **settings: Any) -> None:
         fields = attrs.fields_dict(Config)
-        for key in settings.keys() - fields.keys():
+        if unknown := settings.keys() - fields.keys():
+            key = min(unknown)
             raise ConfigError(f"unknown setting {abridged(key)}; {suggest(key, fields)}")
         self.__attrs_init__(**settings)
 
     @classmethod
     def load(cls, **overrides: Any) -> Self:
-        """Merges the defaults, the file, `DNNBACKEND_<FIELD>` variables and arguments."""
+        """Reads the settings from every source. A later source overrides an earlier one.
+
+        The order is: the defaults; `dnnbackend.toml` in the working directory, or the file that
+        `DNNBACKEND_CONFIG` names; `DNNBACKEND_<FIELD>` environment variables; `overrides`.
+
+        Raises:
+            ConfigError: The file cannot be read, or a setting is unknown or has a bad value. The
+                message names the source.
+        """
         return cls(**{key: value for key, (value, _) in read_settings(overrides).items()})
 
 
@@ -184,7 +219,7 @@ def read_settings(overrides: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
 
 
 def _unquoted(text: str) -> str:
-    """Files of variables often reach a process with their quotes and carriage returns."""
+    """Strips the quotes and carriage returns that env files often leave in a variable's value."""
     text = text.strip()
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
@@ -197,13 +232,13 @@ def _from_variables() -> Iterator[tuple[str, Any, str]]:
 
 
 def decoded(data: bytes) -> str:
-    """A text file as editors save it: UTF-8, with or without a BOM, or UTF-16."""
+    """Decodes a text file: UTF-8 with or without a BOM, or UTF-16 with one."""
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return data.decode("utf-16" if wide else "utf-8-sig")
 
 
 def _with_quotes(line: str) -> str:
-    """Lets a file say `True` or `512 MiB`, as a variable would. Keys lose their letter case."""
+    """Quotes a bare value such as `True` or `512 MiB`, to make it TOML, and lowercases the key."""
     match = re.fullmatch(r"\s*([\w-]+)\s*=\s*(.*)", line)
     if not match:
         return line
@@ -241,7 +276,7 @@ def _from_file() -> Iterator[tuple[str, Any, str]]:
     for key, value in table.items():
         if key == "tuning_dir" and isinstance(value, str) and _word(value) != "none":
             with contextlib.suppress(ValueError):  # reported with the other bad values
-                value = path.absolute().parent / _folder(value)  # as the file's author sees it
+                value = path.absolute().parent / _folder(value)  # relative to the file
         yield key, value, str(path.absolute())
 
 

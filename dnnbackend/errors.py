@@ -10,15 +10,24 @@ class DnnError(Exception):
 
 
 class InvalidArgumentError(DnnError, ValueError):
-    """The call is wrong on every backend. Raised before any device work."""
+    """The call is wrong on every backend.
+
+    It is raised before any device work, and its message names the argument.
+    """
 
 
 class UnsupportedError(DnnError):
-    """The call is valid, but this backend has no way to run it."""
+    """The call is valid, but this backend has no way to run it.
+
+    When planning raises it, the message lists each candidate and why it was rejected.
+    """
 
 
 class CaptureError(DnnError):
-    """A graph is being captured, and could not replay this truly. The stream stays usable."""
+    """The call is not allowed during a graph capture, because a replay could not reproduce it.
+
+    The stream stays usable. Replaying a graph whose capture failed or has not ended raises it too.
+    """
 
 
 class BackendUnavailableError(DnnError):
@@ -30,7 +39,12 @@ class ConfigError(DnnError, ValueError):
 
 
 class OutOfMemoryError(DnnError, MemoryError):
-    """An allocation of `nbytes` failed."""
+    """An allocation failed.
+
+    Args:
+        nbytes: The size that was asked for. It is kept as an attribute.
+        where: The device's name, for the message.
+    """
 
     def __init__(self, nbytes: int, where: str = "the device") -> None:
         super().__init__(f"out of memory: could not allocate {nbytes:,} bytes on {where}")
@@ -42,7 +56,14 @@ class OutOfMemoryError(DnnError, MemoryError):
 
 
 class LibraryError(DnnError):
-    """A vendor library's C `function` returned `status`, while working on `problem` if any."""
+    """A function of a vendor's C library returned an error.
+
+    Attributes:
+        function: The C function's name.
+        status: The status code that it returned.
+        detail: The library's description of the error, or "".
+        problem: The `Problem` that it was working on, or None.
+    """
 
     def __init__(self, function: str, status: int, detail: str = "") -> None:
         super().__init__(function, status, detail)
@@ -60,7 +81,7 @@ class LibraryError(DnnError):
 
 @contextlib.contextmanager
 def from_extra(extra: str, *modules: str) -> Iterator[None]:
-    """Around imports that need these modules: says how to install one that is missing."""
+    """Wraps imports. If one of `modules` is missing, adds a note on how to install `extra`."""
     try:
         yield
     except ModuleNotFoundError as error:

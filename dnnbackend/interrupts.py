@@ -1,8 +1,8 @@
 """Clean-up that survives Ctrl-C.
 
 A signal handler can raise between any two steps of the main thread, so it can cut a `finally`
-block short. These run the clean-up again when that happens. It must be safe to repeat, and safe to
-run when the work that it undoes never began.
+block short. These helpers then run the clean-up again. So a clean-up must be idempotent, and safe
+to run even if the work that it undoes never began.
 """
 
 import contextlib
@@ -13,24 +13,25 @@ from dnnbackend.errors import DnnError
 
 _Result = TypeVar("_Result")
 
-# A handler may raise any exception, so only this limit ends a clean-up that fails by itself.
+# A signal handler may raise any exception, so an interrupt cannot be told from a clean-up's own
+# failure. This limit stops the retries of a clean-up that always fails.
 _ATTEMPTS = range(1000)
 
 
 def always(work: Callable[[], _Result], clean_up: Callable[[], object]) -> _Result:
-    """The result of `work`. `clean_up` has run to its end when this returns or raises."""
+    """Returns `work()`. `clean_up` has run to completion when this returns or raises."""
     try:
         result = work()
         clean_up()
     except BaseException:
-        # Nothing is called outside the inner `try`, as a second signal lands at the next call.
+        # Call nothing outside the inner `try`: a second signal is delivered at the next call.
         for _ in _ATTEMPTS:
             try:
                 clean_up()
                 break
             except DnnError:
                 raise
-            except BaseException:  # the caller gets the first
+            except BaseException:  # retry; the caller gets the first exception
                 continue
         else:
             clean_up()  # to raise its own error
@@ -44,9 +45,9 @@ def _raise_again() -> NoReturn:
 
 @contextlib.contextmanager
 def ensuring(clean_up: Callable[[], object]) -> Iterator[None]:
-    """`always` for a `with` block, with a weaker promise.
+    """`always` for a `with` block, with a weaker guarantee.
 
-    If the interrupt lands in `contextlib` itself, `clean_up` runs when the exception is freed.
+    If the interrupt arrives inside `contextlib`, `clean_up` runs only when the exception is freed.
     """
     try:
         yield

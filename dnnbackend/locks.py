@@ -1,4 +1,4 @@
-"""Locks that a forked child finds free. Every lock of the package comes from here."""
+"""Fork-safe locks, which are reset in a forked child. The package uses no others."""
 
 import functools
 import os
@@ -13,13 +13,13 @@ _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def new_lock() -> Lock:
-    """It is reentrant, because a finalizer can run in the middle of any locked section."""
+    """Creates a lock. It is reentrant, because a finalizer can run inside any locked section."""
     _locks.add(lock := threading.RLock())
     return lock
 
 
 def _free_other_threads_locks() -> None:
-    """Only the forking thread lives on in a child, so nothing else would release these."""
+    """Resets locks that other threads held at the fork: those threads do not exist in the child."""
     for lock in list(_locks):
         if lock.acquire(blocking=False):
             lock.release()
@@ -29,7 +29,8 @@ def _free_other_threads_locks() -> None:
 
 os.register_at_fork(after_in_child=_free_other_threads_locks)
 
-# For an import: a child could neither take its lock nor use its half-made module.
+# Hold this during an import, to make forks wait. A child forked in the middle of an import could
+# neither take the module's import lock nor use the half-initialised module.
 delaying_forks = threading.RLock()
 os.register_at_fork(
     before=delaying_forks.acquire,
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property(functools.cached_property):
-        """Without the lock that Python 3.11's has. Of two threads' values, the first stays."""
+        """Omits Python 3.11's lock, which is not fork-safe. In a race, the first value wins."""
 
         def __get__(self, instance: Any, owner: type | None = None) -> Any:
             if instance is None:
