@@ -1,4 +1,4 @@
-"""Our values as the arguments of a vendor's C functions."""
+"""Converts our values to the arguments of a vendor's C functions."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -23,12 +23,12 @@ def c_window(pooling: ResolvedPooling) -> tuple[Any, ...]:
 
 
 def addresses(call: Call, *names: str) -> list[int]:
-    """Null for an absent operand."""
+    """The named operands' addresses, with 0 for an absent operand."""
     operands = vars(call)
     return [0 if operands[name] is None else operands[name].pointer for name in names]
 
 
 def queried_size(query: Callable[..., None], *arguments: Any) -> int:
-    """The number that a function gives through its last argument."""
+    """Calls a function whose last argument is a `size_t*` output, and returns that size."""
     query(*arguments, result := ctypes.c_size_t())
     return result.value

@@ -7,7 +7,7 @@ from dnnbackend.errors import LibraryError
 
 
 def checked_call(binding: Any, name: str, *arguments: Any) -> Any:
-    """The result, if any, of a function in a vendor's binding, which gives its status first."""
+    """Calls a binding's function, which returns `(status, *results)`, and checks the status."""
     status, *results = getattr(binding, name)(*arguments)
     if int(status):
         raise LibraryError(name, int(status), status.name)
@@ -23,14 +23,17 @@ def compile_source(
     product: str,
     reference_to: Callable[[Any], Any] = lambda program: program,
 ) -> bytearray:
-    """What `Get<product>` gives. `reference_to` makes the argument of `DestroyProgram`."""
+    """Compiles `source`, and returns the output of `Get<product>`, such as `GetCUBIN`.
+
+    `reference_to` converts the program to the argument that `DestroyProgram` takes.
+    """
 
     def call(name: str, *arguments: Any) -> Any:
         return checked_call(binding, prefix + name, *arguments)
 
     def read(part: str) -> bytearray:
         size = call(f"Get{part}Size", program)
-        buffer = bytearray(size + 1)  # a log's size may leave out its final zero
+        buffer = bytearray(size + 1)  # a log's size may exclude its terminating NUL
         call(f"Get{part}", program, buffer)
         return buffer[:size]
 

@@ -1,7 +1,7 @@
-"""Holds a vendor's convolution that we could not test to the answer of the im2col lowering.
+"""Checks a vendor's convolution that we could not test against the im2col lowering, at plan time.
 
-The data are integers, so small that every sum is exact in float32, in any order. So the two answers
-must be equal.
+The data are integers small enough that every sum is exact in float32, in any order. So the two
+results must be equal.
 """
 
 import logging
@@ -21,18 +21,22 @@ from dnnbackend.support import DnnSupport
 
 log = logging.getLogger("dnnbackend")
 
-_PERIODS = 262_139, 262_147  # of the two inputs; primes, so that no pair of values comes again
-_SPREAD = 4096  # of a sum: beyond the integers that float16 holds, and far from its overflow
-_LARGEST = 63  # every type holds it
-_NONZERO_TERMS = 64  # in a narrow sum, on average; bfloat16 holds every integer up to 256
+# Each input repeats a random pattern. The lengths are distinct primes, so they do not line up.
+_PERIODS = 262_139, 262_147
+# A sum's standard deviation: above the integers that are exact in float16, far below its overflow.
+_SPREAD = 4096
+_LARGEST = 63  # the largest input, which is exact in every type
+# The mean number of non-zero terms in a 16-bit sum. bfloat16 holds every integer up to 256.
+_NONZERO_TERMS = 64
 
 
 def cross_checked(
     support: DnnSupport, problem: ConvolutionProblem, runner: Runner, is_optional: bool
 ) -> Runner:
-    """The same runner, which refuses when it is prepared if its answer is wrong.
+    """Wraps a runner so that preparing it raises `UnsupportedError` if its result is wrong.
 
-    Where the check cannot be made, as for lack of memory, only an optional runner refuses.
+    If the check cannot run, as when memory is short, an optional runner is refused too. Any other
+    runs unchecked, with a warning.
     """
 
     def prepare() -> Runner:
@@ -53,8 +57,8 @@ def cross_checked(
     return attrs.evolve(runner, launch=None, prepare=prepare)
 
 
-def _integers(problem: ConvolutionProblem, has_narrow_sums: bool, period: int) -> Array:
-    """Large enough to show a sum that is rounded to 16 bits, unless the runner declares that."""
+def _test_pattern(problem: ConvolutionProblem, has_narrow_sums: bool, period: int) -> Array:
+    """Integers large enough to expose sums rounded to 16 bits, unless the runner declares those."""
     rng = numpy.random.default_rng(period)
     terms = problem.w.size // problem.outputs[0].shape[1]
     if problem.kind == "backward_filter":
@@ -62,13 +66,14 @@ def _integers(problem: ConvolutionProblem, has_narrow_sums: bool, period: int) -
     if has_narrow_sums:
         is_kept = rng.random(period) < math.sqrt(_NONZERO_TERMS / terms)
         return numpy.asarray(rng.choice([-1, 1], period) * is_kept)
-    # A product of two such integers has a spread of a third of the largest one's square.
+    # The standard deviation of a product of two such integers is `largest ** 2 / 3`.
     largest = min(math.ceil(math.sqrt(3 * _SPREAD / math.sqrt(terms))), _LARGEST)
     return rng.integers(-largest, largest, period, endpoint=True)
 
 
 def _wrong_results(support: DnnSupport, problem: ConvolutionProblem, runner: Runner) -> int:
-    # This is none of the user's calls. But a runner may be denied because it must not run at all.
+    # The check is internal, so lift the user's limits. Keep the denials that do not match im2col:
+    # a runner may be denied because it must not run at all.
     denied = [each for each in support.config.denied_algorithms if not fnmatchcase("im2col", each)]
     unlimited = support.with_config(
         algorithm_mode="immediate", denied_algorithms=denied, scratch_limit=None, log_commands=False
@@ -78,9 +83,9 @@ def _wrong_results(support: DnnSupport, problem: ConvolutionProblem, runner: Run
     specs = {**problem.operands, "scratch": TensorSpec([runner.scratch_bytes], uint8)}
     given = {name: device.empty(spec, allocator=support.allocator) for name, spec in specs.items()}
     for name, period in zip(problem.input_names, _PERIODS, strict=True):
-        values = _integers(problem, Trait.NARROW_SUMS in runner.traits, period)
+        values = _test_pattern(problem, Trait.NARROW_SUMS in runner.traits, period)
         upload_repeated(given[name], values, stream)
-    # A result that is left unwritten must not look right.
+    # Prefill the result, so that elements which the runner leaves unwritten show up as wrong.
     upload_repeated(given[result], numpy.full(_PERIODS[0], 0 if problem.accumulate else 77), stream)
     if runner.launch:
         device.bound(runner.launch)(Call(**given, stream=stream))

@@ -26,7 +26,7 @@ _STREAM_NON_BLOCKING = 1
 _EVENT_DISABLE_TIMING = 2
 _CAPTURE_RELAXED = 2
 
-# Each step must wait for the last, which takes four cycles or more.
+# A busy-wait kernel. Each step depends on the previous one, so it takes four cycles or more.
 _STALL_STEPS_PER_SECOND = 5e8
 _STALL = """
 struct Arguments { int steps; };
@@ -46,7 +46,7 @@ _opening = new_lock()
 
 
 class GpuDevice(Device):
-    """`runtime` is the vendor's Python binding, whose functions return `(status, *results)`."""
+    """A HIP or CUDA device. `runtime` is the Python binding; calls return `(status, *results)`."""
 
     PLATFORM: ClassVar[str]
     PREFIX: ClassVar[str]
@@ -71,11 +71,12 @@ class GpuDevice(Device):
         self._kernels: dict[str, KernelLaunch] = {}
         self._compiling = new_lock()
         self._capture_modes = getattr(runtime, f"{self.PREFIX}StreamCaptureMode")
-        self._building = new_lock()  # a wait for the whole device would spoil a capture
+        self._building = new_lock()  # synchronizing the device would invalidate a capture
         super().__init__(self.PLATFORM, ordinal, self.model_name())
 
     @classmethod
     def open(cls, ordinal: int) -> Self:
+        """Returns the process's one object for this GPU, and creates it on first use."""
         with _opening:
             if (cls, ordinal) not in _opened:
                 _opened[cls, ordinal] = cls(cls.load_runtime(), ordinal)
@@ -84,7 +85,7 @@ class GpuDevice(Device):
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *results = getattr(self.runtime, self.PREFIX + name)(*arguments)
         if int(status):
-            # Left standing, the error would be reported to the next library that asks.
+            # Clear the error, or it would be reported to the next library that checks for one.
             getattr(self.runtime, f"{self.PREFIX}GetLastError")()
             raise LibraryError(self.PREFIX + name, int(status), getattr(status, "name", ""))
         return results[0] if len(results) == 1 else results
@@ -107,13 +108,13 @@ class GpuDevice(Device):
 
         return cast(_Function, on_this_device)
 
-    def _call_beside_captures(self, name: str, *arguments: Any) -> Any:
+    def _call_relaxed(self, name: str, *arguments: Any) -> Any:
         with self.beside_captures():
             return self.call(name, *arguments)
 
     @contextlib.contextmanager
     def beside_captures(self) -> Iterator[None]:
-        """For calls that a framework's capture forbids by default, though they do it no harm."""
+        """Sets relaxed capture mode, for harmless calls that a framework's capture would forbid."""
         mode = self.exchange_capture_mode(_CAPTURE_RELAXED)
         try:
             yield
@@ -121,7 +122,7 @@ class GpuDevice(Device):
             self.exchange_capture_mode(mode)
 
     def kernel(self, source: str, name: str) -> KernelLaunch:
-        """The kernel `name` of a source, compiled once in a process."""
+        """Returns a launcher for the kernel `name` in `source`, compiled once per process."""
         with self._compiling:
             if (key := name + source) not in self._kernels:
                 self._kernels[key] = self._launcher(self.bound(self.compile)(source, name))
@@ -132,7 +133,7 @@ class GpuDevice(Device):
 
         def launch(blocks: int, threads: int, argument: bytes, stream: int) -> None:
             self.ensure_context()
-            pointers = ctypes.byref(ctypes.c_char_p(argument))  # an array of one
+            pointers = ctypes.byref(ctypes.c_char_p(argument))  # an array of one pointer
             if status := launch_kernel(
                 function, blocks, 1, 1, threads, 1, 1, 0, as_pointer(stream), pointers, None
             ):
@@ -145,11 +146,11 @@ class GpuDevice(Device):
     @classmethod
     @abc.abstractmethod
     def load_runtime(cls) -> Any:
-        """The binding's module, or `BackendUnavailableError`."""
+        """Imports the vendor's binding, or raises `BackendUnavailableError`."""
 
     @abc.abstractmethod
     def driver_advice(self) -> str:
-        """What to check when there is no device."""
+        """Advice for the error message when no device is found."""
 
     @abc.abstractmethod
     def model_name(self) -> str: ...
@@ -157,18 +158,18 @@ class GpuDevice(Device):
     @property
     @abc.abstractmethod
     def driver(self) -> Library:
-        """The C library that launches kernels, for which the binding is too slow."""
+        """The C library that launches kernels. The Python binding is too slow for that."""
 
     @abc.abstractmethod
     def compile(self, source: str, name: str) -> int:
-        """The handle of a kernel, loaded for as long as the process lasts."""
+        """Compiles and loads a kernel, and returns its handle. It is never unloaded."""
 
     def ensure_context(self) -> None:
-        """Readies this thread for calls that go past the runtime."""
+        """Gives this thread a current context, for calls that bypass the runtime API."""
 
     @abc.abstractmethod
     def exchange_capture_mode(self, mode: int) -> int:
-        """Sets this thread's mode, and gives the one that it had."""
+        """Sets this thread's stream capture mode, and returns the previous one."""
 
     # Device
 
@@ -179,7 +180,7 @@ class GpuDevice(Device):
 
     @cached_property
     def _capture_stream(self) -> Stream:
-        """One for all graphs, since MIOpen keeps helper streams for each that it has worked on."""
+        """One stream for all captures, as MIOpen keeps helper streams for each stream it sees."""
         stream = self.create_stream()
         stream.shared = True
         return stream
@@ -191,7 +192,7 @@ class GpuDevice(Device):
         return self.call("StreamEndCapture", private.handle)
 
     def _drop_unfinished_capture(self) -> None:
-        with contextlib.suppress(LibraryError):  # the error that ended it says more
+        with contextlib.suppress(LibraryError):  # the original error is more informative
             if self._capture_stream.is_capturing:
                 self.call(
                     "GraphDestroy", self.call("StreamEndCapture", self._capture_stream.handle)
@@ -222,14 +223,14 @@ class GpuDevice(Device):
         if nbytes >= 2**62:
             raise OutOfMemoryError(nbytes, str(self))
         try:
-            return int(self._call_beside_captures("Malloc", nbytes))
+            return int(self._call_relaxed("Malloc", nbytes))
         except LibraryError as error:
             if error.status == _OUT_OF_MEMORY:
                 raise OutOfMemoryError(nbytes, str(self)) from None
             raise
 
     def raw_free(self, pointer: int) -> None:
-        self._call_beside_captures("Free", pointer)
+        self._call_relaxed("Free", pointer)
 
     def raw_upload(self, pointer: int, host_address: int, nbytes: int, stream: int) -> None:
         if self.raw_stream_is_capturing(stream):  # a replay would read host memory that is gone
@@ -250,7 +251,7 @@ class GpuDevice(Device):
         self.call("StreamDestroy", stream)
 
     def raw_stream_synchronize(self, stream: int) -> None:
-        self._call_beside_captures("StreamSynchronize", stream)
+        self._call_relaxed("StreamSynchronize", stream)
 
     def raw_stream_wait(self, stream: int, event: int) -> None:
         self.call("StreamWaitEvent", stream, event, 0)

@@ -1,4 +1,4 @@
-"""A vendor library's handle, which works on one stream at a time and is not safe across threads."""
+"""Shares a vendor library's handle, which has one stream at a time and is not thread-safe."""
 
 import abc
 import contextlib
@@ -12,7 +12,7 @@ from dnnbackend.runtime.stream import Stream
 
 
 class SharedHandle(abc.ABC):
-    """Calls take turns. They only enqueue, so work on different streams still overlaps.
+    """A handle guarded by a lock. Calls only enqueue, so work on different streams still overlaps.
 
     ctypes accepts it in place of the library's handle.
     """
@@ -33,13 +33,13 @@ class SharedHandle(abc.ABC):
 
     def _switch_to(self, stream: Stream) -> None:
         if stream.serial != self._stream_serial:  # MIOpen queries the device at every switch
-            self._stream_serial = None  # unknown, if an interrupt comes before it is noted
+            self._stream_serial = None  # stays unknown if the next call is interrupted
             self._set_stream(stream.handle)
             self._stream_serial = stream.serial
 
     @contextlib.contextmanager
     def on(self, stream: Stream) -> Iterator[None]:
-        """Holds the handle, with its work going to `stream`."""
+        """Locks the handle, and directs its work to `stream`."""
         self.device.ensure_context()
         with self._lock:
             self._switch_to(stream)
@@ -47,7 +47,7 @@ class SharedHandle(abc.ABC):
 
     @contextlib.contextmanager
     def planning(self) -> Iterator[None]:
-        """For queries and compiling. The library's refusals become `UnsupportedError`."""
-        # The stream of the last call may be gone by now.
+        """Locks the handle for queries and compiling. Refusals become `UnsupportedError`."""
+        # Use the default stream: that of the last call may have been destroyed.
         with self.on(self.device.default_stream), refusals(self._is_refusal):
             yield

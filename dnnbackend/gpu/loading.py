@@ -27,9 +27,10 @@ def load_first(
     load: Callable[[str], _Loaded],
     advice: str,
 ) -> _Loaded:
-    """Loads from the first place that works, or only from the path in the variable `override`.
+    """Loads a library from the first of `places` that works.
 
-    A copy that the process has already is the only other choice: a second would clash with it.
+    If the environment variable `override` is set, only its path is tried. Otherwise, if the
+    process has already loaded a copy, only that is tried, because a second would clash with it.
     """
     failures = []
     if path := os.environ.get(override):

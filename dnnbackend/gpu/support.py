@@ -1,4 +1,4 @@
-"""The base of both GPU backends: the operations that our own kernels serve."""
+"""The base class of both GPU backends, with the operations that our own kernels implement."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -34,7 +34,7 @@ _OPERATIONS = {
 
 
 class GpuSupport(DnnSupport):
-    """A vendor's backend yields its library's runners before or after those from here."""
+    """Offers our kernels. A subclass yields its library's runners before or after these."""
 
     device: GpuDevice
 
@@ -52,7 +52,7 @@ class GpuSupport(DnnSupport):
         yield ctc_runner(self.device, problem)
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
-        # The lowering to a convolution reaches the vendor's tuned kernels.
+        # A last resort, because the lowering to a convolution reaches the vendor's tuned kernels.
         kernel = runner(partial(matmul, self.device, problem))
         yield attrs.evolve(
             kernel, handles={*kernel.handles, StepFeature.WIDE_RESULT}, last_resort=True

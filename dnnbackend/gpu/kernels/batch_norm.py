@@ -47,7 +47,7 @@ class _Passes:
         if not self.computes_statistics:
             return []
         count, running = self.problem.count, self.problem.updated
-        # The scalars would reach the kernel in float32; the division stays in double.
+        # Divide by the integer count, in double: the constant `share` could be only a float32.
         mean = Reduction(
             ["x"],
             "saved_mean = sums[0] / arguments.summed.count;",
@@ -58,10 +58,13 @@ class _Passes:
             mean = (1 - factor) * mean + factor * saved_mean;
             variance = (1 - factor) * variance + factor * sums[0] * unbiased_share;
         """
-        # A square overflows float32 long before the normalised value does.
+        finish = "saved_inv_std = 1 / sqrt(sums[0] * share + epsilon);"
+        if running:
+            finish += update
+        # Square in double: a square overflows float32 long before the normalised value does.
         spread = Reduction(
             ["double(x - saved_mean) * double(x - saved_mean)"],
-            "saved_inv_std = 1 / sqrt(sums[0] * share + epsilon);" + update * bool(running),
+            finish,
             self.pick(["saved_inv_std", *running]),
             self.pick(["x", "saved_mean", *running]),
             scalars=["factor"],
@@ -83,6 +86,7 @@ class _Passes:
         return statements, self.pick(f"x scale offset side_input {names}")
 
     def _through_activation(self) -> tuple[str, Mapping[str, TensorSpec]]:
+        """Like `_normalised`, and also defines `dz`, the gradient at the activation's input."""
         statements, inputs = self._normalised()
         dz = "dy * activation.slope(z)" if self.problem.activation else "dy"
         return f"{statements} const Real dz = {dz};", {**inputs, **self.pick("dy")}
@@ -96,13 +100,14 @@ class _Passes:
         return [Reduction(terms, finish, outputs, inputs, setup, (), self.constants, activation)]
 
     def last(self, device: GpuDevice) -> Launch:
+        """The pointwise launch that follows the reductions, and writes y or dx."""
         problem = self.problem
         if problem.kind == "backward":
             body, inputs = self._through_activation()
             statistics = "0" if problem.frozen else "(doffset + centred * inv_std * dscale) * share"
-            body += f"dx = scale * inv_std * (dz - {statistics});" + "dside = dz;" * bool(
-                problem.dside
-            )
+            body += f"dx = scale * inv_std * (dz - {statistics});"
+            if problem.dside:
+                body += "dside = dz;"
             outputs, inputs = self.pick("dx dside"), {**inputs, **self.pick("dscale doffset")}
         else:
             body, inputs = self._normalised()
@@ -113,8 +118,8 @@ class _Passes:
 def batch_norm_runner(device: GpuDevice, problem: BatchNormProblem) -> Runner:
     passes, regions = _Passes(problem), Regions()
     regions.add(max((each.scratch_bytes for each in passes.reductions), default=0))
-    private = passes.computes_statistics and problem.kind == "backward"
-    saved = {name: regions.add(passes.parameter) for name in _SAVED if private}
+    saves_in_scratch = passes.computes_statistics and problem.kind == "backward"
+    saved = {name: regions.add(passes.parameter) for name in _SAVED if saves_in_scratch}
 
     def prepare() -> Launch:
         launches = [*(each.prepare(device) for each in passes.reductions), passes.last(device)]

@@ -1,7 +1,8 @@
-// CTC by the forward-backward recursion, in logarithms. Macro: T is the logits' type.
-// Scores grow with the sequence, so they are doubles; only their small differences are Reals.
+// CTC by the forward-backward recursion, in log space. Macro: T is the logits' type.
+// Scores grow with the sequence's length, so they are doubles. Only their differences, which are
+// small, are computed as Real.
 
-enum Status { INFEASIBLE, TO_DO, DONE };  // DONE: the vendor's library gave the results
+enum Status { INFEASIBLE, TO_DO, DONE };  // DONE: computed by the vendor's library
 struct Sample { int32 status, steps, label_count; };
 struct Strides { int64 step, sample, label; };
 
@@ -52,7 +53,7 @@ KERNEL ctc_normalisers(Arguments a) {
   }
 }
 
-// A block sums the paths of one sample, from its start or from its end.
+// Each block computes the forward (alpha) or backward (beta) scores of one sample.
 KERNEL ctc_scores(Arguments a) {
   for (Index task = blockIdx.x; task < 2 * a.batch; task += gridDim.x) {
     const Index n = task / 2;

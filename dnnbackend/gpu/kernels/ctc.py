@@ -1,4 +1,4 @@
-"""CTC by our own kernels. They also finish the batches that a vendor's library does in part."""
+"""CTC by our own kernels. They also compute the samples that a vendor's library cannot."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,12 +14,12 @@ from dnnbackend.ops.ctc import CtcProblem, CtcTargets
 from dnnbackend.planning.runner import Call, Runner
 from dnnbackend.runtime.dtypes import Array
 
-_DONE = 2
-_SAMPLE_FIELDS = 3
+_DONE = 2  # `Status::DONE` in ctc.cu
+_SAMPLE_FIELDS = 3  # of `Sample` in ctc.cu
 
 
 class CtcKernels:
-    """Uses the first `scratch_bytes(targets.longest)` of the call's scratch."""
+    """A CTC launch. It uses the first `scratch_bytes(problem, targets.longest)` of the scratch."""
 
     def __init__(self, device: GpuDevice, problem: CtcProblem) -> None:
         self._device, self._problem = device, problem
@@ -40,7 +40,7 @@ class CtcKernels:
 
     @staticmethod
     def _offsets(problem: CtcProblem, longest: int) -> list[int]:
-        """Of the normalisers, totals, scores, samples and labels, and of their end."""
+        """The scratch offsets of the normalisers, totals, scores, samples, labels and the end."""
         steps, batch, _ = problem.logits.shape
         sizes = 8 * steps, 8, 16 * steps * (2 * longest + 1), 4 * _SAMPLE_FIELDS, 4 * longest
         return [batch * sum(sizes[:count]) for count in range(len(sizes) + 1)]
@@ -50,11 +50,11 @@ class CtcKernels:
         return cls._offsets(problem, longest)[-1]
 
     def __call__(self, call: Call, done: Array | None = None) -> None:
-        """For the samples that are `done`, it only zeroes the gradient past the input's length."""
+        """Launches. For samples marked `done`, only zeroes the gradient past the input's length."""
         targets: CtcTargets = call.targets
         status = targets.feasible if done is None else numpy.where(done, _DONE, targets.feasible)
         samples = numpy.stack([status, targets.input_lengths, targets.label_lengths], axis=1)
-        # What lies past a sample's own labels is never read.
+        # Pad each row with whatever follows: entries past a sample's own labels are never read.
         labels = targets.labels.take(
             targets.starts[:, None] + numpy.arange(targets.longest), mode="clip"
         )
@@ -71,7 +71,10 @@ class CtcKernels:
 
 
 def with_stand_ins(targets: CtcTargets, kept: Array, symbol: int | None = None) -> CtcTargets:
-    """For a vendor's library: the other samples become one step, with `symbol` or no label."""
+    """Replaces each sample that is not `kept` with a dummy that a vendor's library accepts.
+
+    A dummy has one step, and the single label `symbol`, or no label if that is None.
+    """
     lengths = numpy.where(kept, targets.label_lengths, int(symbol is not None))
     labels = numpy.full(lengths.sum(), symbol or 0, numpy.int32)
     labels[kept.repeat(lengths)] = targets.labels[kept.repeat(targets.label_lengths)]
@@ -79,7 +82,7 @@ def with_stand_ins(targets: CtcTargets, kept: Array, symbol: int | None = None) 
 
 
 def by_longest_label(scratch_bytes: Callable[[int], int]) -> Callable[[Mapping[str, Any]], int]:
-    """A runner's `scratch_for`, from the bytes that labels up to some length need."""
+    """Makes a runner's `scratch_for` from a function of the longest label's length."""
     return lambda values: scratch_bytes(values["targets"].longest)
 
 

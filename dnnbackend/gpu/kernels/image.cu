@@ -1,6 +1,6 @@
 // Tensors of shape (N, C, D, H, W) with any strides.
-// Macros: T is the element type, LANES the channels that a thread takes, and CHANNELS_LAST says
-// which axis neighbouring threads move along.
+// Macros: T is the element type, and LANES the number of channels per thread. With CHANNELS_LAST,
+// adjacent threads take adjacent channels instead of adjacent positions.
 
 using Values = Lanes<T, LANES>;
 
@@ -34,7 +34,7 @@ struct Image {
   }
 };
 
-// A range of spatial positions, which FOR_EACH moves a Position through in row-major order.
+// A range of spatial positions. FOR_EACH moves a Position through it in row-major order.
 struct Box { Index low[3], high[3]; };
 
 #define FOR_EACH(p, box)                                              \

@@ -54,7 +54,7 @@ KERNEL lrn_backward_terms(Arguments a) {
 KERNEL lrn_backward(Arguments a) {
   for (Index item = first_item(); item < a.x.count(); item += item_step()) {
     const Position p = a.x.position(item);
-    // The windows that hold an element are its own window, mirrored.
+    // The windows that contain this element are centred in its own window, mirrored.
     const auto term = [&](const Position& q) { return a.through_base[a.terms.offset(q)]; };
     const Real through_bases = window_sum(a.x, p, a.ahead, a.behind, term);
     const Real dx =

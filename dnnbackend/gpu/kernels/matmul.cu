@@ -1,4 +1,4 @@
-// y = a @ b with any strides, a square tile of y for each block.
+// y = a @ b with any strides. Each block computes a square tile of y.
 // Macros: FACTOR is the element type of a and b, and RESULT that of y.
 
 constexpr int TILE = 16;

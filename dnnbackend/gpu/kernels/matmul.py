@@ -1,4 +1,4 @@
-"""A plain tiled matrix product, for those that the vendor's convolution cannot stand in for."""
+"""A plain tiled matrix product, for products that cannot be lowered to a vendor's convolution."""
 
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.axes import axes_fields, item_count, merged_axes

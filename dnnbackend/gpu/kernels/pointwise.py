@@ -47,7 +47,7 @@ class NamedArguments:
 
 
 def _lane_count(axes: list[Axis], specs: Sequence[TensorSpec]) -> int:
-    """A thread takes a whole vector where every operand has one there, or repeats one value."""
+    """Elements per thread: a whole vector if each operand is broadcast or can load one, else 1."""
     lanes = VECTOR_BYTES // specs[0].dtype.itemsize
     (size, inner), *outer = axes
     for at, spec in enumerate(specs):
@@ -66,10 +66,10 @@ def pointwise(
     constants: Mapping[str, float] | None = None,
     activation: Activation = IDENTITY,
 ) -> Launch:
-    """A launch that reads the call's attributes of these names.
+    """Compiles `body`, and returns a launch that looks its operands up by name on the call.
 
-    In `body` each name is a `Real`, and `activation` a function. The inputs broadcast to the
-    outputs' shape. `scalars` are launch values, and `constants` are fixed now.
+    In `body` each name is a `Real` variable, and `activation` is a function. The inputs broadcast
+    to the outputs' shape. `scalars` names launch values, and `constants` are fixed now.
     """
     names, specs = [*outputs, *inputs], [*outputs.values(), *inputs.values()]
     axes = merged_axes(specs[0].shape, [broadcast_strides(s, specs[0].shape) for s in specs])

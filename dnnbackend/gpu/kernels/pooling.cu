@@ -1,5 +1,5 @@
-// Pooling. Macros: MODE is a Mode, and INDICES says whether the forward pass saves indices. Where
-// threads share windows, a block has TEAMS of MEMBERS.
+// Pooling. Macros: MODE is a Mode, and INDICES says whether the forward pass saves indices.
+// In pool_in_teams a block has TEAMS teams, each of MEMBERS threads that share one window.
 
 enum Mode { MAX, AVERAGE, AVERAGE_INCLUSIVE };
 using Indices = Lanes<int32, LANES>;
@@ -56,7 +56,8 @@ KERNEL pool_forward(Arguments a) {
   }
 }
 
-// An average for few outputs with large windows, where one thread would mostly wait for memory.
+// Average pooling for few outputs with large windows. A team of threads sums each window, because
+// a single thread would mostly wait for memory.
 KERNEL pool_in_teams(Arguments a) {
   __shared__ Real sums[MEMBERS][LANES][TEAMS];
   const int team = threadIdx.x % TEAMS, member = threadIdx.x / TEAMS;

@@ -1,5 +1,5 @@
-// Types and functions for every kernel. It includes no header, so both run-time compilers take it.
-// Macros: REAL is the type to compute in, and INDEX the type to count elements in.
+// Types and functions for every kernel. It has no #include, so hipRTC and NVRTC both compile it.
+// Macros: REAL is the type to compute in, and INDEX the integer type of element indices.
 
 #define DEVICE __device__ __forceinline__
 #define KERNEL extern "C" __global__ void
@@ -57,7 +57,7 @@ DEVICE void narrow(float16& to, Real x) {
 #endif
 }
 
-// Neighbouring elements that move in one memory access.
+// A vector of N adjacent elements, loaded or stored in one memory access.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Lanes {
   T lane[N];
   DEVICE Real operator[](int i) const { return widen(lane[N == 1 ? 0 : i]); }
@@ -65,12 +65,12 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
   static DEVICE Lanes& at(const void* data, Index offset) { return *(Lanes*)((T*)data + offset); }
 };
 
-// Some axes of several operands, innermost first.
+// The sizes of some axes, innermost first, and each operand's strides along them.
 template <int OPERAND_COUNT> struct Axes {
   static constexpr int MAX_RANK = 8;
   int64 count, rank, sizes[MAX_RANK], strides[OPERAND_COUNT][MAX_RANK];
 
-  // Moves each operand's offset on by `item` positions.
+  // Adds the offset of the flat index `item` to each operand's offset.
   DEVICE void advance(Index (&offsets)[OPERAND_COUNT], Index item) const {
 #pragma unroll
     for (int axis = 0; axis < MAX_RANK; ++axis) {
@@ -87,7 +87,7 @@ template <int OPERAND_COUNT> struct Axes {
 
 constexpr int MAX_SCALARS = 4;
 
-// Comparisons that keep a NaN, which fmin and fmax would drop.
+// Maximum and minimum that propagate NaN, which fmin and fmax would drop.
 DEVICE Real larger(Real a, Real b) { return a > b || a != a ? a : b; }
 DEVICE Real smaller(Real a, Real b) { return a < b || a != a ? a : b; }
 

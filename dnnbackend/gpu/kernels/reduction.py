@@ -14,7 +14,7 @@ from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.views import broadcast_strides
 
 _BLOCKS_WANTED = 1024
-_TERMS_PER_THREAD = 8  # fewer are not worth another block
+_TERMS_PER_THREAD = 8  # the least that makes another block worthwhile
 _MAX_SPLITS = 256
 
 
@@ -49,7 +49,7 @@ class Reduction:
         strides = [broadcast_strides(spec, shape) for spec in specs]
         kept, summed = merged_axes(kept_shape, strides), merged_axes(summed_shape, strides)
         results, depth = item_count(kept), item_count(summed)
-        # Neighbouring threads read neighbouring elements, whichever kind of axis that is.
+        # Coalesce loads: adjacent threads move along the innermost axis, whether kept or summed.
         columns_adjoin = results > 1 and abs(kept[0][1][0]) < abs(summed[0][1][0])
         rows = min(_power_of_two(depth), THREADS)
         if columns_adjoin:

@@ -1,7 +1,7 @@
 // Moves and masks the rows of packed matrices. Macro: T is the element type.
 
-// Row r is row table[r] of the source. Where that is negative, or there is no table, it is row r
-// of the fallback, or zero without one.
+// Row r of the destination is row table[r] of the source. If that entry is negative, or there is
+// no table, it is row r of the fallback, or zeros if there is no fallback.
 struct GatherArguments {
   T* destination;
   const T *source, *fallback;
@@ -18,7 +18,7 @@ KERNEL gather_rows(GatherArguments a) {
   }
 }
 
-// Row r of the data is row table[r] of the mask, which ops/dropout.py defines.
+// Row r of the data uses row table[r] of the mask, which ops/dropout.py defines.
 struct DropoutArguments {
   void *destination, *source;
   const int32* table;

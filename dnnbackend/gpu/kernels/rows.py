@@ -9,7 +9,7 @@ from dnnbackend.runtime.stream import Stream
 
 
 class RowKernels:
-    """For matrices of up to `most` elements."""
+    """The kernels of rows.cu, for matrices of up to `most` elements."""
 
     def __init__(self, device: GpuDevice, dtype: DType, most: int) -> None:
         macros = common_macros([TensorSpec((most,), dtype)])
@@ -32,7 +32,7 @@ class RowKernels:
             self._gather(stream, *values, blocks=blocks_for(rows * width))
 
     def copy(self, stream: Stream, to: int, source: int, count: int) -> None:
-        """A source of 0 gives zeros."""
+        """Copies `count` elements, or writes zeros if `source` is 0."""
         self.gather(stream, to, 0, 0, 1, count, fallback=source)
 
     def drop_out(

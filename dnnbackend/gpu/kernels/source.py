@@ -18,11 +18,11 @@ from dnnbackend.runtime.stream import Stream
 
 THREADS = 256
 VECTOR_BYTES = 16
-_MAX_BLOCKS = 1 << 16  # kernels stride over what a grid does not cover
+_MAX_BLOCKS = 1 << 16  # kernels cover the rest with a grid-stride loop
 
 
 def runner(prepare: Callable[[], Launch], scratch_bytes: int = 0) -> Runner:
-    """Our kernels take any strides and sizes, and use no atomics."""
+    """A runner for one of our kernels. They take any strides and sizes, and use no atomics."""
     return Runner(
         "kernel",
         prepare=prepare,
@@ -38,7 +38,7 @@ def _text(stem: str, package: str = __package__) -> str:
 
 
 def common_macros(specs: Iterable[TensorSpec], *distances: int) -> dict[str, Any]:
-    """What the prelude needs for these operands, and for positions up to `distances` past them."""
+    """The prelude's macros. INDEX must cover the operands, plus the sum of `distances`."""
     specs = list(specs)
     if max(spec.span for spec in specs) >= 2**59:
         raise UnsupportedError("an operand is too large for any memory")
@@ -55,10 +55,10 @@ def blocks_for(work_items: int, per_block: int = THREADS) -> int:
 
 
 class Kernel:
-    """The function `name` of some .cu `files`, after the prelude and a `#define` for each macro.
+    """The kernel `name`, compiled from a `#define` for each macro, the prelude and the .cu `files`.
 
-    Its one argument is a struct of 8-byte fields: first the `constants`, which are fixed with
-    the plan, then what each launch gives, as `launch_format` says in the struct module's letters.
+    Its one argument is a struct of 8-byte fields. First come the `constants`, which are fixed with
+    the plan. Then come each launch's values, packed by the `struct` format `launch_format`.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class Kernel:
         threads: int = THREADS,
         package: str = __package__,  # where the files are
     ) -> None:
-        defines = "".join(f"#define {key} {_spelled(value)}\n" for key, value in macros.items())
+        defines = "".join(f"#define {key} {_macro_text(value)}\n" for key, value in macros.items())
         texts = [_text(stem, package) for stem in files.split()]
         self._launch = device.kernel("".join([defines, _text("prelude"), *texts]), name)
         letters = "".join("d" if isinstance(value, float) else "q" for value in constants)
@@ -86,8 +86,8 @@ class Kernel:
         self._launch(blocks or self._blocks, self._threads, arguments, stream.handle)
 
 
-def _spelled(value: Any) -> str:
-    """The prelude gives each element type its NumPy name."""
+def _macro_text(value: Any) -> str:
+    """A value as C source. The prelude defines each element type under its NumPy name."""
     if isinstance(value, bool):
         return str(int(value))
     return value.name if isinstance(value, numpy.dtype) else str(value)

@@ -20,12 +20,13 @@ from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
-_LONG_SUM = 4096  # beyond this, a thread that adds in float32 drifts
-_FEW_ITEMS = 1 << 15  # threads, that leave most of a GPU idle
-_TEAM_MEMBERS = 16
+_LONG_SUM = 4096  # a float32 sum of more terms loses too much accuracy
+_FEW_ITEMS = 1 << 15  # this few threads leave most of a GPU idle
+_TEAM_MEMBERS = 16  # threads that share one window in `pool_in_teams`
 
 
 def _images(*specs: TensorSpec) -> list[int]:
+    """The fields of an `Image` (image.cu) for each spec: five sizes, then five strides."""
     fields = []
     for spec in specs:
         missing = 5 - spec.rank
@@ -35,7 +36,7 @@ def _images(*specs: TensorSpec) -> list[int]:
 
 
 def _macros(problem: Problem, lanes: int, *reach: int) -> dict[str, Any]:
-    """Positions are counted in the padded input, which may be far larger than any operand."""
+    """image.cu's macros. `reach` widens INDEX, as the padded input may far exceed any operand."""
     return {
         **common_macros(problem.operands.values(), *reach),
         "REAL": accumulator(problem.dtype),
@@ -46,7 +47,7 @@ def _macros(problem: Problem, lanes: int, *reach: int) -> dict[str, Any]:
 
 
 def _pooling_kernel(problem: PoolingProblem, items: int) -> tuple[str, int]:
-    """Its name, and its number of blocks."""
+    """Chooses the kernel, and returns its name and number of blocks."""
     if problem.kind == "backward":
         return "pool_backward", blocks_for(items)
     is_wide = math.prod(problem.pooling.window) >= 2 * _TEAM_MEMBERS

@@ -1,4 +1,4 @@
-"""Stages a call's operands for a `VendorRnn`, and its results back."""
+"""Copies a call's operands into the layouts of a `VendorRnn`, and its results back."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,10 +18,11 @@ from dnnbackend.runtime.tensor import Tensor
 
 
 class _Launch:
-    """One slice of a call's batch, which is most often all of it.
+    """Runs one slice of a call's batch. Usually there is only one slice.
 
-    The first slice writes every result, as if the other sequences were empty. Later ones fill in
-    their part. With one slice, one segment and whole sequences, only the parameters move.
+    The first slice writes every result, as if the other slices' sequences were empty. Later slices
+    fill in their part. With one slice, one segment and full-length sequences, only the parameters
+    are repacked. Otherwise `staged` is true, and sequences and states are copied through scratch.
     """
 
     def __init__(self, staging: Staging, call: Call, number: int) -> None:
@@ -57,6 +58,7 @@ class _Launch:
         return self.problem.operands[name].shape[-1]
 
     def packed(self, name: str) -> int:
+        """Packs a sequence operand for the vendor if necessary, and returns the address to pass."""
         if not self.staged:
             return self.ours(name)
         self.rows.gather(
@@ -70,7 +72,7 @@ class _Launch:
             self.rows.gather(self.stream, self.ours(name), source, *rows)
 
     def dropped(self, to: int, source: int, index: int) -> int:
-        """Applies the mask that lies before segment `index`."""
+        """Applies the dropout mask between segments `index - 1` and `index`, and returns `to`."""
         mask = (
             self.call.reserve.dropout_key,
             (index - 1) * self.problem.y.size,
@@ -110,7 +112,7 @@ class _Launch:
         return pointers
 
     def leave(self, index: int, states: Iterable[tuple[str, str]]) -> None:
-        """Gives each state back. An empty sequence's is the one that it came with."""
+        """Copies each `(result, input)` state back. An empty sequence keeps its input state."""
         for name, given in states:
             if self.staged and name in self.problem.operands:
                 others = self.ours(given if self.is_first else name, index)
@@ -168,9 +170,11 @@ def rnn_runner(
     max_batch: int | None = None,
     **properties: Any,
 ) -> Runner:
-    """`build` may raise `UnsupportedError`. `properties` are the runner's, such as its traits.
+    """Makes a runner from a vendor's RNN.
 
-    With `max_batch`, the vendor gets that many sequences at a time, and needs room for no more.
+    `build` makes the `VendorRnn` for a descriptor, and may raise `UnsupportedError`. `properties`
+    go to the `Runner`, such as its traits. With `max_batch`, the vendor gets at most that many
+    sequences at a time, and its buffers are sized for that.
     """
     runner = partial(Runner, name, handles={*handles, Feature.DROPOUT}, **properties)
 

@@ -1,4 +1,4 @@
-"""What an RNN's plan fixes: the vendor's calls, and the places in scratch and the reserve."""
+"""The part of an RNN that is fixed at plan time: the vendor's calls, and the buffers' offsets."""
 
 from collections.abc import Callable
 
@@ -36,7 +36,7 @@ def _segment_descriptors(problem: RnnProblem) -> list[RnnDescriptor]:
 
 
 class Staging:
-    """The segments, and where each staged operand lies."""
+    """An RNN's segments, and the offsets of their buffers in the scratch and the reserve."""
 
     def __init__(
         self,
@@ -85,4 +85,5 @@ class Staging:
         self.rows = RowKernels(device, problem.dtype, most)
 
     def whole(self, nbytes: int) -> int:
+        """Rounds a size in bytes up to whole elements."""
         return -(-nbytes // self.itemsize) * self.itemsize

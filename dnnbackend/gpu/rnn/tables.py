@@ -1,4 +1,4 @@
-"""Row tables between our layouts and a vendor's. An entry of -1 has no source."""
+"""Gather tables that map rows between our layouts and a vendor's. -1 means no source row."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from dnnbackend.runtime.dtypes import Array
 
 
 class Table(NamedTuple):
-    """For each of the vendor's rows, ours; and for each of ours, the vendor's."""
+    """`pack[i]` is our row for the vendor's row `i`, and `unpack` is the inverse."""
 
     pack: Array
     unpack: Array
@@ -24,7 +24,7 @@ def _with_inverse(pack: Array, our_rows: int) -> Table:
 
 
 def parameter_table(rnn: RnnDescriptor, vendor: VendorRnn) -> tuple[Table, int]:
-    """The table, and the width of its rows: the widest that no gate's block straddles."""
+    """The parameters' table, and its row width: the largest that keeps each row within one gate."""
     blocks = []
     for part in rnn.parameters:
         gates = 1 if part.name == "w_hr" else rnn.gates

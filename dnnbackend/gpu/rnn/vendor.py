@@ -11,7 +11,7 @@ from dnnbackend.runtime.stream import Stream
 
 @attrs.define
 class Pointers:
-    """Aligned device addresses; 0 for what is absent, which for a state means zeros.
+    """Aligned device addresses. 0 means absent, and an absent state counts as zeros.
 
     x, y and their gradients have one row for each step of each sequence, time-major and packed.
     States are `(layers * directions, batch_sizes[0], size)`.
@@ -36,10 +36,11 @@ class Pointers:
 
 
 class VendorRnn(Protocol):
-    """One network without dropout, for batches up to a problem's T and N.
+    """One network without dropout, for batches up to a problem's T steps and N sequences.
 
-    `batch_sizes[t]` sequences have a step t; it never grows with t and is never 0. The sizes
-    suffice for every such batch, and `reserve_bytes` is the same for training and backward.
+    `batch_sizes[t]` is the number of sequences that have a step t. It never grows with t, and is
+    never 0. `workspace_bytes` and `reserve_bytes` must suffice for every such batch, and
+    `reserve_bytes` must be the same for training and backward.
     """
 
     parameter_count: int  # elements in the vendor's layout; those that `place` skips are zeros
@@ -52,4 +53,4 @@ class VendorRnn(Protocol):
     def forward(self, stream: Stream, batch_sizes: Sequence[int], pointers: Pointers) -> None: ...
 
     def backward(self, stream: Stream, batch_sizes: Sequence[int], pointers: Pointers) -> None:
-        """Gives all four gradients. It may spoil the reserve, which is a copy."""
+        """Computes dx, dh0, dc0 and dparams. It may overwrite the reserve, which is a copy."""
