@@ -16,7 +16,7 @@ from dnnbackend.runtime.dtypes import bfloat16, float16, float32
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
-_CHANNELS_TO_FILL_A_GPU = 128  # the spatial mode does not spread a channel over the GPU
+_CHANNELS_TO_FILL_A_GPU = 128  # the spatial mode does not parallelise a channel across the GPU
 
 
 def _mode(problem: BatchNormProblem) -> BatchNormMode:
@@ -28,12 +28,12 @@ def _mode(problem: BatchNormProblem) -> BatchNormMode:
 
 
 class _Descriptors:
-    """What both passes tell cuDNN. It wants None for the parts that are not fused."""
+    """The descriptors that both passes need. cuDNN expects None for parts that are not fused."""
 
     def __init__(self, handle: Handle, problem: BatchNormProblem) -> None:
         cudnn, ops = handle.cudnn, BatchNormOps.BN
         shape = parameter_shape(problem.scale, problem.x)
-        if Feature.PER_ACTIVATION in problem.features:  # which cuDNN has only channels-first
+        if Feature.PER_ACTIVATION in problem.features:  # cuDNN supports it only channels-first
             self.data = legacy.array(cudnn, problem.x)
             self.parameter = legacy.array(cudnn, TensorSpec(shape, problem.scale.dtype))
         else:
@@ -102,8 +102,8 @@ def _backward(handle: Handle, problem: BatchNormProblem) -> tuple[Launch, int]:
     return launch, work_bytes
 
 
-def _fuses(problem: BatchNormProblem) -> bool:
-    """cuDNN reports what it cannot fuse only at the launch."""
+def _can_fuse(problem: BatchNormProblem) -> bool:
+    """Whether cuDNN can fuse the activation. It would report a failure only at launch time."""
     return (
         problem.activation == Activation("relu")
         and problem.dtype == float16
@@ -116,12 +116,12 @@ def _fuses(problem: BatchNormProblem) -> bool:
 def _handles(problem: BatchNormProblem) -> set[Feature]:
     if Feature.PER_ACTIVATION in problem.features:
         return {Feature.PER_ACTIVATION}
-    fusions = {Feature.ACTIVATION, Feature.SIDE_INPUT} if _fuses(problem) else set()
+    fusions = {Feature.ACTIVATION, Feature.SIDE_INPUT} if _can_fuse(problem) else set()
     return {Feature.CHANNELS_LAST, *fusions}
 
 
 def beats_our_kernel(problem: BatchNormProblem) -> bool:
-    """Where it does, it is about three times faster. Elsewhere it can be twenty times slower."""
+    """Whether to rank cuDNN first: it is then about 3 times faster, else up to 20 times slower."""
     match _mode(problem):
         case BatchNormMode.SPATIAL_PERSISTENT:
             return problem.saved_mean is not None
@@ -132,7 +132,7 @@ def beats_our_kernel(problem: BatchNormProblem) -> bool:
 
 
 def runners(handle: Handle, problem: BatchNormProblem) -> Iterator[Runner]:
-    # With one value for each statistic, the running variance would be divided by zero.
+    # With only one value per statistic, the unbiased running variance would divide by zero.
     if problem.x.rank > 3 and problem.count > 1:
         prepare = partial(_training if problem.kind == "training" else _backward, handle, problem)
         traits = [Trait.OVERFLOW] if problem.dtype in (float32, bfloat16) else []

@@ -22,7 +22,7 @@ from dnnbackend.gpu.library import Library
 _OUT, _INTS, _SIZE = POINTER(c_void_p), POINTER(c_int), POINTER(c_size_t)
 _KINDS = "Tensor", "Activation", "Pooling", "Dropout", "RNN", "RNNData", "CTCLoss"
 
-# Runs of arguments that several functions share.
+# Groups of arguments that several functions share.
 _SPACE = c_size_t, c_void_p  # a buffer's size and address
 _NORM = c_void_p, c_int, c_int  # the handle, the mode, and what is fused
 _NORM_END = c_double, *[c_void_p] * 3, *[c_void_p, c_size_t] * 2  # from epsilon on
@@ -78,7 +78,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "cudnnCTCLoss_v8": [c_void_p, c_int, *[c_void_p] * 3, *[_INTS] * 3, *[c_void_p] * 3, *_SPACE],
 }
 
-# The result and argument types of the others.
+# The result and argument types of the functions that return no status.
 QUERIES: dict[str, tuple[Any, list[Any]]] = {
     "cudnnGetVersion": (c_size_t, []),
     "cudnnGetErrorString": (c_char_p, [c_int]),
@@ -106,5 +106,5 @@ class Cudnn(Library):
 
 
 def is_refusal(error: LibraryError) -> bool:
-    """Whether cuDNN declined the work, rather than failed at it. Statuses come in thousands."""
+    """Whether the status is in the NOT_SUPPORTED category. Each category spans 1000 codes."""
     return error.status // 1000 * 1000 == Status.NOT_SUPPORTED

@@ -12,7 +12,7 @@ from dnnbackend.ops.problem import INDEX_LIMIT, Feature
 from dnnbackend.ops.window import padded_sizes
 from dnnbackend.planning.runner import Runner
 
-# cuDNN is asked about these, and proposes no engine for a mix that it lacks.
+# Features that we pass on to cuDNN. It proposes no engine for a combination that it lacks.
 _GEOMETRY = frozenset(
     {
         Feature.PADDING,
@@ -24,7 +24,7 @@ _GEOMETRY = frozenset(
     }
 )
 
-# Each direction's operation, and the word for it in the names of its attributes.
+# Each direction's operation kind, and how its attributes' names spell the direction.
 _DIRECTIONS = {
     "forward": (Kind.OPERATION_CONVOLUTION_FORWARD, "FORWARD"),
     "backward_data": (Kind.OPERATION_CONVOLUTION_BACKWARD_DATA, "BWD_DATA"),
@@ -32,9 +32,10 @@ _DIRECTIONS = {
 }
 
 
-def can_state(problem: ConvolutionBase, *options: Feature) -> bool:
-    """The API takes 64-bit settings, but its kernels count in 32 bits."""
+def is_supported(problem: ConvolutionBase, *options: Feature) -> bool:
+    """Whether the problem can be given to cuDNN. `options` are further features to allow."""
     conv = problem.conv
+    # The API takes 64-bit values, but its kernels index with 32 bits.
     counts = *conv.stride, *conv.dilation, *padded_sizes(problem.x.shape[2:], conv.padding)
     return (
         problem.kind in _DIRECTIONS
@@ -47,7 +48,7 @@ def can_state(problem: ConvolutionBase, *options: Feature) -> bool:
 def add_convolution(
     graph: Graph, problem: ConvolutionBase, tensors: Mapping[str, Descriptor]
 ) -> None:
-    """`tensors` has the direction's operands by name. The groups follow from their shapes."""
+    """Adds the operation. `tensors` has its operands by name; cuDNN infers groups from shapes."""
     conv, (kind, direction) = problem.conv, _DIRECTIONS[problem.kind]
     mode = ConvolutionMode.CONVOLUTION if conv.flip_filter else ConvolutionMode.CROSS_CORRELATION
     before, after = zip(*conv.padding, strict=True)
@@ -77,8 +78,8 @@ def _build(graph: Graph, problem: ConvolutionProblem, scales: Mapping[str, float
 
 def runners(selector: EngineSelector, problem: ConvolutionProblem) -> Iterator[Runner]:
     # Backward engines accept asymmetric padding, and then write wrong values or out of bounds.
-    # Forward ones accept int8 with an int32 result, and write no such thing.
-    if not can_state(
+    # Forward engines accept int8 with an int32 result, and then write garbage.
+    if not is_supported(
         problem, Feature.ASYMMETRIC if problem.kind == "forward" else Feature.ACCUMULATE
     ):
         return

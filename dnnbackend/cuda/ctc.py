@@ -16,7 +16,7 @@ from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.runtime.dtypes import Array, float32
 from dnnbackend.runtime.regions import Regions
 
-LONGEST_LABEL = 255  # of the deterministic algorithm
+LONGEST_LABEL = 255  # the limit of cuDNN's deterministic algorithm
 _INTS = ctypes.POINTER(ctypes.c_int)
 
 # cuDNN works from float32 probabilities, and one that underflows makes the loss infinite.
@@ -24,7 +24,7 @@ _runner = partial(Runner, "cudnn", deterministic=True, traits=[Trait.UNDERFLOW])
 
 
 class CudnnCtc:
-    """The library's call as it is. It uses the first `scratch_bytes` of the call's scratch."""
+    """cuDNN's call without our corrections. It uses the first `scratch_bytes` of the scratch."""
 
     def __init__(self, handle: Handle, problem: CtcProblem) -> None:
         cudnn, (steps, batch, _) = handle.cudnn, problem.logits.shape
@@ -54,8 +54,8 @@ class CudnnCtc:
         handle.enqueue(call.stream, handle.cudnn.cudnnCTCLoss_v8, *inputs, *outputs)
 
 
-def _suit_cudnn(targets: CtcTargets) -> Array:
-    """It gives the loss 0 to a sample that is infeasible or has no label."""
+def _samples_for_cudnn(targets: CtcTargets) -> Array:
+    """A mask of the samples that cuDNN gets right. It gives infeasible or empty labels loss 0."""
     fit = (targets.label_lengths > 0) & (targets.label_lengths <= LONGEST_LABEL)
     return numpy.asarray(targets.feasible & fit)
 
@@ -66,7 +66,7 @@ def _prepare(handle: Handle, problem: CtcProblem) -> Runner:
 
     def launch(call: Call) -> None:
         targets: CtcTargets = call.targets
-        done = _suit_cudnn(targets)
+        done = _samples_for_cudnn(targets)
         theirs(call, targets if done.all() else with_stand_ins(targets, done))
         # cuDNN leaves the gradient unwritten past an input's length.
         if not done.all() or targets.input_lengths.min() < steps:

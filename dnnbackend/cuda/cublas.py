@@ -1,4 +1,4 @@
-"""The functions that we call in cuBLASLt, which cuDNN depends on and so brings along."""
+"""The functions that we call in cuBLASLt, which is installed as a dependency of cuDNN."""
 
 import ctypes
 import functools
@@ -56,7 +56,7 @@ DATA_TYPES = {float32: 0, float16: 2, bfloat16: 14}  # cudaDataType
 
 
 class Proposal(ctypes.Structure):
-    """cublasLtMatmulHeuristicResult_t. It starts with the algorithm, so it can stand for that."""
+    """cublasLtMatmulHeuristicResult_t. `algo` is first, so a pointer to it is one to `algo` too."""
 
     _fields_ = (
         ("algo", c_uint64 * 8),
@@ -95,7 +95,7 @@ class CublasLt(Library):
         return LibraryError(function, status, name_of(status).decode())
 
     def create(self, kind: str, *arguments: int, **attributes: Any) -> Owned:
-        """An object of a kind such as "MatmulDesc". Its attributes are ctypes values."""
+        """Creates an object of a kind such as "MatmulDesc". `attributes` are ctypes values."""
         create, destroy = (getattr(self, f"cublasLt{kind}{v}") for v in ("Create", "Destroy"))
         result = Owned(f"cublasLt{kind}", lambda new: create(new, *arguments), destroy)
         for name, value in attributes.items():
@@ -109,7 +109,7 @@ _ATTRIBUTES: dict[str, Any] = {each.__name__: each for each in (MatmulDesc, Matm
 
 @functools.cache
 def load_cublas() -> CublasLt:
-    """The copy that is in the process already, or else the first that cuda-pathfinder finds."""
+    """Loads the copy already in the process, or else the first that cuda-pathfinder finds."""
     try:
         found = importlib.import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublasLt")
         return CublasLt(ctypes.CDLL(found.abs_path))

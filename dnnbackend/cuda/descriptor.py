@@ -12,11 +12,11 @@ from dnnbackend.gpu.library import Owned
 
 
 class Knob(int):
-    """Any knob's type, including those that `enums.KnobType` has no name for."""
+    """Marks an integer as a knob type, including types that `enums.KnobType` does not name."""
 
 
 class Descriptor(Owned):
-    """Finalized with the attributes given, or without any a blank for cuDNN to fill.
+    """A backend descriptor, finalized with `attributes`. Without any, it is left for cuDNN to fill.
 
     An attribute is a value or a sequence of values, whose Python type gives its C type.
     """
@@ -26,7 +26,7 @@ class Descriptor(Owned):
     def __init__(self, cudnn: Cudnn, kind: Kind, /, **attributes: Any) -> None:
         create = partial(cudnn.cudnnBackendCreateDescriptor, kind)
         destroy = cudnn.cudnnBackendDestroyDescriptor
-        # It may point into the descriptors among its attributes, so they must outlive it.
+        # It may point into descriptors among its attributes, so keep those alive with it.
         super().__init__("cudnn descriptor", create, destroy, attributes)
         self._cudnn = cudnn
         for name, value in attributes.items():
@@ -38,7 +38,7 @@ class Descriptor(Owned):
             cudnn.cudnnBackendFinalize(self)
 
     def numbers(self, attribute: Attribute, of: type = int, limit: int = 1) -> list[int]:
-        """Up to `limit` integers, or values of an enum."""
+        """Reads up to `limit` integers or enum values from an attribute."""
         code, c_type = _C_TYPES[of]
         array = (c_type * limit)()
         return list(array[: self._get(attribute, code, array)])
@@ -46,13 +46,13 @@ class Descriptor(Owned):
     def children(
         self, attribute: Attribute, kind: Kind, limit: int | None = None
     ) -> list["Descriptor"]:
-        """Up to `limit` descriptors, or as many as cuDNN says that it has."""
+        """Reads up to `limit` descriptors from an attribute, or by default all of them."""
         code = AttributeType.BACKEND_DESCRIPTOR
         count = self._get(attribute, code, None) if limit is None else limit
         return self.fill(attribute, [Descriptor(self._cudnn, kind) for _ in range(count)])
 
     def fill(self, attribute: Attribute, blanks: list["Descriptor"]) -> list["Descriptor"]:
-        """As many of the blanks as cuDNN writes over."""
+        """Reads an attribute into blank descriptors, and returns those that cuDNN filled."""
         code = AttributeType.BACKEND_DESCRIPTOR
         return blanks and blanks[: self._get(attribute, code, _array(ctypes.c_void_p, blanks))]
 

@@ -25,7 +25,7 @@ def _binding(name: str) -> Any:
 
 
 def compile_cubin(source: str, architecture: str) -> bytes:
-    """Machine code, which unlike PTX loads on a driver that is older than NVRTC."""
+    """Compiles to machine code, which unlike PTX loads on a driver that is older than NVRTC."""
     options = [f"--gpu-architecture={architecture}", "--std=c++17"]
     return bytes(compile_source(_binding("nvrtc"), "nvrtc", source, "kernel.cu", options, "CUBIN"))
 
@@ -46,6 +46,16 @@ class _ThreadState(threading.local):
 
 
 class CudaDevice(GpuDevice):
+    """An NVIDIA GPU: the cuda backend's `support.device`. See `Device` for its methods.
+
+    `CudaDevice.open(ordinal)` returns the one object for a GPU, or raises
+    `BackendUnavailableError`.
+
+    Attributes:
+        capability: The compute capability as `10 * major + minor`, such as 90.
+        multiprocessors: The number of streaming multiprocessors.
+    """
+
     PLATFORM = "cuda"
     PREFIX = "cuda"
     LAUNCH = "cuLaunchKernel"
@@ -94,7 +104,7 @@ class CudaDevice(GpuDevice):
         return bool(attributes.type) and attributes.device == self.ordinal
 
     def ensure_context(self) -> None:
-        """The runtime gives a new thread its context on demand, but the driver does not."""
+        """Makes the context current. The runtime API does so on demand, but not the driver API."""
         if not self._thread.has_context:
             self.call("SetDevice", self.ordinal)
             self._thread.has_context = True

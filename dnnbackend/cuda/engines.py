@@ -30,12 +30,12 @@ class Engine:
 
     @property
     def name(self) -> str:
-        """As in cuDNN's own logs and errata."""
+        """The engine's index and knobs, written as in cuDNN's own logs and errata."""
         return f"eng{self.index}" + "".join(f"_k{knob}={value}" for knob, value in self.knobs)
 
     @property
     def is_precise(self) -> bool:
-        """Whether it takes operands as they are, and sums in the type that it was asked to."""
+        """Whether it neither down-converts its inputs nor reduces in lower precision."""
         return not self.numerical_notes & _IMPRECISE
 
     @property
@@ -89,11 +89,11 @@ def _read(config: Descriptor, choices: list[Descriptor]) -> Engine:
 
 
 def proposed_engines(cudnn: Cudnn, graph: Descriptor, mode: HeuristicMode) -> tuple[Engine, ...]:
-    """The fastest first, by the heuristic's guess."""
+    """The engines that a heuristic proposes for the graph, from its predicted fastest down."""
     heuristic = Descriptor(
         cudnn, Kind.ENGINEHEUR, ENGINEHEUR_OPERATION_GRAPH=graph, ENGINEHEUR_MODE=mode
     )
-    # Making these anew for each engine would take most of a plan's time.
+    # Reuse these blanks: creating them for each engine would take most of the planning time.
     choices = [Descriptor(cudnn, Kind.KNOB_CHOICE) for _ in range(_MOST_KNOBS)]
     engines = []
     for config in heuristic.children(Attribute.ENGINEHEUR_RESULTS, Kind.ENGINECFG):

@@ -1,4 +1,4 @@
-"""The values that we use of cuDNN's enums. Each docstring spells a member's name in C."""
+"""The cuDNN enum values that we use. Each docstring is the C name, with `*` for the member."""
 
 from enum import IntEnum
 

@@ -1,7 +1,7 @@
-"""What engines do that their notes leave out. Seen with cuDNN 9.19.0 on an H100 and an H200.
+"""Engine faults that cuDNN's notes do not declare, seen with 9.19.0 on an H100 and an H200.
 
-Another version or GPU may number its engines otherwise, so there the same faults are kept out
-without the numbers.
+Another version or GPU may number its engines differently. There, rules that need no engine index
+exclude the same faults.
 """
 
 from dnnbackend.cuda.engines import Engine
@@ -16,17 +16,25 @@ _SURVEYED = {((9, 19), 90)}  # cuDNN's version, and the GPU's compute capability
 
 
 def is_surveyed(handle: Handle) -> bool:
+    """Whether the engine indices below were checked on this cuDNN version and kind of GPU."""
     return (handle.cudnn.version[:2], handle.device.capability) in _SURVEYED
 
 
 def needs_cross_check(handle: Handle, problem: Problem, runner: Runner) -> bool:
-    """All engines that round without saying so were gradients'. Transforms say that they round."""
+    """Whether to check an engine against im2col before using it.
+
+    Undeclared rounding was seen only in gradient engines. Winograd and FFT declare theirs.
+    """
     is_exact = {Trait.WINOGRAD, Trait.FFT}.isdisjoint(runner.traits)
     return problem.kind != "forward" and is_exact and not is_surveyed(handle)
 
 
 def _overruns(engine: Engine, problem: Problem) -> bool:
-    """Tensor cores take narrow groups in pairs, and write the last one's missing partner too."""
+    """Whether the engine writes out of bounds.
+
+    Tensor cores process narrow groups in pairs. With an odd number of groups, they also write the
+    last group's missing partner.
+    """
     if not isinstance(problem, ConvolutionBase):
         return False
     groups, (filters, channels, *_) = problem.conv.groups, problem.w.shape
@@ -35,7 +43,7 @@ def _overruns(engine: Engine, problem: Problem) -> bool:
 
 
 def is_faulty(handle: Handle, engine: Engine, problem: Problem) -> bool:
-    """Whether the engine must not be offered. Each method numbers its own engines."""
+    """Whether the engine must not be offered. Engine indices are specific to each operation."""
     if _overruns(engine, problem):
         return True
     match problem.signature.method, engine.index:
@@ -44,10 +52,10 @@ def is_faulty(handle: Handle, engine: Engine, problem: Problem) -> bool:
             return problem.dtype in HALVES
         case "convolve_backward_filter", 47:
             return problem.dtype in HALVES and dict(engine.knobs).get(KnobType.SPLIT_K) != 1
-        # Winograd without its note, and with 5x5 filters right to only two digits.
+        # Rounds like Winograd without declaring it. With 5x5 filters only two digits are right.
         case "convolve_backward_filter", 17:
             return True
-        # A side input comes back changed in its eleventh bit.
+        # Changes the side input in its eleventh bit.
         case "fused_convolve", index if index == 26 or not is_surveyed(handle):
             sound = problem.dtype in HALVES and Feature.CHANNELS_LAST in problem.features
             return Feature.SIDE_INPUT in problem.features and not sound
@@ -55,6 +63,6 @@ def is_faulty(handle: Handle, engine: Engine, problem: Problem) -> bool:
 
 
 def deviations(engine: Engine, problem: Problem) -> frozenset[Trait]:
-    """Tensor cores take several groups at once, and so carry a NaN from one into the others."""
+    """NON_FINITE for groups on tensor cores, which batch groups and so spread a NaN among them."""
     bundles = NumericalNote.TENSOR_CORE in engine.numerical_notes
     return frozenset({Trait.NON_FINITE} if bundles and Feature.GROUPS in problem.features else ())

@@ -1,4 +1,4 @@
-"""Builds an engine's execution plan, and launches it at little cost to the host."""
+"""Builds an engine's execution plan, and launches it with little host overhead."""
 
 import ctypes
 import functools
@@ -17,21 +17,23 @@ from dnnbackend.runtime.stream import Stream
 PACKS_PER_PLAN = 128
 PLANS_PER_SCALED_PROBLEM = 32
 
-_WORKSPACE_ALIGNMENT = 256  # cudaMalloc's, which is more than scratch promises
-_SOME_SCALE = 0.5
+_WORKSPACE_ALIGNMENT = 256  # as from cudaMalloc; scratch guarantees less
+_PLACEHOLDER_SCALE = 0.5
 
 
 def scratch_for(workspace_bytes: int) -> int:
+    """The scratch size that holds a workspace, with room to align it."""
     return workspace_bytes and workspace_bytes + _WORKSPACE_ALIGNMENT
 
 
 def workspace_in(scratch: int) -> int:
+    """The aligned workspace address within the scratch at this address."""
     return scratch + -scratch % _WORKSPACE_ALIGNMENT
 
 
 def stand_in_scales(problem: Problem) -> dict[str, float]:
-    """Values to plan with, so that only engines which can scale are proposed."""
-    return dict.fromkeys(sorted(problem.scaled), _SOME_SCALE)
+    """Placeholder scales to plan with, so that only engines which support scaling are proposed."""
+    return dict.fromkeys(sorted(problem.scaled), _PLACEHOLDER_SCALE)
 
 
 def _planned(
@@ -48,8 +50,8 @@ def _planned(
         )
         [workspace_bytes] = plan.numbers(Attribute.EXECUTION_PLAN_WORKSPACE_SIZE)
 
-    # A pack cannot be pointed elsewhere, and making one costs more than the launch. A steady
-    # loop gets the same addresses from its allocator again and again.
+    # Cache variant packs by address: they are immutable, and making one costs more than the
+    # launch. A steady loop gets the same addresses from its allocator again and again.
     @functools.lru_cache(PACKS_PER_PLAN)
     def pack_for(addresses: Addresses) -> Descriptor:
         scratch, *pointers = addresses
@@ -68,14 +70,14 @@ def _planned(
 
 
 def prepare(handle: Handle, build: Build, problem: Problem, engine: Engine) -> tuple[Launch, int]:
-    """The launch, and the bytes of scratch that it needs."""
+    """Builds the execution plan, and returns the launch and its scratch size in bytes."""
     scales = stand_in_scales(problem)
     launch, scratch_bytes = _planned(handle, build, problem, engine, scales)
     if not scales:
         return launch, scratch_bytes
 
-    # Precompiled engines take scales as part of the plan, so new values restate it. That is
-    # brief work for the host: nothing is searched or compiled.
+    # Precompiled engines fix the scales in the execution plan, so new values need a new plan.
+    # That is cheap: nothing is searched or compiled.
     @functools.lru_cache(PLANS_PER_SCALED_PROBLEM)
     def launch_for(*values: float) -> Launch:
         given = dict(zip(scales, values, strict=True))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from dnnbackend.cuda.convolution import add_convolution, can_state
+from dnnbackend.cuda.convolution import add_convolution, is_supported
 from dnnbackend.cuda.descriptor import Descriptor
 from dnnbackend.cuda.enums import PointwiseMode
 from dnnbackend.cuda.graph import Graph
@@ -26,9 +26,9 @@ _ACTIVATIONS = ActivationMode.IDENTITY, ActivationMode.RELU
 
 
 def _build(graph: Graph, problem: FusedConvolutionProblem, scales: Mapping[str, float]) -> None:
-    """The engines look for the steps in this order, with the scales on the first addition.
+    """Adds the steps in the order that the engines match, with the scales on the first addition.
 
-    cuDNN 9.19 proposes none for a scale on the bias's addition, and the core then lowers.
+    cuDNN 9.19 proposes no engine if that is the bias addition. The core then lowers the problem.
     """
     assert problem.bias is not None
 
@@ -60,7 +60,7 @@ def _build(graph: Graph, problem: FusedConvolutionProblem, scales: Mapping[str, 
 
 
 def runners(selector: EngineSelector, problem: FusedConvolutionProblem) -> Iterator[Runner]:
-    """Other fusions have only a slow generic engine, or ones compiled at run time."""
+    """The precompiled engines. Other fusions have only a slow generic one, or run-time compiles."""
     matches = problem.bias is not None and problem.activation.mode in _ACTIVATIONS
-    if matches and can_state(problem, *_OPTIONS):
+    if matches and is_supported(problem, *_OPTIONS):
         yield from selector.precompiled(_build, problem)

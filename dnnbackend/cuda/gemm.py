@@ -1,6 +1,7 @@
 """1 x 1 convolutions of channels-last 16-bit data, as matrix products by cuBLASLt.
 
-cuDNN's best engines for them are cuBLAS too, but offer one kernel, which may round partial sums.
+cuDNN's best engines for them also call cuBLAS, but offer only one kernel, which may round partial
+sums.
 """
 
 import ctypes
@@ -41,11 +42,12 @@ _HANDLES = frozenset(
     }
 )
 _PROPOSALS = 4
-_MOST_WORKSPACE = 32 << 20
+_MAX_WORKSPACE_BYTES = 32 << 20
 _LONG_PRODUCT_FLOPS = 1 << 29
 _HOPPER = 90
 
-# To cuBLAS each operand has a row for each channel. The factors, and whether each is transposed:
+# cuBLAS sees each operand as a column-major matrix with one row per channel. For each direction,
+# these are the factors A and B, and whether each is transposed.
 _FACTORS = {
     "forward": {"w": True, "x": False},
     "backward_data": {"w": False, "dy": False},
@@ -55,7 +57,7 @@ _ZERO, _ONE = (ctypes.byref(ctypes.c_float(value)) for value in (0, 1))
 
 
 def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
-    # cuBLAS does not say whether its ReLU keeps a NaN. Hopper's kernels were seen to.
+    # cuBLAS does not document whether its ReLU propagates NaN. On Hopper it was seen to.
     activations = ("identity", "relu") if device.capability == _HOPPER else ("identity",)
     return (
         problem.dtype in HALVES
@@ -70,7 +72,10 @@ def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
 
 
 def beats_cudnn(problem: ConvolutionBase) -> bool:
-    """It costs the host less, but cuDNN guesses better for products that take longer than that."""
+    """Whether to rank cuBLASLt first: for a filter's gradient, and for short products.
+
+    It has less host overhead, but cuDNN's heuristic picks better kernels for long products.
+    """
     return problem.kind == "backward_filter" or problem.flops < _LONG_PRODUCT_FLOPS
 
 
@@ -104,18 +109,18 @@ class _Product:
         )
 
     def proposals(self) -> list[cublas.Proposal]:
-        """The fastest first, by the heuristic's guess. All keep partial sums in float32."""
+        """The algorithms, from the predicted fastest down. All keep partial sums in float32."""
         alignment = self._device.alignment
-        wishes = self._library.create(
+        preference = self._library.create(
             "MatmulPreference",
-            MAX_WORKSPACE_BYTES=c_uint64(_MOST_WORKSPACE),
+            MAX_WORKSPACE_BYTES=c_uint64(_MAX_WORKSPACE_BYTES),
             REDUCTION_SCHEME_MASK=c_uint32(cublas.ReductionScheme.COMPUTE_TYPE),
             **{f"MIN_ALIGNMENT_{matrix}_BYTES": c_uint32(alignment) for matrix in "ABCD"},
         )
-        operation = self._operation(bias=alignment)  # it looks only at the address's alignment
+        operation = self._operation(bias=alignment)  # a dummy address: only its alignment matters
         proposals, count = (cublas.Proposal * _PROPOSALS)(), c_int()
         self._library.cublasLtMatmulAlgoGetHeuristic(
-            self._handle, operation, *self._layouts, wishes, _PROPOSALS, proposals, count
+            self._handle, operation, *self._layouts, preference, _PROPOSALS, proposals, count
         )
         return [each for each in proposals[: count.value] if not each.state]
 
@@ -123,7 +128,7 @@ class _Product:
         features, library, device = self._problem.features, self._library, self._device
         beta = _ONE if features & {Feature.SIDE_INPUT, Feature.ACCUMULATE} else _ZERO
 
-        # Making the arguments costs more than the launch, and a steady loop repeats them.
+        # Cache the arguments: they cost more to build than the launch, and a loop repeats them.
         @functools.lru_cache(PACKS_PER_PLAN)
         def arguments_for(stream: int, addresses: Addresses) -> tuple[Any, ...]:
             at = dict(zip(["scratch", *self._problem.operands], addresses, strict=True))
@@ -147,7 +152,7 @@ class _Product:
 
 
 class Gemm:
-    """Loads cuBLASLt when a problem first suits it. Threads need no turns at its handle."""
+    """Offers cuBLASLt's runners, and loads it on first use. Its handle needs no lock."""
 
     def __init__(self, device: CudaDevice) -> None:
         self._device = device

@@ -1,4 +1,4 @@
-"""States a problem as one of cuDNN's operation graphs."""
+"""Expresses a problem as a cuDNN operation graph."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from dnnbackend.runtime.spec import Shape
 
 
 def operand_ids(problem: Problem) -> dict[str, int]:
-    """The numbers by which a graph and its launches name the operands."""
+    """Each operand's unique id, which links a graph's tensor to a variant pack's address."""
     return {name: number for number, name in enumerate(problem.operands, 1)}
 
 

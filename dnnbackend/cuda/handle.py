@@ -12,7 +12,7 @@ from dnnbackend.runtime.stream import Stream
 
 
 class Handle(SharedHandle):
-    """Its turns also protect execution plans, which are no safer across threads."""
+    """A cuDNN handle. Its lock also guards execution plans, which are not thread-safe."""
 
     device: CudaDevice
 
@@ -31,14 +31,14 @@ class Handle(SharedHandle):
         return is_refusal(error)
 
     def enqueue(self, stream: Stream, function: Callable[..., None], *arguments: Any) -> None:
-        """Calls a function whose first argument is the handle."""
+        """Calls `function(handle, *arguments)` under the lock, with its work going to `stream`."""
         self.device.ensure_context()
         with self._lock:
             self._switch_to(stream)
             function(self.address, *arguments)
 
     def execute(self, stream: Stream, plan: Owned, pack: Owned) -> None:
-        """`enqueue` for `cudnnBackendExecute`, at half the cost: most calls end here."""
+        """A fast path of `enqueue` for `cudnnBackendExecute`, the commonest call: half the cost."""
         self.device.ensure_context()
         with self._lock:
             if stream.serial != self._stream_serial:

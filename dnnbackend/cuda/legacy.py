@@ -26,7 +26,7 @@ def array(cudnn: Cudnn, spec: TensorSpec) -> Owned:
 
 
 def tensor(cudnn: Cudnn, problem: Problem, name: str, shape: Shape | None = None) -> Owned:
-    """A packed operand, in its own shape or one with more axes of size 1."""
+    """Describes a packed operand. `shape` may add axes of size 1 to its own."""
     spec = problem.operands[name]
     shape = shape or spec.shape
     return _tensor(cudnn, spec.dtype, shape, strides_of(shape, problem))
@@ -39,7 +39,7 @@ def _tensor(cudnn: Cudnn, dtype: DType, shape: Shape, strides: Shape) -> Owned:
 
 
 def runner(prepare: Callable[[], tuple[Launch, int]], **properties: Any) -> Runner:
-    """For a function whose scratch size, which `prepare` gives with the launch, cuDNN decides."""
+    """A runner whose scratch size is known only once `prepare` returns it with the launch."""
 
     def prepared() -> Runner:
         launch, scratch_bytes = prepare()
@@ -49,5 +49,5 @@ def runner(prepare: Callable[[], tuple[Launch, int]], **properties: Any) -> Runn
 
 
 def overwriting(data: DType) -> tuple[Any, Any]:
-    """The `alpha` and `beta` with which a result replaces what its tensor held."""
+    """Pointers to `alpha` = 1 and `beta` = 0, with which a result overwrites its tensor."""
     return ctypes.byref(scalar(1, data)), ctypes.byref(scalar(0, data))

@@ -1,4 +1,4 @@
-"""How both of cuDNN's APIs want tensors and scaling factors stated."""
+"""Strides and scaling factors in the form that both of cuDNN's APIs expect."""
 
 import ctypes
 
@@ -8,9 +8,9 @@ from dnnbackend.runtime.spec import Layout, Shape, packed_strides
 
 
 def strides_of(shape: Shape, problem: Problem) -> Shape:
-    """cuDNN reads the layout from the strides, even those of axes of size 1, so all must agree.
+    """Packed strides in one layout for all operands: cuDNN infers it even from axes of size 1.
 
-    Where both layouts describe the problem, channels-last has the faster kernels.
+    If the operands are packed in both layouts, channels-last is chosen for its faster kernels.
     """
     last = all(spec.is_packed(Layout.CHANNELS_LAST) for spec in problem.images.values())
     return packed_strides(shape, Layout.CHANNELS_LAST if last else Layout.CHANNELS_FIRST)

@@ -43,7 +43,7 @@ def _prepare(handle: Handle, problem: PoolingProblem) -> Launch:
 
 
 def beats_our_kernel(problem: PoolingProblem) -> bool:
-    """Channels-first averages are faster. Maxima tie at best, and so does channels-last."""
+    """Whether to rank cuDNN first. It wins channels-first averages, and at best ties elsewhere."""
     return problem.pooling.mode != PoolingMode.MAX and Feature.CHANNELS_LAST not in problem.features
 
 

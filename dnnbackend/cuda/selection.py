@@ -17,8 +17,8 @@ from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES
 from dnnbackend.planning.runner import Runner
 
-# How many engines are kept of each sort that a setting can ask for: with or without scratch,
-# determinism and each trait. The fastest is nearly always among the heuristic's first few.
+# How many engines to keep in each class that a setting can select: by scratch or none, determinism
+# and traits. The fastest is nearly always among the heuristic's first few.
 _QUOTAS = {HeuristicMode.A: 5, HeuristicMode.FALLBACK: 2}
 _COMPILED_QUOTA = 2
 
@@ -38,29 +38,29 @@ def _proposals(
 class EngineSelector:
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
-        # The planner asks again for each lowering, pinned name and scratch limit.
+        # Cached, because the planner asks again for each lowering, pinned name and scratch limit.
         self._proposals = functools.lru_cache(PLAN_CACHE_ENTRIES)(partial(_proposals, handle))
 
     def precompiled(self, build: Build, problem: Problem) -> Iterator[Runner]:
-        """The fallback heuristic is asked only once the first one's runners are passed over."""
+        """Yields mode A's engines. The fallback heuristic is queried only if those run out."""
         offered = set()
         for mode, quota in _QUOTAS.items():
             counts: collections.Counter[object] = collections.Counter()
             for engine in self._proposals(build, problem, mode):
                 if not engine.is_precompiled or engine.name in offered:
                     continue
-                sort = (
+                category = (
                     engine.traits(problem.dtype),
                     engine.is_deterministic,
                     not engine.workspace_bytes,
                 )
-                counts[sort] += 1
-                if counts[sort] <= quota:
+                counts[category] += 1
+                if counts[category] <= quota:
                     offered.add(engine.name)
                     yield self._runner(build, problem, engine)
 
     def compiled_at_run_time(self, build: Build, problem: Problem) -> Iterator[Runner]:
-        """Each takes up to seconds to build, and is seldom faster than a precompiled engine."""
+        """Yields last resorts: each can take seconds to build, and is seldom the fastest."""
         engines = {
             engine.name: engine
             for mode in _QUOTAS

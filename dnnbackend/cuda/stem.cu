@@ -2,9 +2,12 @@
 // Macros: T is the 16-bit element type, and PTX_TYPE its name in PTX. CHANNELS, FILTERS (32 or 64),
 // WINDOW_H, WINDOW_W, STRIDE_H and STRIDE_W give the filter, and BIAS, SIDE_INPUT, ACTIVATION and
 // ACCUMULATE the options. One of FORWARD, BACKWARD_DATA and BACKWARD_FILTER is defined. A block
-// has WARPS, each takes ROWS_PER_WARP of a tile, and BLOCKS_PER_MULTIPROCESSOR run at once.
+// has WARPS warps, and each takes ROWS_PER_WARP rows of a tile. BLOCKS_PER_MULTIPROCESSOR blocks
+// run at once on a multiprocessor.
 //
-// The zeros that fill a filter out to whole products never meet the image, and so spread no NaN.
+// A "product" is one mma instruction, and its "depth" is the K axis. A "tap" is one position in
+// the filter's window. Filters are padded with zeros to whole products. That padding is never
+// multiplied by image data, so it cannot spread a NaN.
 
 constexpr int THREADS = 32 * WARPS, TAPS = WINDOW_H * WINDOW_W;
 constexpr int TILE_W = 16, TILE_H = WARPS * ROWS_PER_WARP;  // a block's part of y
@@ -59,9 +62,10 @@ struct Tiling {
 
 #define UNROLLED _Pragma("unroll") for
 
-// A warp adds the product of a 16 x 16 and a 16 x 8 matrix to `sums`. A thread gives rows group()
-// and group() + 8 of the first, and column group() of the second, each at the four depths that
-// belong to its member(). It holds those two rows' sums for columns 2 * member() and the next.
+// One mma: the warp adds the product of a 16 x 16 and a 16 x 8 matrix to `sums`. Each thread
+// supplies rows group() and group() + 8 of the first, and column group() of the second, at the four
+// depths that belong to its member(). It gets those rows' sums for columns 2 * member() and
+// 2 * member() + 1.
 DEVICE int group() { return threadIdx.x % 32 / 4; }
 DEVICE int member() { return threadIdx.x % 4; }
 DEVICE void multiply_add(float (&sums)[4], uint2 upper, uint2 lower, uint2 column) {
@@ -71,14 +75,14 @@ DEVICE void multiply_add(float (&sums)[4], uint2 upper, uint2 lower, uint2 colum
       : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(column.x), "r"(column.y));
 }
 
-// Four elements in two registers: element(i) for each i under `count`, then zeros.
+// Packs four elements into two registers: element(i) for each i < count, then zeros.
 template <class Element> DEVICE uint2 four(int count, Element element) {
   unsigned bits[4];
   UNROLLED (int i = 0; i < 4; ++i) bits[i] = i < count ? element(i).bits : 0;
   return {bits[0] | bits[1] << 16, bits[2] | bits[3] << 16};
 }
 
-// Fills a shared array. A thread starts all of its loads before it waits for the first.
+// Fills an array in shared memory. A thread issues all its loads before it waits for the first.
 template <class Item, int COUNT, class Load> DEVICE void stage(Item (&items)[COUNT], Load load) {
   constexpr int EACH = (COUNT + THREADS - 1) / THREADS;
   Item loaded[EACH];
@@ -96,13 +100,13 @@ DEVICE void stage_patch(uint2 (&patch)[PATCH_H * PATCH_W], const Arguments& a, T
   });
 }
 
-// Where in the patch a tap reads for one of the tile's pixels.
+// The index in the patch that a tap reads for the tile's pixel (row, column).
 DEVICE int patch_index(int row, int column, int tap) {
   return (row * STRIDE_H + tap / WINDOW_W) * PATCH_W + column * STRIDE_W + tap % WINDOW_W;
 }
 
 #ifdef FORWARD
-// Eight neighbouring filters' results, whose sums lie in four products.
+// The epilogue: stores the results of eight adjacent filters, whose sums are in four products.
 DEVICE void finish(const Arguments& a, Index offset, int filter, const float (*sums)[4], int half) {
   using Eight = Lanes<T, 8>;
   const Activation activation(Activation::ACTIVATION, a.activation);
@@ -161,8 +165,8 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) forward(Arguments a
 #endif
 
 #ifdef BACKWARD_DATA
-// The padded x falls into cells of STRIDE_H x STRIDE_W pixels, and each tap of a window reaches
-// one place in a cell. The products' rows are cells, their columns channels, their depths filters.
+// The padded x is divided into cells of STRIDE_H x STRIDE_W pixels, so each tap maps to one pixel
+// of a cell. The products' rows are cells, their columns channels, and their depths filters.
 KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) backward_data(Arguments a) {
   constexpr int VECTORS = FILTERS / 8;
   __shared__ uint4 filters[TAPS * CHANNELS * VECTORS];
@@ -217,7 +221,7 @@ constexpr int WEIGHTS = TAPS * CHANNELS;  // of one filter
 // a filter's weights, and their depths the pixels in one of a tile's rows.
 KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) backward_filter(Arguments a) {
   constexpr int ACROSS = (WEIGHTS + 8 * WARPS - 1) / (8 * WARPS), DOWN = FILTERS / 16;
-  constexpr int VECTORS = FILTERS / 8 + 1;  // with one to spare, rows start in different banks
+  constexpr int VECTORS = FILTERS / 8 + 1;  // padded by one to avoid bank conflicts
   __shared__ uint2 patch[PATCH_H * PATCH_W];
   __shared__ uint4 dy[TILE_H * TILE_W * VECTORS];
   const int lane = threadIdx.x % 32, first_weight = threadIdx.x / 32 * ACROSS * 8;
@@ -266,7 +270,7 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) backward_filter(Arg
       }
 }
 
-// A block adds up the shares of 32 weights, always in the same order.
+// Each block adds up the partial sums of 32 weights, in a fixed order.
 KERNEL add_shares(Arguments a) {
   __shared__ float sums[THREADS];
   const int at = blockIdx.x * 32 + threadIdx.x % 32;

@@ -1,4 +1,4 @@
-"""A network's first convolution, by our own kernels: cuDNN's want eight channels or more."""
+"""Our kernels for a network's first convolution. cuDNN's are made for eight channels or more."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -23,11 +23,11 @@ _HANDLES = ALL_FEATURES - {
 }
 _AMPERE = 80
 _WARPS = 8
-_TILE_WIDTH = 16  # the rows of a product
+_TILE_WIDTH = 16  # the rows of one mma instruction
 _BLOCKS_PER_MULTIPROCESSOR = 2
 
 
-def _suits(problem: ConvolutionBase) -> bool:
+def _is_stem(problem: ConvolutionBase) -> bool:
     filters, channels, *window = problem.w.shape
     in_vectors = [problem.operands.get(name, problem.y) for name in ("y", "bias", "side_input")]
     return (
@@ -49,7 +49,7 @@ class _Grid:
 
     @classmethod
     def of(cls, problem: ConvolutionBase, device: CudaDevice) -> "_Grid":
-        """Blocks stay for many tiles, because each must first fetch the filters."""
+        """Chooses the grid. Each block handles many tiles, to amortise loading the filters."""
         batch, _, height, width = problem.y.shape
         most = _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors
 
@@ -109,7 +109,7 @@ def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launc
 
 
 def runners(device: CudaDevice, problem: ConvolutionBase) -> Iterator[Runner]:
-    if device.capability >= _AMPERE and _suits(problem):
+    if device.capability >= _AMPERE and _is_stem(problem):
         grid = _Grid.of(problem, device)
         shares = grid.blocks if problem.kind == "backward_filter" else 0
         yield Runner(

@@ -39,6 +39,15 @@ def _ranked(ours: Iterable[Runner], cudnns: Iterable[Runner], cudnn_wins: bool) 
 
 
 class CudnnSupport(GpuSupport):
+    """The "cuda" backend: cuDNN 9, cuBLASLt and our own kernels on an NVIDIA GPU.
+
+    Open it with `get_backend("cuda")`. `DnnSupport` describes its arguments and methods.
+
+    Raises:
+        BackendUnavailableError: There is no usable GPU, or cuda-bindings, NVRTC or cuDNN is
+            missing or cannot start.
+    """
+
     name = "cuda"
     priority = 10
     device: CudaDevice
@@ -67,7 +76,7 @@ class CudnnSupport(GpuSupport):
         return "cuDNN {}.{}.{}".format(*self._cudnn.version)
 
     def close(self) -> None:
-        """A handle is freed with its last user: a `with_config` copy or a plan may hold it."""
+        """Closes the backend. Its handles live on while a `with_config` copy or plan uses them."""
         super().close()
         self._open_selector = self._gemm = None
 
@@ -75,10 +84,13 @@ class CudnnSupport(GpuSupport):
     def _selector(self) -> EngineSelector:
         return self._open_selector or self._refuse()
 
-    def _around(self, cudnns: Iterable[Runner], problem: ConvolutionBase) -> Iterator[Runner]:
+    def _with_stem_and_gemm(
+        self, cudnns: Iterable[Runner], problem: ConvolutionBase
+    ) -> Iterator[Runner]:
+        """Puts our stem kernel before cuDNN's runners, and cuBLASLt's before or after them."""
         products = (self._gemm or self._refuse()).runners(problem)
         yield from stem.runners(self.device, problem)
-        yield from _ranked(products, cudnns, not gemm.beats_cudnn(problem))
+        yield from _ranked(products, cudnns, cudnn_wins=not gemm.beats_cudnn(problem))
 
     def _engines(self, problem: ConvolutionProblem) -> Iterator[Runner]:
         for runner in convolution.runners(self._selector, problem):
@@ -87,11 +99,13 @@ class CudnnSupport(GpuSupport):
             yield runner
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
-        yield from self._around(self._engines(problem), problem)
+        yield from self._with_stem_and_gemm(self._engines(problem), problem)
         yield from super().convolution_runners(problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
-        yield from self._around(fused_convolution.runners(self._selector, problem), problem)
+        yield from self._with_stem_and_gemm(
+            fused_convolution.runners(self._selector, problem), problem
+        )
         yield from super().fused_convolution_runners(problem)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterator[Runner]:

@@ -1,4 +1,4 @@
-"""How cuDNN is told about a network, and about a batch of sequences."""
+"""cuDNN's descriptors for a network, and for a batch of sequences."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -39,7 +39,7 @@ def describe_network(
     math: MathType,
     dropout: Owned,
 ) -> Owned:
-    """`dropout` must outlive the result."""
+    """Creates the RNN descriptor. `dropout` must outlive it."""
     cudnn.cudnnSetRNNDescriptor_v8(
         result := legacy.descriptor(cudnn, "RNN"),
         algorithm,

@@ -15,8 +15,8 @@ from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor, RnnParameter
 from dnnbackend.runtime.stream import Stream
 
-BATCHES_KEPT = 8  # the descriptors of this many sets of lengths
-_ANY_ADDRESS = 1 << 20  # cuDNN tells where a parameter lies by adding to an address
+BATCHES_KEPT = 8  # how many sets of sequence lengths have their descriptors cached
+_ANY_ADDRESS = 1 << 20  # a dummy base: cuDNN reports a parameter's address, not its offset
 
 
 class Network:
@@ -37,7 +37,7 @@ class Network:
         describe = functools.partial(describe_batch, cudnn, rnn, dtype)
         steps, batch, _ = problem.x.shape
         full = (batch,) * steps
-        # The full batch's are never dropped: a graph may copy the lengths from them at each replay.
+        # Never evict the full batch's descriptors: a graph's replays may read lengths from them.
         self._full = {full: describe(full)}
         self._ragged = functools.lru_cache(BATCHES_KEPT)(describe)
         largest = [full]
@@ -69,7 +69,7 @@ class Network:
         return work.value, reserve.value
 
     def place(self, parameter: RnnParameter, gate: int) -> int:
-        """cuDNN numbers the input's gates in our order, then the state's, then the projection."""
+        """A gate's offset. cuDNN numbers the input's gates in our order, the state's, then w_hr."""
         handle, (kind, source) = self._handle, parameter.name.split("_")
         layer = parameter.layer * self._directions + parameter.direction
         index = ["ih", "hh", "hr"].index(source) * self._gates + gate

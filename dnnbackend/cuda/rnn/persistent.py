@@ -13,9 +13,9 @@ from dnnbackend.runtime.stream import Stream
 
 
 class Persistent:
-    """A `VendorRnn`. cuDNN takes only whole sequences here, so others get the standard algorithm.
+    """A `VendorRnn`. It needs full-length sequences, so other batches use the standard algorithm.
 
-    Both passes choose by the lengths, and so the one that reads a reserve is the one that wrote it.
+    Both passes choose by the lengths alone, so a reserve is read by the algorithm that wrote it.
     """
 
     def __init__(

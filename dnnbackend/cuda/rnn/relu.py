@@ -1,4 +1,4 @@
-"""Gives cuDNN's ReLU cell the slope 0 at 0, where its own is 1."""
+"""Corrects the slope of cuDNN's ReLU cell at 0, which is 1, to our 0."""
 
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -14,13 +14,13 @@ from dnnbackend.runtime.stream import Stream
 
 
 def close_at_zero(device: GpuDevice, dtype: DType, nbytes: int) -> Callable[[Stream, int], None]:
-    """A launch that moves the zeros of a reserve just below zero.
+    """Returns a launch that moves the zeros in a reserve to just below zero.
 
-    The reserve holds only what each ReLU was given, and the lower layers' outputs. Those outputs
-    move too, by far less than the rounding of the sums that they go into.
+    The reserve holds only each ReLU's input, and the lower layers' outputs. Zeros in those outputs
+    move too, but by far less than the rounding error of the sums that use them.
     """
     limits, spec = ml_dtypes.finfo(dtype), TensorSpec((nbytes // dtype.itemsize,), dtype)
-    # Only float16's subnormal numbers are safe from being flushed to zero in float32.
+    # float16's subnormals are normal in float32. Other types' could be flushed to zero.
     least = float(limits.smallest_subnormal if dtype == float16 else limits.smallest_normal)
     body = "moved = kept == 0 ? -least : kept;"
     kernel = pointwise(device, body, {"moved": spec}, {"kept": spec}, constants={"least": least})
