@@ -54,7 +54,7 @@ def test_cupy_arrays_come_back_at_the_same_address(support, cupy):
             assert (back.data.ptr, back.strides) == (x.data.ptr, x.strides)
         assert (cupy.asarray(support.activate(exporter, "relu")) == x.clip(0)).all()
     host = np.ones(3, "f")
-    for change, cause in [({"mask": x}, "mask"), (host.__array_interface__, "elsewhere")]:
+    for change, cause in [({"mask": x}, "mask"), (host.__array_interface__, "not on this")]:
         wrong = types.SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__ | change)
         with pytest.raises(dnn.InvalidArgumentError, match=cause):
             support.activate(wrong, "relu")

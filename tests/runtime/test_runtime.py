@@ -65,7 +65,7 @@ def test_views_follow_numpy(support):
             if want.size and np.shares_memory(want.reshape(new), want):
                 assert_array_equal(view.reshape(new).numpy(), want.reshape(new), strict=True)
             elif want.size:
-                with pytest.raises(dnn.InvalidArgumentError, match="no view"):
+                with pytest.raises(dnn.InvalidArgumentError, match="not a view"):
                     view.reshape(new)
 
     follows()
