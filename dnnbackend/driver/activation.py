@@ -1,4 +1,4 @@
-"""`activ`, and the activation flags that fusions have too."""
+"""The `activ` command, and the activation flags that it shares with `bnorm` and `CBAInfer`."""
 
 import math
 
@@ -31,7 +31,7 @@ _MODES = {
 
 @attrs.frozen
 class ActivationFlags:
-    """The flags for the mode, alpha, beta and gamma, which each family spells in its own way."""
+    """The flags for the mode, alpha, beta and gamma, whose names differ between families."""
 
     shorts: str
     longs: tuple[str, str, str, str]
@@ -41,8 +41,9 @@ class ActivationFlags:
     def flags(self) -> list[Flag]:
         modes = ", ".join(f"{number} {mode}" for number, mode in enumerate(_MODES))
         helps = modes, *(f"the activation's {name}" for name in ("alpha", "beta", "gamma"))
-        parses = flags.integer(0, len(_MODES) - 1), *[flags.real] * 3
-        return list(map(Flag, self.shorts, self.longs, map(str, self.defaults), parses, helps))
+        parsers = flags.integer(0, len(_MODES) - 1), flags.real, flags.real, flags.real
+        rows = zip(self.shorts, self.longs, map(str, self.defaults), parsers, helps, strict=True)
+        return [Flag(*row) for row in rows]
 
     def read(self, given: Given) -> Activation:
         mode = list(_MODES)[given[self.longs[0]]]

@@ -1,4 +1,4 @@
-"""`bnorm`."""
+"""The `bnorm` command: batch normalisation."""
 
 from dnnbackend.driver import flags
 from dnnbackend.driver.activation import ActivationFlags
@@ -17,10 +17,10 @@ from dnnbackend.ops.batch_norm import BatchNorm, BatchNormProblem
 from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32
 from dnnbackend.runtime.spec import TensorSpec
 
-EPSILON = BatchNorm(None, None).epsilon  # no flag sets it, so it is our default
+EPSILON = BatchNorm(None, None).epsilon  # the driver has no flag for it, so use our default
 MODE_HELP = "0 per-activation, 1 spatial"
 
-_SWAPPED = "a logged -s or -r alone is read as ROCm 6.4 means it; ROCm 7.2 means the other one"
+_SWAPPED = "a logged -s or -r alone is read as ROCm 6.4 means it; ROCm 7.2 means the other flag"
 _NO_BLENDING = "the result is not blended with the old output"
 _ACTIVATION = ActivationFlags(
     "fxyz", ("activ_mode", "activ_alpha", "activ_beta", "activ_gamma"), (0, 1, 1, 1)
@@ -28,27 +28,29 @@ _ACTIVATION = ActivationFlags(
 
 
 def norm_parameter(data: TensorSpec, spatial: int) -> TensorSpec:
+    """The spec of a scale, offset, mean or variance: per channel if `spatial`, else per element."""
     return TensorSpec(data.shape[1:2] if spatial else data.shape[1:], float32)
 
 
 def _read(given: Given, dtype: DType) -> list[Job]:
     x = read_tensor(given, "layout", read_image(given, "dhw" if given["in_d"] else "hw"), dtype)
-    each = norm_parameter(x, given["mode"])
+    param = norm_parameter(x, given["mode"])
     settings = EPSILON, _ACTIVATION.read(given)
     saves, runs = given["save"], given["run"]
-    if given.logged and "inverse_variance" not in given:  # loggers without that flag swap these
+    # ROCm 6.4 logs -s and -r swapped. Only a line that has -I is known to be from a later release.
+    if given.logged and "inverse_variance" not in given:
         saves, runs = runs, saves
         if given["forw"] == 1 and saves != runs:
             given.notes.append(_SWAPPED)
     if given["forw"] == 2:
-        return [Job(batch_norm.batch_norm_inference(x, each, each, each, each, None, *settings))]
-    if given["forw"] or not given["back"]:
-        running = each if runs else None
-        problem = batch_norm.batch_norm_training(x, each, each, running, running, None, *settings)
+        problem = batch_norm.batch_norm_inference(x, param, param, param, param, None, *settings)
+    elif given["forw"] or not given["back"]:
+        running = param if runs else None
+        problem = batch_norm.batch_norm_training(x, param, param, running, running, None, *settings)
     else:
-        saved = each if saves or runs else None  # a backward pass has no other statistics
+        saved = param if saves or runs else None  # in a backward pass, both mean saved statistics
         problem = batch_norm.batch_norm_backward(
-            x, x, each, each, None, None, saved, saved, None, None, *settings, False
+            x, x, param, param, None, None, saved, saved, None, None, *settings, frozen=False
         )
     return [Job(problem)]
 

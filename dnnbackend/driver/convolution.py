@@ -1,4 +1,4 @@
-"""`conv`: convolution, plain or transposed, in three directions."""
+"""The `conv` command: convolution, plain or transposed, in three directions."""
 
 import re
 
@@ -36,7 +36,7 @@ _TRANSPOSED = {"forward": "backward_data", "backward_data": "forward"}
 
 
 def geometry_flags(batch: int, depth: int) -> tuple[Flag, ...]:
-    """Logs have depth flags of 0 on 2-D problems, so those are checked only when they are used."""
+    """The flags for shapes and layouts. Depth flags accept 0, which logs give for 2-D problems."""
     return (
         *flags.image_flags(batch),
         shown("k", "out_channels", 32, SIZE, "output channels"),
@@ -70,11 +70,12 @@ def geometry_flags(batch: int, depth: int) -> tuple[Flag, ...]:
 
 
 def read_spatial_axes(given: Given) -> str:
+    """The axes' letters, "hw" or "dhw". Rejects a depth flag of 0 in a 3-D problem."""
     for long in "in_d", "fil_d", "conv_stride_d", "dilation_d":
         if given.values.get(long) == 0:
             if given["spatial_dim"] == 3:
                 raise given.error(long, "it cannot be 0 in a 3-D problem")
-            del given.values[long]  # it says "no depth", which needs no note
+            del given.values[long]  # 0 means "no depth", so do not report it as an ignored flag
     return "dhw"[-given["spatial_dim"] :]
 
 
@@ -99,7 +100,8 @@ def read_forward(given: Given, dtype: DType, axes: str, padding: Padding) -> Con
 def read_padding(given: Given, axes: str) -> Shape:
     window = read_axes(given, "fil", axes)
     is_dilated = filter_reach(window, read_axes(given, "dilation", axes)) != window
-    # The driver passes over the pad mode of a dilated filter, and drops the odd pad of "same".
+    # Like the driver, ignore the pad mode for a dilated filter, and make "same" symmetric by
+    # dropping its extra trailing pad.
     if is_dilated or given["pad_mode"] == "default":
         return read_axes(given, "pad", axes)
     sizes, stride = read_axes(given, "in", axes), read_axes(given, "conv_stride", axes)
@@ -107,9 +109,9 @@ def read_padding(given: Given, axes: str) -> Shape:
 
 
 def _read_transposed(given: Given, dtype: DType, axes: str) -> ConvolutionProblem:
-    """The convolution whose data gradient the command describes."""
+    """The plain convolution whose data gradient is the command's transposed convolution."""
     y = read_tensor(given, "in_layout", read_image(given, axes), dtype)
-    # The logger prints the output channels of one group.
+    # In a logged command, -k is the number of output channels per group.
     channels = given["out_channels"] * (max(given["group_count"], 1) if given.logged else 1)
     groups = _read_groups(given, y.shape[1], channels)
     stems = "fil", "pad", "conv_stride", "dilation", "trans_output_pad"
@@ -131,24 +133,25 @@ def _read_transposed(given: Given, dtype: DType, axes: str) -> ConvolutionProble
 def _read(given: Given, dtype: DType) -> list[Job]:
     axes, transposed = read_spatial_axes(given), given["mode"] == "trans"
     mask = given["forw"] or (1 if dtype == int8 else 7)
-    if dtype == int8:
-        for long, wrong in ("forw", mask > 1), ("mode", transposed), ("bias", given["bias"]):
-            if wrong:
-                raise given.error(long, "int8 has only the plain forward convolution")
+    if dtype == int8 and (mask > 1 or transposed or given["bias"]):
+        flag = "forw" if mask > 1 else "mode" if transposed else "bias"
+        raise given.error(flag, "int8 has only the plain forward convolution")
     if transposed:
         plain = _read_transposed(given, dtype, axes)
     else:
         plain = read_forward(given, dtype, axes, read_padding(given, axes))
     output = plain.x if transposed else plain.y
     problems: list[Problem] = []
-    for kind in (kind for kind, bit in _DIRECTIONS.items() if mask & bit):
+    for kind, bit in _DIRECTIONS.items():
+        if not mask & bit:
+            continue
         problems.append(
             attrs.evolve(plain, kind=_TRANSPOSED.get(kind, kind) if transposed else kind)
         )
         if kind == "forward" and given["bias"]:
             problems.append(bias_add(output, TensorSpec(output.shape[1:2], dtype)))
         if kind == "backward_filter" and given["bias"]:
-            problems.append(convolve_backward_bias(output, False))
+            problems.append(convolve_backward_bias(output, accumulate=False))
     return [Job(problem) for problem in problems]
 
 

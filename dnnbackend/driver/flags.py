@@ -1,4 +1,4 @@
-"""Flags and their values. A family's one table of flags serves parsing, printing and help."""
+"""Flags and their values. One table per family of commands drives parsing, printing and help."""
 
 import math
 import re
@@ -13,8 +13,8 @@ from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.locks import cached_property
 from dnnbackend.runtime.dtypes import DType
 
-Parse = Callable[[str], Any]
-Values = dict[str, Any]  # by long name
+Parse = Callable[[str], Any]  # raises ValueError for bad text
+Values = dict[str, Any]  # keyed by the flag's long name
 
 INT_LIMIT = 2**31 - 1  # the driver's flags are C ints
 
@@ -56,12 +56,14 @@ SIZE, COUNT, SWITCH = integer(1), integer(0), integer(0, 1)
 
 @attrs.frozen
 class Flag:
-    shorts: str  # the first is printed; any other is a later release's spelling
+    """One flag of MIOpenDriver."""
+
+    shorts: str  # its one-character names: the first is printed, others come from later releases
     long: str
     default: str
     parse: Parse
     help: str
-    honoured: bool = True  # otherwise only the default is accepted, and `help` says why
+    honoured: bool = True  # if False, only the default is accepted, and `help` says why
     always_printed: bool = False
 
     def __str__(self) -> str:
@@ -69,11 +71,11 @@ class Flag:
 
     @property
     def printed_name(self) -> str:
-        """Punctuation would need quoting in a shell."""
+        """The short name, unless that is punctuation, which a shell would need quoted."""
         return f"-{self.shorts[0]}" if self.shorts[0].isalpha() else f"--{self.long}"
 
     def note(self, base: str) -> str:
-        """For when it was given, and nothing read it."""
+        """The note for the user when this flag was given but had no effect."""
         reason = f": {self.help.removeprefix(NO_EFFECT)}" if self.help.startswith(NO_EFFECT) else ""
         return f"{self} has no effect on this {base} problem{reason}"
 
@@ -92,11 +94,12 @@ class Flag:
 
 
 def shown(shorts: str, long: str, default: int | str, parse: Parse, help: str) -> Flag:
-    """A flag that a printed command has even at its default."""
+    """A flag that is always printed, even at its default value."""
     return Flag(shorts, long, str(default), parse, help, always_printed=True)
 
 
 def refused(shorts: str, long: str, default: str, reason: str, parse: Parse = str) -> Flag:
+    """An unsupported flag. Any value but the default is an error that gives `reason`."""
     return Flag(shorts, long, default, parse, reason, honoured=False)
 
 
@@ -143,7 +146,9 @@ class Family:
     """The commands that share a table of flags."""
 
     summary: str
-    bases: Mapping[str, DType]  # the first with a type is the one that is printed
+    bases: Mapping[
+        str, DType
+    ]  # command name to dtype; of several for a dtype, the first is printed
     flags: tuple[Flag, ...]
     read: Callable[["Given", DType], Sequence[Job]]
 
@@ -163,15 +168,15 @@ class Family:
 
 @attrs.define
 class Given:
-    """A command's values. It notes which are read, so that none is ignored in silence.
+    """A command's flag values. It tracks which are read, so that ignored flags can be reported.
 
-    `logged` says that MIOpen's logger wrote the command; a few flags then mean something else.
+    `logged` is True if MIOpen's logger wrote the command, which changes the meaning of a few flags.
     """
 
     family: Family
     values: Values
     logged: bool
-    words: Sequence[str]  # as they were written, since a spelling can show the driver's release
+    words: Sequence[str]  # as typed, because a flag's spelling can identify the driver's release
     notes: list[str] = attrs.field(factory=list, init=False)
     _read: set[str] = attrs.field(factory=set, init=False)
 
@@ -186,6 +191,7 @@ class Given:
         return InvalidArgumentError(f"{self.family.by_long[long]}: {reason}")
 
     def without_effect(self) -> list[Flag]:
+        """The flags that were given a value other than their default, but never read."""
         return [
             flag
             for long, value in self.values.items()

@@ -1,4 +1,4 @@
-"""`CBAInfer`: convolution, bias, batch norm and activation, fused."""
+"""The `CBAInfer` command: convolution, bias, batch norm and activation, fused."""
 
 import attrs
 
@@ -28,18 +28,20 @@ _ACTIVATION = ActivationFlags("mABG", ("activMode", "alpha", "beta", "gamma"), (
 
 def _read_without_convolution(given: Given, dtype: DType) -> BatchNormProblem:
     x = read_tensor(given, "in_layout", read_image(given, read_spatial_axes(given)), dtype)
-    if given.logged and "activMode" in given:  # the logger puts the batch norm's mode there
+    if given.logged and "activMode" in given:  # the logger writes the batch norm's mode as -m
         given.values["bnMode"] = given.values.pop("activMode")
-    each = norm_parameter(x, given["bnMode"])
-    return batch_norm_inference(x, each, each, each, each, None, EPSILON, _ACTIVATION.read(given))
+    param = norm_parameter(x, given["bnMode"])
+    activation = _ACTIVATION.read(given)
+    return batch_norm_inference(x, param, param, param, param, None, EPSILON, activation)
 
 
 def _read_padding(given: Given, axes: str) -> Padding:
-    # The releases that spell the fusion mode -J pad as `conv` does. Earlier ones keep the odd pad.
+    # Releases that call the fusion mode -J pad symmetrically, like `conv`. Earlier releases keep
+    # the extra trailing pad of "same".
     if given["pad_mode"] == "default" or "-J" in given.words:
         return read_padding(given, axes)
     if given["pad_mode"] == "same" and max(read_axes(given, "dilation", axes)) > 1:
-        raise given.error("pad_mode", "the driver's 'same' does not allow for dilation")
+        raise given.error("pad_mode", "the driver's 'same' padding ignores dilation")
     return str(given["pad_mode"])
 
 
@@ -50,10 +52,10 @@ def _read(given: Given, dtype: DType) -> list[Job]:
     axes = read_spatial_axes(given)
     plain = read_forward(given, dtype, axes, _read_padding(given, axes))
     bias = TensorSpec(plain.y.shape[1:2], dtype) if "B" in parts else None
-    each = norm_parameter(plain.y, given["bnMode"]) if "N" in parts else None
-    epsilon = EPSILON if each else None
+    param = norm_parameter(plain.y, given["bnMode"]) if "N" in parts else None
+    epsilon = EPSILON if param else None
     activation = _ACTIVATION.read(given) if "A" in parts else IDENTITY
-    operands = plain.x, plain.w, bias, each, each, each, each, None
+    operands = plain.x, plain.w, bias, param, param, param, param, None
     problem = fused_convolve(*operands, plain.conv, epsilon, activation, frozenset())
     return [Job(attrs.evolve(problem, y=plain.y))]
 
@@ -63,7 +65,7 @@ def write(problem: FusedConvolutionProblem | BatchNormProblem) -> Values:
         parts, values = "N", write_image(problem.x.shape)
         values |= {"in_layout": write_layout(problem.x), "spatial_dim": max(problem.x.rank - 2, 2)}
     else:
-        parts = "C" + "B" * bool(problem.bias) + "N" * bool(problem.scale)
+        parts = "C" + ("B" if problem.bias else "") + ("N" if problem.scale else "")
         values = write_geometry(problem)
     if problem.activation or parts not in _MODES:
         parts += "A"
@@ -79,7 +81,7 @@ CBA_INFER = Family(
     "fused convolution (C), bias (B), batch norm (N) and activation (A)",
     {
         name + suffix: dtype
-        for name in ("CBAInfer", "CAInfer")  # the same command: only the fusion mode decides
+        for name in ("CBAInfer", "CAInfer")  # synonyms: only the fusion mode chooses the steps
         for suffix, dtype in (("", float32), ("fp16", float16), ("bfp16", bfloat16))
     },
     (

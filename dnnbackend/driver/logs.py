@@ -1,4 +1,4 @@
-"""Finds the commands in logs and lists, as people save them, and merges the repeats."""
+"""Finds the MIOpenDriver commands in logs, scripts and notes, and counts each distinct problem."""
 
 import collections
 import functools
@@ -34,8 +34,9 @@ KEPT_BAD_LINES = 100
 _CACHED_TEXTS, _SHORT_TEXT = 1 << 14, 512
 
 _STARTS_THE_DRIVER = re.compile(r"(?:[/\\]|[$+>#%]\s++)$")  # a path or a prompt before its name
-_PROMPT = re.compile(r"\s*+(?:[$\u276f\u279c]|\++)\s")  # or the mark of `set -x`
+_PROMPT = re.compile(r"\s*+(?:[$\u276f\u279c]|\++)\s")  # a shell prompt, or the + of `set -x`
 _PRINTS = re.compile(rf"(?:{_PROMPT.pattern})?\s*+(?:echo|printf)\s")
+# The opening quote of a string argument, other than one that `eval` or `sh -c` would run.
 _OPENS_AN_ARGUMENT = re.compile(r"""(?<!eval)(?<!\s-c)(?<=\w)[\s(]["'][^"']*+$""")
 _AFTER_THE_ECHO = "PRNG seed"  # the driver's second line of output
 
@@ -60,19 +61,19 @@ class BadLine(NamedTuple):
 
 @attrs.define
 class Entry:
-    """A distinct problem, where it first appears, and how often it does."""
+    """A distinct problem, with its first location and the number of times it appears."""
 
     job: Job
     controls: Controls
     file: str
     line: int
-    logged: int = 0
-    listed: int = 0
-    quoted: int = 0  # as by a script's `echo`
+    logged: int = 0  # lines written by MIOpen's logger
+    listed: int = 0  # other lines that run the command
+    quoted: int = 0  # lines that only print, quote or assign it, such as a script's `echo`
 
     @property
     def calls(self) -> int:
-        """One call can show in all three ways, so the most direct of them decides."""
+        """The number of calls. One call can appear in all three counts, so use the most direct."""
         return self.logged or self.listed or self.quoted or 1
 
 
@@ -82,14 +83,14 @@ class _Found(NamedTuple):
 
 
 def _logged_part(text: str) -> str:
-    """What a logged line says, without its time and rank. Empty if it may say anything else."""
+    """A logger line without its timestamp and rank, as a cache key. Empty if unsafe to cache."""
     if (at := text.find(LOGGED)) < 0 or "#" in text:
         return ""
     return "" if text.find(PROGRAM) < at or BARE.match(text) else text[at:]
 
 
 def _is_quoted(found: _Found) -> bool:
-    """Whether the command is text that is printed, assigned or handed on, and may never run."""
+    """Whether the command is only printed, assigned or passed as a string, so it may never run."""
     prefix, text = found.candidate
     closes_a_quote = (text.count('"') + text.count("'")) % 2 == 1
     return bool(
@@ -102,7 +103,7 @@ def _is_quoted(found: _Found) -> bool:
 def _is_echo(
     found: _Found, previous: _Found, line_before: Statement | None, next_line: Statement
 ) -> bool:
-    """MIOpenDriver starts its output with its own command line, without a path or a prompt."""
+    """Whether `found` is MIOpenDriver echoing the previous command, without a path or a prompt."""
     this, before = found.candidate, previous.candidate
     if PROGRAM not in found.line.text or _STARTS_THE_DRIVER.search(this.prefix_end):
         return False
@@ -117,25 +118,26 @@ def _is_echo(
 
 
 class Workload:
-    """What some logs ask for. Its memory grows only with the distinct problems."""
+    """The problems found in a set of logs. Memory use grows only with the distinct problems."""
 
     def __init__(self, on_bad_line: Callable[[BadLine], None] = lambda bad: None) -> None:
         self.commands = 0
-        self.outside: collections.Counter[str] = collections.Counter()  # lines, by operation
-        self.notes: dict[str, str] = {}  # each with the first place that it applies to
-        self.bad_lines: list[BadLine] = []  # the first few; `on_bad_line` hears of all
+        # The number of lines for each operation that we cannot run.
+        self.outside: collections.Counter[str] = collections.Counter()
+        self.notes: dict[str, str] = {}  # each note, and the first "file:line" that it applies to
+        self.bad_lines: list[BadLine] = []  # only the first few; `on_bad_line` is called for all
         self.bad_line_count = 0
         self._entries: dict[tuple[Job, Controls], Entry] = {}
         self._on_bad_line = on_bad_line
-        # The entries that a logged line is a call of. Most lines of a log are such repeats.
-        self._logged_before: dict[str, list[Entry]] = {}
-        # Fewer of the long texts are kept, so that neither cache outgrows a few MiB of them.
+        # Caches the entries that each logger line counts towards: most lines of a log are repeats.
+        self._logged_cache: dict[str, list[Entry]] = {}
+        # Long commands get a smaller cache, so that neither holds more than a few MiB of text.
         self._read_short = functools.lru_cache(_CACHED_TEXTS)(read_command)
         self._read_long = functools.lru_cache(1 << 6)(read_command)
 
     @property
     def entries(self) -> list[Entry]:
-        """Logged calls stand for the command that made them, though its `-i` or `-V` differ."""
+        """The distinct problems. Logged calls replace other commands that have the same job."""
         logged = self._logged_jobs()
         return [each for each in self._entries.values() if each.logged or each.job not in logged]
 
@@ -143,10 +145,11 @@ class Workload:
         return {entry.job for entry in self._entries.values() if entry.logged}
 
     def read(self, name: str, text: TextIO) -> None:
+        """Adds the commands in `text`. `name` is the file's name in messages."""
         lines = expanded(statements(lines_of(name, text), LOGGED))
         previous, line_before, follows_command = None, None, False
         for line, next_line in itertools.pairwise(itertools.chain(lines, [Statement(0, "")])):
-            if (entries := self._logged_before.get(_logged_part(line.text))) is not None:
+            if (entries := self._logged_cache.get(_logged_part(line.text))) is not None:
                 self.commands, follows_command = self.commands + 1, True
                 for entry in entries:
                     entry.logged += 1
@@ -180,6 +183,7 @@ class Workload:
     def _read_line(
         self, line: Statement, follows_command: bool
     ) -> tuple[Reading, Candidate | None]:
+        """What the line holds, and the candidate that it was read from, if any."""
         text = line.text
         if text == TOO_LONG:
             return InvalidArgumentError(f"the line is over {LINE_LIMIT:,} characters long"), None
@@ -187,7 +191,7 @@ class Workload:
             operation = (text.partition(NO_COMMAND)[0].split() or ["?"])[-1]
             return OutsideInterfaceError(operation[:40]), None
         if line.is_output and PROGRAM not in text and not has_a_flag(text):
-            return None, None  # as most lines of a verbose log
+            return None, None  # the fast path for most lines of a verbose log
         if LOGGED not in text:
             text = without_emphasis(text)
         for candidate in candidates(code := without_comment(text)):
@@ -205,8 +209,12 @@ class Workload:
     def _count(self, name: str, line: Statement, candidate: Candidate, command: Command) -> None:
         prefix, text = candidate
         self.commands += 1
-        applies = {_APPROXIMATE: DIFFERS in line.text, _DEFAULTS: not has_a_size(text)}
-        for note in (*command.notes, *line.notes, *filter(applies.get, applies)):
+        notes = [*command.notes, *line.notes]
+        if DIFFERS in line.text:
+            notes.append(_APPROXIMATE)
+        if not has_a_size(text):
+            notes.append(_DEFAULTS)
+        for note in notes:
             self.notes.setdefault(note, f"{name}:{line.number}")
         entries = []
         for job in command.jobs:
@@ -214,12 +222,13 @@ class Workload:
                 entry = self._entries[key] = Entry(*key, name, line.number)
             entries.append(entry)
         if LOGGED in prefix:
-            # A search is no call, and an RNN's weight gradient is half of the call before it.
+            # Do not count a find as a call, nor an RNN's weight gradient: our backward pass
+            # computes that together with the data gradient, which was logged just before.
             if "[LogCmdFind" in prefix or (text.startswith("rnn") and " -F 4" in text):
                 entries = []
-            said = _logged_part(line.text)
-            if 0 < len(said) < _SHORT_TEXT and len(self._logged_before) < _CACHED_TEXTS:
-                self._logged_before[said] = entries
+            cache_key = _logged_part(line.text)
+            if 0 < len(cache_key) < _SHORT_TEXT and len(self._logged_cache) < _CACHED_TEXTS:
+                self._logged_cache[cache_key] = entries
         is_quoted = _is_quoted(_Found(line, candidate))
         for entry in entries:
             if LOGGED in prefix:

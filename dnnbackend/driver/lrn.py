@@ -1,4 +1,4 @@
-"""`lrn`."""
+"""The `lrn` command: local response normalisation."""
 
 from dnnbackend.driver import flags
 from dnnbackend.driver.activation import PASSES, read_passes, write_pass
@@ -22,7 +22,7 @@ def _read(given: Given, dtype: DType) -> list[Job]:
 
 def write(problem: LrnProblem) -> Values:
     descriptor, shape = problem.lrn, problem.x.shape
-    if len(shape) == 5:  # then the window runs across channels, and any folding of the rest does
+    if len(shape) == 5:  # a 3-D LRN is always cross-channel, so spatial axes can be merged
         shape = (*shape[:2], shape[2] * shape[3], shape[4])
     return {
         **write_image(shape),
@@ -35,7 +35,7 @@ def write(problem: LrnProblem) -> Values:
     }
 
 
-_MODE = flags.choice("within", "cross", **{"0": "within", "1": "cross"})  # as it is logged
+_MODE = flags.choice("within", "cross", **{"0": "within", "1": "cross"})  # logs use numbers
 
 LRN = Family(
     "local response normalisation",

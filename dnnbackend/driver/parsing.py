@@ -1,4 +1,4 @@
-"""From a command's words to its jobs."""
+"""Parses a MIOpenDriver command into jobs."""
 
 import re
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ class OutsideInterfaceError(UnsupportedError):
 
 
 def is_base(word: str) -> bool:
-    """Whether MIOpenDriver has such a command, inside our interface or not."""
+    """Whether `word` names a MIOpenDriver operation, whether or not dnnbackend has it."""
     return word in BASES or _OTHER_BASES.fullmatch(word) is not None
 
 
@@ -55,7 +55,7 @@ def _family(base: str) -> Family:
 
 
 def _values(base: str, family: Family, words: Sequence[str]) -> Values:
-    """As in the driver, the last repeat of a flag wins."""
+    """Parses the flags. As in the driver, the last value of a repeated flag wins."""
     values, rest = {}, iter(words)
     for word in rest:
         name, equals, attached = word.partition("=")
@@ -76,7 +76,7 @@ def _controls(given: Given) -> Controls:
     controls = Controls(given["iter"], verify, time, wall)
     if given.family is not CONV:
         return controls
-    # A logged solution is the recording machine's choice, and no part of the problem.
+    # Ignore a logged -S: it is the recording machine's choice, not part of the problem.
     if "solution" in given and not given.logged:
         solution = given["solution"]
         if solution == "0":
@@ -90,6 +90,7 @@ def _controls(given: Given) -> Controls:
 
 
 def base_and_rest(words: Sequence[str], logged: bool) -> tuple[str, list[str]]:
+    """Splits the words into the operation's name (the driver's "base argument") and its flags."""
     base, *rest = words or [""]
     if logged and base == "-J":  # ROCm 7.2 leaves out the name for most fusions
         return "CBAInfer", list(words)
@@ -97,7 +98,22 @@ def base_and_rest(words: Sequence[str], logged: bool) -> tuple[str, list[str]]:
 
 
 def parse_command(command: str | Sequence[str], *, logged: bool = False) -> Command:
-    """Reads `[MIOpenDriver] BASE FLAGS`. `logged` says that MIOpen's logger wrote it."""
+    """Parses a MIOpenDriver command, such as `"conv -n 8 -c 3 -k 16 -F 1"`.
+
+    Args:
+        command: `[MIOpenDriver] OPERATION [FLAG VALUE]...`, as a string or a sequence of words.
+            In a string, a comment after ` # ` is ignored.
+        logged: Whether MIOpen's logger wrote the command. It uses a few flags differently from
+            the driver; docs/command-line.md lists them.
+
+    Returns:
+        The command's jobs, one for each pass, with how to run them and any notes for the user.
+
+    Raises:
+        InvalidArgumentError: The operation or a flag is unknown, or a value is invalid or cannot
+            be honoured.
+        UnsupportedError: MIOpenDriver has the operation, but dnnbackend does not.
+    """
     words = command.partition(" # ")[0].split() if isinstance(command, str) else list(command)
     base, rest = base_and_rest(words[1:] if words and is_program(words[0]) else words, logged)
     family = _family(base)

@@ -1,4 +1,4 @@
-"""`pool`."""
+"""The `pool` command: max and average pooling."""
 
 import itertools
 from collections.abc import Sequence
@@ -11,8 +11,8 @@ from dnnbackend.driver.command import Job
 from dnnbackend.driver.flags import COUNT, SIZE, Family, Flag, Given, Values, inert, refused, shown
 from dnnbackend.driver.tensors import (
     LAYOUTS,
+    at_least_2d,
     layout_name,
-    lifted,
     read_axes,
     read_image,
     write_axes,
@@ -68,14 +68,14 @@ def _read(given: Given, dtype: DType) -> list[Job]:
     x = _read_tensor(given, "input", TensorSpec(given["input"][0], dtype))
     axes = "dhw"[5 - x.rank :]
     window, stride = read_axes(given, "win", axes), read_axes(given, "pool_stride", axes)
-    for long in ("win_d", "pool_stride_d") if x.rank == 5 else ():
-        if not given[long]:
+    for long in "win_d", "pool_stride_d":
+        if x.rank == 5 and not given[long]:
             raise given.error(long, "it cannot be 0 in a 3-D problem")
     padding = given["pad_mode"]
     if padding == "default":
         padding = read_axes(given, "pad", axes)
     pooling = PoolingDescriptor(_MODES[given["mode"]], window, stride, padding)
-    if given.logged and not given["forw"]:  # the logger's word for the backward pass alone
+    if given.logged and not given["forw"]:  # in a log, -F 0 means only the backward pass
         given.values["forw"] = 2
     forward = pool(x, pooling) if given["forw"] == 1 else pool_training(x, pooling)
     forward = attrs.evolve(forward, y=_read_tensor(given, "output", forward.y))
@@ -95,7 +95,7 @@ def _read_older(given: Given, dtype: DType) -> list[Job]:
 
 
 def is_older_form(words: Sequence[str]) -> bool:
-    """Whether the sizes come one by one, as they did before 2022, and not as `-W 2x3x8x8`."""
+    """Whether each size has its own flag, as before 2022, instead of one `-W 2x3x8x8`."""
     names = {word.partition("=")[0] for word in words}
     pairs = itertools.pairwise(words)
     has_one_size = any(name in ("-D", "-H", "-W") and value.isdigit() for name, value in pairs)
@@ -107,7 +107,7 @@ def _joined(numbers: Shape) -> str:
 
 
 def _write_tensor(spec: TensorSpec) -> str:
-    sizes = _joined((*spec.shape[:2], *lifted(spec.shape[2:])))
+    sizes = _joined((*spec.shape[:2], *at_least_2d(spec.shape[2:])))
     has_gaps = not spec.is_packed(spec.layout) and spec.rank > 3
     if has_gaps and min(spec.strides) >= 0 and not spec.overlaps_itself():
         return f"{sizes},{_joined(spec.strides)}"
@@ -133,7 +133,7 @@ def write(problem: PoolingProblem) -> Values:
 
 
 _INDEX_TYPE = flags.choice(*(f"miopenIndexUint{bits}" for bits in (8, 16, 32, 64)))
-_OPAQUE = "each backend keeps its indices in its own way"
+_OPAQUE = "each backend has its own format for indices"
 
 POOL = Family(
     "max and average pooling",

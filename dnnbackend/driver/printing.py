@@ -1,4 +1,4 @@
-"""From a problem to its command."""
+"""Formats a problem as a MIOpenDriver command."""
 
 from typing import Any
 
@@ -24,7 +24,13 @@ DIFFERS = " # differs in "
 
 @attrs.frozen
 class Printed:
-    """A command, and the fields of the problem that it cannot state. With none, it is exact."""
+    """The result of `format_command`. `str()` gives the whole command line.
+
+    Attributes:
+        words: The operation's name and its flags, without the program's name.
+        differences: The fields of the problem that the flags cannot express. If there are none,
+            the command is exact. Otherwise `str()` lists them in a trailing comment.
+    """
 
     words: tuple[str, ...]
     differences: tuple[str, ...]
@@ -74,25 +80,36 @@ def _words(job: Job) -> list[str]:
     return words
 
 
-def _differences(problem: Problem, stated: Problem) -> tuple[str, ...]:
-    names = attrs.fields_dict(type(problem)).keys() - {"origin"}  # a backend's own affair
-    return tuple(sorted(name for name in names if getattr(problem, name) != getattr(stated, name)))
+def _differences(problem: Problem, parsed: Problem) -> tuple[str, ...]:
+    names = attrs.fields_dict(type(problem)).keys() - {"origin"}  # internal to a backend
+    return tuple(sorted(name for name in names if getattr(problem, name) != getattr(parsed, name)))
 
 
 def format_command(subject: Problem | Job) -> Printed:
-    """The nearest command, or `UnsupportedError` if none has results of the same size."""
+    """Formats a problem as the closest MIOpenDriver command.
+
+    Args:
+        subject: A problem, or a `Job`, which adds sequence lengths and a dropout seed.
+
+    Returns:
+        The command, and the fields of the problem that it cannot express.
+
+    Raises:
+        UnsupportedError: MIOpenDriver lacks the operation or its dtype, the problem is empty, or
+            no command has operands of the same size.
+    """
     job = subject if isinstance(subject, Job) else Job(subject)
     problem = job.problem
     if problem.is_empty:
         raise UnsupportedError("MIOpenDriver has no empty problems")
     words = _words(job)
-    # Reading the command back finds every difference, with no list of rules to keep in step.
+    # Find the differences by parsing the command again, so there is no list of rules to maintain.
     try:
-        [stated] = (each.problem for each in parse_command(words).jobs)
+        [parsed] = (each.problem for each in parse_command(words).jobs)
     except InvalidArgumentError as error:
-        raise UnsupportedError(f"MIOpenDriver cannot state it: {error}") from None
-    differences = _differences(problem, stated)
-    shared = problem.operands.keys() & stated.operands.keys() - {"logits", "gradient"}
-    if any(problem.operands[name].size != stated.operands[name].size for name in shared):
-        raise UnsupportedError(f"MIOpenDriver cannot state its {', '.join(differences)}")
+        raise UnsupportedError(f"MIOpenDriver cannot express it: {error}") from None
+    differences = _differences(problem, parsed)
+    shared = problem.operands.keys() & parsed.operands.keys() - {"logits", "gradient"}
+    if any(problem.operands[name].size != parsed.operands[name].size for name in shared):
+        raise UnsupportedError(f"MIOpenDriver cannot express its {', '.join(differences)}")
     return Printed(tuple(words), differences)

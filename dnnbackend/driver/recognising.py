@@ -1,4 +1,4 @@
-"""Tells a command from prose and other output, one line at a time."""
+"""Distinguishes commands from prose and other output, one line at a time."""
 
 import difflib
 import enum
@@ -19,7 +19,7 @@ from dnnbackend.driver.parsing import (
 from dnnbackend.driver.text import BARE, BASE, FLAG, LEAD, QUOTES, words_of
 from dnnbackend.errors import DnnError, InvalidArgumentError
 
-LOGGED = "Command ["  # before the program's name, in a line of MIOpen's logger
+LOGGED = "Command ["  # MIOpen's logger writes this before the program's name
 
 _VARIABLE = r"\$[\w{(@*]\S*+|%\w++%"
 _SIZE_NAMES = {
@@ -41,7 +41,8 @@ _AFTER_OTHER_PROGRAM = re.compile(
     rf"(?=[{QUOTES}]?{BASE}[{QUOTES}]?(?:\s*+[{QUOTES}]?\$|\s++{FLAG}))"
 )
 _OTHER_BARE = re.compile(rf"{LEAD}(?=(\w{{3,30}})\s+({FLAG}\w{{0,30}})\s+[0-9])")
-# Launchers take -n and -c too, so after other words it needs a third size.
+# A command named by variables, as in `$DRIVER $op -n 8 -c 3`. Launchers such as srun also take -n
+# and -c, so a match in the middle of a statement needs a third size flag.
 _VARIABLES_AND_SIZES = re.compile(
     rf"^{_STATEMENT_START}(?={_VARIABLES}{_TWO_SIZES})"
     rf"|\s(?=\S)(?={_VARIABLES}{_TWO_SIZES}{_NEXT_SIZE})"
@@ -49,28 +50,30 @@ _VARIABLES_AND_SIZES = re.compile(
 
 _HAS_FLAG = re.compile(rf"\s{FLAG}")
 _HAS_SIZE = re.compile(rf"(?<![\w-]){_SIZE_FLAG}")
-_STRAY = re.compile(rf"(?<![\w/.-]){BASE}[{QUOTES}]?(?=\s++{FLAG}){_TWO_SIZES}")
+# An operation's name and sizes in the middle of a line.
+_STRAY_COMMAND = re.compile(rf"(?<![\w/.-]){BASE}[{QUOTES}]?(?=\s++{FLAG}){_TWO_SIZES}")
 _LONE_NAME = re.compile(rf"{LEAD}{BASE}[\s{QUOTES}]*+")
 _WRAPPED_FLAGS = re.compile(  # they may follow a prompt, a rank or a quote
     rf"(?:\s*+{FLAG}\w*+\s++\S++)++$|(?:\S{{1,40}}(?<=:)\s)?[\s>{QUOTES}]*+{FLAG}\w*+\s++[0-9]"
 )
 _LIST_OF_WORDS = re.compile(rf"{PROGRAM}(?:\.exe)?[\"'],\s*+[\"']{BASE}[\"'],")
 _RUNS_A_VARIABLE = re.compile(rf"{_STATEMENT_START}(?:eval\s++)?\"?\$[A-Za-z_{{]")
-_SECOND = re.compile(rf"{PROGRAM}|[;&|`]{BARE.pattern}")
-_ALONE = re.compile(r"\W*+\w++[^A-Za-z#|;&>]*+(?:[#|;&>].*)?")  # of a name, and what follows it
-_GOES_ON_IN_WORDS = re.compile(r"^\S++\s++[a-z]++\s|\s[a-z]++\s++[a-z]|`\W{0,9}+[A-Za-z]")
+_SECOND_COMMAND = re.compile(rf"{PROGRAM}|[;&|`]{BARE.pattern}")
+_NAME_ONLY = re.compile(r"\W*+\w++[^A-Za-z#|;&>]*+(?:[#|;&>].*)?")  # a name with no words after it
+_CONTINUES_AS_PROSE = re.compile(r"^\S++\s++[a-z]++\s|\s[a-z]++\s++[a-z]|`\W{0,9}+[A-Za-z]")
 
-# Docker starts its lines with "#12", and root's prompt may be "host:~ #".
+# Not every # starts a comment: Docker's lines start with "#12", and root's prompt is "host:~ #".
 _WHOLE_COMMENT = re.compile(r"\s*+(?:#(?![0-9])|@?REM\b|@?rem\s|::)")
 _TRAILING_COMMENT = re.compile(r"\s#")
 _PROMPT_OR_NUMBER = re.compile(r"(?:(?! -\w).)*?(?:[~/:][^\s#]*+ #|\s#\s?[0-9])")
 _NAMES_A_COMMAND = re.compile(rf"(?:{PROGRAM}\S{{0,9}}\s|[`#])\s*+{BASE}\s++{FLAG}")
 
-# Of what precedes the program's name.
+# These are matched against the text before the program's name.
 _IN_A_SENTENCE = re.compile(r"(?:`\S*|[A-Za-z][,:]?\s++\S?)$")
 _AFTER_A_WORD = re.compile(r"[A-Za-z]\s")
 
-# MIOpen's logger always writes one of these after the sizes. Most families have a direction.
+# To detect a truncated line: MIOpen's logger always writes one of these flags after the sizes.
+# Families that are not listed use _DIRECTION.
 _LAST_LOGGED = {"CBAInfer": ("-g", "-m", "-j"), "lrn": ("-n",), "ctc": ("-k",)}
 _DIRECTION = ("-F", "--forw", "-t")
 _CUT_SHORT = "the logged command is cut short"
@@ -82,7 +85,7 @@ class Note(NamedTuple):
     text: str
 
 
-Reading = Command | DnnError | Note | None  # None is other output
+Reading = Command | DnnError | Note | None  # None means that the line is unrelated output
 
 _NO_FLAGS = Note("an operation's name alone may be other output, and is not run; give it a flag")
 _PROSE = Note("a sentence that names an operation, but no size, is not run")
@@ -97,23 +100,23 @@ _MAY_HIDE_A_COMMAND = Note(f"a variable here may hold a command, which is not ru
 
 
 class Place(enum.Enum):
-    """Where in its line the program is named."""
+    """The context in which a line names the program."""
 
-    LOGGED = enum.auto()  # by MIOpen's logger
-    FIRST = enum.auto()  # but for a prompt or a path
-    ARGUMENT = enum.auto()  # of another program, which may run it or just copy it
-    SENTENCE = enum.auto()
+    LOGGED = enum.auto()  # in a line of MIOpen's logger
+    FIRST = enum.auto()  # at the start of the line, or after only a prompt or a path
+    ARGUMENT = enum.auto()  # as an argument of another program, which may run it or just copy it
+    SENTENCE = enum.auto()  # in prose
 
 
 class Candidate(NamedTuple):
-    """Text that may be a command, from its operation's name on, and what precedes that."""
+    """A possible command: `text` starts at the operation's name, and `prefix` precedes it."""
 
     prefix: str
     text: str
 
     @property
     def prefix_end(self) -> str:
-        """Enough for a pattern that ends at the program, and short enough to search quickly."""
+        """The end of the prefix, so that patterns anchored there stay fast on long lines."""
         return self.prefix[-200:]
 
     @property
@@ -127,7 +130,7 @@ class Candidate(NamedTuple):
 
 @functools.lru_cache(1 << 8)
 def _is_meant_as_base(word: str, flag: str) -> bool:
-    """An operation outside the interface, or a misspelt one that has such a flag."""
+    """Whether `word` is an operation's name, or a likely misspelling of one that has `flag`."""
     nearest = difflib.get_close_matches(word, BASES, cutoff=0.7)
     return is_base(word) or any(flag in BASES[base].by_spelling for base in nearest)
 
@@ -138,7 +141,7 @@ def without_comment(line: str) -> str:
     if "#" not in line:
         return line
     prompt = _PROMPT_OR_NUMBER.match(line[:200])
-    # A progress bar before the logger's mark may have a # too.
+    # Skip any # before the logger's prefix: it may be part of a progress bar.
     comment = _TRAILING_COMMENT.search(line, max(line.find(LOGGED), prompt.end() if prompt else 0))
     return line[: comment.start()].rstrip() if comment else line
 
@@ -152,7 +155,7 @@ def has_a_size(text: str) -> bool:
 
 
 def candidates(line: str) -> Iterator[Candidate]:
-    """The places in a line without a comment where a command may start, the likeliest first."""
+    """The possible commands in a line, likeliest first. Its comment must be removed already."""
     if start := BARE.match(line):
         yield Candidate("", line[start.end() :])
     if first := _AFTER_PROGRAM.search(line):
@@ -174,23 +177,23 @@ def _is_flag(word: str) -> bool:
 
 
 def _is_cut_short(base: str, rest: list[str]) -> bool:
-    """As by a crash. The defaults of the missing flags would make it another problem."""
+    """Whether a logged command was truncated. Defaults for its lost flags would change it."""
     family = next(iter(BASES[base].bases))
     return set(rest).isdisjoint(_LAST_LOGGED.get(family, _DIRECTION))
 
 
 def _why_not_run(text: str, rest: list[str], place: Place) -> Note | None:
-    """For text that starts with an operation's name, but may be prose."""
+    """A note if text that starts with an operation's name is not a command, but prose or output."""
     has_flags = any(_is_flag(word) or re.search(_VARIABLE, word) for word in rest)
-    if not (has_flags or (_ALONE.fullmatch(text) and place is not Place.SENTENCE)):
+    if not (has_flags or (_NAME_ONLY.fullmatch(text) and place is not Place.SENTENCE)):
         return _NO_FLAGS
     starts_in_words = len(rest) > 1 and rest[0].isalpha() and rest[1].isalpha()
-    is_a_mention = place is Place.SENTENCE and _GOES_ON_IN_WORDS.search(text)
+    is_a_mention = place is Place.SENTENCE and _CONTINUES_AS_PROSE.search(text)
     return _PROSE if starts_in_words or (is_a_mention and not has_a_size(text)) else None
 
 
 def read_command(text: str, place: Place) -> Reading:
-    """What a candidate's text is."""
+    """Parses a candidate's text. Errors are returned, not raised, so that they can be cached."""
     words, logged = words_of(text), place is Place.LOGGED
     base, rest = base_and_rest(words, logged)
     variables = [found[0] for word in words if (found := re.search(_VARIABLE, word))]
@@ -208,7 +211,7 @@ def read_command(text: str, place: Place) -> Reading:
                 return None
         if {"-h", "--help"} & set(rest):
             return _ASKS_FOR_HELP
-    if _SECOND.search(text):
+    if _SECOND_COMMAND.search(text):
         return InvalidArgumentError("it holds several commands; give each a line of its own")
     if variables:
         return InvalidArgumentError(f"{variables[0]:.60} has no value here: {_NOT_EXPANDED}")
@@ -221,14 +224,14 @@ def read_command(text: str, place: Place) -> Reading:
 
 
 def read_other_line(line: str, comment: str, follows_command: bool) -> Reading:
-    """For a line that holds no command: the damage that it shows, if any."""
+    """For a line without a command: an error or a note if it seems meant as one, else None."""
     if LOGGED in line and line.endswith(PROGRAM):
         return InvalidArgumentError(_CUT_SHORT)
     if follows_command and _WRAPPED_FLAGS.match(line):
         return InvalidArgumentError(
             "these flags have no command; to continue a line, end it with a backslash"
         )
-    if has_a_size(line) and _STRAY.search(line):
+    if has_a_size(line) and _STRAY_COMMAND.search(line):
         return InvalidArgumentError(
             f"it looks like a command; start the line with it, or put {PROGRAM} before it"
         )

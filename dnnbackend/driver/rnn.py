@@ -1,4 +1,4 @@
-"""`rnn` and `rnn_seq`."""
+"""The `rnn` and `rnn_seq` commands: recurrent networks."""
 
 import itertools
 
@@ -13,32 +13,34 @@ from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.runtime.dtypes import DType, float16, float32
 from dnnbackend.runtime.spec import Shape, TensorSpec
 
-_LAYERS = flags.integer(1, 1024)  # reading a command spells out each layer's parameters
-_SEED_HALF = flags.integer(-(2**31), 2**32 - 1)  # logged unsigned, but read as an int
+_LAYERS = flags.integer(1, 1024)  # bounded, because parsing lists every layer's parameters
+_SEED_HALF = flags.integer(-(2**31), 2**32 - 1)  # logged as unsigned; the driver reads it as signed
 
 
-def _conjugate(falling: Shape) -> Shape:
-    """Turns the batch size of each step into the length of each sample, and back."""
+def _conjugate(descending: Shape) -> Shape:
+    """Converts per-step batch sizes to per-sample lengths, or the reverse. Neither may increase."""
     counts: list[int] = []
-    for count in range(len(falling), 0, -1):
-        counts += [count] * (falling[count - 1] - len(counts))
+    for count in range(len(descending), 0, -1):
+        counts += [count] * (descending[count - 1] - len(counts))
     return tuple(counts)
 
 
-def _is_falling(entries: Shape) -> bool:
+def _is_descending(entries: Shape) -> bool:
     return all(first >= second for first, second in itertools.pairwise(entries))
 
 
-def _sequence(shape: Shape, dtype: DType, batch_major: bool) -> TensorSpec:
+def _sequence(shape: Shape, dtype: DType, *, batch_major: bool) -> TensorSpec:
     steps, _, size = shape
     return TensorSpec(shape, dtype, (size, steps * size, 1) if batch_major else None)
 
 
 def _read_network(
-    given: Given, x: TensorSpec, lengths: Shape | None, batch_major: bool
+    given: Given, x: TensorSpec, lengths: Shape | None, *, batch_major: bool
 ) -> list[Job]:
     dropout = given["dropout"] if given["use_dropout"] else 0.0
-    seed = given["seed_high"] % 2**32 << 32 | given["seed_low"] % 2**32 if dropout else 0
+    seed = 0
+    if dropout:
+        seed = ((given["seed_high"] % 2**32) << 32) | (given["seed_low"] % 2**32)
     rnn = RnnDescriptor(
         given["mode"],
         x.shape[2],
@@ -55,7 +57,8 @@ def _read_network(
         raise given.error("fwdtype", "inference has no backward pass")
     params = TensorSpec((rnn.parameter_count,), x.dtype)
     stateless = rnn_forward(x, params, None, None, rnn, training)
-    y, h, c = _sequence(stateless.y.shape, x.dtype, batch_major), stateless.h, stateless.c
+    y = _sequence(stateless.y.shape, x.dtype, batch_major=batch_major)
+    h, c = stateless.h, stateless.c
     problems = [attrs.evolve(stateless, y=y, h0=h, c0=c)] if mask & 1 else []
     if mask > 1:  # our backward pass gives the gradients of data and weights at once
         problems.append(attrs.evolve(rnn_backward(x, params, h, c, y, y, h, c, rnn, None), dx=x))
@@ -64,10 +67,10 @@ def _read_network(
 
 def _read_rnn(given: Given, dtype: DType) -> list[Job]:
     batches = read_list(given, "batchsize", given["seq_len"])
-    if not _is_falling(batches) or batches[0] > LIST_LIMIT:
-        raise given.error("batchsize", f"it may not rise, or be over {LIST_LIMIT:,}")
+    if not _is_descending(batches) or batches[0] > LIST_LIMIT:
+        raise given.error("batchsize", f"it must not increase, or exceed {LIST_LIMIT:,}")
     x = TensorSpec((len(batches), batches[0], given["in_h"]), dtype)
-    return _read_network(given, x, _conjugate(batches), False)
+    return _read_network(given, x, _conjugate(batches), batch_major=False)
 
 
 def _read_rnn_seq(given: Given, dtype: DType) -> list[Job]:
@@ -75,8 +78,8 @@ def _read_rnn_seq(given: Given, dtype: DType) -> list[Job]:
     lengths = read_list(given, "seq_len_array", batch) if given["seq_len_array"] else None
     if lengths and max(lengths) > steps:
         raise given.error("seq_len_array", f"{max(lengths)} is more than -k/--seq_len, {steps}")
-    x = _sequence((steps, batch, given["in_vec"]), dtype, batch_major)
-    return _read_network(given, x, lengths, batch_major)
+    x = _sequence((steps, batch, given["in_vec"]), dtype, batch_major=batch_major)
+    return _read_network(given, x, lengths, batch_major=batch_major)
 
 
 def write(problem: RnnProblem, job: Job) -> tuple[Family, Values]:
@@ -92,13 +95,15 @@ def write(problem: RnnProblem, job: Job) -> tuple[Family, Values]:
         "use_dropout": int(rnn.dropout > 0),
         "dropout": rnn.dropout,
         "seed_low": job.seed % 2**32,
-        "seed_high": job.seed % 2**64 >> 32,
+        "seed_high": (job.seed % 2**64) >> 32,
         "fwdtype": int(problem.kind == "inference"),
         "forw": 6 if problem.kind == "backward" else 1,
     }
     x = problem.x
-    batch_major = not x.is_packed() and x == _sequence(x.shape, x.dtype, True)
-    is_packable = not lengths or (_is_falling(lengths) and lengths[0] == steps and lengths[-1] > 0)
+    batch_major = not x.is_packed() and x == _sequence(x.shape, x.dtype, batch_major=True)
+    is_packable = not lengths or (
+        _is_descending(lengths) and lengths[0] == steps and lengths[-1] > 0
+    )
     if is_packable and not batch_major:
         batches = write_list(_conjugate(lengths)) if lengths else (batch,)
         return RNN, {**values, "batchsize": batches, "in_h": size}

@@ -1,6 +1,6 @@
-"""Splits lines into a shell's statements, and follows the blocks that they are in.
+"""Splits lines into shell statements, and tracks the blocks that they are in.
 
-Most lines are not a shell's, so nothing is an error: what is not understood stays as it is.
+Most input is not shell code, so nothing is an error: unrecognised text passes through unchanged.
 """
 
 import collections
@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 QUOTED = r"""\\.|"(?:[^"\\]|\\.)*+"|'[^']*+'"""
-_DEEPEST = 64  # blocks within blocks
+_MAX_DEPTH = 64  # of nested blocks
 
-_STAMPED = re.compile(r"\[\w|[0-9]++[-:/][0-9]|MIOpen\(")  # with a rank, a time or its source
-# Only the first group separates. The others hide what would.
+# A program's output, which starts with a rank, a timestamp or "MIOpen(".
+_STAMPED = re.compile(r"\[\w|[0-9]++[-:/][0-9]|MIOpen\(")
+# Group 1 is a separator. The other alternatives skip quotes, arithmetic and comments, which may
+# contain the same characters.
 _PIECE = re.compile(
     rf"(&&|\|\||;|(?<=\s)&(?=\s|$))|{QUOTED}|`[^`]*+`|\(\([^()]*+\)\)|(?<!\S)#(?![0-9]).*"
 )
@@ -28,19 +30,23 @@ _CLOSERS = {"do": "done", "then": "fi", "{": "}", "(": ")"}
 
 
 class Statement(NamedTuple):
-    number: int  # of its line
-    text: str  # without the keywords before it, but with the comment after it
-    runs_once: bool = True  # it is in no block, and not after && or ||
-    in_braces: bool = False  # as in a function
-    is_output: bool = False  # of a program, so no shell would read it
-    is_run: bool = True  # and not just assigned to a variable
-    notes: tuple[str, ...] = ()  # for its command, if it has one
+    number: int  # its line number
+    text: str  # without leading keywords such as `do`, but with any trailing comment
+    runs_once: bool = True  # False inside a block, or after && or ||
+    in_braces: bool = False  # inside { }, such as a function's body
+    is_output: bool = False  # a program's output, not shell code
+    is_run: bool = True  # False for a command that is only assigned to a variable
+    notes: tuple[str, ...] = ()  # to report if it holds a command
 
 
 class _Blocks:
+    """The stack of open blocks, held as the keywords that will close them."""
+
     def __init__(self) -> None:
-        self._closers: collections.deque[str] = collections.deque(maxlen=_DEEPEST)
-        self._awaited = ""  # what opens the block whose head came last; prose has these words too
+        self._closers: collections.deque[str] = collections.deque(maxlen=_MAX_DEPTH)
+        # The keyword that the last `if`, loop or function header needs next. Prose also has the
+        # words "do" and "then", so one that is not expected seldom opens a block.
+        self._next_opener = ""
 
     def statement(self, number: int, text: str, is_conditional: bool) -> Statement:
         if text := self._open(text, is_conditional):
@@ -51,22 +57,22 @@ class _Blocks:
         return found
 
     def _open(self, text: str, is_conditional: bool) -> str:
-        """The text after the keywords that begin it."""
+        """Opens the blocks that the leading keywords start, and returns the remaining text."""
         at = 0
         while begins := _BEGINS.match(text, at):
             word, end = begins[1], begins.end()
             if word is None:
-                self._awaited, at = "{", end
+                self._next_opener, at = "{", end
                 continue
             if word == "(":
                 opens = not at and text.count("(") > text.count(")")
             elif word == "{":  # JSON has braces too, and a plain group changes nothing
-                opens = word == self._awaited or is_conditional or bool(self._closers)
+                opens = word == self._next_opener or is_conditional or bool(self._closers)
             else:
-                opens = word == self._awaited or (word != "else" and end == len(text))
+                opens = word == self._next_opener or (word != "else" and end == len(text))
             if opens:
                 self._closers.append(_CLOSERS[word])
-                self._awaited = ""
+                self._next_opener = ""
             elif word == "(" or not (word == "{" or self._closers):
                 break
             at = end
@@ -86,10 +92,11 @@ class _Blocks:
                 pass
 
     def _read_head(self, text: str, is_conditional: bool) -> None:
-        if head := (_HEAD.search if "|" in text else _HEAD.match)(text):
-            self._awaited = "then" if head[1].endswith("if") else "do"
+        head = _HEAD.search(text) if "|" in text else _HEAD.match(text)
+        if head:
+            self._next_opener = "then" if head[1].endswith("if") else "do"
         elif not (is_conditional or text.startswith("#")):
-            self._awaited = ""
+            self._next_opener = ""
         if _CASE.match(text):
             self._closers.append("esac")
         if "<<" in text and (here := _HERE_DOCUMENT.search(text)):

@@ -32,17 +32,17 @@ def write_layout(spec: TensorSpec) -> str:
 
 
 def read_axes(given: Given, stem: str, axes: str) -> Shape:
-    """The flags `stem_d`, `stem_h` and `stem_w`, as far as `axes` has their letters."""
+    """The values of the flags `{stem}_d`, `{stem}_h` and `{stem}_w`, for the letters in `axes`."""
     return tuple(given[f"{stem}_{axis}"] for axis in axes)
 
 
-def lifted(values: Sequence[int], filler: int = 1) -> Shape:
-    """The driver knows no fewer than two spatial axes."""
+def at_least_2d(values: Sequence[int], filler: int = 1) -> Shape:
+    """Pads `values` at the front to two spatial axes, because the driver has no 1-D problems."""
     return (*[filler] * (2 - len(values)), *values)
 
 
 def write_axes(stem: str, values: Sequence[int], filler: int = 1) -> Values:
-    both = zip("whd", reversed(lifted(values, filler)), strict=False)
+    both = zip("whd", reversed(at_least_2d(values, filler)), strict=False)
     return {f"{stem}_{axis}": value for axis, value in both}
 
 
@@ -55,7 +55,7 @@ def write_image(shape: Shape) -> Values:
 
 
 def write_padding(pads: Sequence[tuple[int, int]]) -> Values:
-    """The only uneven padding that a command can have is that of "same"."""
+    """The padding flags. A command can express asymmetric padding only as the mode "same"."""
     if any(before != after for before, after in pads):
         return {"pad_mode": "same"}
     return write_axes("pad", [before for before, _ in pads], 0)

@@ -1,7 +1,7 @@
-"""Expands the variables that a script assigns plainly. Nothing is run.
+"""Expands the shell variables that have a plain assignment. Nothing is executed.
 
-An assignment is plain if it is a statement of its own that no block or condition governs. A
-variable that is set in any other way is forgotten, so that its uses stay as they are written.
+An assignment is plain if it is a statement of its own, outside any block or condition. A variable
+that is set in any other way becomes unknown, and its uses are left unexpanded.
 """
 
 import re
@@ -11,9 +11,9 @@ from dnnbackend.driver.parsing import PROGRAM
 from dnnbackend.driver.shell import QUOTED, Statement
 from dnnbackend.driver.text import BARE
 
-MOST_VARIABLES = 4096
-LONGEST_VALUE = 4096  # characters
-_MOST_USES = 256  # in one statement
+MAX_VARIABLES = 4096
+MAX_VALUE_LENGTH = 4096  # characters
+_MAX_USES = 256  # in one statement
 
 _IN_BLOCK = (
     "loops, conditions and functions are not followed: a command in one counts once, with the "
@@ -47,7 +47,7 @@ def _plain_assignments(statement: Statement) -> list[re.Match[str]]:
 
 
 def _names_set_by(text: str) -> list[str]:
-    """Those that a statement may set."""
+    """The names of the variables that a statement may set."""
     if text.lstrip().startswith(("echo ", "#")):
         return []
     code = re.sub(QUOTED, "", text)
@@ -55,11 +55,13 @@ def _names_set_by(text: str) -> list[str]:
 
 
 class _Script:
+    """The variables' known values, as a script is read from top to bottom."""
+
     def __init__(self) -> None:
         self._values: dict[str, str] = {}
-        self._set_by_functions: set[str] = set()  # any call may change these
+        self._set_by_functions: set[str] = set()  # never expanded: any call may change them
         self._has_sourced = False
-        # Commands that were assigned to a variable. Each counts where it is used, or else once.
+        # Commands that were assigned to a variable. One that is never expanded counts once.
         self.unused: dict[str, Statement] = {}
 
     def read(self, statement: Statement) -> Iterator[Statement]:
@@ -80,7 +82,7 @@ class _Script:
         outlives_the_call = statement.in_braces and "local " not in statement.text
         for name in _names_set_by(statement.text):
             self._values.pop(name, None)
-            if outlives_the_call and len(self._set_by_functions) < MOST_VARIABLES:
+            if outlives_the_call and len(self._set_by_functions) < MAX_VARIABLES:
                 self._set_by_functions.add(name)
 
     def _assign(self, number: int, assignment: re.Match[str]) -> Iterator[Statement]:
@@ -91,7 +93,9 @@ class _Script:
         self._values.pop(name, None)
         if name in self.unused:
             yield self.unused.pop(name)
-        fits = len(value) <= LONGEST_VALUE and len(self._values) + len(self.unused) < MOST_VARIABLES
+        fits = (
+            len(value) <= MAX_VALUE_LENGTH and len(self._values) + len(self.unused) < MAX_VARIABLES
+        )
         if is_kept := fits and name not in self._set_by_functions:
             self._values[name] = value
         if PROGRAM in value or BARE.match(value):
@@ -107,16 +111,17 @@ class _Script:
                 return use[0]
             self.unused.pop(name, None)
             value = self._values[name]
-            # Quotes would part a value from its neighbours, as in "$N"6. A command keeps them.
+            # Drop the quotes, which would split a word such as "$N"6. Keep them around an empty
+            # value, and around a whole command, so that it is seen as quoted.
             is_command = f"{PROGRAM} " in value and not text.lstrip().startswith("eval ")
             keeps_quotes = use[0][0] == '"' and (is_command or not value)
             return f'"{value}"' if keeps_quotes else value
 
-        return _USE.sub(value_of, text, _MOST_USES) if self._values and "$" in text else text
+        return _USE.sub(value_of, text, _MAX_USES) if self._values and "$" in text else text
 
 
 def expanded(statements: Iterable[Statement]) -> Iterator[Statement]:
-    """The statements but for plain assignments, with those variables' values filled in."""
+    """The statements with known variables expanded, and without the plain assignments."""
     script = _Script()
     for statement in statements:
         if statement.is_output:
