@@ -16,7 +16,7 @@ SIMULATED = "simulated device: its timings are meaningless"
 
 @attrs.frozen
 class Target:
-    """An open backend, under the name that the user knows it by."""
+    """An open backend, with the name that labels it in the output."""
 
     name: str
     support: DnnSupport
@@ -39,7 +39,7 @@ class Target:
         }
 
     def configured(self, controls: Controls) -> DnnSupport:
-        """The backend under the settings that a command's -S and -s ask for."""
+        """The backend, reconfigured as a command's -S and -s flags ask."""
         if (mode := controls.algorithm_mode) is None:
             return self.support
         exhaustive = controls.search or self.support.config.exhaustive_search
@@ -60,11 +60,13 @@ def add_backend_option(parser: argparse.ArgumentParser) -> None:
 
 
 def open_targets(names: Sequence[str]) -> list[Target]:
+    """Opens the named backends, or the configured one if `names` is empty."""
     targets: dict[str, Target] = {}
-    for name in list[str | None](names) or [None]:
+    requested: Sequence[str | None] = names or [None]
+    for name in requested:
         look_in_working_directory(name)
         support = get_backend(name)
-        # A subclass that is chosen by its path may have kept its parent's name.
+        # Label a `module:Class` backend by that path: it may have inherited its parent's name.
         label = name if name and ":" in name else support.name
         if label in targets:
             raise InvalidArgumentError(f"--backend names {label} twice")

@@ -1,6 +1,6 @@
-"""`dnnbackend check`: one file that says how a backend fares on this machine.
+"""`dnnbackend check`: tests and times a backend on this machine, and writes one report.
 
-The backend runs only in child processes, so the file is written whatever its library does.
+The backend runs only in child processes, so the report survives a crash or a hang in its library.
 """
 
 import argparse
@@ -35,8 +35,8 @@ from dnnbackend.support import DnnSupport
 
 FORMAT, VERSION = "dnnbackend-check", 1
 
-_LAYERS_SHARE = 0.4  # of the time
-_PATIENCE = 120  # seconds, for opening the backend and for one case
+_LAYERS_SHARE = 0.4  # the fraction of --minutes that the layers may use
+_TIMEOUT_SECONDS = 120  # for opening the backend and for one case
 _LOG_BYTES = 50_000
 _VARIABLES = "MIOPEN_", "ROCBLAS_", "ROCM_", "ROCR_", "HIP_", "HSA_", "CUDNN_", "CUDA_VISIBLE"
 _PACKAGES = "numpy", "hypothesis", "hip-python", "cuda-bindings", "torch"
@@ -65,7 +65,7 @@ def _host() -> dict[str, Any]:
     }
 
 
-def _passed_over(chosen: DnnSupport) -> dict[str, str]:
+def _unusable_backends(chosen: DnnSupport) -> dict[str, str]:
     """Why each other backend is unusable. One of them may be what the user meant to check."""
     reasons = {}
     for name in (each for each in list_backends() if each != chosen.name):
@@ -83,17 +83,17 @@ def _describe(
         **Target(support.name, support).to_json(),
         "architecture": getattr(support.device, "architecture", None),
         "paths": library_paths(support),
-        "passed_over": _passed_over(support) if support.config.backend == "auto" else {},
+        "passed_over": _unusable_backends(support) if support.config.backend == "auto" else {},
     }
 
 
 @attrs.define
 class _Check:
-    """What has been found so far."""
+    """A run of the check, and its results so far."""
 
     config: Config
     log: Path  # what the child processes write to stderr
-    pairs: list[tuple[str, str]]
+    pairs: list[tuple[str, str]]  # the operations and dtypes to run the conformance suite on
     backend: dict[str, Any] | None = None
     error: str | None = None  # why the backend did not open
     layers: list[dict[str, Any]] = attrs.field(factory=list)
@@ -105,7 +105,7 @@ class _Check:
         start = time.monotonic()
         try:
             with Child(self.config, _describe, self.log) as child:
-                self.backend = backend = child.ask(None, _PATIENCE)
+                self.backend = backend = child.ask(None, _TIMEOUT_SECONDS)
         except ChildLostError as lost:
             self.error = lost.cause
             return
@@ -123,7 +123,7 @@ class _Check:
             attrs.evolve(self.config, **conform.SETTINGS),
             self.pairs,
             jobs,
-            _PATIENCE,
+            _TIMEOUT_SECONDS,
             deadline=start + seconds,
             log=self.log,
             cases=suite.case_count("quick"),
@@ -188,20 +188,20 @@ class _Check:
 
 @contextlib.contextmanager
 def _interrupted_by(*signals: signal.Signals) -> Iterator[None]:
-    """A scheduler's time limit or a closed terminal must not cost the report."""
-    usual = {each: signal.getsignal(each) for each in signals}
+    """Treats signals as Ctrl-C, so that a job's time limit or a hang-up still leaves a report."""
+    previous = {each: signal.getsignal(each) for each in signals}
     try:
         for each in signals:
-            if usual[each] != signal.SIG_IGN:  # as under nohup
+            if previous[each] != signal.SIG_IGN:  # an ignored signal, as under nohup, stays ignored
                 signal.signal(each, signal.default_int_handler)
         yield
     finally:
-        for each, handler in usual.items():
+        for each, handler in previous.items():
             signal.signal(each, handler)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """0 when everything ran and nothing failed, else 1."""
+    """Returns 0 if everything ran and nothing failed, else 1."""
     conform.require_hypothesis("check")
     from dnnbackend.conformance import suite
 
@@ -213,7 +213,7 @@ def run(arguments: argparse.Namespace) -> int:
     config = Config.load(**({} if arguments.backend is None else {"backend": arguments.backend}))
     look_in_working_directory(config.backend)
     check_names(config.backend, "--backend or the configuration")
-    # If time runs out, every operation should have run in the commonest types.
+    # Run float32 first and float16 next, so that they cover every operation if time runs out.
     pairs = sorted(suite.select(), key=lambda pair: (pair[1] != "float32", pair[1] != "float16"))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         (log := Path(folder, "stderr")).touch()

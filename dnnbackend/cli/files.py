@@ -1,4 +1,4 @@
-"""The logs that are read and the reports that are written."""
+"""Reads logs and writes reports."""
 
 import argparse
 import contextlib
@@ -17,11 +17,12 @@ from dnnbackend.driver.logs import Workload
 from dnnbackend.driver.text import LINE_LIMIT, as_text
 from dnnbackend.errors import InvalidArgumentError
 
-STANDARD = "-"
+STANDARD = "-"  # the file name for standard input or output
 
 
 @contextlib.contextmanager
-def _naming(action: str, name: str) -> Iterator[None]:
+def _file_errors(action: str, name: str) -> Iterator[None]:
+    """Turns an I/O error into an `InvalidArgumentError` that names the file."""
     try:
         yield
     except BrokenPipeError:
@@ -42,7 +43,7 @@ def add_logs_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def _read_log(workload: Workload, name: str) -> None:
-    with _naming("read", name), contextlib.ExitStack() as files:
+    with _file_errors("read", name), contextlib.ExitStack() as files:
         stream: Any = (
             sys.stdin.buffer if name == STANDARD else files.enter_context(open(name, "rb"))
         )
@@ -52,14 +53,14 @@ def _read_log(workload: Workload, name: str) -> None:
 
 
 def read_logs(names: Sequence[str]) -> Workload:
-    """Bad lines are reported as they are met."""
+    """Reads the logs into one workload, and reports each bad line as soon as it is found."""
     if names.count(STANDARD) > 1:
         raise InvalidArgumentError("standard input can be read only once")
     if STANDARD in names and sys.stdin is None:
         raise InvalidArgumentError("standard input is closed")
-    for name in names:  # a misspelt name should not wait behind a long log
+    for name in names:  # report a missing file before spending time on a long log
         if name != STANDARD:
-            with _naming("read", name):
+            with _file_errors("read", name):
                 os.stat(name)
     workload = Workload(lambda bad: complain(str(bad)))
     for name in names:
@@ -78,12 +79,12 @@ def read_logs(names: Sequence[str]) -> Workload:
 
 
 def _is_special(path: Path) -> bool:
-    """A pipe or a device is written in place, never replaced."""
+    """Whether it is a pipe or a device, which is written in place instead of being replaced."""
     return path.exists() and not path.is_file()
 
 
 def check_outputs(outputs: Mapping[str, str], inputs: Sequence[str]) -> None:
-    """Finds now what would stop a report later. `outputs` are by option."""
+    """Fails early if a report could not be written. `outputs` maps each option to its file."""
     taken = {os.path.realpath(name): "a log" for name in inputs if name != STANDARD}
     for option, name in outputs.items():
         place = name if name == STANDARD else os.path.realpath(name)
@@ -92,13 +93,13 @@ def check_outputs(outputs: Mapping[str, str], inputs: Sequence[str]) -> None:
         taken[place] = f"the output of {option}"
         if name == STANDARD:
             continue
-        with _naming("write", name):
+        with _file_errors("write", name):
             path = Path(place)
             if path.is_dir() or name.endswith(os.sep):
                 raise IsADirectoryError("it is a folder")
             if path.exists() and not os.access(path, os.W_OK):
                 raise PermissionError("it is read-only")
-            # In `--json a.log b.log`, the first log is taken for the report's name.
+            # Protect logs: in `--json a.log b.log`, a.log is parsed as the report's name.
             suffix = f".{option.lstrip('-')}"
             if path.is_file() and path.stat().st_size and not place.lower().endswith(suffix):
                 link = f", and it is a link to {place}" if os.path.islink(name) else ""
@@ -109,9 +110,9 @@ def check_outputs(outputs: Mapping[str, str], inputs: Sequence[str]) -> None:
 
 
 def write_output(name: str, text: str) -> None:
-    """An old file stays whole until the new one is."""
+    """Writes to standard output, or replaces a file atomically."""
     if name == STANDARD:
         sys.stdout.write(text)
         return
-    with _naming("write", name):
+    with _file_errors("write", name):
         write_users_file(name, text.encode(errors="backslashreplace"))

@@ -22,11 +22,9 @@ from dnnbackend.registry import get_backend, list_backends
 from dnnbackend.runtime.device import names_a_simulator
 from dnnbackend.support import DnnSupport
 
-_LIBRARIES = {
-    "rocm": "MIOpen|rocblas|amdhip64|hiprtc",
-    "cuda": "cudnn|nvrtc|cuda",
-}  # by device platform
-_MOST_DEVICES = 64
+# For each device platform, a pattern for the names of its shared libraries.
+_LIBRARIES = {"rocm": "MIOpen|rocblas|amdhip64|hiprtc", "cuda": "cudnn|nvrtc|cuda"}
+_MAX_DEVICES = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def library_paths(support: DnnSupport) -> list[str]:
-    """Those that the process has loaded, which a search of our own might not find."""
+    """The paths of the libraries that are actually loaded. A new search might find others."""
     if (names := _LIBRARIES.get(support.device.platform)) is None:
         return list(numpy.__path__) if support.version.startswith("NumPy") else []
     maps = Path("/proc/self/maps").read_text(errors="replace")
@@ -44,7 +42,7 @@ def library_paths(support: DnnSupport) -> list[str]:
 def _devices(support: DnnSupport) -> list[str]:
     names = []
     with contextlib.suppress(BackendUnavailableError):
-        for ordinal in range(_MOST_DEVICES):
+        for ordinal in range(_MAX_DEVICES):
             names.append(support.open_device(ordinal).name)
             if support.device.is_host:
                 break
@@ -71,7 +69,8 @@ def _backend_text(backend: dict[str, Any]) -> str:
     lines = [f"{backend['name']}: usable, {backend['library']}"]
     lines += [f"  library {path}" for path in backend["paths"]]
     for ordinal, name in enumerate(backend["devices"]):
-        lines.append(f"  device {ordinal}: {name}{', not hardware' * names_a_simulator(name)}")
+        note = ", not hardware" if names_a_simulator(name) else ""
+        lines.append(f"  device {ordinal}: {name}{note}")
     return "\n".join(lines)
 
 

@@ -19,24 +19,24 @@ from dnnbackend.errors import DnnError
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.support import DnnSupport
 
-_LAST = "-I NHWC -f NHWC -O NHWC"
+_NHWC = "-I NHWC -f NHWC -O NHWC"
 _3X3 = "-c 128 -H 28 -W 28 -k 128 -p 1 -q 1"
-# MIOpenDriver's commands, without their batch.
+# MIOpenDriver commands, without the batch size.
 LAYERS = {
     "ResNet 3x3": f"conv {_3X3} -F 1",
-    "ResNet 3x3, float16 channels-last": f"convfp16 {_3X3} {_LAST} -F 1",
-    "ResNet 3x3, its data gradient": f"convfp16 {_3X3} {_LAST} -F 2",
-    "ResNet 3x3, its filter gradient": f"convfp16 {_3X3} {_LAST} -F 4",
+    "ResNet 3x3, float16 channels-last": f"convfp16 {_3X3} {_NHWC} -F 1",
+    "ResNet 3x3, its data gradient": f"convfp16 {_3X3} {_NHWC} -F 2",
+    "ResNet 3x3, its filter gradient": f"convfp16 {_3X3} {_NHWC} -F 4",
     "ResNet 3x3, bfloat16 data gradient": f"convbfp16 {_3X3} -F 2",
     "ResNet 3x3, bfloat16 filter gradient": f"convbfp16 {_3X3} -F 4",
-    "ResNet 1x1": f"convfp16 -c 256 -H 14 -W 14 -k 1024 -y 1 -x 1 {_LAST} -F 1",
-    "ResNet stem": f"convfp16 -c 3 -H 224 -W 224 -k 64 -y 7 -x 7 -p 3 -q 3 -u 2 -v 2 {_LAST} -F 1",
+    "ResNet 1x1": f"convfp16 -c 256 -H 14 -W 14 -k 1024 -y 1 -x 1 {_NHWC} -F 1",
+    "ResNet stem": f"convfp16 -c 3 -H 224 -W 224 -k 64 -y 7 -x 7 -p 3 -q 3 -u 2 -v 2 {_NHWC} -F 1",
     "ResNet 3x3, bias and ReLU": f"CBAInfer {_3X3} -F 4",
     "ResNet batch norm, training": "bnormfp16 -c 256 -H 14 -W 14 -m 1 -F 1 -s 1 -r 1",
     "ResNet batch norm, backward": "bnormfp16 -c 256 -H 14 -W 14 -m 1 -F 0 -b 1 -s 1",
     "MobileNet depthwise 3x3": "convfp16 -c 144 -H 28 -W 28 -k 144 -g 144 -p 1 -q 1 -F 1",
     "ConvNeXt depthwise 7x7": (
-        f"convbfp16 -c 384 -H 14 -W 14 -k 384 -g 384 -y 7 -x 7 -p 3 -q 3 {_LAST} -F 1"
+        f"convbfp16 -c 384 -H 14 -W 14 -k 384 -g 384 -y 7 -x 7 -p 3 -q 3 {_NHWC} -F 1"
     ),
     "ConvNeXt patches": "convbfp16 -c 3 -H 224 -W 224 -k 96 -y 4 -x 4 -u 4 -v 4 -F 1",
     "3-D U-Net 3x3x3": (
@@ -46,9 +46,9 @@ LAYERS = {
     "Speech LSTM": "rnn -m lstm -k 40 -W 256 -H 256 -l 2 -b 1 -c 1 -F 1",
 }
 
-_RANKS = 3  # the choice, and the two after it, which show whether the ranking is right
-_BATCH, _ITERATIONS = 32, 5  # on a GPU; a CPU gets one of each
-_PATIENCE = 60  # seconds for one layer
+_RANKS = 3  # the chosen algorithm and the next two, whose times show whether the ranking is right
+_BATCH, _ITERATIONS = 32, 5  # on a GPU; on a CPU or the simulator both are 1
+_TIMEOUT_SECONDS = 60  # for one layer
 
 Row = dict[str, Any]
 
@@ -56,7 +56,7 @@ Row = dict[str, Any]
 def _measure(
     support: DnnSupport, request: tuple[str, int], announce: Callable[[Any], None]
 ) -> Row | None:
-    """None where the layer has no convolution algorithm of this rank."""
+    """Measures a layer with the algorithm of the requested rank, or returns None if it has none."""
     name, rank = request
     is_cpu = support.device.is_host or support.device.is_simulated
     text = f"{LAYERS[name]} -n {1 if is_cpu else _BATCH}"
@@ -84,13 +84,13 @@ def _measure(
 
 
 def timed(config: Config, log: Path, deadline: float) -> Iterator[Row]:
-    """Each layer's first choice, and then the others while there is time."""
+    """Measures every layer's chosen algorithm, then the runners-up, until the deadline."""
     with Child(config, _measure, log) as child:
         for rank, name in itertools.product(range(_RANKS), LAYERS):
             if time.monotonic() > deadline:
                 return
             try:
-                row = child.ask((name, rank), _PATIENCE)
+                row = child.ask((name, rank), _TIMEOUT_SECONDS)
             except ChildLostError as lost:
                 known = lost.announced or {"algorithm": None}
                 row = {
@@ -100,7 +100,7 @@ def timed(config: Config, log: Path, deadline: float) -> Iterator[Row]:
                 }
             if row:
                 yield {"name": name, "rank": rank, **row}
-                if has_failed(row):  # after a fault a GPU refuses all work
+                if has_failed(row):  # restart the child: after a fault, a GPU refuses all work
                     child.stop()
 
 

@@ -27,7 +27,7 @@ _OUR_OPTIONS = {
 
 @attrs.define
 class _Arguments:
-    """argparse cannot read the driver's flags, such as `-!` and `-S -1`, so ours are sifted out."""
+    """Separates our options from the driver's flags. argparse cannot parse `-!` or `-S -1`."""
 
     driver: list[str] = attrs.field(factory=list)
     backends: list[str] = attrs.field(factory=list)
@@ -39,7 +39,7 @@ class _Arguments:
             name, equals, value = word.partition("=")
             if name == "--backend":
                 self.backends.append(value if equals else next(rest, ""))
-                if self.backends[-1][:1] in "-":
+                if not self.backends[-1] or self.backends[-1].startswith("-"):
                     raise InvalidArgumentError("--backend needs a name")
             elif word in ("--json", "--explain", "--help", "-h"):
                 self.switches.add(word)
@@ -110,7 +110,7 @@ def run(words: Sequence[str], subcommands: Iterable[str]) -> int:
     results, all_good = [], True
     for target in targets:
         if not as_json:
-            say("\n" * (target is not targets[0]) + str(target))
+            say(str(target) if target is targets[0] else f"\n{target}")
         for job in command.jobs:
             outcome = measure(target.configured(command.controls), job, command.controls, explain)
             all_good &= outcome.is_good

@@ -1,4 +1,4 @@
-"""Chooses the subcommand, and turns every way of ending into an exit status."""
+"""Dispatches to a subcommand, and turns its result or exception into an exit status."""
 
 import argparse
 import importlib
@@ -86,7 +86,7 @@ def _show_warning(message: Warning | str, *origin: object, **more: object) -> No
 
 
 def _drop_unwritten_output() -> None:
-    """Python would try to write it again at exit, and print the error."""
+    """Discards output that cannot be flushed, or Python would retry at exit and print an error."""
     for stream in sys.stdout, sys.stderr:
         try:
             stream.flush()
@@ -95,6 +95,15 @@ def _drop_unwritten_output() -> None:
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    """Runs the `dnnbackend` command. Errors are printed to stderr instead of being raised.
+
+    Args:
+        words: The arguments, without the program's name. By default, `sys.argv[1:]`.
+
+    Returns:
+        The exit status: 0 for success; 1 if a problem or a check failed; 2 if an argument, a file
+        or the configuration was refused; 130 after Ctrl-C; 141 if the output pipe was closed.
+    """
     if sys.stdout is None or sys.stderr is None:  # closed: nothing could be reported
         return REFUSED
     if isinstance(sys.stdout, io.TextIOWrapper):

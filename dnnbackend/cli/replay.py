@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def _refuse_idle_options(arguments: argparse.Namespace, outputs: dict[str, str]) -> None:
+def _refuse_ineffective_options(arguments: argparse.Namespace, outputs: dict[str, str]) -> None:
     for name in "backend", "no_verify", "iterations":
         if arguments.dry_run and getattr(arguments, name):
             raise InvalidArgumentError(f"--{name.replace('_', '-')} has no effect with --dry-run")
@@ -70,7 +70,7 @@ def _rows(
 
 def run(arguments: argparse.Namespace) -> int:
     outputs = {f: name for f in _FORMATS if (name := getattr(arguments, f)) is not None}
-    _refuse_idle_options(arguments, outputs)
+    _refuse_ineffective_options(arguments, outputs)
     files.check_outputs({f"--{form}": name for form, name in outputs.items()}, arguments.files)
     targets = [] if arguments.dry_run else open_targets(arguments.backend)
     workload = files.read_logs(arguments.files)
@@ -79,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = Report(arguments.files, workload, targets, rows)
     if outputs and not rows:
         raise InvalidArgumentError("no problem could be read, so no report is written")
-    # Files come first, as the reader of standard output may have left.
+    # Write files before standard output, which may be a closed pipe.
     for form, name in sorted(outputs.items(), key=lambda output: output[1] == files.STANDARD):
         files.write_output(name, _FORMATS[form](report))
     if files.STANDARD in outputs.values():

@@ -1,4 +1,4 @@
-"""Plain text for the terminal. Whatever came from a user is shown, never obeyed."""
+"""Plain text for the terminal. Control characters are escaped, since text may come from a log."""
 
 import contextlib
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 
 def visible(text: str) -> str:
-    """One line, with control codes spelled out."""
+    """The text on one line, with unprintable characters escaped."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
@@ -37,11 +37,11 @@ def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: st
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def figure(value: float) -> str:
-    """Three digits, or all that are before the point."""
+    """Three significant digits, or the whole integer part if that is longer."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
@@ -57,7 +57,7 @@ def size(nbytes: int) -> str:
 
 @contextlib.contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """Gives the function to call after each step. The bar appears only on a terminal."""
+    """Yields a function to call after each step. The bar appears only on a terminal."""
     if not sys.stderr.isatty():
         yield lambda: None
         return

@@ -1,4 +1,4 @@
-"""`dnnbackend tune`: what find mode would do at a program's start, done ahead of time."""
+"""`dnnbackend tune`: runs find mode on the problems of logs, ahead of time."""
 
 import argparse
 import collections
@@ -9,7 +9,7 @@ import attrs
 from dnnbackend.cli import files
 from dnnbackend.cli.backends import Target, add_backend_option, open_targets
 from dnnbackend.cli.measure import planned
-from dnnbackend.cli.measure.memory import check_room
+from dnnbackend.cli.measure.memory import check_host_memory
 from dnnbackend.cli.measure.running import FAILURES, failure
 from dnnbackend.cli.report.model import left_out
 from dnnbackend.cli.terminal import complain, counted, progress, say
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def check_writable(store: TuningStore) -> None:
-    """The store itself would only warn, and keep the results in memory."""
+    """Raises if the store is not writable. By itself it would only warn, and use memory."""
     try:
         store.folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=store.folder).close()
@@ -43,25 +43,26 @@ def check_writable(store: TuningStore) -> None:
 
 
 def _records(support: DnnSupport, plan: Plan) -> list[TuningRecord]:
-    """What the store holds for a plan's problem, and for its steps."""
+    """The stored records for a plan's problem and, recursively, for its steps."""
     key = tuning_key(
         plan.problem, support.name, support.version, support.device.name, support.config
     )
     own = support.tuning_store.get(key)
-    return [*filter(None, [own]), *(r for step in plan.steps for r in _records(support, step))]
+    of_steps = [record for step in plan.steps for record in _records(support, step)]
+    return [own, *of_steps] if own else of_steps
 
 
 def _tune(target: Target, entry: Entry, exhaustive: bool, known: set[str]) -> tuple[str, str]:
-    """The verdict and the winner. Each result is stored at once, so a new run resumes."""
+    """Tunes and stores one problem. Returns the verdict to print, and the fastest algorithm."""
     if entry.controls.algorithm or entry.controls.algorithm_mode == "immediate":
         raise UnsupportedError("its -S/--solution rules out a search")
     search = exhaustive or entry.controls.search
     support = target.configured(attrs.evolve(entry.controls, algorithm_mode="find", search=search))
-    check_room(entry.job, support.device)
+    check_host_memory(entry.job, support.device)
     plan = planned(support, entry.job.problem)
     if records := _records(support, plan):
         for record in filter(support.tuning_store.is_unsaved, records):
-            support.tuning_store.save(record)  # raises with the reason, unless that has passed
+            support.tuning_store.save(record)  # retry the write, to raise its error if it persists
         is_known = {str(record.to_json()) for record in records} <= known
         return "already tuned" if is_known else "tuned", plan.algorithm
     if len(support.runners(plan.problem)) > 1 and not getattr(plan.problem, "origin", None):

@@ -13,7 +13,7 @@ from dnnbackend.planning.tuning_record import EXPORT_FORMAT, TuningRecord
 from dnnbackend.planning.tuning_store import TuningStore, read_export
 from dnnbackend.runtime.device import names_a_simulator
 
-_WIDEST = 200  # characters; every row is padded to a column's widest cell
+_MAX_CELL_WIDTH = 200  # characters; otherwise one long cell would widen every row
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,12 +31,12 @@ def _settings(value: object) -> str:
 
 
 def _cells(record: TuningRecord) -> list[str]:
-    """An imported key may hold anything, so nothing in it is taken for granted."""
+    """A record's row in the table. An imported key may lack any field, or hold any value."""
     key, best = record.key, record.results[0] if record.results else None
     names = [str(key.get(name, "-")) for name in ("backend", "library", "device")]
     return [
-        *(name[:_WIDEST] for name in names),
-        *((best.algorithm[:_WIDEST], duration(best.time)) if best else ("-", "-")),
+        *(name[:_MAX_CELL_WIDTH] for name in names),
+        *((best.algorithm[:_MAX_CELL_WIDTH], duration(best.time)) if best else ("-", "-")),
         f"{key.get('operation', '-')} {_settings(key.get('problem', ''))}",
     ]
 
@@ -47,14 +47,15 @@ def _list(store: TuningStore, as_json: bool) -> None:
         print(json.dumps([record.to_json() for record in records], indent=1))
         return
     if rows := sorted(map(_cells, records), key=lambda row: (*row[:3], row[-1])):
-        say(table([["backend", "library", "device", "fastest", "time", "problem"], *rows], [4]))
+        heads = ["backend", "library", "device", "fastest", "time", "problem"]
+        say(table([heads, *rows], right=[4]))
     for device in sorted({row[2] for row in rows if names_a_simulator(row[2])}):
         say(f"{device} is a {SIMULATED}")
     say(f"{counted(len(records), 'record')} in {store.folder}")
 
 
 def _may_replace(name: str) -> bool:
-    """`tuning export model.log` must not cost the log."""
+    """Whether an export may overwrite the file: `tuning export model.log` must not lose a log."""
     if os.path.realpath(name).lower().endswith(".json") or not os.path.exists(name):
         return True
     with open(name, "rb") as file:
@@ -63,7 +64,7 @@ def _may_replace(name: str) -> bool:
 
 
 def _import(store: TuningStore, name: str) -> int:
-    """Only what is on the disk counts: this process's memory ends with it."""
+    """Imports an export. Records that cannot be written to disk are failures."""
     records, failures = read_export(name), []
     check_writable(store)
     for record in records:
@@ -91,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise InvalidArgumentError(
                 f"cannot export to {name}: only an export or a .json file is replaced"
             )
-        if not store.records():  # an empty export could only replace a good one
+        if not store.records():  # an empty export is useless, and might overwrite a good one
             raise InvalidArgumentError(f"there is nothing to export in {store.folder}")
         say(f"exported {counted(store.export_to(name), 'record')} to {name}")
     elif arguments.action == "import":

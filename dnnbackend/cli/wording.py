@@ -1,4 +1,4 @@
-"""How jobs and measurements are put into words."""
+"""Formats jobs and measurements as text."""
 
 import re
 
@@ -26,7 +26,7 @@ def shapes(problem: Problem) -> str:
 
 
 def label(job: Job) -> str:
-    """The command that runs this job alone. The bias passes of `conv -b 1` have none."""
+    """The command that runs only this job, or its shapes if there is none, as for a bias pass."""
     try:
         printed = format_command(job)
     except UnsupportedError:
@@ -37,7 +37,7 @@ def label(job: Job) -> str:
 
 
 def abridged(command: str) -> str:
-    """For a table or a chart: a long list of lengths keeps only its start."""
+    """Shortens a command's long lists of lengths, to fit in a table or a chart."""
     return re.sub(r"((?:[0-9]+,){4})(?:[0-9]+,){4,}[0-9]+", r"\1...", command)
 
 

@@ -105,7 +105,7 @@ def test_a_backend_that_does_not_open_still_gets_its_file(check, backend, cause)
 
 
 def test_it_goes_on_after_a_hang(check, monkeypatch):
-    monkeypatch.setattr(layers, "_PATIENCE", 4)
+    monkeypatch.setattr(layers, "_TIMEOUT_SECONDS", 4)
     monkeypatch.setattr(suite, "select", list)
     ran, report = check(f"--backend {HERE}:Hangs")
     assert (ran.status, report["verdict"]) == (1, "failed")

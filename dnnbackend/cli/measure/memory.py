@@ -1,4 +1,4 @@
-"""Refuses a problem that the host has no room for, before the system would kill the process."""
+"""Refuses a problem that would exhaust host memory, before the system kills the process."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.window import padded_sizes
 from dnnbackend.runtime.device import Device
 
-_ORACLE_BYTES = 64  # for each element: the oracle and the bounds hold several float64 copies
+_ORACLE_BYTES = 64  # per element: the oracle and the bounds hold several float64 copies
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
@@ -36,25 +36,28 @@ def available_bytes() -> float:
 
 
 def _working_elements(job: Job) -> int:
-    """Beyond the operands, NumPy's formulas hold the padded input, or CTC's paths."""
+    """The elements that NumPy's formulas hold: the operands, plus any padding or CTC's paths."""
     match problem := job.problem:
         case ConvolutionBase(conv=window) | PoolingProblem(pooling=window):
             padded = math.prod(padded_sizes(problem.x.shape[2:], window.padding))
-            hidden = math.prod(problem.x.shape[:2]) * padded - problem.x.size
+            extra = math.prod(problem.x.shape[:2]) * padded - problem.x.size
         case CtcProblem(logits=logits):
-            hidden = math.prod(logits.shape[:2]) * (2 * max(job.label_lengths or [0]) + 1)
+            extra = math.prod(logits.shape[:2]) * (2 * max(job.label_lengths or [0]) + 1)
         case _:
-            hidden = 0
-    return elements(problem) + hidden
+            extra = 0
+    return elements(problem) + extra
 
 
-def check_room(job: Job, device: Device, small: Problem | None = None) -> None:
-    """`small` is what the oracle will solve. A GPU refuses by itself, on allocation."""
+def check_host_memory(job: Job, device: Device, small: Problem | None = None) -> None:
+    """Raises MemoryError if the job, and the oracle's problem `small`, exceed host memory.
+
+    GPU memory is not checked here, because an allocation there fails cleanly.
+    """
     spans = [spec.span * spec.dtype.itemsize for spec in job.problem.operands.values()]
     needed = 2 * max(spans)
     if small is not None:
         needed += _ORACLE_BYTES * _working_elements(attrs.evolve(job, problem=small))
-    if device.is_host:  # its runners keep whole temporaries in float32
+    if device.is_host:  # a host backend's runners keep full-size temporaries in float32
         needed += sum(spans) + 8 * _working_elements(job)
     if needed > (available := available_bytes()):
         raise MemoryError(

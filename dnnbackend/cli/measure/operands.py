@@ -4,7 +4,7 @@ from typing import Any, Self
 
 import numpy
 
-from dnnbackend.cli.measure.verifying import Question
+from dnnbackend.cli.measure.verifying import Trial
 from dnnbackend.conformance.fenced import POISON
 from dnnbackend.ops.problem import Problem
 from dnnbackend.runtime.device import Device
@@ -13,7 +13,7 @@ from dnnbackend.runtime.tensor import Tensor
 
 
 class Operands(dict[str, Tensor]):
-    """By name, in the order that a plan takes them."""
+    """A problem's tensors by name, in a plan's order. They live for the `with` block."""
 
     def __init__(self, problem: Problem, device: Device) -> None:
         super().__init__()
@@ -26,14 +26,15 @@ class Operands(dict[str, Tensor]):
     def __exit__(self, *error: Any) -> None:
         self.clear()
 
-    def fill(self, question: Question) -> None:
+    def fill(self, trial: Trial) -> None:
         for name, tensor in self.items():
-            self._upload(tensor, question.input(name))
+            self._upload(tensor, trial.input(name))
 
     def _upload(self, tensor: Tensor, values: Array | None) -> None:
-        """Keeps the tensor's own strides, which a command never makes negative."""
+        """Uploads values with the tensor's strides, which are never negative in a command."""
         spec, stream = tensor.spec, self._device.default_stream
-        raw = numpy.full(spec.extent[1], POISON, numpy.uint8)  # so what stays unwritten is wrong
+        # Poison the buffer, so that an element that a kernel fails to write fails verification.
+        raw = numpy.full(spec.extent[1], POISON, numpy.uint8)
         if values is not None:
             strides = [step * spec.dtype.itemsize for step in spec.strides]
             numpy.ndarray(spec.shape, spec.dtype, raw.data, 0, strides)[...] = values

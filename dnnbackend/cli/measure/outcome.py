@@ -1,4 +1,4 @@
-"""What came of running a job."""
+"""The result of running a job."""
 
 from enum import StrEnum
 from typing import Any
@@ -10,7 +10,7 @@ from dnnbackend.ops.problem import Problem
 
 class Status(StrEnum):
     VERIFIED = "verified"
-    UNVERIFIED = "unverified"  # it ran, and nobody asked for a check
+    UNVERIFIED = "unverified"  # it ran with verification turned off
     WRONG = "wrong"
     UNSUPPORTED = "unsupported"
     TOO_LARGE = "too large"
@@ -19,7 +19,7 @@ class Status(StrEnum):
 
 @attrs.frozen
 class Measurement:
-    """One algorithm's result. Times are the mean of one launch."""
+    """One algorithm's result. Times are means per launch."""
 
     status: Status
     detail: str = ""  # what went wrong
@@ -38,7 +38,7 @@ class Measurement:
         return self.kernel_seconds or self.wall_seconds
 
     def rates(self, problem: Problem) -> tuple[float, float] | tuple[None, None]:
-        """GFLOP/s of the plain algorithm, and GB/s if each operand is moved once."""
+        """GFLOP/s, counting the direct algorithm's flops, and GB/s, counting each operand once."""
         if not self.seconds:
             return None, None
         nbytes = sum(spec.nbytes for spec in problem.operands.values())
@@ -51,12 +51,14 @@ class Measurement:
 
 @attrs.frozen
 class Outcome:
+    """The chosen algorithm's measurement. Only --explain fills in the other two fields."""
+
     chosen: Measurement
-    others: tuple[Measurement, ...] = ()  # these two are for --explain
+    others: tuple[Measurement, ...] = ()
     explanation: str = ""
 
     @property
     def is_good(self) -> bool:
-        """An algorithm that was not chosen may refuse, but it may not be wrong."""
+        """Whether the chosen algorithm succeeded, and no other was wrong or ended in an error."""
         faults = Status.WRONG, Status.ERROR
         return self.chosen.is_good and not any(each.status in faults for each in self.others)

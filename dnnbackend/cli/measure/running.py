@@ -8,10 +8,10 @@ from typing import Any
 import attrs
 
 from dnnbackend.cli.measure.folding import Folding
-from dnnbackend.cli.measure.memory import check_room
+from dnnbackend.cli.measure.memory import check_host_memory
 from dnnbackend.cli.measure.operands import Operands
 from dnnbackend.cli.measure.outcome import Measurement, Outcome, Status
-from dnnbackend.cli.measure.verifying import Question, WrongResultError
+from dnnbackend.cli.measure.verifying import Trial, WrongResultError
 from dnnbackend.conformance.case import Data, forward_of
 from dnnbackend.driver import Controls, Job
 from dnnbackend.errors import DnnError, UnsupportedError
@@ -34,23 +34,23 @@ def failure(error: BaseException, algorithm: str | None = None) -> Measurement:
 
 
 def _reserve_maker(problem: Problem) -> Problem | None:
-    """The training pass that an RNN's backward pass must follow, on the same backend."""
+    """For an RNN's backward pass, the forward pass that must make its reserve. Otherwise None."""
     return forward_of(problem) if isinstance(problem, RnnProblem) else None
 
 
 def planned(support: DnnSupport, problem: Problem, algorithm: str | None = None) -> Plan:
     if (forward := _reserve_maker(problem)) is not None:
         problem = problem.with_operands({}, origin=support.plan(forward).origin)
-    if not isinstance(problem, ConvolutionProblem):  # -S is not about the bias passes of `conv`
+    if not isinstance(problem, ConvolutionProblem):  # -S does not apply to `conv`'s bias passes
         return support.plan(problem)
-    if algorithm and algorithm.isdigit():  # one of MIOpen's solution ids, which end our names
+    if algorithm and algorithm.isdigit():  # a MIOpen solution id, the suffix of a runner's name
         names = (runner.name for runner in support.runners(problem))
         algorithm = next((name for name in names if name.endswith(f"_{algorithm}")), algorithm)
     return support.plan(problem, algorithm=algorithm)
 
 
 def _has_long_sums(problem: Problem) -> bool:
-    """Their bound could hide a missing term, so they are also checked on exact integers."""
+    """Whether the error bound could hide a missing term, so that an exact check is needed too."""
     is_sum = isinstance(problem, ConvolutionProblem | BiasGradientProblem)
     return is_sum and problem.flops > 2 * _LONG_SUM * problem.outputs[0].size
 
@@ -60,17 +60,17 @@ class _Bench:
     support: DnnSupport
     controls: Controls
     operands: Operands
-    questions: list[Question]  # the last one's data are timed
+    trials: list[Trial]  # all are verified; timing uses the last one's data
 
-    def _launcher(self, plan: Plan, question: Question) -> Callable[[], Any]:
-        operands, values = self.operands, question.case.fresh_values()
-        operands.fill(question)
+    def _launcher(self, plan: Plan, trial: Trial) -> Callable[[], Any]:
+        operands, values = self.operands, trial.case.fresh_values()
+        operands.fill(trial)
         if (forward := _reserve_maker(plan.problem)) is not None:
             states = [self.support.device.empty(spec) for spec in forward.outputs[1:]]
             inputs = [operands[name] for name in forward.input_names]
             result = self.support.plan(forward)(*inputs, operands["y"], *states, **values)
             values = {"reserve": result.reserve}
-        # With a buffer of our own, no leaner algorithm can stand in when memory is short.
+        # Pass the scratch explicitly, so the plan cannot switch algorithm when memory is short.
         scratch = self.support.device.empty(plan.scratch_spec) if plan.scratch_bytes else None
         return functools.partial(plan, *operands.values(), scratch=scratch, **values)
 
@@ -85,7 +85,7 @@ class _Bench:
                 launch()
                 stream.synchronize()
             wall = (time.perf_counter() - began) / len(launches)
-        if controls.time and wall and device.is_host:  # there the two clocks are one
+        if controls.time and wall and device.is_host:  # host launches are synchronous
             kernel = wall
         elif controls.time:
             start = stream.record(timing=True)
@@ -98,11 +98,13 @@ class _Bench:
         ran = Measurement(Status.UNVERIFIED, "", plan.algorithm, plan.scratch_bytes)
         ratios = []
         try:
-            for question in self.questions:
-                launch = self._launcher(plan, question)
+            for trial in self.trials:
+                launch = self._launcher(plan, trial)
                 launch()  # this is also the warm-up
-                for name in question.expected if self.controls.verify else ():
-                    ratios.append(question.check(name, self.operands[name].numpy(), plan.traits))
+                if not self.controls.verify:
+                    continue
+                for name in trial.expected:
+                    ratios.append(trial.check(name, self.operands[name].numpy(), plan.traits))
         except WrongResultError as error:
             return attrs.evolve(ran, status=Status.WRONG, detail=str(error))
         if ratios:
@@ -126,11 +128,11 @@ def measure(support: DnnSupport, job: Job, controls: Controls, explain: bool = F
     problem, folding = job.problem, Folding(job)
     is_checked_twice = controls.verify and _has_long_sums(problem)
     try:
-        check_room(job, support.device, folding.small)
+        check_host_memory(job, support.device, folding.small)
         with Operands(problem, support.device) as operands:
             plan = planned(support, problem, controls.algorithm)
-            kinds = [Data.INTEGERS] * is_checked_twice + [Data.NORMAL]
-            bench = _Bench(support, controls, operands, [Question(job, folding, k) for k in kinds])
+            kinds = [Data.INTEGERS, Data.NORMAL] if is_checked_twice else [Data.NORMAL]
+            bench = _Bench(support, controls, operands, [Trial(job, folding, k) for k in kinds])
             chosen = bench.measure(plan)
             return (
                 Outcome(chosen, bench.others(plan), plan.explain()) if explain else Outcome(chosen)
@@ -138,4 +140,4 @@ def measure(support: DnnSupport, job: Job, controls: Controls, explain: bool = F
     except FAILURES as error:
         return Outcome(failure(error))
     finally:
-        support.device.trim_pools()  # the next problem's blocks have other sizes
+        support.device.trim_pools()  # the next problem is unlikely to reuse these block sizes

@@ -28,7 +28,7 @@ def _ctc_values(problem: CtcProblem, job: Job) -> dict[str, Any]:
     steps, batch, classes = problem.logits.shape
     label_lengths = job.label_lengths or (0,) * batch
     symbols = numpy.delete(numpy.arange(classes), problem.blank)
-    # No symbol follows itself, so every label fits its input.
+    # No symbol appears twice in a row: that needs an extra step, and the label might not fit.
     hops = numpy.random.default_rng(0).integers(1, max(len(symbols), 2), sum(label_lengths))
     return {
         "labels": symbols[numpy.cumsum(hops) % len(symbols)],
@@ -43,8 +43,8 @@ def launch_values(job: Job) -> dict[str, Any]:
     return _ctc_values(job.problem, job) if isinstance(job.problem, CtcProblem) else {}
 
 
-class Question:
-    """The inputs of a job, and what the answer must be."""
+class Trial:
+    """One set of inputs for a job, and the results that the oracle expects from them."""
 
     def __init__(self, job: Job, folding: Folding, data: Data = Data.NORMAL) -> None:
         self._folding = folding
@@ -65,18 +65,18 @@ class Question:
         return evaluate(self.case.problem, self._given)
 
     def check(self, name: str, got: Array, traits: frozenset[Trait]) -> float:
-        """The worst error of one result as a fraction of its bound, or `WrongResultError`."""
+        """A result's worst error as a fraction of its bound. Raises `WrongResultError` above 1."""
         if traits not in self._bounds:
             self._bounds[traits] = allowed(self.case, self._given, self.expected, traits)
-        times = self._folding.multiple(name)
-        expected, bound = self.expected[name] * times, self._bounds[traits][name] * times
+        factor = self._folding.multiple(name)
+        expected, bound = self.expected[name] * factor, self._bounds[traits][name] * factor
         return _compare(name, got, expected, bound, self._folding.sources(name))
 
 
 def _compare(
     name: str, got: Array, expected: Array, bound: Array, sources: Mapping[int, Array]
 ) -> float:
-    """A slice at a time, to keep float64 copies small. Most slices equal an earlier one."""
+    """Compares slice by slice to keep float64 copies small, and skips bit-identical repeats."""
     if not sources:
         try:
             return compare(name, got, expected, bound)
@@ -85,7 +85,8 @@ def _compare(
     axis = min(sources)
     rest = {other - 1: indices for other, indices in sources.items() if other != axis}
     got, expected, bound = (numpy.moveaxis(each, axis, 0) for each in (got, expected, bound))
-    bits, first_of, worst = got.view(f"u{got.itemsize}"), dict[int, int](), 0.0
+    bits, worst = got.view(f"u{got.itemsize}"), 0.0
+    first_of: dict[int, int] = {}  # for each slice of `expected`, its first position in `got`
     for at, source in enumerate(sources[axis].tolist()):
         first = first_of.setdefault(source, at)
         if first == at or not numpy.array_equal(bits[at], bits[first]):

@@ -1,4 +1,4 @@
-"""The report for programs and spreadsheets."""
+"""The report as JSON and CSV."""
 
 import csv
 import io
@@ -58,7 +58,7 @@ def render_json(report: Report) -> str:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Escapes text that a spreadsheet would evaluate as a formula."""
     if not isinstance(value, str):
         return value
     text = visible(value)
@@ -67,8 +67,9 @@ def _cell(value: object) -> object:
 
 def render_csv(report: Report) -> str:
     """A line for each problem on each backend."""
-    buffer, columns = io.StringIO(), _PROBLEM_COLUMNS + _RESULT_COLUMNS * bool(report.targets)
-    # Quotes keep a cell whole in a spreadsheet that splits at semicolons too.
+    buffer = io.StringIO()
+    columns = (*_PROBLEM_COLUMNS, *_RESULT_COLUMNS) if report.targets else _PROBLEM_COLUMNS
+    # Quote all text, because some spreadsheets also split cells at semicolons.
     writer = csv.writer(buffer, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     writer.writerow(columns)
     for row in report.rows:

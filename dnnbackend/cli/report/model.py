@@ -1,4 +1,4 @@
-"""The results of a replay, and the sums that every form of the report shows."""
+"""The results of a replay, and the totals that every format of the report shows."""
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ class Row:
         return f"{self.entry.file}:{self.entry.line}"
 
     def total(self, backend: str) -> float:
-        """The seconds of all its calls; 0 where it was not timed."""
+        """The total seconds of its calls on a backend, or 0 if it was not timed."""
         return self.entry.calls * (self.results[backend].seconds or 0)
 
 
@@ -46,21 +46,21 @@ class Report:
     def backends(self) -> list[str]:
         return [target.name for target in self.targets]
 
-    def _weight(self, rows: Sequence[Row]) -> list[float]:
-        """What orders the report: the time on the first backend, or failing that the calls."""
+    def _sort_key(self, rows: Sequence[Row]) -> list[float]:
+        """The time on each backend in turn, then the number of calls."""
         times = [sum(row.total(backend) for row in rows) for backend in self.backends]
         return [*times, sum(row.entry.calls for row in rows)]
 
     @cached_property
     def rows(self) -> list[Row]:
-        return sorted(self.unsorted_rows, key=lambda row: self._weight([row]), reverse=True)
+        return sorted(self.unsorted_rows, key=lambda row: self._sort_key([row]), reverse=True)
 
     @cached_property
     def by_operation(self) -> dict[str, list[Row]]:
         groups = collections.defaultdict(list)
         for row in self.rows:
             groups[row.operation].append(row)
-        return dict(sorted(groups.items(), key=lambda pair: self._weight(pair[1]), reverse=True))
+        return dict(sorted(groups.items(), key=lambda pair: self._sort_key(pair[1]), reverse=True))
 
     @cached_property
     def totals(self) -> dict[str, float]:
@@ -100,6 +100,7 @@ class Report:
 
 
 def left_out(workload: Workload) -> Iterator[str]:
+    """The summary's lines about what was not run."""
     if workload.outside:
         names = (f"{name} ({counted(n, 'line')})" for name, n in workload.outside.most_common())
         yield f"not run, outside the interface or the command format: {', '.join(names)}"

@@ -54,7 +54,7 @@ def _tag(name: str, *children: str | Iterable[str], **attributes: object) -> _Ma
 
 
 def _code(text: str) -> _Markup:
-    """A line may break before a flag, but not within it or before its value."""
+    """Marks up a command so that it wraps only before a flag."""
     pieces = (_tag("span", piece) for piece in re.split(r"(?<= )(?=-)", text))
     return _tag("code", pieces)
 
@@ -75,7 +75,8 @@ def _chart(report: Report, groups: list[tuple[str, list[Row]]]) -> _Markup:
             text = ", ".join(time_cells(report, target.name, rows)) if seconds else "not timed"
             width = f"calc((100% - 13rem) * {seconds / longest:.4f})"
             bar = _tag("i", style=f"width: {width}; {colour}")
-            text += " (simulated)" * target.is_simulated
+            if target.is_simulated:
+                text += " (simulated)"
             yield _tag("div", bar, text, class_="bar", title=target.name)
 
     cells = (cell for name, rows in groups for cell in (_code(name), _tag("div", bars(rows))))
@@ -108,12 +109,12 @@ def _table(report: Report) -> _Markup:
     if report.targets:
         heads += "backend", *MEASUREMENT_HEADS[:-1], "total", "share", "result"
     words = "problem", "backend", "algorithm", "result"
-    head = _tag("tr", (_tag("th", text, class_="words" * (text in words)) for text in heads))
+    head = _tag("tr", (_tag("th", text, class_="words" if text in words else "") for text in heads))
     bodies = (_tag("tbody", _table_rows(report, row)) for row in report.rows)
     return _tag("div", _tag("table", _tag("thead", head), bodies), class_="wide")
 
 
-def _troubles(report: Report) -> Iterator[str]:
+def _failures(report: Report) -> Iterator[str]:
     for row, backend, measured in report.failures():
         verdict = _tag("span", f"{measured.status} on {backend}", class_="bad")
         summary = _tag("summary", f"{row.place}: ", verdict, ": ", _code(abridged(row.command)))
@@ -128,10 +129,10 @@ def _body(report: Report, title: str) -> Iterator[str]:
     yield _tag("h1", title)
     for target in report.targets:
         key = _tag("span", class_="key", style=_colour(report, target.name))
-        yield _tag("p", key, str(target), class_="warning" * target.is_simulated)
+        yield _tag("p", key, str(target), class_="warning" if target.is_simulated else "")
     yield _tag("ul", (_tag("li", line) for line in report.summary()))
-    if troubles := list(_troubles(report)):
-        yield from (_tag("h2", "Failures and bad lines"), _tag("div", troubles))
+    if failures := list(_failures(report)):
+        yield from (_tag("h2", "Failures and bad lines"), _tag("div", failures))
     if any(report.totals.values()):
         yield _tag("h2", "Time by operation")
         yield (chart := _chart(report, list(report.by_operation.items())))

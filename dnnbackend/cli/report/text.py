@@ -8,7 +8,7 @@ TOP = 20
 
 
 def time_cells(report: Report, backend: str, rows: list[Row]) -> list[str]:
-    """The rows' total time and its share. A star marks a sum that leaves a row out."""
+    """The rows' total time and its share. A star means that some rows were not timed."""
     seconds = sum(row.total(backend) for row in rows)
     if not seconds:
         return ["-", "-"]
