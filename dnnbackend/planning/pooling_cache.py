@@ -1,4 +1,4 @@
-"""Carries max pooling's indices from `pool` to `pool_backward`, whose caller keeps no reserve."""
+"""Caches max pooling's indices from `pool`, for a `pool_backward` that is given no reserve."""
 
 import collections
 import weakref
@@ -9,10 +9,12 @@ from dnnbackend.config import Config
 from dnnbackend.locks import new_lock
 from dnnbackend.runtime.tensor import Tensor
 
-_TRAINED_PROBLEMS = 1024
+_MAX_TRAINED_PROBLEMS = 1024
 
 
 class PoolingCacheStats(NamedTuple):
+    """The pooling cache's counters so far, and its current size."""
+
     hits: int
     misses: int
     evictions: int  # entries dropped to stay within the budget
@@ -22,47 +24,50 @@ class PoolingCacheStats(NamedTuple):
 
 class _Entry(NamedTuple):
     indices: Tensor
-    contents: Hashable
+    fingerprint: Hashable
     watchers: tuple[weakref.ref[object], ...]
 
 
-def _contents(x: Tensor, y: Tensor, pooling: Hashable) -> Hashable:
-    """Changes when either tensor is written. The ids are sound: an entry dies with its objects."""
+def _fingerprint(x: Tensor, y: Tensor, pooling: Hashable) -> Hashable:
+    """Changes when either tensor is written. Using ids is safe: an entry dies with its objects."""
     return id(x.memory), x.pointer, x.spec, x.memory.version, y.memory.version, pooling
 
 
 class PoolingCache:
-    """Entries are keyed by the identity of the `y` that `pool` allocated, never by an address."""
+    """An LRU cache of indices, keyed by the identity of `pool`'s output `y`, not by its address."""
 
     def __init__(self, config: Config) -> None:
         self._max_bytes = config.pooling_cache_bytes
         self._max_entries = config.pooling_cache_entries if config.pooling_cache else 0
         self._entries: collections.OrderedDict[int, _Entry] = collections.OrderedDict()
-        self._trained: dict[Hashable, None] = {}
+        self._trained: dict[Hashable, None] = {}  # ordered set of problems that had a backward pass
         self._lock = new_lock()
         self._hits = self._misses = self._evictions = self._bytes = 0
 
     @property
     def stats(self) -> PoolingCacheStats:
+        """The numbers of hits, misses and evictions, and the entries and bytes now held."""
         with self._lock:
             counts = self._hits, self._misses, self._evictions
             return PoolingCacheStats(*counts, len(self._entries), self._bytes)
 
     def clear(self) -> None:
+        """Drops every entry. The counters are not reset."""
         with self._lock:
             for key in list(self._entries):
                 self._drop(key)
 
     def serves(self, x: object) -> bool:
-        """Only where every write is seen: not on the host, nor in borrowed or exported memory."""
+        """Whether `x` can be cached. Host, borrowed and exported memory can be written unseen."""
         ours = isinstance(x, Tensor) and x.memory.is_private and not x.device.is_host
         return ours and self._max_entries > 0
 
     def wants(self, x: Tensor, pooling: Hashable) -> bool:
-        """Indices are worth saving once this problem has had a backward pass."""
+        """Whether to save indices: only once this problem has had a backward pass."""
         return bool(self._trained) and (x.spec, pooling) in self._trained
 
     def store(self, x: Tensor, y: Tensor, pooling: Hashable, indices: Tensor) -> None:
+        """Keeps `indices` until `y` or the memory of `x` is freed, or the entry is evicted."""
         key, cache = id(y), weakref.ref(self)
 
         def forget(_: object) -> None:
@@ -73,8 +78,8 @@ class PoolingCache:
         watchers = weakref.ref(y, forget), weakref.ref(x.memory, forget)
         with self._lock:
             if not self._entries:
-                self._bytes = 0  # an interrupt can come between an entry and its count
-            self._entries[key] = _Entry(indices, _contents(x, y, pooling), watchers)
+                self._bytes = 0  # resync: Ctrl-C can strike between updating entries and bytes
+            self._entries[key] = _Entry(indices, _fingerprint(x, y, pooling), watchers)
             self._bytes += indices.nbytes
             while self._entries and self._is_over_budget():
                 self._bytes -= self._entries.popitem(last=False)[1].indices.nbytes
@@ -84,9 +89,10 @@ class PoolingCache:
         return self._bytes > self._max_bytes or len(self._entries) > self._max_entries
 
     def find(self, x: Tensor, y: Tensor, pooling: Hashable) -> Tensor | None:
+        """The indices saved for `y`, or None if there are none or a tensor was written since."""
         with self._lock:
             entry = self._entries.get(id(y))
-            if entry is not None and entry.contents == _contents(x, y, pooling):
+            if entry is not None and entry.fingerprint == _fingerprint(x, y, pooling):
                 self._hits += 1
                 self._entries.move_to_end(id(y))
                 return entry.indices
@@ -94,11 +100,12 @@ class PoolingCache:
             return None
 
     def note_miss(self, x: Tensor, y: Tensor, pooling: Hashable) -> None:
+        """Counts a miss. From now on `pool` saves this problem's indices, if they fit."""
         with self._lock:
             self._misses += 1
-            if 4 * y.spec.size <= self._max_bytes:
+            if 4 * y.spec.size <= self._max_bytes:  # at four bytes for each index
                 self._trained[x.spec, pooling] = None
-                if len(self._trained) > _TRAINED_PROBLEMS:
+                if len(self._trained) > _MAX_TRAINED_PROBLEMS:
                     del self._trained[next(iter(self._trained))]
 
     def _drop(self, key: int) -> None:

@@ -1,7 +1,7 @@
-"""Keeps tuning records between processes: a folder with one JSON file for each.
+"""Stores tuning records on disk: a folder with one JSON file for each record.
 
-There are no locks. A file is written under a private name and renamed into place, so a reader
-sees a whole record or none, on NFS too.
+There are no file locks. A record is written to a temporary file and renamed into place, so a reader
+never sees a partial one, even on NFS.
 """
 
 import json
@@ -34,7 +34,7 @@ _UNREADABLE = (OSError, ValueError)
 
 
 class TuningStoreWarning(RuntimeWarning):
-    """The store cannot be read or written. Results stay right; only tuning is lost."""
+    """A tuning record cannot be read or written. Results stay correct; only tuning is lost."""
 
 
 def default_folder() -> Path:
@@ -42,7 +42,7 @@ def default_folder() -> Path:
 
 
 def _read_json(path: Path, limit: int) -> Any:
-    # Opening a pipe that lies in the folder would otherwise wait for ever.
+    # Without O_NONBLOCK, opening a named pipe in the folder would block forever.
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode) or status.st_size > limit:
@@ -54,7 +54,7 @@ def _read_json(path: Path, limit: int) -> Any:
 
 
 def _as_json(document: Any, limit: int) -> bytes:
-    """Refuses what `_read_json` could not read back."""
+    """Encodes a document. Raises ValueError if it is too large for `_read_json` to read back."""
     data = f"{json.dumps(document, indent=1)}\n".encode()
     if len(data) > limit:
         raise ValueError(f"it would take {len(data):,} bytes, and the limit is {limit:,}")
@@ -79,7 +79,7 @@ def _records_of(export: Any) -> Iterator[TuningRecord]:
 
 
 def read_export(path: str | os.PathLike[str]) -> list[TuningRecord]:
-    """The records of a file, all checked. Of two for one problem, the later one counts."""
+    """Reads and validates an export's records. If two have the same key, the later one wins."""
     try:
         records = _records_of(_read_json(Path(path), _MAX_EXPORT_BYTES))
         return list({digest(record.key): record for record in records}.values())
@@ -88,7 +88,15 @@ def read_export(path: str | os.PathLike[str]) -> list[TuningRecord]:
 
 
 class TuningStore:
-    """The records in `folder`, by default in the user's cache. It is made on the first write."""
+    """Find mode's results on disk, which any number of threads and processes may share.
+
+    A backend's store is `support.tuning_store`. A record that cannot be read or written gives a
+    `TuningStoreWarning`, once for each store, instead of an error. See docs/tuning.md.
+
+    Args:
+        folder: Where the records are kept; by default, in the user's cache directory. It is
+            created on the first write.
+    """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self.folder = (
@@ -109,7 +117,7 @@ class TuningStore:
             warned, self._warned = self._warned, True
         if not warned:
             message = f"cannot {action} the tuning record {path}: {_reason(error)}"
-            warnings.warn(f"{message}; going on without it", TuningStoreWarning, stacklevel=2)
+            warnings.warn(f"{message}; continuing without it", TuningStoreWarning, stacklevel=2)
 
     def _read(self, path: Path) -> TuningRecord:
         record = TuningRecord.from_json(_read_json(path, _MAX_RECORD_BYTES))
@@ -139,11 +147,12 @@ class TuningStore:
         self._unsaved.pop(path, None)
 
     def get(self, key: Any) -> TuningRecord | None:
+        """The record for a key from `tuning_key`, or None if it is missing or unreadable."""
         path = self._path(key)
         return self._unsaved.get(path) or self._try_read(path)
 
     def put(self, record: TuningRecord) -> None:
-        """What cannot be written is kept in memory, so that this process does not tune again."""
+        """Writes a record. On failure, warns and keeps it in memory, to avoid tuning again."""
         try:
             self._write(record)
         except (OSError, ValueError) as error:
@@ -162,16 +171,30 @@ class TuningStore:
             raise InvalidArgumentError(message) from error
 
     def is_unsaved(self, record: TuningRecord) -> bool:
-        """Whether `put` could keep it only in memory."""
+        """Whether the record is only in memory, because `put` could not write it."""
         return self._path(record.key) in self._unsaved
 
     def records(self) -> list[TuningRecord]:
-        """All that can be read, for every device and library."""
+        """Returns every readable record, for all backends and devices.
+
+        This includes records that are only in memory because they could not be written.
+        """
         found = {path: self._try_read(path) for path in sorted(self.folder.glob(_RECORD_NAMES))}
         return [record for record in {**found, **self._unsaved}.values() if record]
 
     def export_to(self, path: str | os.PathLike[str]) -> int:
-        """Writes every record to one file, and says how many there are."""
+        """Writes every record to one JSON file, which `import_from` reads.
+
+        Args:
+            path: The file to write. An existing file is replaced atomically, and keeps its owner
+                and mode. A symbolic link is followed.
+
+        Returns:
+            The number of records written.
+
+        Raises:
+            InvalidArgumentError: The file cannot be written, or would be larger than 1 GiB.
+        """
         records = [record.to_json() for record in self.records()]
         document = {"format": EXPORT_FORMAT, "version": FORMAT_VERSION, "records": records}
         try:
@@ -181,9 +204,20 @@ class TuningStore:
         return len(records)
 
     def import_from(self, path: str | os.PathLike[str]) -> int:
-        """Adds the records of an export, and says how many are now in force.
+        """Adds the records of an export, replacing those that have the same keys.
 
-        A bad file changes nothing. Records that cannot be written are kept in memory, as by `put`.
+        Only plans made afterwards use them. A record that cannot be written to the folder is kept
+        in memory, with a `TuningStoreWarning`.
+
+        Args:
+            path: A file that `export_to` wrote.
+
+        Returns:
+            The number of the file's records that the store now holds, on disk or in memory.
+
+        Raises:
+            InvalidArgumentError: The file cannot be read, is not a valid export, or has a newer
+                format. The store is then unchanged.
         """
         records = read_export(path)
         for record in records:
@@ -191,7 +225,11 @@ class TuningStore:
         return sum(self.get(record.key) is not None for record in records)
 
     def clear(self) -> None:
-        """Deletes the records, and what killed writers left. Other files in the folder stay."""
+        """Deletes every record, and temporary files left by killed writers. Other files stay.
+
+        Raises:
+            OSError: A file cannot be deleted.
+        """
         self._unsaved.clear()
         for path in (
             *self.folder.glob(_RECORD_NAMES),
