@@ -35,7 +35,7 @@ def run(*words: str) -> tuple[float, float]:
 
 
 def read_log(lines: int) -> tuple[float, float]:
-    """Every line is a command, and no two lines are alike."""
+    """Measures a dry run of a log in which every line is a command, and no two are identical."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.log")
         with path.open("w") as log:

@@ -2,7 +2,7 @@
 
 python -m benchmarks.growth [--backend NAME]
 
-It exits with 1 when one does.
+It exits with 1 if either grows faster.
 """
 
 import argparse
@@ -17,7 +17,8 @@ import numpy as np
 import dnnbackend as dnn
 
 FACTOR = 10
-ALLOWED_TIME, ALLOWED_MEMORY = 13, 10.5  # caches and noise; the pool's rounding
+ALLOWED_TIME = 13  # above FACTOR, to allow for caches and noise
+ALLOWED_MEMORY = 10.5  # above FACTOR, because the pool rounds sizes up
 ROUNDS = 7
 
 Work = Callable[[], object]
@@ -69,7 +70,7 @@ def seconds(support: dnn.DnnSupport, work: Work) -> float:
 
 
 def working_bytes(support: dnn.DnnSupport, work: Work) -> int:
-    """The most that a call holds beyond its results: scratch, a reserve and NumPy's temporaries."""
+    """A call's peak memory beyond its results: scratch, a reserve and NumPy's temporaries."""
     pool = support.device.allocator
     work()
     pool.reset_peak()
@@ -95,7 +96,8 @@ def main() -> int:
             times = [[seconds(support, work) for work in (small, large)] for _ in range(ROUNDS)]
             ratio = np.median([long / short for short, long in times])
             is_linear, growth = is_linear and ratio <= ALLOWED_TIME, f"{ratio:.1f}x"
-        verdict, is_met = "met" if is_linear else "**missed**", is_met and is_linear
+        verdict = "met" if is_linear else "**missed**"
+        is_met = is_met and is_linear
         print(f"| {name} | {growth} | {before:.1f} to {after:.1f} MiB | {verdict} |", flush=True)
     return 0 if is_met else 1
 

@@ -2,7 +2,7 @@
 
 python benchmarks/many_shapes.py [--backend NAME] [--shapes N]
 
-It exits with 1 when the second half of the run still grows.
+It exits with 1 if memory still grows in the second half of the run.
 """
 
 import argparse
@@ -20,7 +20,7 @@ ALLOWED_GROWTH = 32 * MIB
 
 
 def resident_bytes() -> list[int]:
-    """The process's own memory, and the pages of files that it has touched, such as kernels."""
+    """The resident bytes of the heap, and of mapped files such as the libraries' kernels."""
     resident, of_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
     return [pages * os.sysconf("SC_PAGE_SIZE") for pages in (resident - of_files, of_files)]
 

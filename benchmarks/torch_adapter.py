@@ -1,4 +1,4 @@
-"""What the PyTorch adapter costs, eager and captured, in training ResNet-50 with random weights.
+"""Times a ResNet-50 training step with and without the PyTorch adapter, eager and captured.
 
 python -m benchmarks.torch_adapter
 """

@@ -36,7 +36,7 @@ class TorchResNet50(nn.Module):
         super().__init__()
         self.stem, self.head = _Layer(3, 64, 7, 2), nn.Linear(2048, 1000)
         self.blocks = nn.Sequential()
-        # By the checkpoint's name for each.
+        # The modules, keyed by their names in the checkpoint.
         self.parts: dict[str, nn.Module] = {
             "resnet.embedder.embedder": self.stem,
             "classifier.1": self.head,
@@ -48,8 +48,9 @@ class TorchResNet50(nn.Module):
                 self.parts[f"resnet.encoder.stages.{stage}.layers.{index}"] = block
                 self.blocks.append(block)
                 inputs = 256 << stage
-        for name, array in self.arrays().items() if weights else ():
-            array[...] = weights[name]
+        if weights:
+            for name, array in self.arrays().items():
+                array[...] = weights[name]
         self.eval()
 
     def arrays(self) -> Weights:

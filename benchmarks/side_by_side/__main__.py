@@ -33,11 +33,11 @@ def _pattern(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text, re.IGNORECASE)
     except re.error as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 
 
 def _keep_freed_memory() -> None:
-    """Our results come from a pool. PyTorch's large ones would be mapped anew for every call."""
+    """Makes malloc keep freed memory, as our pool does, or PyTorch would mmap each large result."""
     trim_threshold, mmap_max = -1, -4  # glibc's M_ constants
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(mmap_max, 0)
@@ -63,7 +63,8 @@ def _setting(arena: Arena) -> str:
     if not arena.is_gpu:
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         threads = torch.get_num_threads()
-        hardware = f"{model[1] if model else hardware}, {threads} thread{'s' * (threads > 1)}"
+        noun = "threads" if threads > 1 else "thread"
+        hardware = f"{model[1] if model else hardware}, {threads} {noun}"
     return (
         f"{hardware}; {support.version}; PyTorch {torch.__version__}; {arena.dtype}, "
         f"{arena.layout.replace('_', '-')}, {support.config.algorithm_mode} mode"
@@ -101,7 +102,9 @@ def main(arguments: list[str] | None = None) -> int:
         threads = args.threads or len(os.sched_getaffinity(0))
         threadpoolctl.threadpool_limits(threads)
         torch.set_num_threads(threads)
-        os.environ["OPENBLAS_NUM_THREADS"] = str(threads)  # for our passes outside BLAS
+        os.environ["OPENBLAS_NUM_THREADS"] = str(
+            threads
+        )  # also limits our own threads, outside BLAS
         _keep_freed_memory()
     elif support.device.is_simulated:
         parser.error("the device is simulated, so its times would mean nothing")
@@ -110,7 +113,7 @@ def main(arguments: list[str] | None = None) -> int:
     elif args.threads:
         parser.error("--threads is for the CPU")
     else:
-        # Unless asked, PyTorch gives MIOpen channels-first copies.
+        # Without these, PyTorch copies tensors to channels-first before it calls MIOpen.
         os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
         os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM", "1")
         torch.cuda.set_device(support.config.device)
@@ -123,7 +126,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     outcomes, setting = [], _setting(arena)
     print(f"{setting}\n\n{report.table([])}", end="")
-    for row in rows:  # a run that is cut short keeps what it has measured
+    for row in rows:  # write after each row, so that an interrupted run keeps its results
         outcomes.append(run(arena, row, args.rounds))
         print((table := report.table(outcomes)).splitlines()[-1], flush=True)
         if args.out:

@@ -1,4 +1,4 @@
-"""Where the two libraries meet: one device, one type, one layout and the same data."""
+"""The set-up that dnnbackend ("ours") and PyTorch ("the peer") share in a comparison."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import torch
 
 import dnnbackend as dnn
 
-Contender = Callable[[], Any]  # gives a tensor, or a tuple of them
+Contender = Callable[[], Any]  # a call to time; it returns a tensor, or a tuple of them
 
 
 class Pair(NamedTuple):
@@ -27,11 +27,13 @@ class Contest:
     label: str
     ours: Contender
     peers: tuple[Contender, ...]
-    oracle: Contender | None = None  # the right answer, where it is not the peers' own
+    oracle: Contender | None = None  # gives the expected answer, if the peers' cannot be used
 
 
 @attrs.frozen
 class Arena:
+    """One device, dtype and layout, with helpers that give both libraries the same data."""
+
     support: dnn.DnnSupport
     peer_device: str
     dtype: str
@@ -66,17 +68,24 @@ class Arena:
         return self.put((values - 0.5) * (2 * scale), dtype)
 
     def wait(self) -> None:
-        self.support.device.synchronize()  # of the whole device, so the peer's work too
+        self.support.device.synchronize()  # this waits for the whole device, including the peer
 
     def our_graph(self, function: Contender, calls: int = 1) -> Contender:
-        function()  # a capture may not plan
+        """Captures `calls` calls in a graph, and returns a function that replays it."""
+        function()  # plan first: planning is not allowed during a capture
         with self.support.device.capture() as graph:
             for _ in range(calls - 1):
                 function()
             result = function()
-        return lambda: (graph.replay(), result)[1]
+
+        def replay() -> Any:
+            graph.replay()
+            return result
+
+        return replay
 
     def peer_graph(self, function: Contender, calls: int = 1) -> Contender:
+        """Like `our_graph`, for PyTorch. On the CPU it only repeats the call."""
         if not self.is_gpu:
             return lambda: [function() for _ in range(calls)][-1]
         function()
@@ -84,11 +93,16 @@ class Arena:
             for _ in range(calls - 1):
                 function()
             result = function()
-        # The graph reads the function's tensors, but does not own them.
-        return lambda: (graph.replay(), result, function)[1]
+
+        # The graph reads the function's tensors without owning them, so keep the function alive.
+        def replay(keep_alive: Contender = function) -> Any:
+            graph.replay()
+            return result
+
+        return replay
 
     def tunings(self, function: Contender) -> tuple[Contender, ...]:
-        """The peer with each of its settings for choosing a convolution algorithm."""
+        """The peer with `cudnn.benchmark` on and off. On the CPU, only the peer itself."""
         if not self.is_gpu:
             return (function,)
         return tuple(_cudnn_benchmark(is_on)(function) for is_on in (True, False))
@@ -96,8 +110,8 @@ class Arena:
 
 @contextlib.contextmanager
 def _cudnn_benchmark(is_on: bool) -> Iterator[None]:
-    # PyTorch remembers its choice by allow_tf32, which means nothing to float16, but not by
-    # benchmark. Were they not changed together, the first setting would choose for both.
+    # PyTorch's algorithm cache is keyed by allow_tf32 but not by benchmark, so the first setting
+    # would choose for both. Toggle allow_tf32 too, which has no effect on float16.
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark, cudnn.allow_tf32
     cudnn.benchmark = cudnn.allow_tf32 = is_on

@@ -20,7 +20,8 @@ class Layer(NamedTuple):
     stride: int = 1
 
     def __str__(self) -> str:
-        window = f"{self.window}x{self.window}{'/2' * (self.stride - 1)}"
+        stride = f"/{self.stride}" if self.stride > 1 else ""
+        window = f"{self.window}x{self.window}{stride}"
         return f"{window}, {self.channels} to {self.filters} at {self.side}"
 
     @property
@@ -31,7 +32,7 @@ class Layer(NamedTuple):
         return functional.conv2d(x, w, bias, self.stride, self.window // 2)
 
     def operands(self, arena: Arena, batch: int) -> tuple[Pair, Pair, Pair]:
-        """x, w and something like y."""
+        """Random x and w, and a tensor of y's shape."""
         w_shape = self.filters, self.channels, self.window, self.window
         x_shape = arena.size(batch, 2), self.channels, self.side, self.side
         return (
@@ -81,7 +82,7 @@ def fused(batch: int, arena: Arena) -> Iterator[Contest]:
         yield Contest(str(layer), ours, arena.tunings(partial(separate, layer, x, w, bias, side)))
 
 
-def tiny(is_planned: bool, arena: Arena) -> Iterator[Contest]:
+def tiny(arena: Arena, *, is_planned: bool) -> Iterator[Contest]:
     support, layer = arena.support, Layer(16, 8, 16, 3)
     (x, w, _), conv = layer.operands(arena, 1), layer.conv
     ours = partial(support.convolve, x.ours, w.ours, conv)

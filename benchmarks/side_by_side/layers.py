@@ -22,16 +22,17 @@ def batch_norm(arena: Arena) -> Iterator[Contest]:
     variance = arena.put(np.linspace(0.5, 2, shape[1]), "float32")
     norm = dnn.BatchNorm(scale.ours, offset.ours, mean.ours, variance.ours)
 
-    def peer(training: bool, x: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
+    def peer(x: torch.Tensor, *parameters: torch.Tensor, training: bool) -> torch.Tensor:
         return functional.batch_norm(x, mean.peer, variance.peer, *parameters, training)
 
     operands = x.peer, scale.peer, offset.peer
     ours = partial(support.batch_norm_inference, x.ours, norm)
-    yield Contest("batch norm, inference", ours, (partial(peer, False, *operands),))
+    yield Contest("batch norm, inference", ours, (partial(peer, *operands, training=False),))
     train = partial(support.batch_norm_training, x.ours, norm)
-    yield Contest("batch norm, training", lambda: train().y, (partial(peer, True, *operands),))
+    peer_train = partial(peer, *operands, training=True)
+    yield Contest("batch norm, training", lambda: train().y, (peer_train,))
     backward = partial(support.batch_norm_backward, x.ours, dy.ours, norm, *train()[1:])
-    peer_backward = backward_of(partial(peer, True, *map(leaf, operands)), dy.peer)
+    peer_backward = backward_of(partial(peer, *map(leaf, operands), training=True), dy.peer)
     yield Contest("batch norm, backward", lambda: backward()[:3], (peer_backward,))
 
 
@@ -49,7 +50,7 @@ def pooling(arena: Arena) -> Iterator[Contest]:
         y, reserve = support.pool_training(x.ours, descriptor)
         dy = arena.random(*y.shape)
         ours = partial(support.pool_backward, x.ours, y, dy.ours, descriptor, reserve=reserve)
-        # PyTorch 2.11's average has a wrong gradient in channels-last on CUDA.
+        # PyTorch 2.11's average pooling has a wrong gradient in channels-last on CUDA.
         oracle = backward_of(partial(peer, leaf(x.peer.contiguous())), dy.peer.contiguous())
         peer_backward = backward_of(partial(peer, leaf(x.peer)), dy.peer)
         yield Contest(f"{name} pooling, backward", ours, (peer_backward,), oracle)

@@ -18,7 +18,7 @@ TOLERANCES = {"float32": 1e-3, "float16": 1e-2}  # of the difference, relative t
 _CALLS_PER_GRAPH = 20
 _SECONDS_PER_TURN = 0.02
 _QUEUED_CALLS = 200  # few enough that a launch never waits for room in the queue
-# A library's idle threads spin for up to this long, and would take cores from the other's.
+# A library's idle threads spin for up to this long, and would take cores from the other library.
 _SETTLING_SECONDS = 0.12
 
 
@@ -50,14 +50,15 @@ def _arrays(results: Any) -> list[np.ndarray]:
 
 
 def checked_error(arena: Arena, contest: Contest) -> float:
-    """How far our answer is from the peers'."""
+    """Our answer's relative error. Raises `WrongAnswerError` if it is over the tolerance."""
     got, errors = _arrays(contest.ours()), []
     for peer in [contest.oracle] if contest.oracle else contest.peers:
         want = _arrays(peer())
         if [each.shape for each in got] != [each.shape for each in want]:
             raise WrongAnswerError(f"{contest.label}: the answers differ in shape")
         errors += (norm(a - b) / norm(b) for a, b in zip(got, want, strict=True))
-    if not (error := float(np.max(errors))) <= TOLERANCES[arena.dtype]:
+    error = float(np.max(errors))
+    if math.isnan(error) or error > TOLERANCES[arena.dtype]:
         raise WrongAnswerError(f"{contest.label}: the answers differ by {error:.1e}")
     return error
 
@@ -73,26 +74,30 @@ def _sample(arena: Arena, contender: Contender, clock: Clock) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def _samples(arena: Arena, contender: Contender, clock: Clock) -> list[float]:
+    samples, deadline = [], time.perf_counter() + _SECONDS_PER_TURN
+    while not samples or time.perf_counter() < deadline:
+        samples.append(_sample(arena, contender, clock))
+    return samples
+
+
 def _turn(arena: Arena, contender: Contender, clock: Clock) -> float:
     if arena.support.device.is_host and torch.get_num_threads() > 1:
         time.sleep(_SETTLING_SECONDS)
-    for _ in "to warm up", "to count":
-        samples, deadline = [], time.perf_counter() + _SECONDS_PER_TURN
-        while not samples or time.perf_counter() < deadline:
-            samples.append(_sample(arena, contender, clock))
-    return statistics.median(samples)
+    _samples(arena, contender, clock)  # warm up
+    return statistics.median(_samples(arena, contender, clock))
 
 
 def seconds(
     arena: Arena, contenders: Sequence[Contender], clock: Clock, rounds: int
 ) -> list[float]:
-    """The median over the rounds, in each of which every contender has a turn."""
+    """Each contender's median time over the rounds. In a round, every contender has one turn."""
     turns = [[_turn(arena, each, clock) for each in contenders] for _ in range(rounds)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def measure(arena: Arena, contest: Contest, clock: Clock, rounds: int) -> Result:
-    """With no rounds it only checks."""
+    """Checks the answers and then times the contest. With `rounds=0` it only checks."""
     calls = arena.size(_CALLS_PER_GRAPH, 2) if clock == Clock.DEVICE else 1
     if clock == Clock.DEVICE:
         peers = tuple(arena.peer_graph(peer, calls) for peer in contest.peers)

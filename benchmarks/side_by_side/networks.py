@@ -54,7 +54,7 @@ def _fused_by_hand(model: TorchResNet50, arena: Arena, x: torch.Tensor) -> Conte
 
 
 def _compiled(model: TorchResNet50, arena: Arena, x: torch.Tensor, in_graph: bool) -> Peers:
-    """In a graph of our making it is spared reduce-overhead's guards and copies at each call."""
+    """`torch.compile`. Capturing it ourselves avoids reduce-overhead's guards and copies."""
     from torch._inductor import config
 
     torch.compiler.reset()
@@ -68,8 +68,8 @@ def _compiled(model: TorchResNet50, arena: Arena, x: torch.Tensor, in_graph: boo
     return (forward,)
 
 
-def _lively_weights() -> Weights:
-    """PyTorch's initial filters shrink the signal, until the logits hardly depend on a layer."""
+def _scaled_weights() -> Weights:
+    """Random weights, scaled up: PyTorch's shrink the signal until a wrong layer would not show."""
     weights = random_weights()
     for name, array in weights.items():
         if name.endswith("convolution.weight"):
@@ -80,8 +80,8 @@ def _lively_weights() -> Weights:
 
 
 def resnet(peer: str, batch: int, arena: Arena) -> Iterator[Contest]:
-    """Against any `peer` but "eager", we replay a graph too."""
-    weights, x = _lively_weights(), arena.random(arena.size(batch, 1), 3, 224, 224)
+    """ResNet-50 against one kind of peer. Unless that is "eager", ours runs in a graph too."""
+    weights, x = _scaled_weights(), arena.random(arena.size(batch, 1), 3, 224, 224)
     ours = partial(ResNet50(arena.support, weights, arena.dtype, arena.layout), x.ours)
     model = TorchResNet50(weights)
     if peer == "fused":

@@ -47,11 +47,12 @@ def table(outcomes: Sequence[Outcome]) -> str:
 def _label(outcome: Outcome) -> str:
     row = outcome.row
     is_lowest = len(outcome.results) > 1 and not row.target
-    return f"{row.title}{', lowest' * is_lowest} ({row.peer})".replace("`", "")
+    title = f"{row.title}, lowest" if is_lowest else row.title
+    return f"{title} ({row.peer})".replace("`", "")
 
 
 def _figure(outcome: Outcome, ratio: float) -> str:
-    """A bar that passes its mark can still miss by its lowest, which it then has to say."""
+    """The text beside a bar. It adds the lowest ratio if that is under the row's floor."""
     row, lowest = outcome.row, outcome.lowest.ratio
     is_under_floor = row.target and row.floor and lowest < row.floor
     return f"{ratio:.2f}x" + (f", lowest {lowest:.2f}x < {row.floor:g}x" if is_under_floor else "")
@@ -67,11 +68,11 @@ def chart(outcomes: Sequence[Outcome], title: str) -> str:
     low, high = math.floor(min(powers)), math.ceil(max(powers))
     labels, figures = list(map(_label, outcomes)), list(map(_figure, outcomes, ratios))
 
-    def room(texts: list[str]) -> int:
+    def width_of(texts: list[str]) -> int:
         return _LETTER_WIDTH * max(map(len, texts), default=0) + 20
 
-    start, bottom = room(labels), _MARGIN + _ROW_HEIGHT * len(outcomes)
-    width = max(start + _PLOT_WIDTH + room(figures), room([title, _LEGEND]))
+    start, bottom = width_of(labels), _MARGIN + _ROW_HEIGHT * len(outcomes)
+    width = max(start + _PLOT_WIDTH + width_of(figures), width_of([title, _LEGEND]))
 
     def at(ratio: float) -> int:
         return round(start + _PLOT_WIDTH * (math.log2(ratio) - low) / (high - low))

@@ -73,10 +73,10 @@ def gpu_rows() -> Iterator[Row]:
             title, "separate operations", partial(convolutions.fused, batch), Clock.DEVICE, 1.8
         )
     for call, target in ("plan", 1.3), ("convolve", 0.9):
-        contests = partial(convolutions.tiny, call == "plan")
+        contests = partial(convolutions.tiny, is_planned=call == "plan")
         yield Row(f"Tiny convolution, `{call}(...)`", "`F.conv2d`", contests, Clock.HOST, target)
-    yield Row("LSTM, inference", "eager", partial(sequences.lstm, False), target=4)
-    yield Row("LSTM, training step", "eager", partial(sequences.lstm, True), target=3)
+    yield Row("LSTM, inference", "eager", partial(sequences.lstm, is_training=False), target=4)
+    yield Row("LSTM, training step", "eager", partial(sequences.lstm, is_training=True), target=3)
     yield Row("CTC loss and gradient", "eager", sequences.ctc, target=2)
     yield Row("Batch norm", "eager", layers.batch_norm, Clock.DEVICE, floor=0.95)
     yield Row("Pooling", "eager", layers.pooling, Clock.DEVICE, floor=0.95)
@@ -86,8 +86,8 @@ def gpu_rows() -> Iterator[Row]:
 def cpu_rows() -> Iterator[Row]:
     yield from _convolutions("eager", Clock.WALL, 0.85, None)
     yield Row("ResNet-50, batch 1", "eager", partial(networks.resnet, "eager", 1), target=0.8)
-    yield Row("LSTM, inference", "eager", partial(sequences.lstm, False), floor=0.3)
-    yield Row("LSTM, training step", "eager", partial(sequences.lstm, True), floor=0.3)
+    yield Row("LSTM, inference", "eager", partial(sequences.lstm, is_training=False), floor=0.3)
+    yield Row("LSTM, training step", "eager", partial(sequences.lstm, is_training=True), floor=0.3)
     yield Row("CTC loss and gradient", "eager", sequences.ctc, floor=0.3)
     yield Row("Batch norm", "eager", layers.batch_norm, floor=0.3)
     yield Row("Pooling", "eager", layers.pooling, floor=0.3)

@@ -11,7 +11,7 @@ import dnnbackend as dnn
 from benchmarks.side_by_side.arena import Arena, Contest, leaf
 
 
-def lstm(is_training: bool, arena: Arena) -> Iterator[Contest]:
+def lstm(arena: Arena, *, is_training: bool) -> Iterator[Contest]:
     support, size = arena.support, arena.size(512, 8)
     shape = arena.size(100, 4), arena.size(32, 2), size
     rnn = dnn.RnnDescriptor("lstm", size, size, num_layers=2)
@@ -46,7 +46,8 @@ def ctc(arena: Arena) -> Iterator[Contest]:
     logits, rng = arena.random(steps, batch, classes, dtype="float32"), np.random.default_rng(0)
     label_lengths = rng.integers(20, 41, batch)
     targets = rng.integers(1, classes, label_lengths.sum()), label_lengths, np.full(batch, steps)
-    # Host int32 labels let PyTorch use the vendor's CTC; those on the device, its own.
+    # PyTorch can use the vendor's CTC for int32 labels on the host, and uses its own kernel for
+    # labels on the device. Time both.
     placements = dict.fromkeys([("cpu", torch.int32), (arena.peer_device, torch.int64)])
 
     @torch.enable_grad()
