@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import dnnbackend as dnn
 from dnnbackend.planning import tuning_store
+from tests import skip_summary
 from tests.backends import CLOCK
 
 BACKENDS = ("reference", "rocm", "cuda")
@@ -38,6 +39,7 @@ def pytest_cmdline_main(config):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(skip_summary)
     config.addinivalue_line("markers", "backend(name): the test is about this backend alone")
     settings.register_profile(
         "seeded",
@@ -59,9 +61,7 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     def backend_of(item):
-        marker = item.get_closest_marker("backend")
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        return parameters.get("support", marker.args[0] if marker else "reference")
+        return skip_summary.backend_of(item) or "reference"
 
     if chosen := config.getoption("backend"):
         config.hook.pytest_deselected(items=[i for i in items if backend_of(i) not in chosen])
