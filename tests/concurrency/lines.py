@@ -8,6 +8,7 @@ import sys
 import threading
 
 import numpy as np
+import threadpoolctl
 
 import dnnbackend as dnn
 
@@ -16,6 +17,7 @@ _TRACED = (
     threading.__file__,
     contextlib.__file__,
     functools.__file__,
+    threadpoolctl.__file__,
     np.seterr.__code__.co_filename,
 )
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,7 +38,7 @@ def cut_small(patch, case, pieces):
         (blocks, "_WAVE", 3),
         (threads, "thread_count", lambda: 2),
         (blas, "thread_count", lambda: 2),
-        (blas, "_is_alone", lambda: True),
+        (blas, "_is_only_thread", lambda: True),
         (shares, "FEWEST_FLOPS", 0),
         (shares, "FEWEST_SAMPLES", 1),
         (batch_norm, "_LONG_RUN", 4),
@@ -240,14 +241,14 @@ def test_uneven_shares_of_a_batch_conform(monkeypatch, reference, dtype, layout)
 @pytest.fixture
 def three_blas_threads():
     with threadpoolctl.threadpool_limits(3):
-        if blas.thread_count() != 3:
-            pytest.skip("NumPy's BLAS is not OpenBLAS")
+        if "openblas" not in np.show_config("dicts")["Build Dependencies"]["blas"]["name"]:
+            pytest.skip("NumPy's BLAS is not known to be OpenBLAS")
         yield
 
 
 def test_blas_gets_its_threads_back_even_after_an_error(three_blas_threads, monkeypatch):
     monkeypatch.setattr(threading, "enumerate", lambda: [threading.current_thread()])
-    with contextlib.suppress(KeyError), blas.lend_threads() as lent:
+    with contextlib.suppress(KeyError), blas.single_threaded() as lent:
         within = lent, blas.thread_count()
         raise KeyError
     assert (within, blas.thread_count()) == ((3, 1), 3)
@@ -255,11 +256,47 @@ def test_blas_gets_its_threads_back_even_after_an_error(three_blas_threads, monk
 
 def test_blas_is_left_alone_while_another_thread_could_be_using_it(three_blas_threads):
     def borrow():
-        with blas.lend_threads() as lent:
+        with blas.single_threaded() as lent:
             return lent, blas.thread_count()
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(borrow).result() == borrow() == (1, 3)
+
+
+def test_another_thread_can_limit_blas_afterwards(monkeypatch):
+    def limit():
+        with threadpoolctl.threadpool_limits(3):
+            return blas.thread_count()
+
+    monkeypatch.setattr(blas, "_is_only_thread", lambda: True)
+    expected = limit()
+    with blas.single_threaded():
+        pass
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(limit).result() == expected
+
+
+@pytest.mark.parametrize(
+    ("loaded", "chosen"),
+    [
+        (["/site/scipy.libs/openblas", "/usr/lib/mkl", "/site/numpy.libs/openblas"], 2),
+        (["/site/scipy.libs/openblas", "/usr/lib/openblas"], 1),
+        (["/site/scipy.libs/openblas", "/usr/lib/mkl"], None),
+        (["/usr/lib/openblas", "/usr/lib/mkl"], None),
+        ([], None),
+    ],
+)
+def test_only_numpys_own_openblas_is_controlled(monkeypatch, loaded, chosen):
+    controller = threadpoolctl.ThreadpoolController()
+    controller.lib_controllers = libraries = [
+        SimpleNamespace(filepath=path, user_api="blas", internal_api=path.rpartition("/")[2])
+        for path in loaded
+    ]
+    monkeypatch.setattr(blas, "ThreadpoolController", lambda: controller)
+    if chosen is None:
+        assert blas._find_openblas() is None
+    else:
+        assert blas._find_openblas().lib_controllers == [libraries[chosen]]
 
 
 @pytest.fixture

@@ -1,47 +1,65 @@
-"""The threads of NumPy's BLAS, where that is OpenBLAS. Any other counts as having one."""
+"""Reads and limits the thread count of NumPy's BLAS, if that is OpenBLAS."""
 
 import contextlib
-import ctypes
-import functools
-import importlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy  # noqa: F401, as threadpoolctl finds only libraries that are already loaded
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from dnnbackend.interrupts import ensuring
 
-_SPELLINGS = "scipy_openblas_{}_num_threads64_", "openblas_{}_num_threads"  # in wheels; elsewhere
+
+def _find_openblas() -> ThreadpoolController | None:
+    """A controller of NumPy's OpenBLAS alone, or None if NumPy's BLAS is another or unknown."""
+    try:
+        loaded = ThreadpoolController().select(user_api="blas")
+    except (OSError, UnicodeError):  # threadpoolctl cannot open or decode some library's path
+        return None
+    # A wheel bundles its BLAS in "<package>.libs", and SciPy's may be loaded as well as NumPy's.
+    # A NumPy that is not from a wheel uses a BLAS outside all such folders.
+    folders = {each.filepath: Path(each.filepath).parent.name for each in loaded.lib_controllers}
+    bundled = [path for path, folder in folders.items() if folder == "numpy.libs"]
+    paths = bundled or [path for path, folder in folders.items() if not folder.endswith(".libs")]
+    if len(paths) != 1:
+        return None
+    openblas = loaded.select(filepath=paths).select(internal_api="openblas")
+    return openblas if openblas.lib_controllers else None
 
 
-@functools.cache
-def _controls() -> tuple[Callable[[], int], Callable[[int], object]]:
-    # A symbol is also looked up in a library's dependencies.
-    with contextlib.suppress(ImportError, OSError):
-        numpy = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
-        for spelling in _SPELLINGS:
-            if hasattr(numpy, spelling.format("get")):
-                return numpy[spelling.format("get")], numpy[spelling.format("set")]
-    return lambda: 1, lambda count: None
+# The search may take the dynamic loader's locks. `get_backend` delays forks during this import.
+_OPENBLAS = _find_openblas()
 
 
 def thread_count() -> int:
-    return _controls()[0]()
+    """OpenBLAS's current thread limit. Any other BLAS counts as single-threaded."""
+    return 1 if _OPENBLAS is None else _OPENBLAS.lib_controllers[0].get_num_threads() or 1
 
 
-def _is_alone() -> bool:
+def _is_only_thread() -> bool:
     return [threading.current_thread()] == threading.enumerate()
 
 
 @contextlib.contextmanager
-def lend_threads() -> Iterator[int]:
-    """How many threads the caller may run, while BLAS keeps to one.
+def single_threaded() -> Iterator[int]:
+    """Limits BLAS to one thread, and yields how many threads the caller may run instead.
 
-    OpenBLAS has one setting for the whole process, and rounds differently under each. So it
-    lends nothing while there is another thread, which might compute, fork or set it meanwhile.
+    OpenBLAS's limit is process-wide, and its rounding depends on it. So if there is another Python
+    thread, which might compute, fork or set the limit meanwhile, this changes nothing and yields 1.
     """
-    if not _is_alone():
+    if _OPENBLAS is None or not _is_only_thread():
         yield 1
         return
-    count, (_, set_count) = thread_count(), _controls()
-    with ensuring(lambda: set_count(count)):
-        set_count(1)
+    [library] = _OPENBLAS.lib_controllers
+    original = library.get_num_threads()
+
+    def restore_if_interrupted() -> None:
+        if library.get_num_threads() != original:
+            library.set_num_threads(original)
+
+    count = thread_count()
+    # Unlike a bare `set_num_threads`, `limit` lets other threads set the limit afterwards.
+    # But Ctrl-C can stop it from restoring the limit.
+    with ensuring(restore_if_interrupted), _OPENBLAS.limit(limits=1):
         yield count

@@ -53,7 +53,7 @@ def in_shares(
             way.compute(scratch[offset:], x[:, samples], filters, y[:, samples])
             return filters
 
-        with blas.lend_threads() as allowed:
+        with blas.single_threaded() as allowed:
             total, *terms = threads.in_threads(convolve, range(count), allowed)
         if sums:
             for term in terms + [w] * problem.accumulate:
