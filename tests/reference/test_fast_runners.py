@@ -35,7 +35,7 @@ def cut_small(patch, case, pieces):
     for module, name, value in (
         (blocks, "BLOCK_ELEMENTS", size + 1),
         (blocks, "FEWEST_FOR_THREADS", 0),
-        (blocks, "_WAVE", 3),
+        (blocks, "_BLOCKS_AT_ONCE", 3),
         (threads, "thread_count", lambda: 2),
         (blas, "thread_count", lambda: 2),
         (blas, "_is_only_thread", lambda: True),

@@ -1,4 +1,4 @@
-"""The reference's default runners: NumPy arranged for BLAS and for the caches.
+"""The reference's default runners: NumPy code arranged to use BLAS and the CPU's caches well.
 
-They are held to the plain `formulas`, like any other backend's.
+The conformance suite checks them against the plain `formulas`, like any other backend's runners.
 """

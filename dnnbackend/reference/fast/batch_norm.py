@@ -1,4 +1,4 @@
-"""Batch norm as a few passes over blocks: some to take sums, and the last to write."""
+"""Batch norm in a few passes over blocks: first the reductions, then one that writes the result."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _SHORT_ROW = 64
 
 
 class _Passes:
-    """One launch. Its parameters are shaped to broadcast over the data."""
+    """The state of one launch. Parameters are reshaped to broadcast over the data."""
 
     def __init__(self, problem: BatchNormProblem, call: Call) -> None:
         self.problem, self.call, self.dtype = problem, call, accumulator(problem.dtype)
@@ -31,7 +31,7 @@ class _Passes:
         return part(self.arrays[name], block).astype(self.dtype, copy=False)
 
     def total(self, a: Array, b: Array | None = None) -> Array:
-        """The sum of a block, or of its product with another, over all that shares a parameter."""
+        """Sums `a`, or `a * b`, over the elements that share a parameter."""
         total = self._total_as_typed(a, b)
         if numpy.isfinite(total).all():
             return total
@@ -41,18 +41,18 @@ class _Passes:
         inner = 1 + self.problem.scale.rank
         run, kept = math.prod(a.shape[inner:]), (1, *a.shape[1:inner], *self.shape[inner:])
         if run >= _LONG_RUN and a.flags.c_contiguous:
-            # BLAS keeps many partial sums along a run, and so needs no wider type.
+            # BLAS keeps many partial sums along a contiguous run, so it needs no wider type.
             rows = a.reshape(len(a), -1, run)
             other = numpy.ones(run, a.dtype) if b is None else b.reshape(rows.shape)
             return numpy.asarray(numpy.vecdot(rows, other).sum(0, wider(a)).reshape(kept))
-        if a.ndim > inner and a.shape[-1] <= _SHORT_ROW:  # only the sums of rows need widening
+        if a.ndim > inner and a.shape[-1] <= _SHORT_ROW:  # widen only the sums of the rows
             terms = (a.sum(-1) if b is None else numpy.einsum("...i,...i", a, b))[..., None]
         else:
             terms = a if b is None else a * b
         return numpy.asarray(terms.sum((0, *range(inner, a.ndim)), wider(a), keepdims=True))
 
     def sums(self, factors: Callable[[Block], tuple[Array, Array | None]]) -> tuple[Array, Array]:
-        """The totals of a first factor, and of its product with a second if there is one."""
+        """Sums `a` and `a * b` over all blocks, where `factors(block)` gives `a` and maybe `b`."""
 
         def totals(block: Block) -> tuple[Block, Array, Array | int]:
             a, b = factors(block)
@@ -65,12 +65,13 @@ class _Passes:
         return firsts, products
 
     def statistics(self) -> tuple[Array, Array]:
-        """The batch's mean and biased variance. The second pass also mends the first's rounding."""
+        """The batch's mean and biased variance. The second pass corrects the mean's rounding."""
         count = self.problem.count
         guess = (self.sums(lambda b: (self.read("x", b), None))[0] / count).astype(self.dtype)
 
         def centred_twice(block: Block) -> tuple[Array, Array]:
-            return (centred := self.read("x", block) - part(guess, block)), centred
+            centred = self.read("x", block) - part(guess, block)
+            return centred, centred
 
         shift, squares = (each / count for each in self.sums(centred_twice))
         shift = numpy.where(numpy.isfinite(guess), shift, 0)
@@ -130,19 +131,17 @@ class _Passes:
 
         doffset, products = self.sums(gradient_and_centred)
         dscale = products * inv_std
-        shift, tilt = (
-            numpy.asarray(s / problem.count, self.dtype) for s in (doffset, dscale * inv_std)
-        )
+        shift = numpy.asarray(doffset / problem.count, self.dtype)
+        tilt = numpy.asarray(dscale * inv_std / problem.count, self.dtype)
 
         def write_dx(block: Block) -> None:
-            dz, through = gradient_and_centred(block)
-            if not problem.frozen:
-                through *= part(tilt, block)
-                through += part(shift, block)
-                numpy.subtract(dz, through, out=through)
-            numpy.multiply(
-                dz if problem.frozen else through, part(gain, block), out=given["dx"][block]
-            )
+            dz, centred = gradient_and_centred(block)
+            unscaled = dz
+            if not problem.frozen:  # dz - (centred * tilt + shift), computed in place
+                centred *= part(tilt, block)
+                centred += part(shift, block)
+                unscaled = numpy.subtract(dz, centred, out=centred)
+            numpy.multiply(unscaled, part(gain, block), out=given["dx"][block])
             if "dside" in given:
                 self.write(block, dside=dz)
 

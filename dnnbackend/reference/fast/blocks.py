@@ -1,4 +1,4 @@
-"""Passes over large tensors a block at a time, so that NumPy's temporaries stay in the cache."""
+"""Processes large tensors a block at a time, so that NumPy's temporaries stay in the cache."""
 
 import itertools
 import math
@@ -15,8 +15,8 @@ from dnnbackend.runtime.dtypes import Array, accumulator, store
 from dnnbackend.runtime.spec import TensorSpec
 
 BLOCK_ELEMENTS = 1 << 18
-FEWEST_FOR_THREADS = 1 << 21  # elements: a millisecond or so
-_WAVE = 64  # blocks whose results are held at once
+FEWEST_FOR_THREADS = 1 << 21  # elements; about a millisecond of work
+_BLOCKS_AT_ONCE = 64  # limits how many results are held in memory
 
 Block = tuple[slice, ...]
 _Result = TypeVar("_Result")
@@ -25,18 +25,20 @@ _Result = TypeVar("_Result")
 def _blocks(
     spec: TensorSpec, axes: Collection[int] | None = None, scale: int = 1
 ) -> Iterator[Block]:
-    """Cuts the axes that are outermost in memory, as far as those are among `axes`.
+    """Splits a tensor from its outermost axis in memory inwards, stopping at one not in `axes`.
 
-    A block has up to `scale` times the usual number of elements.
+    The target size of a block is `scale * BLOCK_ELEMENTS`.
     """
-    cuts, size, most = [[slice(None)]] * spec.rank, spec.size, scale * BLOCK_ELEMENTS
+    cuts = [[slice(None)]] * spec.rank
+    size, most = spec.size, scale * BLOCK_ELEMENTS
     for axis in sorted(range(spec.rank), key=lambda axis: -abs(spec.strides[axis])):
         if (count := spec.shape[axis]) == 1:
             continue
         if size <= most or (axes is not None and axis not in axes):
             break
         size //= count
-        length = math.ceil(count / math.ceil(count / max(most // size, 1)))
+        pieces = math.ceil(count / max(most // size, 1))
+        length = math.ceil(count / pieces)
         cuts[axis] = [slice(at, at + length) for at in range(0, count, length)]
         size *= length
     return itertools.product(*cuts)
@@ -48,11 +50,11 @@ def map_blocks(
     axes: Collection[int] | None = None,
     scale: int = 1,
 ) -> Iterator[_Result]:
-    """The results in order. Blocks do not depend on the number of threads, and so nor do sums."""
-    waiting = _blocks(spec, axes, scale)
-    while wave := list(itertools.islice(waiting, _WAVE)):
-        is_long = spec.size >= FEWEST_FOR_THREADS and len(wave) > 1
-        yield from in_threads(work, wave) if is_long else map(work, wave)
+    """Yields `work(block)` in order. The thread count affects neither the blocks nor their sums."""
+    remaining = _blocks(spec, axes, scale)
+    while batch := list(itertools.islice(remaining, _BLOCKS_AT_ONCE)):
+        uses_threads = spec.size >= FEWEST_FOR_THREADS and len(batch) > 1
+        yield from in_threads(work, batch) if uses_threads else map(work, batch)
 
 
 def each_block(
@@ -66,7 +68,7 @@ def each_block(
 
 
 def part(array: Array, block: Block) -> Array:
-    """What a block meets of an array that broadcasts over the tensor."""
+    """The slice of `array` that corresponds to `block`. Broadcast axes are kept whole."""
     axes = zip(array.shape, block[len(block) - array.ndim :], strict=True)
     cuts = [slice(None) if size == 1 else cut for size, cut in axes]
     return array[tuple(cuts)] if cuts else array
@@ -75,7 +77,7 @@ def part(array: Array, block: Block) -> Array:
 def formula_in_blocks(
     problem: Problem, lead: TensorSpec, axes: Collection[int] | None = None, scale: int = 1
 ) -> Launch:
-    """For an operation that treats the slices along those axes of `lead` apart; None is all."""
+    """Evaluates the formula in blocks of `lead`, whose `axes` (default: all) are independent."""
     dtype = accumulator(problem.dtype)
 
     def launch(call: Call) -> None:

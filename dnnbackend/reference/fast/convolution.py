@@ -10,7 +10,7 @@ from dnnbackend.ops.convolution import ConvolutionProblem, filter_reach
 from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.reference.fast import gemm, winograd
 from dnnbackend.reference.fast.gemm import Gemm
-from dnnbackend.reference.fast.shares import Way, in_shares
+from dnnbackend.reference.fast.shares import Algorithm, in_shares
 from dnnbackend.reference.fast.tiles import by_channel
 from dnnbackend.reference.fast.winograd import Winograd
 from dnnbackend.reference.runners import host_runner
@@ -21,22 +21,22 @@ _FEWEST_CHANNELS = 16
 _FEWEST_POSITIONS = 32
 
 
-def _runner(problem: ConvolutionProblem, way: Way) -> Runner:
-    x, w, y = (each if each in problem.operands else f"d{each}" for each in "xwy")
+def _runner(problem: ConvolutionProblem, algorithm: Algorithm) -> Runner:
+    x, w, y = (name if name in problem.operands else f"d{name}" for name in ("x", "w", "y"))
     grouped = problem.conv.groups, -1, *problem.w.shape[1:]
 
     def launch(call: Call) -> None:
         given = vars(call)
         filters = numpy.asarray(given[w]).reshape(grouped)
         scratch = numpy.asarray(call.scratch)
-        way.compute(scratch, by_channel(given[x]), filters, by_channel(given[y]))
+        algorithm.compute(scratch, by_channel(given[x]), filters, by_channel(given[y]))
 
     return host_runner(
-        way.name,
+        algorithm.name,
         launch,
-        scratch_bytes=way.scratch_bytes,
-        traits=way.traits,
-        deterministic=way.deterministic,
+        scratch_bytes=algorithm.scratch_bytes,
+        traits=algorithm.traits,
+        deterministic=algorithm.deterministic,
     )
 
 
@@ -45,7 +45,8 @@ def _as_forward(problem: ConvolutionProblem) -> ConvolutionProblem | None:
     conv, (filters, channels, *window) = problem.conv, problem.w.shape
     axes = zip(filter_reach(tuple(window), conv.dilation), conv.padding, strict=True)
     padding = tuple((reach - 1 - before, reach - 1 - after) for reach, (before, after) in axes)
-    if max(conv.stride) > 1 or max(window) == 1 or min(map(min, padding)) < 0:
+    has_negative_padding = any(min(pair) < 0 for pair in padding)
+    if max(conv.stride) > 1 or max(window) == 1 or has_negative_padding:
         return None
     return ConvolutionProblem(
         x=problem.y,
@@ -55,53 +56,63 @@ def _as_forward(problem: ConvolutionProblem) -> ConvolutionProblem | None:
     )
 
 
-def _rearranged(
-    name: str, problem: ConvolutionProblem, way: Gemm | Winograd, plain: Gemm, *traits: Trait
-) -> Way:
-    """Such a way spreads a NaN or an infinity too far, and so leaves those cases to `plain`."""
+def _with_non_finite_fallback(
+    name: str, problem: ConvolutionProblem, fast: Gemm | Winograd, plain: Gemm, *traits: Trait
+) -> Algorithm:
+    """`fast` spreads a NaN or an infinity too far, so `plain` recomputes a result that has one."""
 
     def compute(scratch: Array, x: Array, w: Array, y: Array) -> None:
         if problem.kind == "backward_data":
-            way.forward(scratch, y, w.swapaxes(1, 2), x)
+            fast.forward(scratch, y, w.swapaxes(1, 2), x)
         else:
-            getattr(way, problem.kind)(scratch, x, w, y)
+            getattr(fast, problem.kind)(scratch, x, w, y)
         result = {"forward": y, "backward_data": x, "backward_filter": w}[problem.kind]
         if not (numpy.isfinite(result.min()) and numpy.isfinite(result.max())):
             getattr(plain, problem.kind)(scratch, x, w, y)
 
-    return Way(name, compute, max(way.buffers.nbytes, plain.buffers.nbytes), traits)
+    return Algorithm(name, compute, max(fast.buffers.nbytes, plain.buffers.nbytes), traits)
 
 
-def _ways(problem: ConvolutionProblem) -> list[Way]:
-    def tiled(name: str, way: Gemm) -> Way:
-        return Way(name, getattr(way, problem.kind), way.buffers.nbytes)
+def _algorithms(problem: ConvolutionProblem) -> list[Algorithm]:
+    """The algorithms that run the whole batch from the calling thread, best first."""
+
+    def tiled(name: str, kernel: Gemm) -> Algorithm:
+        return Algorithm(name, getattr(kernel, problem.kind), kernel.buffers.nbytes)
 
     plain = Gemm(problem, gemm.CACHED_TILE_BYTES)
-    ways = [tiled("gemm", plain)]
+    algorithms = [tiled("gemm", plain)]
     if len(plain.tiles) > 1:
         large = Gemm(problem, gemm.LARGE_TILE_BYTES)
         if len(large.tiles) < len(plain.tiles):
-            ways.append(tiled("gemm_large_tiles", large))
+            algorithms.append(tiled("gemm_large_tiles", large))
 
     filters, channels = problem.w.shape[0] // problem.conv.groups, problem.w.shape[1]
     positions = problem.y.size // problem.y.shape[1]
     if min(filters, channels) < _FEWEST_CHANNELS or positions < _FEWEST_POSITIONS:
-        return ways
+        return algorithms
     restated = _as_forward(problem) if problem.kind == "backward_data" else problem
     if restated is None:
-        return ways
+        return algorithms
     if problem.kind == "backward_data":
-        way = Gemm(restated, gemm.CACHED_TILE_BYTES)
+        forward = Gemm(restated, gemm.CACHED_TILE_BYTES)
+        transposed = _with_non_finite_fallback("gemm_transposed", problem, forward, plain)
         # Transposing an element costs about as much as col2im's sum, and four times im2col's copy.
-        pays = filters * (channels + positions / 4) < channels * positions
-        pays &= problem.x.size // problem.x.shape[1] <= 1.25 * positions  # or it multiplies padding
-        ways.insert(0 if pays else 1, _rearranged("gemm_transposed", problem, way, plain))
-    # It is not exact on integers, so only timing or its name chooses it.
+        is_faster = filters * (channels + positions / 4) < channels * positions
+        # If dx is much larger than dy, much of the work would go into multiplying padding.
+        has_little_padding = problem.x.size // problem.x.shape[1] <= 1.25 * positions
+        algorithms.insert(0 if is_faster and has_little_padding else 1, transposed)
+    # Winograd is not exact on integers, so it goes last: only find mode or `algorithm=` picks it.
     if winograd.applies(restated):
-        ways.append(_rearranged("winograd", problem, Winograd(restated), plain, Trait.WINOGRAD))
-    return ways
+        algorithms.append(
+            _with_non_finite_fallback(
+                "winograd", problem, Winograd(restated), plain, Trait.WINOGRAD
+            )
+        )
+    return algorithms
 
 
 def convolution_runners(problem: ConvolutionProblem, config: Config) -> Iterator[Runner]:
-    shared = in_shares(problem, lambda share: _ways(share)[0], config)
-    return (_runner(problem, way) for way in (shared, *_ways(problem)) if way)
+    shared = in_shares(problem, lambda share: _algorithms(share)[0], config)
+    return (
+        _runner(problem, algorithm) for algorithm in (shared, *_algorithms(problem)) if algorithm
+    )

@@ -1,6 +1,6 @@
 """CTC with both recursions in one loop: the backward one is the forward one, mirrored.
 
-Scores are float64 logarithms, indexed `(step, state, sample)` so that moving a state is a slice.
+Scores are float64 logarithms, indexed `(step, state, sample)` so a shift of states is a slice.
 """
 
 import numpy
@@ -19,19 +19,19 @@ def _exp_in_place(scores: Array) -> Array:
 
 
 def _with_mirror(array: Array) -> Array:
-    """More samples, in which all other axes run backwards."""
+    """Appends a copy of each sample (the last axis) in which all other axes are reversed."""
     return numpy.concatenate([array, numpy.flip(array, tuple(range(array.ndim - 1)))], axis=-1)
 
 
 def _log_add(a: Array, b: Array) -> Array:
-    """As `numpy.logaddexp`, which has no vector loop."""
+    """A faster `numpy.logaddexp`, which is not vectorised."""
     top, gap = numpy.maximum(a, b), numpy.minimum(a, b)
     gap -= numpy.maximum(top, _LOWEST)
     return numpy.asarray(top + numpy.log(1 + _exp_in_place(gap)))
 
 
 def _arrivals(emitted: Array, states: Array, first_step: Array, first_state: Array) -> Array:
-    """The score of all paths into each state at each step, before that step's own."""
+    """The total score of the paths into each state at each step, without that step's emission."""
     arrivals = numpy.empty_like(emitted)
     # Even states are blanks. `labels[i]` comes before `blanks[i]`, so the first is never reached.
     blanks, labels = numpy.full((2, *states[::2].shape), NEVER)
@@ -41,7 +41,7 @@ def _arrivals(emitted: Array, states: Array, first_step: Array, first_state: Arr
             blanks[:, starting] = labels[:, starting] = NEVER
             blanks[first_state[starting] // 2, starting] = 0
         arriving[::2] = to_blanks = _log_add(blanks, labels)
-        # Between two different labels, all that may enter the blank may also jump over it.
+        # Between two different labels, any path that may enter the blank may also skip it.
         before = numpy.where(may_jump, to_blanks[:-1], blanks[:-1])
         arriving[1::2] = to_labels = _log_add(labels[1:], before)
         numpy.add(to_blanks, emitted[t, ::2], out=blanks)
@@ -57,15 +57,16 @@ def ctc_loss(problem: CtcProblem) -> Launch:
         targets: CtcTargets = call.targets
         log_p = log_softmax(numpy.array(call.logits, float64, order="C"))
         states, lengths = states_of(targets, problem.blank).T.copy(), targets.input_lengths
-        last, slots = 2 * targets.label_lengths * targets.feasible, samples * classes + states
+        last = numpy.where(targets.feasible, 2 * targets.label_lengths, 0)  # each final state
+        slots = samples * classes + states
         emitted = log_p.reshape(steps, -1).take(slots, axis=1)
         arrivals = _arrivals(
             _with_mirror(emitted),
             _with_mirror(states),
-            numpy.concatenate([0 * lengths, steps - lengths]),
-            numpy.concatenate([0 * last, len(states) - 1 - last]),
+            numpy.concatenate([numpy.zeros_like(lengths), steps - lengths]),
+            numpy.concatenate([numpy.zeros_like(last), len(states) - 1 - last]),
         )
-        # All paths that are in a state at a step. At any one step they add up to the total.
+        # The score of all paths through each state at each step. Each step's sum is the total.
         through = numpy.add(emitted, arrivals[..., :batch], out=emitted)
         through += arrivals[::-1, ::-1, batch:]
         log_total = numpy.where(lengths > 0, numpy.logaddexp.reduce(through[0]), 0)

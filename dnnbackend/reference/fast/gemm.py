@@ -1,6 +1,6 @@
 """Convolution as matrix products: im2col and BLAS, or BLAS and col2im.
 
-An operand that BLAS can take as it lies is not copied, so a 1 x 1 convolution is a bare product.
+An operand that BLAS can read in place is not copied, so a 1 x 1 convolution is just a product.
 """
 
 import math
@@ -14,12 +14,12 @@ from dnnbackend.reference.fast.tiles import Tile, Tiles
 from dnnbackend.runtime.dtypes import Array, accumulator
 from dnnbackend.runtime.spec import Layout, Shape
 
-CACHED_TILE_BYTES = 2 << 20  # about the cores' own caches
+CACHED_TILE_BYTES = 2 << 20  # about the size of the per-core caches
 LARGE_TILE_BYTES = 16 << 20
 
-_POSITIONS_PER_FILTER = 4  # BLAS packs the filters again for each tile, which this many repay
+_POSITIONS_PER_FILTER = 4  # enough to amortise BLAS's repacking of the filters for each tile
 _LONG_ROW = 32
-_WIDE_PLANE = 512  # positions, enough for a product of their own
+_WIDE_PLANE = 512  # with this many positions, each sample is worth a product of its own
 
 
 class Gemm:
@@ -32,32 +32,31 @@ class Gemm:
         self.is_pointwise = max(*window, *conv.stride) == 1 and counts == problem.x.shape[2:]
         reach = filter_reach(window, conv.dilation)
         self.overlaps = any(n > step for n, step in zip(reach, conv.stride, strict=True))
-        self.is_last = problem.layout == Layout.CHANNELS_LAST and conv.groups == 1
+        self.channels_last = problem.layout == Layout.CHANNELS_LAST and conv.groups == 1
         if problem.kind == "backward_data" and self.overlaps:  # col2im adds along the last axis
-            self.is_last &= problem.x.shape[1] >= min(counts[-1], _LONG_ROW)
+            self.channels_last &= problem.x.shape[1] >= min(counts[-1], _LONG_ROW)
 
         filters, depth = problem.w.shape[0], problem.x.shape[1] * math.prod(window)
         column_bytes, plane = (depth + filters) * self.dtype.itemsize, math.prod(counts)
         positions = LARGE_TILE_BYTES // column_bytes
         if not self.is_pointwise:
-            repaying = _POSITIONS_PER_FILTER * filters // conv.groups
-            positions = min(positions, max(tile_bytes // column_bytes, repaying))
-        elif plane >= _WIDE_PLANE and not self.is_last:  # several samples would need a copy
+            fewest = _POSITIONS_PER_FILTER * filters // conv.groups
+            positions = min(positions, max(tile_bytes // column_bytes, fewest))
+        elif plane >= _WIDE_PLANE and not self.channels_last:  # several samples would need a copy
             positions = min(positions, plane)
         self.tiles = tiles = Tiles(problem.x.shape, conv, window, counts, positions)
 
         # Windows overlap, so it is cheaper to convert x before it is gathered than after.
-        is_ready = problem.x.dtype == self.dtype and self.is_last == (
-            problem.x.layout == Layout.CHANNELS_LAST
-        )
+        x_is_channels_last = problem.x.layout == Layout.CHANNELS_LAST
+        is_ready = problem.x.dtype == self.dtype and self.channels_last == x_is_channels_last
         self.copies_image = not self.is_pointwise and (tiles.is_padded or not is_ready)
         self.buffers = Buffers(
             self.dtype,
-            image=math.prod(tiles.image_shape) * self.copies_image,
+            image=math.prod(tiles.image_shape) if self.copies_image else 0,
             columns=depth * tiles.positions,
             product=filters * tiles.positions,
             filter=problem.w.size,
-            term=problem.w.size * (problem.kind == "backward_filter"),
+            term=problem.w.size if problem.kind == "backward_filter" else 0,
         )
 
     def forward(self, scratch: Array, x: Array, w: Array, y: Array) -> None:
@@ -79,25 +78,27 @@ class Gemm:
             image.fill(0)
             windows = tiles.windows_of(image)
             for tile in tiles.within(samples):
-                part, met = self._read(scratch, "product", dy[tile]), tiles.rows_of(windows, tile)
-                matrices, columns = self._room_for_columns(scratch, met.shape)
+                part = self._read(scratch, "product", dy[tile])
+                tile_windows = tiles.rows_of(windows, tile)
+                matrices, columns = self._columns_buffer(scratch, tile_windows.shape)
                 numpy.matmul(filters, part, out=matrices)
                 if self.overlaps:
                     for tap in numpy.ndindex(*tiles.window):
-                        numpy.add(into := met[:, *tap], columns[:, *tap], out=into)
+                        into = tile_windows[:, *tap]
+                        numpy.add(into, columns[:, *tap], out=into)
                 else:
-                    copy(met, columns)
+                    copy(tile_windows, columns)
             if image is not target:
                 copy(target, image[tiles.inside])
 
     def backward_filter(self, scratch: Array, x: Array, dw: Array, dy: Array) -> None:
         dw = self._in_depth_order(dw)
-        total, room = as_matrices(dw, self.dtype, self.groups, 2), None
+        total, buffer = as_matrices(dw, self.dtype, self.groups, 2), None
         if total is None:
-            room = self.buffers.get(scratch, "filter", dw.shape)
-            total = room.reshape(*dw.shape[:2], -1)
+            buffer = self.buffers.get(scratch, "filter", dw.shape)
+            total = buffer.reshape(*dw.shape[:2], -1)
             if self.accumulates:
-                copy(room, dw)
+                copy(buffer, dw)
         term = self.buffers.get(scratch, "term", total.shape)
         for index, (tile, columns) in enumerate(self._columns(scratch, x)):
             part = self._read(scratch, "product", dy[tile])
@@ -105,49 +106,52 @@ class Gemm:
                 total += numpy.matmul(part, columns.swapaxes(1, 2), out=term)
             else:
                 numpy.matmul(part, columns.swapaxes(1, 2), out=total)
-        if room is not None:
-            copy(dw, room)
+        if buffer is not None:
+            copy(dw, buffer)
 
     def _image(self, scratch: Array, name: str, shape: Shape) -> Array:
-        return self.buffers.get(scratch, name, shape, 0 if self.is_last else -1)
+        return self.buffers.get(scratch, name, shape, 0 if self.channels_last else -1)
 
     def _grouped(self, packed: Array) -> Array:
         return packed.reshape(self.groups, len(packed) // self.groups, -1)
 
     def _read(self, scratch: Array, name: str, image: Array) -> Array:
-        """An image as matrices: itself, or a copy in the named buffer."""
+        """An image as matrices: a view if possible, or else a copy in the named buffer."""
         if (matrices := as_matrices(image, self.dtype, self.groups, 1)) is not None:
             return matrices
-        copy(room := self._image(scratch, name, image.shape), image)
-        return self._grouped(room)
+        buffer = self._image(scratch, name, image.shape)
+        copy(buffer, image)
+        return self._grouped(buffer)
 
     def _multiply(self, scratch: Array, name: str, a: Array, b: Array, image: Array) -> None:
         """Writes a product to an image: directly, or through the named buffer."""
         if (matrices := as_matrices(image, self.dtype, self.groups, 1)) is not None:
             numpy.matmul(a, b, out=matrices)
         else:
-            numpy.matmul(a, b, out=self._grouped(room := self._image(scratch, name, image.shape)))
-            copy(image, room)
+            buffer = self._image(scratch, name, image.shape)
+            numpy.matmul(a, b, out=self._grouped(buffer))
+            copy(image, buffer)
 
     def _in_depth_order(self, w: Array) -> Array:
-        """With channels last, a column holds its window's channels next to each other."""
-        return numpy.moveaxis(w, 2, -1) if self.is_last else w
+        """Orders the filter's axes like an im2col column, which may have its channels last."""
+        return numpy.moveaxis(w, 2, -1) if self.channels_last else w
 
     def _filters(self, scratch: Array, w: Array) -> Array:
         w = self._in_depth_order(w)
         if (matrices := as_matrices(w, self.dtype, self.groups, 2)) is not None:
             return matrices
-        copy(room := self.buffers.get(scratch, "filter", w.shape), w)
-        return room.reshape(*w.shape[:2], -1)
+        buffer = self.buffers.get(scratch, "filter", w.shape)
+        copy(buffer, w)
+        return buffer.reshape(*w.shape[:2], -1)
 
-    def _room_for_columns(self, scratch: Array, shape: Shape) -> tuple[Array, Array]:
-        """One buffer, as matrices and in the shape of a tile's windows."""
+    def _columns_buffer(self, scratch: Array, shape: Shape) -> tuple[Array, Array]:
+        """Two views of the im2col buffer: as matrices, and in the shape of a tile's windows."""
         window, places = self.tiles.window, shape[1 + len(self.tiles.window) :]
-        room = self._image(scratch, "columns", (shape[0] * math.prod(window), *places))
-        if not self.is_last:
-            return self._grouped(room), room.reshape(shape)
-        by_tap = room.reshape(*window, shape[0], *places)
-        return self._grouped(room), numpy.moveaxis(by_tap, len(window), 0)
+        buffer = self._image(scratch, "columns", (shape[0] * math.prod(window), *places))
+        if not self.channels_last:
+            return self._grouped(buffer), buffer.reshape(shape)
+        by_tap = buffer.reshape(*window, shape[0], *places)
+        return self._grouped(buffer), numpy.moveaxis(by_tap, len(window), 0)
 
     def _columns(self, scratch: Array, x: Array) -> Iterator[tuple[Tile, Array]]:
         """im2col: each tile, with the matrices whose columns are its windows."""
@@ -155,8 +159,8 @@ class Gemm:
         if self.is_pointwise:
             yield from ((tile, self._read(scratch, "columns", x[tile])) for tile in tiles)
             return
-        room = self._image(scratch, "image", tiles.image_shape) if self.copies_image else None
-        for tile, windows in tiles.gather(x, room):
-            matrices, columns = self._room_for_columns(scratch, windows.shape)
+        buffer = self._image(scratch, "image", tiles.image_shape) if self.copies_image else None
+        for tile, windows in tiles.gather(x, buffer):
+            matrices, columns = self._columns_buffer(scratch, windows.shape)
             copy(columns, windows)
             yield tile, matrices

@@ -1,6 +1,6 @@
-"""The LSTM, with all that does not depend on the last step done for the whole sequence at once.
+"""The LSTM. Work that does not depend on the previous step is done for the whole sequence at once.
 
-Training keeps its gates and states in the reserve, so the backward pass computes none again.
+Training saves the gates and states in the reserve, so the backward pass does not recompute them.
 """
 
 import math
@@ -21,16 +21,16 @@ _HANDLES = ALL_FEATURES - {Feature.PROJECTION, Feature.SKIP_INPUT, Feature.DROPO
 
 
 class _Sweep(NamedTuple):
-    """One layer in one direction, with time in the order in which it runs."""
+    """One layer in one direction. Its time axis is reversed for the reverse direction."""
 
     w: Weights
     gates: Array  # (T, N, 4 * hidden), after their sigmoid or tanh
     h: Array  # (T + 1, N, hidden): before each step, and after the last
     c: Array
-    idle: Array  # (T, N, 1): where a sample is past its length
+    ended: Array  # (T, N, 1): where a sample is past its length
 
     def forward(self) -> None:
-        """`gates` holds the input's terms to begin with."""
+        """Runs every step. On entry, `gates` must hold the product of the input and `w_ih`."""
         size, dtype = self.h.shape[2], self.h.dtype
         # sigmoid(x) = 0.5 + 0.5 * tanh(0.5 * x), so one tanh serves all four gates.
         scale = numpy.repeat(numpy.array([0.5, 0.5, 1, 0.5], dtype), size)
@@ -45,12 +45,12 @@ class _Sweep(NamedTuple):
             i, f, g, o = _split(gates)
             numpy.add(f * self.c[t], i * g, out=self.c[t + 1])
             numpy.multiply(o, numpy.tanh(self.c[t + 1]), out=self.h[t + 1])
-            if self.idle[t].any():
+            if self.ended[t].any():
                 for state in self.h, self.c:
-                    numpy.copyto(state[t + 1], state[t], where=self.idle[t])
+                    numpy.copyto(state[t + 1], state[t], where=self.ended[t])
 
     def backward(self, dy: Array, dh: Array, dc: Array, d_gates: Array) -> tuple[Array, Array]:
-        """Fills `d_gates`, and gives the gradients of the first states."""
+        """Fills `d_gates`, and returns the gradients of the initial states."""
         for t in reversed(range(len(dy))):
             (i, f, g, o), (di, df, dg, do) = _split(self.gates[t]), _split(d_gates[t])
             squashed, through_o = numpy.tanh(self.c[t + 1]), (dy[t] + dh) * o
@@ -61,9 +61,9 @@ class _Sweep(NamedTuple):
             numpy.multiply(through_i, 1 - g * g, out=dg)
             numpy.multiply(through_o * squashed, 1 - o, out=do)
             old_dh = (self.w["w_hh"].T @ d_gates[t].T).T
-            if self.idle[t].any():
+            if self.ended[t].any():
                 for gradient, kept in (d_gates[t], 0), (old_dh, dh), (old_dc, dc):
-                    numpy.copyto(gradient, kept, where=self.idle[t])
+                    numpy.copyto(gradient, kept, where=self.ended[t])
             dh, dc = old_dh, old_dc
         return dh, dc
 
@@ -95,26 +95,26 @@ class _Network:
         }
         self.tape = Buffers(problem.dtype, **{n: math.prod(s) for n, s in self.shapes.items()})
 
-    def _open(self, call: Call) -> tuple[list[Array], list[_Sweep]]:
-        """Each layer's input, and the sweeps. In inference they share one place on the tape."""
+    def _views(self, call: Call) -> tuple[list[Array], list[_Sweep]]:
+        """Each layer's input, and the sweeps. In inference, all sweeps reuse one set of buffers."""
         memory = numpy.asarray(call.reserve.memory if call.reserve else call.scratch)
         x, between, *tape = (self.tape.get(memory, *each) for each in self.shapes.items())
-        idle = numpy.arange(len(x))[:, None, None] >= call.lengths[:, None]
+        ended = numpy.arange(len(x))[:, None, None] >= call.lengths[:, None]
         sweeps = []
         for at, w in enumerate(by_sweep(self.rnn, numpy.ascontiguousarray(call.params))):
             gates, h, c = (each[at % len(each)] for each in tape)
-            sweeps.append(_Sweep(w, gates, h, c, _in_order(idle, at % self.rnn.directions)))
+            sweeps.append(_Sweep(w, gates, h, c, _in_order(ended, at % self.rnn.directions)))
         return [x, *between], sweeps
 
     def _directions(self, layer: int, y: Array) -> Iterator[tuple[int, int, Array]]:
-        """Each with the number of its sweep, and its part of y in the order in which it runs."""
+        """Yields each direction, the index of its sweep, and its part of y in the sweep's order."""
         for direction, part in enumerate(numpy.split(y, self.rnn.directions, axis=2)):
             yield direction, layer * self.rnn.directions + direction, _in_order(part, direction)
 
     def forward(self, call: Call) -> None:
-        inputs, sweeps = self._open(call)
+        inputs, sweeps = self._views(call)
         inputs[0][...] = call.x
-        numpy.copyto(inputs[0], 0, where=sweeps[0].idle)
+        numpy.copyto(inputs[0], 0, where=sweeps[0].ended)
         for layer, y in enumerate([*inputs[1:], numpy.asarray(call.y)]):
             for direction, at, part in self._directions(layer, y):
                 sweep, x = sweeps[at], _rows(_in_order(inputs[layer], direction))
@@ -122,11 +122,12 @@ class _Network:
                 numpy.matmul(x, sweep.w["w_ih"].T, out=_rows(sweep.gates))
                 sweep.forward()
                 part[...] = sweep.h[1:]
-                part[sweep.idle[..., 0]] = 0
+                part[sweep.ended[..., 0]] = 0
                 numpy.asarray(call.h)[at], numpy.asarray(call.c)[at] = sweep.h[-1], sweep.c[-1]
 
     def backward(self, call: Call) -> None:
-        (inputs, sweeps), dy = self._open(call), numpy.asarray(call.dy)
+        inputs, sweeps = self._views(call)
+        dy = numpy.asarray(call.dy)
         dweights = by_sweep(self.rnn, numpy.asarray(call.dparams))
         d_gates = numpy.empty_like(sweeps[0].gates)
         d_rows = _rows(d_gates)
@@ -134,8 +135,8 @@ class _Network:
             dx = numpy.zeros_like(x)
             for direction, at, part in self._directions(layer, dy):
                 sweep, dw = sweeps[at], dweights[at]
-                firsts = sweep.backward(part, _state(call.dh, at), _state(call.dc, at), d_gates)
-                numpy.asarray(call.dh0)[at], numpy.asarray(call.dc0)[at] = firsts
+                d_initial = sweep.backward(part, _state(call.dh, at), _state(call.dc, at), d_gates)
+                numpy.asarray(call.dh0)[at], numpy.asarray(call.dc0)[at] = d_initial
                 numpy.matmul(d_rows.T, _rows(_in_order(x, direction)), out=dw["w_ih"])
                 numpy.matmul(d_rows.T, _rows(sweep.h[:-1]), out=dw["w_hh"])
                 if self.rnn.bias:
@@ -151,11 +152,11 @@ def _state(tensor: object, at: int) -> Array:
 
 def lstm_runners(problem: RnnProblem) -> Iterator[Runner]:
     if problem.rnn.cell == "lstm" and problem.dtype not in HALVES:
-        network = _Network(problem)
+        network, is_inference = _Network(problem), problem.kind == "inference"
         yield host_runner(
             "lstm",
             network.backward if problem.kind == "backward" else network.forward,
             handles=_HANDLES,
-            scratch_bytes=network.tape.nbytes * (problem.kind == "inference"),
-            reserve_bytes=network.tape.nbytes * (problem.kind != "inference"),
+            scratch_bytes=network.tape.nbytes if is_inference else 0,
+            reserve_bytes=0 if is_inference else network.tape.nbytes,
         )

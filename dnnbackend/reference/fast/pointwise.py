@@ -1,4 +1,4 @@
-"""Elementwise work. What one NumPy call can do goes straight to the result."""
+"""Elementwise operations. Those that need only one NumPy call write directly to the result."""
 
 import numpy
 

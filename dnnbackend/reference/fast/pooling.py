@@ -1,4 +1,8 @@
-"""Pooling. The forward pass takes one axis at a time, so a window costs its sides, not its area."""
+"""Pooling.
+
+The forward pass reduces one axis at a time, so its cost grows with the sum of the window's sides
+and not with their product.
+"""
 
 import math
 
@@ -17,8 +21,8 @@ def _pool_axis(problem: PoolingProblem, x: Array, axis: int) -> Array:
     pooling, count, size = problem.pooling, problem.y.shape[2 + axis], x.shape[2 + axis]
     window, step, before = pooling.window[axis], pooling.stride[axis], pooling.padding[axis][0]
     is_max = pooling.mode == PoolingMode.MAX
-    combine, nothing = (numpy.maximum, -numpy.inf) if is_max else (numpy.add, 0)
-    y = numpy.full_like(x, nothing, shape=(*x.shape[: 2 + axis], count, *x.shape[3 + axis :]))
+    combine, initial = (numpy.maximum, -numpy.inf) if is_max else (numpy.add, 0)
+    y = numpy.full_like(x, initial, shape=(*x.shape[: 2 + axis], count, *x.shape[3 + axis :]))
     source, target = x.swapaxes(0, 2 + axis), y.swapaxes(0, 2 + axis)
     if count < window:
         for at, start in enumerate(range(-before, count * step - before, step)):
@@ -26,8 +30,9 @@ def _pool_axis(problem: PoolingProblem, x: Array, axis: int) -> Array:
         return y
     for offset in range(-before, window - before):
         first = max(-(offset // step), 0)  # the first window whose tap is past the padding
-        met = source[first * step + offset : size : step][: count - first]
-        combine(into := target[first : first + len(met)], met, out=into)
+        taps = source[first * step + offset : size : step][: count - first]
+        into = target[first : first + len(taps)]
+        combine(into, taps, out=into)
     return y
 
 
@@ -36,14 +41,15 @@ def _divisors(problem: PoolingProblem) -> Array:
     is_inclusive = pooling.mode == PoolingMode.AVERAGE_INCLUSIVE
     for axis, (before, after) in enumerate(pooling.padding):
         starts = numpy.arange(problem.y.shape[2 + axis]) * pooling.stride[axis] - before
-        low, high = -before * is_inclusive, problem.x.shape[2 + axis] + after * is_inclusive
+        size = problem.x.shape[2 + axis]
+        low, high = (-before, size + after) if is_inclusive else (0, size)
         counts = (starts + pooling.window[axis]).clip(low, high) - starts.clip(low, high)
         divisors = numpy.multiply.outer(divisors, counts)
     return divisors
 
 
 def _scatter_channels_last(problem: PoolingProblem) -> Launch:
-    """Max pooling's gradient in the order of memory. The formula would transpose three tensors."""
+    """Max pooling's gradient, in memory order. The formula would transpose three tensors."""
 
     def backward(call: Call) -> None:
         operands = [numpy.asarray(each) for each in (call.indices, call.dy, call.dx)]
@@ -56,7 +62,7 @@ def _scatter_channels_last(problem: PoolingProblem) -> Launch:
             places += numpy.arange(0, dx.size, dx[0].size)[:, None, None] + channels
             store(dx, numpy.bincount(places.ravel(), dy.ravel(), dx.size).reshape(dx.shape))
 
-        each_block(compute, problem.x, (0, 1))
+        each_block(compute, problem.x, axes=(0, 1))
 
     return backward
 
@@ -66,8 +72,9 @@ def pooling(problem: PoolingProblem) -> Launch:
     if problem.kind == "backward" and problem.indices and problem.layout == Layout.CHANNELS_LAST:
         return _scatter_channels_last(problem)
     if problem.kind == "backward" or problem.indices is not None:
-        # The formula makes a few NumPy calls for each tap, which a small block would not repay.
-        return formula_in_blocks(problem, problem.x, (0, 1), max(math.prod(window) // 8, 1))
+        # The formula makes a few NumPy calls per tap. Larger blocks amortise their overhead.
+        scale = max(math.prod(window) // 8, 1)
+        return formula_in_blocks(problem, problem.x, axes=(0, 1), scale=scale)
     is_long = not is_max and math.prod(window) > LONGEST_FLOAT32_SUM
     dtype = float64 if is_long else accumulator(problem.dtype)
 
@@ -81,6 +88,6 @@ def pooling(problem: PoolingProblem) -> Launch:
                 values = _pool_axis(problem, values, axis)
             store(y[block], values if divisors is None else values / divisors)
 
-        each_block(compute, problem.x, (0, 1))
+        each_block(compute, problem.x, axes=(0, 1))
 
     return forward

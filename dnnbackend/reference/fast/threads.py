@@ -1,4 +1,4 @@
-"""Shares a long pass among threads. NumPy lets go of the interpreter while it computes."""
+"""Spreads work over threads. They run in parallel because NumPy releases the GIL to compute."""
 
 import _thread
 import contextlib
@@ -11,17 +11,18 @@ from typing import TypeVar
 
 from dnnbackend.interrupts import always
 
-MOST_THREADS = 4  # each needs the interpreter between its NumPy calls
+MOST_THREADS = 4  # each needs the GIL between its NumPy calls
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
 def thread_count() -> int:
-    """The cores that this process may use, or fewer by the variables that NumPy's BLAS obeys."""
+    """The usable cores, capped by `MOST_THREADS` and by the variables that NumPy's BLAS obeys."""
     count = min(len(os.sched_getaffinity(0)), MOST_THREADS)
     for name in "OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS":
-        if (text := os.environ.get(name, "").partition(",")[0].strip()).isdecimal() and int(text):
+        text = os.environ.get(name, "").partition(",")[0].strip()
+        if text.isdecimal() and int(text) > 0:
             return min(int(text), count)
     return count
 
@@ -30,13 +31,13 @@ class _Helpers:
     """Threads that each run one task, and that an interrupted caller can still wait for.
 
     Ctrl-C within `Thread.start` can leave a thread blocked for ever, and within `Thread.join` can
-    mark a running one as finished. Signals reach only the main thread, so a bare supervisor thread
-    does the starting and the waiting.
+    mark a running one as finished. Signals reach only the main thread, so a low-level supervisor
+    thread starts the helpers and waits for them.
     """
 
     def __init__(self, task: Callable[[], None], count: int) -> None:
         self._task = task
-        # NumPy keeps its settings in the context.
+        # NumPy keeps its settings in context variables, so each thread gets a copy of ours.
         self._threads = [
             threading.Thread(target=contextvars.copy_context().run, args=[self._help])
             for _ in range(count)
@@ -48,8 +49,9 @@ class _Helpers:
         self._wake_caller = queue.SimpleQueue[None]()
 
     def start(self) -> None:
-        with contextlib.suppress(RuntimeError):  # the system has no more threads to give
-            # One call of C both starts the thread and notes it: no interrupt can come between.
+        with contextlib.suppress(RuntimeError):  # the system cannot start another thread
+            # A single C call starts the thread and records its id, so no interrupt can separate
+            # the two, as it could with `append(start_new_thread(...))`.
             self._supervisor.extend(map(_thread.start_new_thread, [self._supervise], [()]))
 
     def join(self) -> None:
@@ -67,7 +69,8 @@ class _Helpers:
     def _supervise(self) -> None:
         with contextlib.suppress(RuntimeError, MemoryError):
             while self._threads:
-                (thread := self._threads.pop()).start()
+                thread = self._threads.pop()
+                thread.start()
                 self._started.append(thread)
         for _ in self._started:
             self._helper_ended.get()
@@ -78,38 +81,38 @@ class _Helpers:
 def in_threads(
     work: Callable[[_Item], _Result], items: Sequence[_Item], most: int = MOST_THREADS
 ) -> list[_Result]:
-    """The results, in order. No thread outlives the call, even one that is interrupted."""
+    """Maps `work` over `items`, in order. No thread outlives the call, even after an interrupt."""
     count = min(thread_count(), most, len(items))
     if count < 2:
         return [work(item) for item in items]
     results: dict[int, _Result] = {}
     errors: list[BaseException] = []
-    waiting = iter(range(len(items)))
+    remaining = iter(range(len(items)))
 
-    def take_turns() -> None:
-        for index in waiting:
+    def work_on_items() -> None:
+        for index in remaining:
             if errors:
                 break
             results[index] = work(items[index])
 
-    def help_out() -> None:
+    def run_helper() -> None:
         try:
-            take_turns()
+            work_on_items()
         except BaseException as error:
             errors.append(error)
 
-    helpers = _Helpers(help_out, count - 1)
+    helpers = _Helpers(run_helper, count - 1)
 
-    def share() -> None:
+    def run_caller() -> None:
         helpers.start()
-        take_turns()
+        work_on_items()
 
     def stop() -> None:
-        for _ in waiting:  # after an error or an interrupt, nobody takes another item
+        for _ in remaining:  # drain it, so that no item starts after an error or interrupt
             pass
         helpers.join()
 
-    always(share, stop)
+    always(run_caller, stop)
     if errors:
         raise errors.pop(0)
     return [results[index] for index in range(len(items))]

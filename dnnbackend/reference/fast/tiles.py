@@ -1,6 +1,6 @@
 """Cuts a convolution into tiles: some whole samples, or some rows of one sample's output.
 
-The buffers of a tile stay bounded however large the batch. Images are indexed
+A tile's buffers do not grow with the batch. Images are indexed
 `(channels, samples, *spatial)` here, whatever their order in memory.
 """
 
@@ -28,7 +28,7 @@ def _runs(count: int, length: int) -> Iterator[slice]:
 
 
 class Tiles:
-    """Each has up to `positions` of the windows, of which there are `counts` along the axes."""
+    """Tiles of up to `positions` output positions. `counts` is the output's spatial shape."""
 
     def __init__(
         self, x: Shape, conv: ResolvedConvolution, window: Shape, counts: Shape, positions: int
@@ -36,12 +36,13 @@ class Tiles:
         self.conv, self.window, self.counts = conv, window, counts
         self.batch, channels, *sizes = x
         self.inside = interior(tuple(sizes), conv.padding)
-        self.is_padded = any(map(any, conv.padding))
+        self.is_padded = any(before or after for before, after in conv.padding)
         padded, row = padded_sizes(tuple(sizes), conv.padding), math.prod(counts[1:])
-        # Under a long stride, a sample's image is far larger than its windows.
+        # With a large stride, a sample's padded image takes far more memory than its windows.
         plane = max(row * counts[0], math.prod(padded) // (4 * math.prod(window)))
         self.samples = min(max(positions // plane, 1), self.batch)
-        self.rows = math.ceil(counts[0] / math.ceil(counts[0] / max(positions // row, 1)))
+        tiles_per_sample = math.ceil(counts[0] / max(positions // row, 1))
+        self.rows = math.ceil(counts[0] / tiles_per_sample)
         self.positions = self.samples * self.rows * row
         self.image_shape = channels, self.samples, *padded
 
@@ -63,25 +64,26 @@ class Tiles:
         gaps = (step * gap for step, gap in zip(steps, self.conv.dilation, strict=True))
         hops = (step * hop for step, hop in zip(steps, self.conv.stride, strict=True))
         shape = len(image), *self.window, image.shape[1], *self.counts
-        # A step that is never taken may be too long for NumPy to hold.
+        # The stride of an axis of size 1 is never used, and may overflow NumPy's integers.
         strides = zip(shape, (channel, *gaps, sample, *hops), strict=True)
-        windows = as_strided(image, shape, [step * (size > 1) for size, step in strides])
+        windows = as_strided(image, shape, [step if size > 1 else 0 for size, step in strides])
         step = -1 if self.conv.flip_filter else 1
         return windows[:, *[slice(None, None, step)] * len(self.window)]
 
     def rows_of(self, windows: Array, tile: Tile) -> Array:
         return windows[*[slice(None)] * (2 + len(self.window)), tile[2]]
 
-    def gather(self, x: Array, room: Array | None) -> Iterator[tuple[Tile, Array]]:
-        """Each tile with its windows of x. Padding needs `room`, which has the `image_shape`."""
-        if room is not None:
+    def gather(self, x: Array, buffer: Array | None) -> Iterator[tuple[Tile, Array]]:
+        """Yields each tile with its windows of x. Padding needs a `buffer` of `image_shape`."""
+        if buffer is not None:
             for axis, inside in enumerate(self.inside[2:], 2):
-                along = room.swapaxes(0, axis)
+                along = buffer.swapaxes(0, axis)
                 along[: inside.start] = along[inside.stop :] = 0
         for samples in self.sample_runs():
             image = x[:, samples]
-            if room is not None:
-                copy((padded := room[:, : image.shape[1]])[self.inside], image)
+            if buffer is not None:
+                padded = buffer[:, : image.shape[1]]
+                copy(padded[self.inside], image)
                 image = padded
             windows = self.windows_of(image)
             for tile in self.within(samples):

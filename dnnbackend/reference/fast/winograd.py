@@ -18,8 +18,8 @@ from dnnbackend.runtime.dtypes import FLOATS, Array, DType, accumulator
 from dnnbackend.runtime.spec import Layout, Shape
 
 TILE_BYTES = 4 << 20
-# Terms for each result. The transforms round more than a shorter sum may, or one that is mostly
-# padding, as in an image smaller than a patch.
+# The fewest terms per result. The transforms' rounding exceeds the error allowed for a shorter sum,
+# or for one that is mostly padding, as in an image smaller than a patch.
 SHORTEST_SUM = 144
 
 _POINTS = 0, 1, -1, 0.5, -2  # and infinity; reciprocals round less than the usual 2 and -2
@@ -28,14 +28,14 @@ _PRODUCTS = _INPUTS**2
 
 
 def _evaluation(coefficients: int) -> Array:
-    """From a polynomial to its values. At infinity that is its leading coefficient."""
+    """The matrix that evaluates a polynomial at each point. Infinity gives its last coefficient."""
     finite = numpy.vander(_POINTS, coefficients, increasing=True)
     return numpy.vstack([finite, numpy.eye(coefficients)[-1]])
 
 
 @functools.cache
 def _transforms(dtype: DType) -> list[Array]:
-    """Those of a patch of inputs, of a filter and of a patch of outputs, each over both axes."""
+    """The input, filter and output transforms, each as one matrix over both axes."""
     # Each of Lagrange's polynomials vanishes at all other points. Their coefficients are exact
     # in binary so long as their divisors go to the filter's transform.
     roots = [[point for point in _POINTS if point != own] for own in (*_POINTS, math.inf)]
@@ -49,21 +49,21 @@ def applies(problem: ConvolutionProblem) -> bool:
     conv = problem.conv
     is_plain = max(*conv.stride, *conv.dilation, conv.groups) == 1 and not problem.accumulate
     result = problem.w if problem.kind == "backward_filter" else problem.y
-    is_whole = min(*problem.x.shape[2:], *problem.y.shape[2:]) >= _OUTPUTS
-    is_long = is_whole and problem.flops // (2 * result.size) >= SHORTEST_SUM
+    fills_a_patch = min(*problem.x.shape[2:], *problem.y.shape[2:]) >= _OUTPUTS
+    is_long = fills_a_patch and problem.flops // (2 * result.size) >= SHORTEST_SUM
     return (
         is_plain and is_long and problem.dtype in FLOATS and problem.w.shape[2:] == (_TAPS, _TAPS)
     )
 
 
 class Winograd:
-    """Its operands are indexed like `Gemm`'s. A position is one patch of outputs."""
+    """Operands are indexed as in `Gemm`. Each position of a tile is one 4 x 4 patch of outputs."""
 
     def __init__(self, problem: ConvolutionProblem) -> None:
         self.dtype = dtype = accumulator(problem.y.dtype)
-        self.is_last = problem.layout == Layout.CHANNELS_LAST
+        self.channels_last = problem.layout == Layout.CHANNELS_LAST
         self.taps = numpy.s_[..., ::-1, ::-1] if problem.conv.flip_filter else numpy.s_[...]
-        self.of_input, self.of_filter, self.of_output = _transforms(dtype)
+        self.input_transform, self.filter_transform, self.output_transform = _transforms(dtype)
 
         (filters, channels, *_), sizes = problem.w.shape, problem.y.shape[2:]
         # More padding rounds the output up to whole patches.
@@ -82,20 +82,21 @@ class Winograd:
             outputs=_OUTPUTS**2 * filters * tiles.positions,
             taps=problem.w.size,
             filter=_PRODUCTS * filters * channels,
-            term=_PRODUCTS * filters * channels * (problem.kind == "backward_filter"),
+            term=_PRODUCTS * filters * channels if problem.kind == "backward_filter" else 0,
         )
 
     def forward(self, scratch: Array, x: Array, w: Array, y: Array) -> None:
-        copy(taps := self._taps(scratch, w), w[0][self.taps])
+        taps = self._taps(scratch, w)
+        copy(taps, w[0][self.taps])
         filters = self.buffers.get(scratch, "filter", (_PRODUCTS, *w.shape[1:3]))
         numpy.matmul(
-            self.of_filter, taps.reshape(-1, _TAPS**2).T, out=filters.reshape(_PRODUCTS, -1)
+            self.filter_transform, taps.reshape(-1, _TAPS**2).T, out=filters.reshape(_PRODUCTS, -1)
         )
         for tile, places, inputs in self._inputs(scratch, x):
-            products, matrices = self._room(scratch, "spare", len(y), places)
+            products, matrices = self._buffer(scratch, "spare", len(y), places)
             numpy.matmul(filters, inputs, out=matrices)
             flat, patches = self._patches(scratch, len(y), places)
-            numpy.matmul(self.of_output.T, products, out=flat)
+            numpy.matmul(self.output_transform.T, products, out=flat)
             for part, patch in self._pieces(y, tile, patches):
                 copy(part, patch)
 
@@ -108,32 +109,34 @@ class Winograd:
             flat.fill(0)
             for part, patch in self._pieces(dy, tile, patches):
                 copy(patch, part)
-            products, matrices = self._room(scratch, "spare", len(dy), places)
-            numpy.matmul(self.of_output, flat, out=products)
+            products, matrices = self._buffer(scratch, "spare", len(dy), places)
+            numpy.matmul(self.output_transform, flat, out=products)
             total += numpy.matmul(matrices, inputs.swapaxes(1, 2), out=term)
         taps = self._taps(scratch, dw)
-        numpy.matmul(total.reshape(_PRODUCTS, -1).T, self.of_filter, out=taps.reshape(-1, _TAPS**2))
+        numpy.matmul(
+            total.reshape(_PRODUCTS, -1).T, self.filter_transform, out=taps.reshape(-1, _TAPS**2)
+        )
         copy(dw[0][self.taps], taps)
 
     def _taps(self, scratch: Array, w: Array) -> Array:
         return self.buffers.get(scratch, "taps", w.shape[1:])
 
-    def _room(
+    def _buffer(
         self, scratch: Array, name: str, channels: int, places: Shape, rows: int = _PRODUCTS
     ) -> tuple[Array, Array]:
-        """One buffer, with a row for each point, and with a (channels, places) matrix for each."""
+        """Two views of a buffer: one row per point, and one (channels, places) matrix per point."""
         count = math.prod(places)
         matrices = self.buffers.get(
-            scratch, name, (rows, channels, count), 1 if self.is_last else 2
+            scratch, name, (rows, channels, count), 1 if self.channels_last else 2
         )
         return self.buffers.get(scratch, name, (rows, channels * count)), matrices
 
     def _patches(self, scratch: Array, filters: int, places: Shape) -> tuple[Array, Array]:
-        flat, matrices = self._room(scratch, "outputs", filters, places, _OUTPUTS**2)
+        flat, matrices = self._buffer(scratch, "outputs", filters, places, _OUTPUTS**2)
         return flat, matrices.reshape(_OUTPUTS, _OUTPUTS, filters, *places)
 
     def _pieces(self, y: Array, tile: Tile, patches: Array) -> Iterator[tuple[Array, Array]]:
-        """Each place in a patch: what y has there, and the same of the patches, less the excess."""
+        """For each offset within a patch, matching views of y and of `patches`, cropped to y."""
         y = y[:, tile[1], tile[2].start * _OUTPUTS : tile[2].stop * _OUTPUTS]
         for row, column in numpy.ndindex(_OUTPUTS, _OUTPUTS):
             if (part := y[..., row::_OUTPUTS, column::_OUTPUTS]).size:
@@ -142,12 +145,12 @@ class Winograd:
     def _inputs(self, scratch: Array, x: Array) -> Iterator[tuple[Tile, Shape, Array]]:
         """Each tile, the shape of its grid of patches, and their transforms as matrices."""
         image = self.buffers.get(
-            scratch, "image", self.tiles.image_shape, 0 if self.is_last else -1
+            scratch, "image", self.tiles.image_shape, 0 if self.channels_last else -1
         )
         for tile, windows in self.tiles.gather(x, image):
             places = windows.shape[3:]
-            flat, matrices = self._room(scratch, "spare", len(x), places)
+            flat, matrices = self._buffer(scratch, "spare", len(x), places)
             copy(matrices.reshape(_INPUTS, _INPUTS, len(x), *places), numpy.moveaxis(windows, 0, 2))
-            values, matrices = self._room(scratch, "values", len(x), places)
-            numpy.matmul(self.of_input, flat, out=values)
+            values, matrices = self._buffer(scratch, "values", len(x), places)
+            numpy.matmul(self.input_transform, flat, out=values)
             yield tile, places, matrices
