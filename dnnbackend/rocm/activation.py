@@ -26,12 +26,12 @@ _MODES = {
     ActivationMode.SOFTPLUS: api.ActivationMode.SOFT_RELU,
     ActivationMode.ABS: api.ActivationMode.ABS,
 }
-# For 16-bit data it rounds the parameters and intermediates too, which only these can bear.
-_WITHOUT_ROUNDING = (ActivationMode.RELU, ActivationMode.RELU6, ActivationMode.ABS)
+# For 16-bit data MIOpen rounds the parameters and intermediates too. Only these are unaffected.
+_EXACT_IN_FLOAT16 = (ActivationMode.RELU, ActivationMode.RELU6, ActivationMode.ABS)
 # The first turns -inf into NaN, and the second NaN into 0.
 _NON_FINITE = (api.ActivationMode.RELU, api.ActivationMode.CLIPPED_RELU)
-# At a kink its slope is not ours: -1 for abs at 0, and 1 for a clipped ReLU at the ceiling.
-_OTHER_SLOPE = (api.ActivationMode.ABS, api.ActivationMode.CLIPPED_RELU)
+# MIOpen's slope at a kink differs from ours: -1 for abs at 0, 1 for a clipped ReLU at its ceiling.
+_DIFFERENT_SLOPE = (api.ActivationMode.ABS, api.ActivationMode.CLIPPED_RELU)
 _HANDLES = frozenset({Feature.CHANNELS_LAST})
 
 
@@ -45,16 +45,16 @@ class Function:
 
     @property
     def traits(self) -> list[Trait]:
-        # Its slopes compare x with 0, and so lose a NaN.
+        # MIOpen's backward kernels compare x with 0, so they do not propagate NaN.
         return [Trait.NON_FINITE] if self.backward or self.mode in _NON_FINITE else []
 
 
 def translate(activation: Activation, dtype: DType, backward: bool = False) -> Function | None:
-    """None where MIOpen lacks the function, or computes it too roughly in this type."""
+    """MIOpen's form of the activation, or None if it has none that is accurate in this type."""
     mode = activation.mode
-    if mode not in (_MODES if dtype == float32 else _WITHOUT_ROUNDING):
+    if mode not in (_MODES if dtype == float32 else _EXACT_IN_FLOAT16):
         return None
-    if backward and _MODES[mode] in _OTHER_SLOPE:
+    if backward and _MODES[mode] in _DIFFERENT_SLOPE:
         return None
     alpha = 6.0 if mode == ActivationMode.RELU6 else activation.alpha
     return Function(_MODES[mode], (alpha, activation.beta, activation.gamma), backward)
@@ -63,7 +63,8 @@ def translate(activation: Activation, dtype: DType, backward: bool = False) -> F
 def _prepare(handle: Handle, problem: ActivationProblem, function: Function) -> Launch:
     miopen, descriptor = handle.miopen, handle.create("ActivationDescriptor")
     miopen.miopenSetActivationDescriptor(descriptor, function.mode, *function.parameters)
-    # One row serves all ranks. MIOpen's cache can also confuse two shapes of different heights.
+    # Describe every tensor as one row. That works for any rank, and avoids a fault in MIOpen's
+    # cache, which can confuse two shapes of different heights.
     row = describe(handle, (1, 1, 1, problem.x.size), problem.dtype)
 
     def forward(call: Call) -> None:
@@ -76,13 +77,15 @@ def _prepare(handle: Handle, problem: ActivationProblem, function: Function) -> 
             handle, descriptor, ONE, *inputs, ZERO, row, call.dx.pointer
         )
 
-    return handle.rehearsed(problem, backward if function.backward else forward)
+    return handle.warmed_up(problem, backward if function.backward else forward)
 
 
 def runners(handle: Handle, problem: ActivationProblem) -> Iterator[Runner]:
     if problem.dtype not in KERNEL_TYPES:
         return
-    if function := translate(problem.activation, problem.dtype, problem.kind == "backward"):
+    if function := translate(
+        problem.activation, problem.dtype, backward=problem.kind == "backward"
+    ):
         yield Runner(
             "miopen",
             prepare=partial(_prepare, handle, problem, function),

@@ -1,4 +1,4 @@
-"""Makes a bare library name stand for a library of our choice.
+"""Makes a bare library name resolve to a library of our choice.
 
 Before version 10, hip-python opens "libamdhip64.so" and "libhiprtc.so" by those names, and cannot
 be given a path. The system loader may not know them, or may find them in another ROCm. But it first
@@ -42,11 +42,11 @@ def _empty_library(name: bytes, dependency: bytes) -> bytes:
 
 
 def alias(name: str, target: str) -> ctypes.CDLL:
-    """What `name` opens from now on: a library that already has it, or else `target`."""
+    """Makes `name` resolve to `target`, unless a loaded library has that name, and opens it."""
     try:
         return ctypes.CDLL(name, os.RTLD_NOLOAD)
     except OSError:
-        # It stays open, because the loader would take a later file with its number for this one.
+        # Never close it: the loader would mistake a later file with the same number for this one.
         descriptor = os.memfd_create(name)
         os.write(descriptor, _empty_library(os.fsencode(name), os.fsencode(target)))
         return ctypes.CDLL(f"/proc/self/fd/{descriptor}")

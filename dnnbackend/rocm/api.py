@@ -157,7 +157,7 @@ class ConvSolution(ctypes.Structure):
 AllocatorFunction = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_size_t)
 DeallocatorFunction = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
 
-# The alpha and beta of every call: host floats, for 16-bit data too. MIOpen takes no others.
+# The alpha and beta of every call: host floats, for 16-bit data too. MIOpen takes only 1 and 0.
 ONE, ZERO = ctypes.byref(c_float(1)), ctypes.byref(c_float(0))
 
 _object = _data = _scalar = _stream = c_void_p

@@ -1,4 +1,4 @@
-"""What a handle of MIOpen and one of rocBLAS share, since the first holds one of the second."""
+"""The base class of MIOpen's and rocBLAS's handles. An MIOpen handle contains a rocBLAS one."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -21,9 +21,9 @@ _STREAM_ORDERED_ROCBLAS = (5, 1)  # older ones keep one workspace in the handle
 
 
 class BaseHandle(SharedHandle):
-    """Between calls it rests on a stream that is never destroyed.
+    """A handle that switches to a stream that is never destroyed after each call.
 
-    To leave a stream, rocBLAS asks HIP about it, and HIP 7 does not check that it still exists.
+    When it changes streams, rocBLAS queries the old one, and HIP 7 does not check that it exists.
     """
 
     device: HipDevice
@@ -38,33 +38,34 @@ class BaseHandle(SharedHandle):
 
     @contextlib.contextmanager
     def on(self, stream: Stream) -> Iterator[None]:
-        resting = self.device.default_stream if stream.handle else stream  # the null stream lasts
-        with self._lock, ensuring(lambda: self._switch_to(resting)):
+        # The null stream is never destroyed either, so the handle can stay on it.
+        idle_stream = self.device.default_stream if stream.handle else stream
+        with self._lock, ensuring(lambda: self._switch_to(idle_stream)):
             self._switch_to(stream)
             yield
 
     @contextlib.contextmanager
-    def multiplying(self, stream: Stream) -> Iterator[None]:
-        """Like `on`, for a call that may reach rocBLAS, where streams share a workspace."""
+    def on_for_rocblas(self, stream: Stream) -> Iterator[None]:
+        """Like `on`, for a call that may use rocBLAS, whose workspace streams may share."""
         with self.on(stream):
             if stream.is_capturing:
-                # A graph can wait for nothing outside it. And rocBLAS may allocate, as when an RNN
-                # first meets this stream, which is no part of the graph.
+                # A graph cannot wait for work outside it, so do not wait for the workspace. Allow
+                # rocBLAS to allocate outside the graph, as on an RNN's first use of this stream.
                 with self.device.beside_captures():
                     yield
             elif self._has_one_workspace:
                 stream.wait(self._workspace_free)
-                with ensuring(lambda: self._note_workspace_use(stream)):
+                with ensuring(lambda: self._record_workspace_use(stream)):
                     yield
             else:
                 yield
 
-    def _note_workspace_use(self, stream: Stream) -> None:
+    def _record_workspace_use(self, stream: Stream) -> None:
         self._workspace_free = stream if stream is self.device.default_stream else stream.record()
 
-    def launch(self, enqueue: Launch, multiplies: bool = False) -> Launch:
+    def launch(self, enqueue: Launch, uses_rocblas: bool = False) -> Launch:
         """A launch that calls `enqueue` with the handle on the call's stream."""
-        hold = self.multiplying if multiplies else self.on
+        hold = self.on_for_rocblas if uses_rocblas else self.on
 
         def launch(call: Call) -> None:
             with hold(call.stream):
@@ -73,7 +74,7 @@ class BaseHandle(SharedHandle):
         return launch
 
     def spares(self, specs: Mapping[str, TensorSpec]) -> dict[str, Tensor]:
-        """Operands for a trial run on the default stream. Zeros are valid as any of them."""
+        """Dummy operands for a warm-up on the default stream. Zeros are valid for any operand."""
         device, spares = self.device, {}
         for name, spec in specs.items():
             spares[name] = spare = device.empty(spec, allocator=self.allocator)
@@ -83,13 +84,13 @@ class BaseHandle(SharedHandle):
                 device.call("MemsetAsync", spare.pointer + low, 0, high - low, stream)
         return spares
 
-    def rehearsed(
-        self, problem: Problem, enqueue: Launch, scratch_bytes: int = 0, multiplies: bool = False
+    def warmed_up(
+        self, problem: Problem, enqueue: Launch, scratch_bytes: int = 0, uses_rocblas: bool = False
     ) -> Launch:
-        """A launch, after one run on spare memory, for functions that compile when first called."""
+        """Like `launch`, but runs it once on dummy operands, so that its kernels compile now."""
         specs = {**problem.operands, "scratch": TensorSpec([scratch_bytes], uint8)}
-        launch = self.launch(enqueue, multiplies)
-        # Without the memory, the first launch compiles instead.
+        launch = self.launch(enqueue, uses_rocblas)
+        # If there is no memory for the warm-up, the first real launch compiles instead.
         with contextlib.suppress(OutOfMemoryError):
             given = {**dict.fromkeys(problem.signature.inputs), **self.spares(specs)}
             with self.planning():

@@ -16,15 +16,15 @@ from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.tensors import KERNEL_TYPES, as_4d, describe
 from dnnbackend.runtime.spec import TensorSpec
 
-# Not channels-last, which depends on MIOpen's version and build, and which its fusion misreads.
-# Not in place, because the kernels declare x and y `restrict`.
+# No channels-last: support depends on MIOpen's version and build, and its fusion misreads it.
+# No in-place use: the kernels declare x and y `restrict`.
 _HANDLES = frozenset({Feature.PER_ACTIVATION, Feature.ACTIVATION})
 
 
 def describe_parameters(
     handle: Handle, scale: TensorSpec, data: TensorSpec
 ) -> tuple[BatchNormMode, Owned]:
-    """The mode, and the one descriptor of scale, offset, mean and variance."""
+    """The mode, and the descriptor that scale, offset, mean and variance share."""
     mode = BatchNormMode.SPATIAL if scale.size == data.shape[1] else BatchNormMode.PER_ACTIVATION
     return mode, describe(handle, as_4d(parameter_shape(scale, data)), scale.dtype)
 
@@ -57,13 +57,13 @@ def _plain(handle: Handle, problem: BatchNormProblem) -> Launch:
         )
 
     passes = {"inference": inference, "training": training, "backward": backward}
-    return handle.rehearsed(problem, passes[problem.kind])
+    return handle.warmed_up(problem, passes[problem.kind])
 
 
 def _fused(handle: Handle, problem: BatchNormProblem, function: Function) -> Launch:
     data = describe(handle, as_4d(problem.x.shape), problem.dtype)
     mode, parameters = describe_parameters(handle, problem.scale, problem.x)
-    plan = FusionPlan(handle, data, data, function.backward)
+    plan = FusionPlan(handle, data, data, backward=function.backward)
     if problem.kind == "inference":
         plan.normalise(mode, parameters, problem.epsilon)
     elif problem.kind == "training":
@@ -76,23 +76,23 @@ def _fused(handle: Handle, problem: BatchNormProblem, function: Function) -> Lau
 
 
 def _has_fusion_operands(problem: BatchNormProblem) -> bool:
-    """The fused kernels use these whether or not they are given."""
+    """Whether the problem has the optional operands that the fused kernels always access."""
     needed = {"training": ["mean"], "backward": ["y", "saved_mean"]}.get(problem.kind, [])
     return all(name in problem.operands for name in needed)
 
 
-def _idles(problem: BatchNormProblem) -> bool:
-    """Each channel's sums get a block of up to 1,024 threads, however few its values."""
+def _wastes_threads(problem: BatchNormProblem) -> bool:
+    """MIOpen reduces each channel with a block of up to 1,024 threads, however small it is."""
     per_channel = problem.kind != "inference" and problem.scale.size == problem.x.shape[1]
     return per_channel and problem.scale.size >= 2**16 and problem.count < 32
 
 
 def runners(handle: Handle, problem: BatchNormProblem) -> Iterator[Runner]:
-    if problem.dtype not in KERNEL_TYPES or is_faulty(problem) or _idles(problem):
+    if problem.dtype not in KERNEL_TYPES or is_faulty(problem) or _wastes_threads(problem):
         return
     backward = problem.kind == "backward"
-    takes_variance = problem.kind == "training" or (backward and problem.saved_mean is None)
-    traits = [Trait.ONE_PASS_VARIANCE] if takes_variance else []
+    computes_variance = problem.kind == "training" or (backward and problem.saved_mean is None)
+    traits = [Trait.ONE_PASS_VARIANCE] if computes_variance else []
     runner = partial(Runner, handles=_HANDLES, deterministic=True)
     function = translate(problem.activation, problem.dtype, backward)
     if not problem.activation:

@@ -6,7 +6,7 @@ from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.problem import Feature
 from dnnbackend.runtime.dtypes import float16
 
-# From this many positions on, the kernels that take statistics read vectors of four.
+# From this many positions on, the kernels that compute statistics read vectors of four.
 _LARGE_PLANE = 4096
 
 
@@ -19,10 +19,10 @@ def _vectors_cross_channels(problem: BatchNormProblem, plane: int) -> bool:
     return reads_vectors and plane % 4 != 0
 
 
-def _overruns_its_stash(problem: BatchNormProblem, plane: int) -> bool:
-    """With several kernels, each 1024 positions keep partial sums in their part of the output.
+def _partial_sums_overflow(problem: BatchNormProblem, plane: int) -> bool:
+    """The multi-kernel path keeps partial sums in the output, in each run of 1024 positions.
 
-    A plane's last part may be too short for them, and float16 too narrow.
+    A plane's last run may be too short to hold them, and float16 too narrow.
     """
     many_samples = problem.kind == "training" and problem.x.shape[0] > 768
     return problem.count >= 2**25 or (many_samples and plane > 1024)
@@ -36,7 +36,7 @@ def is_faulty(problem: BatchNormProblem) -> bool:
         # This fusion's kernel does not compile, and MIOpen prints the compiler's errors.
         return backward and bool(problem.activation)
     if backward and problem.activation and 512 < plane < 1024:
-        return True  # its sums take the block's size, which follows the plane's, for a power of 2
+        return True  # the reduction assumes a power-of-2 block size, but it follows the plane's
     if backward and problem.saved_mean is None and plane >= _LARGE_PLANE:
         return True  # it recomputes the statistics wrongly
-    return _vectors_cross_channels(problem, plane) or _overruns_its_stash(problem, plane)
+    return _vectors_cross_channels(problem, plane) or _partial_sums_overflow(problem, plane)

@@ -15,7 +15,7 @@ from dnnbackend.ops.window import padded_sizes
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 from dnnbackend.rocm import api, find_db, messages, solvers, variables
 from dnnbackend.rocm.api import ConvAlgorithm, ConvolutionAttrib, ConvolutionMode, ConvSolution
-from dnnbackend.rocm.convolution_faults import is_sound
+from dnnbackend.rocm.convolution_faults import is_correct
 from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.tensors import DATA_TYPES, describe
 from dnnbackend.runtime.dtypes import HALVES, float16, float32
@@ -48,25 +48,25 @@ def _padded(problem: ConvolutionBase) -> tuple[int, ...]:
 
 
 def is_describable(problem: ConvolutionBase) -> bool:
-    """Whether MIOpen has the rank and type, and can count the positions of the padded input."""
+    """Whether MIOpen supports the rank and type, and can index the padded input."""
     known = problem.x.rank in (4, 5) and problem.dtype in DATA_TYPES
     return known and max(_padded(problem)) < _MAX_PADDED
 
 
-def is_taken(problem: ConvolutionProblem) -> bool:
-    """Whether MIOpen takes the problem as it is, without a lowering."""
+def is_supported(problem: ConvolutionProblem) -> bool:
+    """Whether MIOpen supports the problem directly, without a lowering."""
     return problem.features <= _HANDLES and is_describable(problem)
 
 
 def refuse_if_rounded(handle: Handle, problem: ConvolutionBase) -> None:
-    """This variable outranks the attribute with which we switch the alternative off."""
+    """Refuses float16 if a variable overrides our attribute and forces gfx90a's imprecise mode."""
     is_affected = problem.dtype == float16 and handle.device.architecture.startswith("gfx90a")
     if is_affected and variables.is_on(_ALTERNATIVE_FLOAT16):
         raise UnsupportedError(f"{_ALTERNATIVE_FLOAT16} rounds float16 to bfloat16's precision")
 
 
 def tf32_traits(handle: Handle, problem: ConvolutionBase) -> list[Trait]:
-    """MIOpen does not say which solvers make use of TF32."""
+    """Where TF32 is allowed, every solver gets the trait: MIOpen does not say which use it."""
     is_allowed = handle.allow_tf32 or variables.forces_tf32()
     return [Trait.TF32] if problem.dtype == float32 and is_allowed and handle.has_tf32 else []
 
@@ -78,7 +78,7 @@ def describe_convolution(handle: Handle, problem: ConvolutionBase) -> Owned:
         descriptor,
         len(padded),
         c_ints([before for before, _ in conv.padding]),
-        # A step beyond the padded input is never taken, so its size must not overflow anything.
+        # A step beyond the padded input is never taken, so clamp it to avoid overflow.
         c_ints(list(map(min, conv.stride, padded))),
         c_ints(list(map(min, conv.dilation, padded))),
         ConvolutionMode.CONVOLUTION,
@@ -106,24 +106,25 @@ class _Immediate:
         self._descriptors = first, second, describe_convolution(handle, problem), result
         self._prefix = f"miopenConvolution{direction}"
 
-    def _ask(self, function: str, *arguments: object, quietly: bool = False) -> None:
-        handle, ask = self._handle, getattr(self._handle.miopen, self._prefix + function)
-        query = partial(ask, handle, *self._descriptors, *arguments)
+    def _query(self, function: str, *arguments: object, capture_stderr: bool = False) -> None:
+        handle = self._handle
+        c_function = getattr(handle.miopen, self._prefix + function)
+        query = partial(c_function, handle, *self._descriptors, *arguments)
         with handle.on(handle.device.default_stream):
-            if quietly:
-                messages.explained(query)
+            if capture_stderr:
+                messages.with_error_reason(query)
             else:
                 query()
 
-    def listed(self, quietly: bool) -> list[ConvSolution]:
-        """Best first, by MIOpen's databases or else by its estimate."""
+    def listed(self, capture_stderr: bool) -> list[ConvSolution]:
+        """The solutions that MIOpen lists, best first by its databases or else by its estimate."""
         found, count = (ConvSolution * _MAX_SOLUTIONS)(), ctypes.c_size_t()
-        self._ask("GetSolution", len(found), count, found, quietly=quietly)
+        self._query("GetSolution", len(found), count, found, capture_stderr=capture_stderr)
         return found[: count.value]
 
     def workspace_bytes(self, solution_id: int, is_listed: bool) -> int | None:
-        """Computed afresh, as a listed size may be outdated. None if the solver does not apply."""
-        ask = partial(self._ask, "GetSolutionWorkspaceSize", quietly=not is_listed)
+        """Queries the size, as a listed one may be outdated. None if the solver does not apply."""
+        ask = partial(self._query, "GetSolutionWorkspaceSize", capture_stderr=not is_listed)
         try:
             return queried_size(ask, solution_id)
         except LibraryError:
@@ -132,7 +133,7 @@ class _Immediate:
     def compile(self, solution: ConvSolution, workspace_bytes: int) -> Launch:
         solution_id = solution.solution_id
         with self._handle.planning():
-            self._ask("CompileSolution", solution_id)
+            self._query("CompileSolution", solution_id)
         handle, names = self._handle, self._names
         first, second, conv, result = self._descriptors
         run = getattr(handle.miopen, self._prefix + "Immediate")
@@ -145,8 +146,8 @@ class _Immediate:
         if solution.algorithm == ConvAlgorithm.DIRECT:
             return handle.launch(enqueue)
         # CompileSolution leaves out helper kernels, such as im2col.
-        multiplies = solution.algorithm in (ConvAlgorithm.GEMM, ConvAlgorithm.WINOGRAD)
-        return handle.rehearsed(self._problem, enqueue, workspace_bytes, multiplies)
+        uses_rocblas = solution.algorithm in (ConvAlgorithm.GEMM, ConvAlgorithm.WINOGRAD)
+        return handle.warmed_up(self._problem, enqueue, workspace_bytes, uses_rocblas)
 
 
 def _runner(
@@ -177,20 +178,22 @@ def runners(handle: Handle, problem: ConvolutionProblem, support: DnnSupport) ->
     """The solutions that MIOpen lists, then those that it accepts when asked by id."""
     if max(_padded(problem)) >= _MAX_PADDED:
         raise UnsupportedError(f"MIOpen counts fewer than {_MAX_PADDED:,} positions along an axis")
-    if not is_taken(problem):
+    if not is_supported(problem):
         return
     refuse_if_rounded(handle, problem)
     immediate, seen = _Immediate(handle, problem), set()
     listed = ((each, True) for each in find_db.solutions(immediate.listed))
-    others = ((each, False) for each in solvers.worth_asking(problem, handle.device.architecture))
+    others = (
+        (each, False) for each in solvers.unlisted_candidates(problem, handle.device.architecture)
+    )
     for solution, is_listed in itertools.chain(listed, others):
-        if solution.solution_id in seen or not is_sound(problem, solution):
+        if solution.solution_id in seen or not is_correct(problem, solution):
             continue
         seen.add(solution.solution_id)
         if (nbytes := immediate.workspace_bytes(solution.solution_id, is_listed)) is None:
             continue
         prepare = partial(immediate.compile, solution, nbytes)
         runner = _runner(handle, problem, solution, prepare, nbytes)
-        # The naive solver is the one that is left when memory is short.
+        # If there is no memory for the cross-check, only the naive solver is used unchecked.
         is_optional = solution.solution_id not in solvers.NAIVE
         yield runner if is_listed else cross_checked(support, problem, runner, is_optional)

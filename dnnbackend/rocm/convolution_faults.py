@@ -17,7 +17,7 @@ _MAX_NAIVE_BLOCKS = 2**32 // 256  # HIP counts a grid's threads in 32 bits
 _SHARED_ELEMENTS = 2**16 // 4
 
 
-def is_sound(problem: ConvolutionProblem, solution: ConvSolution) -> bool:
+def is_correct(problem: ConvolutionProblem, solution: ConvSolution) -> bool:
     if solution.algorithm == ConvAlgorithm.GEMM:
         return _im2col_fits(problem) and not _sums_in_16_bits(problem)
     if solution.solution_id in _OPENCL_IDS:
@@ -27,7 +27,7 @@ def is_sound(problem: ConvolutionProblem, solution: ConvSolution) -> bool:
 
 
 def is_safe_to_find(problem: ConvolutionProblem) -> bool:
-    """Find runs every solution, so none may overrun its memory. Poor rounding does no harm."""
+    """Find runs every solution, so none may overrun its memory. Inaccurate ones do no harm."""
     return _im2col_fits(problem) and _naive_blocks(problem) < _MAX_NAIVE_BLOCKS
 
 
@@ -40,14 +40,13 @@ def _im2col_size(problem: ConvolutionProblem) -> int:
 
 
 def _im2col_tile_fits(problem: ConvolutionProblem) -> bool:
-    """Whether the 2-D im2col kernel gets the shared memory that it uses, by MIOpen's own sizing."""
+    """Whether MIOpen gives the 2-D im2col kernel as much shared memory as the kernel uses."""
     if problem.x.rank != 4 or problem.kind == "backward_data":
         return True
     _, channels, height, width = problem.x.shape
     rows, columns = filter_reach(problem.w.shape[2:], problem.conv.dilation)
-    down, across = map(
-        min, problem.conv.stride, padded_sizes((height, width), problem.conv.padding)
-    )
+    padded = padded_sizes((height, width), problem.conv.padding)
+    down, across = map(min, problem.conv.stride, padded)  # clamped as in the descriptor
     if (down, across) == (1, 1) and max(problem.y.shape[2:]) <= 8 and channels % 4 == 0:
         # A block then copies four whole channels. With a smaller tile it would skip three of them.
         return 4 * height * width <= 4 * (rows + 1) * (columns + 31) <= _SHARED_ELEMENTS

@@ -1,4 +1,4 @@
-"""MIOpen's CTC loss. Our own kernels finish what it leaves."""
+"""MIOpen's CTC loss. Our own kernels compute the parts of the result that it cannot."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -28,25 +28,27 @@ class Ctc:
         self._handle, self._problem = handle, problem
         self._logits = describe_array(handle, problem.logits.shape, float32)
         self._descriptor = handle.create("CTCLossDescriptor")
+        apply_softmax = True
         handle.miopen.miopenSetCTCLossDescriptor(
-            self._descriptor, DATA_TYPES[float32], problem.blank, True
+            self._descriptor, DATA_TYPES[float32], problem.blank, apply_softmax
         )
         self._finish = CtcKernels(handle.device, problem)
 
     def scratch_bytes(self, longest: int) -> int:
-        """Enough for any labels up to this length. MIOpen and our kernels use it in turn."""
+        """The scratch for labels up to this length. MIOpen uses it first, then our kernels."""
         steps, batch, _ = self._problem.logits.shape
         label = numpy.arange(max(longest, 1)) % 2  # feasible, as it has no repeats
         lengths = numpy.full(batch, len(label)), numpy.full(batch, steps)
         targets = _host_arrays(CtcTargets(numpy.tile(label, batch), *lengths))
         handle, logits = self._handle, self._logits
         arguments = handle, logits, logits, *targets, CTCLossAlgo.DETERMINISTIC, self._descriptor
-        theirs = queried_size(handle.miopen.miopenGetCTCLossWorkspaceSize, *arguments)
-        return max(theirs, CtcKernels.scratch_bytes(self._problem, longest))
+        miopen_bytes = queried_size(handle.miopen.miopenGetCTCLossWorkspaceSize, *arguments)
+        return max(miopen_bytes, CtcKernels.scratch_bytes(self._problem, longest))
 
     def enqueue(self, call: Call, targets: CtcTargets) -> None:
-        """MIOpen's part alone."""
-        # It copies the labels to the workspace at once, while earlier work may yet use that memory.
+        """Enqueues MIOpen's call, without our finishing kernels."""
+        # MIOpen copies the labels to the workspace immediately, while earlier work on the stream
+        # may still be using that memory.
         call.stream.synchronize()
         with self._handle.on(call.stream):
             self._handle.miopen.miopenCTCLoss(
@@ -57,14 +59,16 @@ class Ctc:
             )
 
     def __call__(self, call: Call) -> None:
-        # One infeasible sample would fail the batch, and its recursion needs at least one label.
-        taken = call.targets.feasible & (call.targets.label_lengths > 0)
-        if taken.any():
-            self.enqueue(call, with_stand_ins(call.targets, taken, int(self._problem.blank == 0)))
-        self._finish(call, done=taken)
+        # MIOpen fails the whole batch for one infeasible sample, and needs at least one label in
+        # each. Such samples are replaced by placeholders, and our kernels compute their results.
+        supported = call.targets.feasible & (call.targets.label_lengths > 0)
+        if supported.any():
+            non_blank = 1 if self._problem.blank == 0 else 0
+            self.enqueue(call, with_stand_ins(call.targets, supported, non_blank))
+        self._finish(call, done=supported)
 
 
-# It sums gradients with atomics, whatever its algorithm is called. Its maxima skip NaN.
+# MIOpen sums gradients with atomics, despite the name DETERMINISTIC. Its maxima skip NaN.
 _runner = partial(Runner, "miopen", deterministic=False, traits=[Trait.NON_FINITE])
 
 
@@ -82,6 +86,6 @@ def _prepare(handle: Handle, problem: CtcProblem) -> Runner:
 
 
 def runners(handle: Handle, problem: CtcProblem) -> Iterator[Runner]:
-    # Not float16, in which it would keep its scores. A stand-in needs a class besides the blank.
+    # No float16: MIOpen would keep its scores in that type. A placeholder needs a non-blank class.
     if problem.dtype == float32 and problem.logits.shape[2] > 1:
         yield _runner(prepare=partial(_prepare, handle, problem))

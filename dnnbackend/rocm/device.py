@@ -33,6 +33,8 @@ def code_object(hiprtc: Any, source: str, name: str, architecture: str) -> bytea
 
 
 class HipDevice(GpuDevice):
+    """An AMD GPU, driven through HIP. Get one from `support.device` or `HipDevice.open`."""
+
     PLATFORM = "rocm"
     PREFIX = "hip"
     LAUNCH = "hipModuleLaunchKernel"
@@ -71,12 +73,14 @@ class HipDevice(GpuDevice):
         return Library(install.load().miopen.dll, _SIGNATURES, self._error)
 
     def _error(self, function: str, status: int) -> LibraryError:
-        self.runtime.hipGetLastError()  # or the next library that asks would get it
+        self.runtime.hipGetLastError()  # clear it, or the next library that checks would see it
         return LibraryError(function, status, self.runtime.hipError_t(status).name)
 
     def exchange_capture_mode(self, mode: int) -> int:
-        """Through ctypes, because hip-python has no way to pass the new mode."""
-        self.driver.hipThreadExchangeStreamCaptureMode(value := ctypes.c_int(mode))
+        """Sets this thread's capture mode, and returns the old one."""
+        # Through ctypes, because hip-python has no way to pass the new mode.
+        value = ctypes.c_int(mode)
+        self.driver.hipThreadExchangeStreamCaptureMode(value)
         return value.value
 
     def compile(self, source: str, name: str) -> int:

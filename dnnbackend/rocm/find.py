@@ -8,14 +8,14 @@ from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.planning.runner import Call
 from dnnbackend.rocm.api import ConvolutionFindMode, ProblemDirection, TensorArgumentId
-from dnnbackend.rocm.convolution import describe_convolution, is_taken
+from dnnbackend.rocm.convolution import describe_convolution, is_supported
 from dnnbackend.rocm.convolution_faults import is_safe_to_find
 from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.tensors import describe
 
 log = logging.getLogger("dnnbackend")
 
-# The operands that stand for x, w and y.
+# MIOpen's direction for each kind, and the operands in the roles of x, w and y.
 _DIRECTIONS = {
     "forward": (ProblemDirection.FORWARD, ("x", "w", "y")),
     "backward_data": (ProblemDirection.BACKWARD, ("dx", "w", "dy")),
@@ -25,14 +25,14 @@ _UNLIMITED = 2**63 - 1
 
 
 def is_searchable(problem: ConvolutionProblem) -> bool:
-    return is_taken(problem) and is_safe_to_find(problem)
+    return is_supported(problem) and is_safe_to_find(problem)
 
 
 def search(
     handle: Handle, problem: ConvolutionProblem, call: Call, exhaustive: bool, limit: int | None
 ) -> None:
-    """A Find that fails costs only what it might have added to the solutions."""
-    # On a handle of its own it holds up no other thread, and the losers' kernels are freed.
+    """Runs Find. A failure is only logged, since the other solutions remain available."""
+    # With its own handle, Find blocks no other thread, and the losers' kernels are freed after it.
     find = _Find(handle.renewed(), problem, call, exhaustive)
     call.stream.synchronize()  # Find works on another stream
     try:
@@ -66,7 +66,7 @@ class _Find:
             miopen.miopenSetFindOptionPreallocatedTensor(self._options, role, pointer)
 
     def run_within(self, limit: int) -> None:
-        """MIOpen takes its workspace from the handle's allocator, before it runs anything."""
+        """Retries without a workspace if that cannot be allocated, which precedes any kernel."""
         try:
             self._run(limit)
         except OutOfMemoryError:

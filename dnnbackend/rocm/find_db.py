@@ -1,14 +1,15 @@
 """Lists a convolution's solutions both with and without MIOpen's find database.
 
 Where the database has a record, the immediate API lists only the winners that it names. Those may
-all be unsound, denied or too hungry for scratch, so MIOpen's estimated list follows them.
+all be incorrect, denied or over the scratch limit, so MIOpen's estimated list follows them.
 """
 
 import contextlib
 import ctypes
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Protocol
 
 from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.interrupts import ensuring
@@ -20,9 +21,13 @@ from dnnbackend.rocm.user_files import database_folder
 # miopen::debug::testing_find_db_enabled. The library exports it, but miopen.h has no such switch.
 _SWITCH = "_ZN6miopen5debug23testing_find_db_enabledE"
 
-_switching = new_lock()
+_switch_lock = new_lock()
 
-Query = Callable[[bool], list[ConvSolution]]  # told whether an error must have its reason
+
+class Query(Protocol):
+    """Lists solutions. With `capture_stderr`, an error includes the reason that MIOpen printed."""
+
+    def __call__(self, capture_stderr: bool) -> list[ConvSolution]: ...
 
 
 @functools.cache
@@ -32,9 +37,9 @@ def _switch() -> ctypes.c_bool:
 
 
 @contextlib.contextmanager
-def switched_off() -> Iterator[None]:
-    """MIOpen neither reads nor writes its find database meanwhile."""
-    with _switching:
+def disabled() -> Iterator[None]:
+    """Within this block, MIOpen neither reads nor writes its find database."""
+    with _switch_lock:
         enabled = _switch()
         before = enabled.value
         with ensuring(lambda: setattr(enabled, "value", before)):
@@ -43,30 +48,31 @@ def switched_off() -> Iterator[None]:
 
 
 def _estimated(query: Query) -> list[ConvSolution]:
-    with switched_off():
+    with disabled():
         try:
-            return query(False)
+            return query(capture_stderr=False)
         except LibraryError:
-            return query(True)  # once more, for its reason
+            return query(capture_stderr=True)  # again, to get the error's reason
 
 
-def _give_up() -> None:
-    """For the rest of the process, as each look at a locked database waits for a minute."""
-    with _switching:
-        was_enabled, _switch().value = _switch().value, False
+def _disable_permanently() -> None:
+    """Stops using the database in this process: each query of a locked one waits for a minute."""
+    with _switch_lock:
+        was_enabled = _switch().value
+        _switch().value = False
     if was_enabled:
         message = f"MIOpen cannot use its find database in {database_folder()}; going on without it"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def solutions(query: Query) -> Iterator[ConvSolution]:
-    """Best first. The second list is asked for only when the first has not served.
+    """Yields the recorded solutions, and then, lazily, the estimated ones. Each list is best first.
 
-    If MIOpen fails at both, `UnsupportedError` has its reason.
+    Raises `UnsupportedError` with MIOpen's reason if it can give neither list.
     """
     recorded = None
-    with _switching, contextlib.suppress(LibraryError):
-        recorded = query(False)
+    with _switch_lock, contextlib.suppress(LibraryError):
+        recorded = query(capture_stderr=False)
     yield from recorded or ()
     try:
         estimated = _estimated(query)
@@ -75,5 +81,5 @@ def solutions(query: Query) -> Iterator[ConvSolution]:
             return
         raise UnsupportedError(f"MIOpen could not list its algorithms: {error}") from error
     if recorded is None and estimated:
-        _give_up()
+        _disable_permanently()
     yield from estimated

@@ -24,7 +24,7 @@ from dnnbackend.rocm.tensors import KERNEL_TYPES, describe
 from dnnbackend.runtime.dtypes import HALVES
 
 _LETTERS = {Feature.BIAS: "b", Feature.BATCH_NORM: "n", Feature.ACTIVATION: "a"}
-# Not groups: the direct kernel accepts them, then ignores them and reads past the filter.
+# No groups: the direct kernel accepts them, then ignores them and reads past the filter.
 _HANDLES = GEOMETRY | {*_LETTERS, Feature.PER_ACTIVATION, Feature.CHANNELS_LAST}
 
 
@@ -55,8 +55,9 @@ def runners(handle: Handle, problem: FusedConvolutionProblem) -> Iterator[Runner
     if not steps or (problem.activation and function is None):
         return
     refuse_if_rounded(handle, problem)
-    # MIOpen does not say which kernel a plan got. Only its direct one can normalise.
-    direct, traits = Feature.BATCH_NORM in features, function.traits if function else []
+    # MIOpen does not say which kernel a plan uses, but only its direct kernel has batch norm.
+    direct = Feature.BATCH_NORM in features
+    traits = function.traits if function else []
     if direct and variables.searches_fusions():
         raise UnsupportedError(
             "MIOPEN_FIND_ENFORCE or MIOPEN_FIND_MODE_FUSION asks for a search, which overruns its "
@@ -64,7 +65,8 @@ def runners(handle: Handle, problem: FusedConvolutionProblem) -> Iterator[Runner
         )
     if not direct:
         traits += [Trait.WINOGRAD, *tf32_traits(handle, problem)]
-        traits += [Trait.NARROW_SUMS] if problem.dtype in HALVES else []
+        if problem.dtype in HALVES:
+            traits.append(Trait.NARROW_SUMS)
     runner = partial(
         Runner,
         f"fusion_c{steps}",

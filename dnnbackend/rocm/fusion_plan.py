@@ -28,7 +28,7 @@ class FusionPlan:
 
     def __init__(self, handle: Handle, x: Owned, y: Owned, backward: bool = False) -> None:
         self._handle, self._x, self._y = handle, x, y
-        self._ends = ("dy", "dx") if backward else ("x", "y")
+        self._source_and_result = ("dy", "dx") if backward else ("x", "y")
         self._plan = handle.create("FusionPlan", FusionDirection.VERTICAL_FUSION, x)
         self._arguments = handle.create("OperatorArgs")
         self._setters: list[tuple[Callable[..., None], Sequence[_Argument]]] = []
@@ -72,9 +72,10 @@ class FusionPlan:
     def normalise_by_batch(self, mode: BatchNormMode, epsilon: float) -> None:
         miopen = self._handle.miopen
         statistics = "saved_mean", "saved_inv_std", "mean", "variance"
+        update_running_statistics = True
         self._add(
             miopen.miopenCreateOpBatchNormForward,
-            [mode, True],
+            [mode, update_running_statistics],
             miopen.miopenSetOpArgsBatchNormForward,
             ["scale", "offset", *statistics, "factor", epsilon],
         )
@@ -100,31 +101,32 @@ class FusionPlan:
     def compile(self, problem: Problem) -> tuple[Launch, int]:
         """The launch and its scratch, or `UnsupportedError` if MIOpen has no such kernel."""
         handle, miopen = self._handle, self._handle.miopen
-        # After a plain batch norm, MIOpen 3.5's look-up takes any fusion for a convolution, and
-        # reads outside a vector.
-        with find_db.switched_off(), handle.planning():
+        # After a plain batch norm, MIOpen 3.5's find database look-up mistakes any fusion for a
+        # convolution, and reads out of bounds.
+        with find_db.disabled(), handle.planning():
             miopen.miopenCompileFusionPlan(handle, self._plan)
-        # The size that MIOpen gives may be that of a plain convolution, so it is asked for only
-        # where the plan refuses to run without.
+        # The workspace size that MIOpen reports may be that of a plain convolution, so query it
+        # only if the plan refuses to run without a workspace.
         try:
-            return self._rehearsed(problem, 0), 0
+            return self._warmed_up(problem, scratch_bytes=0), 0
         except UnsupportedError:
             if not (self._takes_workspace and isinstance(problem, ConvolutionBase)):
                 raise
         with handle.planning():
             size, any_algorithm = ctypes.c_size_t(), 0
             miopen.miopenFusionPlanGetWorkSpaceSize(handle, self._plan, size, any_algorithm)
-        return self._rehearsed(problem, size.value), size.value
+        return self._warmed_up(problem, size.value), size.value
 
-    def _rehearsed(self, problem: Problem, scratch_bytes: int) -> Launch:
+    def _warmed_up(self, problem: Problem, scratch_bytes: int) -> Launch:
         with refusals(lambda error: error.status == Status.BAD_PARM):
-            return self._handle.rehearsed(problem, self._enqueue, scratch_bytes)
+            return self._handle.warmed_up(problem, self._enqueue, scratch_bytes)
 
     def _enqueue(self, call: Call) -> None:
         # Threads can share the arguments, because the handle's lock is held here.
         for setter, arguments in self._setters:
             setter(*[_value(call, argument) for argument in arguments])
-        handle, (source, result) = self._handle, (_value(call, name) for name in self._ends)
+        handle = self._handle
+        source, result = (_value(call, name) for name in self._source_and_result)
         operands = handle, self._plan, self._x, source, self._y, result, self._arguments
         if self._takes_workspace:
             workspace = call.scratch.pointer, call.scratch.nbytes

@@ -11,13 +11,13 @@ from dnnbackend.gpu.library import Library, Owned
 from dnnbackend.locks import cached_property
 from dnnbackend.planning.runner import Launch
 from dnnbackend.rocm import api, install, messages, variables
+from dnnbackend.rocm.allocator_callbacks import AllocatorCallbacks
 from dnnbackend.rocm.api import Status
 from dnnbackend.rocm.base_handle import BaseHandle
 from dnnbackend.rocm.device import HipDevice
-from dnnbackend.rocm.lender import Lender
 from dnnbackend.runtime.allocator import Allocator
 
-# Any exception within MIOpen, such as a solver's objection to a type, becomes UNKNOWN_ERROR.
+# Any exception within MIOpen, such as a solver rejecting a type, becomes UNKNOWN_ERROR.
 _REFUSALS = (Status.NOT_IMPLEMENTED, Status.UNSUPPORTED_OP, Status.UNKNOWN_ERROR)
 
 
@@ -31,16 +31,16 @@ def _destroy(miopen: Library, device: HipDevice, address: int) -> None:
 def _rocblas_uses_atomics(deterministic: bool) -> bool:
     """MIOpen's RNN leaves rocBLAS at its default, which only this variable can change."""
     by_default = install.load().rocblas_version < (5,)
-    if deterministic and by_default:  # for good, as MIOpen makes more rocBLAS handles as it goes
+    if deterministic and by_default:  # never unset: MIOpen creates more rocBLAS handles later
         os.environ.setdefault(variables.ATOMICS, "0")
     return variables.is_on(variables.ATOMICS) if variables.ATOMICS in os.environ else by_default
 
 
 class Handle(BaseHandle):
-    """It lives as long as any launch made from it.
+    """An MIOpen handle, which lives as long as any launch made from it.
 
-    It caches prepared solutions under a key that may leave out determinism and TF32, so each
-    choice of those needs its own.
+    MIOpen caches prepared solutions under a key that may leave out determinism and TF32, so each
+    combination of those settings needs its own handle.
     """
 
     def __init__(
@@ -50,8 +50,8 @@ class Handle(BaseHandle):
         self.deterministic, self.allow_tf32 = deterministic, allow_tf32
         self.uses_atomics = _rocblas_uses_atomics(deterministic)
         self.launches_made = 0  # MIOpen keeps the kernels of each until the handle is destroyed
-        self._lender = lender = Lender(device, allocator)
-        callbacks = lender.callbacks()
+        self._allocator_callbacks = AllocatorCallbacks(device, allocator)
+        callbacks = self._allocator_callbacks.c_functions()
         stream = device.default_stream
         owned = device.bound(Owned)(
             "miopenHandle",
@@ -63,12 +63,12 @@ class Handle(BaseHandle):
         super().__init__(device, owned, stream, allocator)
 
     def renewed(self) -> "Handle":
-        """Another with the same settings, and nothing in its caches."""
+        """A new handle with the same settings and empty caches."""
         return Handle(self.device, self.allocator, self.deterministic, self.allow_tf32)
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether MIOpen keeps to convolutions that give the same bits each time."""
+        """Whether MIOpen offers only deterministic convolutions."""
         return self.deterministic and not variables.overrides_determinism()
 
     @cached_property
@@ -77,7 +77,7 @@ class Handle(BaseHandle):
         conv, attribute = self.create("ConvolutionDescriptor"), api.MATH_TYPE_ATTRIBUTE
         set_attribute = self.miopen.miopenSetConvolutionAttribute
         with contextlib.suppress(LibraryError):
-            messages.explained(lambda: set_attribute(conv, attribute, api.MATH_IS_STRICT))
+            messages.with_error_reason(lambda: set_attribute(conv, attribute, api.MATH_IS_STRICT))
             return True
         return False
 
@@ -95,9 +95,9 @@ class Handle(BaseHandle):
 
     @contextlib.contextmanager
     def planning(self) -> Iterator[None]:
-        with super().planning(), self._lender.raising():
+        with super().planning(), self._allocator_callbacks.reraising_errors():
             yield
 
-    def launch(self, enqueue: Launch, multiplies: bool = False) -> Launch:
+    def launch(self, enqueue: Launch, uses_rocblas: bool = False) -> Launch:
         self.launches_made += 1
-        return super().launch(enqueue, multiplies)
+        return super().launch(enqueue, uses_rocblas)

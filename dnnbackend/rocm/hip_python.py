@@ -11,7 +11,7 @@ _ADVICE = 'Install it with `pip install ".[rocm]"` in a clone of dnnbackend.'
 
 
 def bound_to(path: str) -> tuple[Any, Any]:
-    """The modules hip and hiprtc. Each opens its library at its first call, and keeps it."""
+    """Binds the modules hip and hiprtc to `path`. Each keeps the library that it opens first."""
     try:
         from hip import hip, hiprtc
     except ImportError as error:
@@ -20,9 +20,10 @@ def bound_to(path: str) -> tuple[Any, Any]:
         alias("libamdhip64.so", path)
         alias("libhiprtc.so", path)
         return hip, hiprtc
-    # From 10 on they make a search of their own, which may end in another install.
+    # From 10 on they search for the library, and may find another install. Patch the search.
     paths: Any = importlib.import_module("rocm.bindings.util.paths")
-    search, paths.get_library_path = paths.get_library_path, lambda name: os.fsencode(path)
+    search = paths.get_library_path
+    paths.get_library_path = lambda name: os.fsencode(path)
     try:
         hip.has_symbol("hipMalloc")
         hiprtc.has_symbol("hiprtcVersion")

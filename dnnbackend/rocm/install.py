@@ -73,7 +73,7 @@ def _in_folder(folder: Path) -> str:
 
 
 def _pytorch_folder() -> Path | None:
-    """That of a PyTorch with its own HIP, found without importing it."""
+    """PyTorch's folder, if it bundles its own HIP. This does not import PyTorch."""
     with contextlib.suppress(ImportError, ValueError):
         if (spec := importlib.util.find_spec("torch")) and spec.origin:
             folder = Path(spec.origin).parent
@@ -84,7 +84,7 @@ def _pytorch_folder() -> Path | None:
 def _in_pytorch() -> str:
     if (folder := _pytorch_folder()) is None:
         raise OSError("none for ROCm is installed")
-    # A library cannot be unloaded, so its age is told from the package's own record.
+    # A library cannot be unloaded, so check its version in version.py before loading it.
     record = re.search(r"^hip\b.*?(\d+)\.(\d+)", (folder / "version.py").read_text(), re.MULTILINE)
     if record and tuple(map(int, record.groups())) < OLDEST_ROCM:
         raise OSError(f"{folder} has ROCm {record[1]}.{record[2]}, from before 6.4")
@@ -98,20 +98,20 @@ def _address(dll: ctypes.CDLL, symbol: str) -> int | None:
     return ctypes.cast(dll[symbol], ctypes.c_void_p).value
 
 
-def _load_miopen(held_hip: str | None, path: str) -> tuple[Library, tuple[int, ...]]:
+def _load_miopen(loaded_hip: str | None, path: str) -> tuple[Library, tuple[int, ...]]:
     miopen = Library(ctypes.CDLL(path), api.SIGNATURES, partial(_error, api.Status))
     parts = [ctypes.c_size_t() for _ in range(3)]
     miopen.miopenGetVersion(*parts)
     version = tuple(part.value for part in parts)
     if version < OLDEST_MIOPEN:
         raise OSError(f"{path} is MIOpen {'.'.join(map(str, version))}, from before ROCm 6.4")
-    # A symbol is also looked up in a library's dependencies, so MIOpen leads to the rest.
+    # A symbol is also looked up in a library's dependencies, so MIOpen's handle finds these too.
     for name, symbol in _DEPENDENCIES.items():
         if not miopen.has(symbol):
             raise OSError(f"{path} is not linked to {name}")
     ours = _address(miopen.dll, "hipMalloc")
-    if held_hip and _address(ctypes.CDLL(held_hip), "hipMalloc") != ours:
-        raise OSError(f"{path} uses another HIP runtime than this process's, {held_hip}")
+    if loaded_hip and _address(ctypes.CDLL(loaded_hip), "hipMalloc") != ours:
+        raise OSError(f"{path} uses another HIP runtime than this process's, {loaded_hip}")
     return miopen, version
 
 
@@ -121,7 +121,7 @@ def _rocblas_version(rocblas: Library) -> tuple[int, ...]:
     return tuple(map(int, text.value.split(b".")[:2]))
 
 
-def _warn_unless_pytorch_agrees() -> None:
+def _warn_if_pytorch_has_another_hip() -> None:
     folder, ours = _pytorch_folder(), Path(loaded_path(_HIP))
     if folder and not any(map(ours.samefile, folder.glob(f"lib/{_HIP}*"))):
         warnings.warn(
@@ -134,10 +134,10 @@ def _warn_unless_pytorch_agrees() -> None:
 
 @functools.cache
 def load() -> Rocm:
-    """The process's one install, or `BackendUnavailableError`."""
-    held_hip = None
+    """Loads ROCm, once per process, or raises `BackendUnavailableError`."""
+    loaded_hip = None
     with contextlib.suppress(OSError):
-        held_hip = loaded_path(_HIP)
+        loaded_hip = loaded_path(_HIP)
     places = [
         ("beside this process's HIP", lambda: _in_folder(Path(loaded_path(_HIP)).parent)),
         ("PyTorch", _in_pytorch),
@@ -146,9 +146,9 @@ def load() -> Rocm:
         ("the system loader", lambda: _SONAME),
         ("/opt/rocm", lambda: _in_prefix("/opt/rocm")),
     ]
-    load_one = partial(_load_miopen, held_hip)
+    load_one = partial(_load_miopen, loaded_hip)
     miopen, version = load_first("MIOpen", "libMIOpen.so", OVERRIDE, places, load_one, _ADVICE)
     rocblas = Library(miopen.dll, rocblas_api.SIGNATURES, partial(_error, rocblas_api.Status))
     hip, hiprtc = hip_python.bound_to(miopen.dll._name)
-    _warn_unless_pytorch_agrees()
+    _warn_if_pytorch_has_another_hip()
     return Rocm(miopen, version, rocblas, _rocblas_version(rocblas), hip, hiprtc)

@@ -15,15 +15,15 @@ from dnnbackend.runtime.dtypes import float32
 _MAX_SIZE = 32
 # MIOpen refuses a bias that is 0 in float32.
 _MIN_BIAS = 1e-30
-# Its sums slide: each adds a square and takes one away, so rounding errors outlive their window.
-# They stay small only where the bias outweighs the sum, as it does in AlexNet and GoogLeNet.
+# MIOpen keeps a running sum, adding one square and subtracting another, so rounding errors carry
+# over to later windows. They stay small only if the bias dominates, as in AlexNet and GoogLeNet.
 _MAX_WEIGHT = 1e-3
-# Across channels, backward slides a sum that no bias outweighs, least of all in a short window.
+# The cross-channel backward pass has a running sum that no bias dominates. Short windows are worst.
 _MAX_BACKWARD_ALPHA = 1e-4
 
 
 def _scratch_bytes(problem: LrnProblem) -> int:
-    """Backward needs the bases that a forward pass saves, and that pass needs room for its y."""
+    """Backward first reruns the forward pass, which writes y and the bases of the powers."""
     return 2 * problem.x.nbytes if problem.kind == "backward" else 0
 
 
@@ -37,7 +37,7 @@ def _prepare(handle: Handle, problem: LrnProblem) -> Launch:
         miopen.miopenLRNForward(handle, descriptor, ONE, data, x, ZERO, data, y, bool(bases), bases)
 
     def forward(call: Call) -> None:
-        normalise(call.x.pointer, call.y.pointer, 0)
+        normalise(call.x.pointer, call.y.pointer, bases=0)
 
     def backward(call: Call) -> None:
         bases, y = call.scratch.pointer, call.scratch.pointer + problem.x.nbytes
@@ -48,27 +48,27 @@ def _prepare(handle: Handle, problem: LrnProblem) -> Launch:
         )
 
     enqueue = backward if problem.kind == "backward" else forward
-    return handle.rehearsed(problem, enqueue, _scratch_bytes(problem))
+    return handle.warmed_up(problem, enqueue, _scratch_bytes(problem))
 
 
-def _is_right(problem: LrnProblem) -> bool:
+def _is_accurate(problem: LrnProblem) -> bool:
     lrn = problem.lrn
     if problem.kind == "backward" and lrn.mode == LrnMode.CROSS_CHANNEL:
-        # This kernel loads a whole window of channels before it looks how many there are.
+        # This kernel loads a whole window of channels before it checks how many there are.
         return 3 <= lrn.size <= problem.x.shape[1] and lrn.alpha <= _MAX_BACKWARD_ALPHA * lrn.bias
     return lrn.weight <= _MAX_WEIGHT * lrn.bias
 
 
 def runners(handle: Handle, problem: LrnProblem) -> Iterator[Runner]:
     lrn = problem.lrn
-    # Not float16, in which it would sum the squares.
+    # No float16: MIOpen would sum the squares in that type.
     fits = problem.dtype == float32 and lrn.size <= _MAX_SIZE and lrn.bias >= _MIN_BIAS
-    if fits and _is_right(problem):
+    if fits and _is_accurate(problem):
         yield Runner(
             "miopen",
             prepare=partial(_prepare, handle, problem),
             scratch_bytes=_scratch_bytes(problem),
             deterministic=True,
-            # A NaN or an infinity outlives its window too.
+            # The running sum also carries a NaN or an infinity into later windows.
             traits=[Trait.NON_FINITE],
         )

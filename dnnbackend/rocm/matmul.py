@@ -1,4 +1,4 @@
-"""Matrix products through rocBLAS, on the operands where they lie."""
+"""Matrix products through rocBLAS, without copying the operands."""
 
 import ctypes
 import itertools
@@ -30,7 +30,7 @@ _TYPES = {
 }
 _HANDLES = {Feature.BROADCAST, Feature.STRIDED, Feature.UNALIGNED, StepFeature.WIDE_RESULT}
 _REFUSALS = (Status.NOT_IMPLEMENTED, Status.EXCLUDED_FROM_BUILD, Status.ARCH_MISMATCH)
-_MAX_BATCH = 2**16 - 1  # it lies along an axis of the grid where some GPUs count 16 bits
+_MAX_BATCH = 2**16 - 1  # the batch is a grid dimension that some GPUs limit to 16 bits
 _MAX_CALLS = 1024  # for the batch axes that one call cannot cover
 
 
@@ -70,27 +70,29 @@ class _Matrix(NamedTuple):
 
     @property
     def leading_dimension(self) -> int | None:
-        """None unless it is column-major, as rocBLAS takes its matrices."""
+        """None unless the matrix is column-major, as rocBLAS requires."""
         leading = self.column_stride if self.columns > 1 else self.rows
-        return (
-            leading if (self.rows == 1 or self.row_stride == 1) and leading >= self.rows else None
-        )
+        has_packed_columns = self.rows == 1 or self.row_stride == 1
+        return leading if has_packed_columns and leading >= self.rows else None
 
     def as_factor(self) -> tuple[Operation, int] | None:
-        forms = (Operation.NONE, self), (Operation.TRANSPOSE, self.transposed())
-        found = ((op, form.leading_dimension) for op, form in forms)
-        return next(((op, leading) for op, leading in found if leading), None)
+        """The operation and leading dimension with which rocBLAS can read it, if any."""
+        if leading := self.leading_dimension:
+            return Operation.NONE, leading
+        if leading := self.transposed().leading_dimension:
+            return Operation.TRANSPOSE, leading
+        return None
 
 
 class _Gemm(NamedTuple):
     """`y = a @ b` in rocBLAS's terms. Its a and b may be our b and a, transposed."""
 
-    names: tuple[str, ...]  # of a, b and y; and the same order in what follows
+    names: tuple[str, ...]  # of a, b and y; the fields below use the same order
     operations: tuple[Operation, Operation]
     sizes: tuple[int, int, int]  # m, n and k
     leading_dimensions: tuple[int, int, int]
     batch_strides: tuple[int, ...]
-    calls: list[tuple[int, list[int]]]  # each one's batch, and its operands' offsets in elements
+    calls: list[tuple[int, list[int]]]  # batch size, and operand offsets in elements, per call
 
 
 def _matrices(problem: MatmulProblem) -> tuple[list[_Matrix], list[Axis]]:
@@ -99,7 +101,7 @@ def _matrices(problem: MatmulProblem) -> tuple[list[_Matrix], list[Axis]]:
     y, a, b = (_Matrix(name, *s.shape[-2:], *s.strides[-2:]) for name, s in specs.items())
     strides = [broadcast_strides(spec, problem.y.shape)[:-2] for spec in specs.values()]
     batch = merged_axes(problem.y.shape[:-2], strides)
-    # Where b is shared, as a layer's weights are, a batch that adjoins the rows joins them.
+    # If the batch shares b, as with a layer's weights, merge a contiguous batch axis into the rows.
     (size, (y_step, a_step, b_step)), *outer = batch
     adjoins = (y_step, a_step) == (y.rows * y.row_stride, a.rows * a.row_stride)
     if size > 1 and b_step == 0 and (adjoins or y.rows == 1):
@@ -112,12 +114,15 @@ def _matrices(problem: MatmulProblem) -> tuple[list[_Matrix], list[Axis]]:
 
 
 def _gemm(problem: MatmulProblem) -> _Gemm | None:
-    """None where rocBLAS cannot take the strides."""
+    """The problem as rocBLAS calls, or None if rocBLAS cannot handle the strides."""
     (y, a, b), axes = _matrices(problem)
-    order = 1, 2, 0  # where the batch's strides have a, b and y
+    order = 1, 2, 0  # the indices of a, b and y in each batch axis's strides
     if y.leading_dimension is None:
-        y, a, b, order = y.transposed(), b.transposed(), a.transposed(), (2, 1, 0)
+        # y is not column-major, so compute y.T = b.T @ a.T.
+        y, a, b = y.transposed(), b.transposed(), a.transposed()
+        order = 2, 1, 0
     first, second, leading = a.as_factor(), b.as_factor(), y.leading_dimension
+    # rocBLAS batches over the longest axis, and we loop over the others.
     *outer, (batch, batch_strides) = sorted((n, [steps[at] for at in order]) for n, steps in axes)
     call_count = math.prod(size for size, _ in outer) * math.ceil(batch / _MAX_BATCH)
     if not (first and second and leading) or min(batch_strides) < 0 or call_count > _MAX_CALLS:
@@ -137,12 +142,12 @@ def _gemm(problem: MatmulProblem) -> _Gemm | None:
 
 
 class Blas:
-    """A support's products. A handle takes device memory, so it is made for the first plan."""
+    """A support's matmul runners. The handle takes device memory, so the first plan creates it."""
 
     def __init__(self, device: HipDevice, allocator: Allocator) -> None:
         self._open = partial(_Handle, device, allocator)
         self._handle: _Handle | None = None
-        self._opening = new_lock()
+        self._open_lock = new_lock()
 
     def runners(self, problem: MatmulProblem) -> Iterator[Runner]:
         if problem.features <= _HANDLES and (gemm := _gemm(problem)):
@@ -150,12 +155,10 @@ class Blas:
             yield Runner("rocblas", prepare=prepare, handles=_HANDLES, deterministic=True)
 
     def _prepare(self, problem: MatmulProblem, gemm: _Gemm) -> Launch:
-        with self._opening:
+        with self._open_lock:
             handle = self._handle = self._handle or self._open()
-        multiply, sum_type = (
-            handle.rocblas.rocblas_gemm_strided_batched_ex,
-            accumulator(problem.dtype),
-        )
+        multiply = handle.rocblas.rocblas_gemm_strided_batched_ex
+        sum_type = accumulator(problem.dtype)
         scalar = ctypes.c_double if sum_type == float64 else ctypes.c_float
         one, zero = ctypes.byref(scalar(1)), ctypes.byref(scalar(0))
         dtypes = [problem.operands[name].dtype for name in gemm.names]
@@ -178,4 +181,4 @@ class Blas:
                 )
 
         # rocBLAS loads its kernels at their first use, which a capture would not allow.
-        return handle.rehearsed(problem, enqueue, multiplies=True)
+        return handle.warmed_up(problem, enqueue, uses_rocblas=True)

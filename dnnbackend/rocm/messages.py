@@ -14,20 +14,21 @@ _STDERR = 2
 # Such as "MIOpen Error: host:/src/ocl/convolutionocl.cpp:1070: The supplied solution id ...".
 _ERROR_LINE = re.compile(rb"^MIOpen Error: (?:\S+:\d+: )?(.*)\n?", re.MULTILINE)
 
-_redirecting = new_lock()
+_redirect_lock = new_lock()
 _Result = TypeVar("_Result")
 
 
-def explained(query: Callable[[], _Result]) -> _Result:
-    """Moves MIOpen's reason from stderr into the `LibraryError`. Other output is only delayed.
+def with_error_reason(query: Callable[[], _Result]) -> _Result:
+    """Runs `query`, and moves MIOpen's error text from stderr into its `LibraryError`.
 
-    The whole process's stderr is held back meanwhile, and a process that another thread starts
-    in that moment loses its own. So this is for short queries that are expected to fail.
+    This redirects the whole process's stderr. Other output is written afterwards, but a process
+    that another thread starts meanwhile loses its stderr. So use it only for short queries that
+    are expected to fail.
     """
     reasons: list[bytes] = []
     try:
-        with _redirecting:
-            return _with_stderr_held_back(query, reasons)
+        with _redirect_lock:
+            return _with_stderr_captured(query, reasons)
     except LibraryError as error:
         if not reasons:
             raise
@@ -35,21 +36,25 @@ def explained(query: Callable[[], _Result]) -> _Result:
         raise LibraryError(error.function, error.status, detail) from None
 
 
-def _with_stderr_held_back(query: Callable[[], _Result], reasons: list[bytes]) -> _Result:
+def _with_stderr_captured(query: Callable[[], _Result], reasons: list[bytes]) -> _Result:
     try:
         descriptor = os.dup(_STDERR)
     except OSError:  # it is closed
         return query()
-    with open(descriptor, "wb", 0) as stderr, open(os.memfd_create("stderr"), "r+b") as held:
+    with (
+        open(descriptor, "wb", buffering=0) as stderr,
+        open(os.memfd_create("stderr"), "r+b") as captured,
+    ):
 
         def redirect_and_ask() -> _Result:
-            os.dup2(held.fileno(), _STDERR)
+            os.dup2(captured.fileno(), _STDERR)
             return query()
 
         try:
             return always(redirect_and_ask, lambda: os.dup2(descriptor, _STDERR))
         finally:
-            held.seek(0)
-            reasons += _ERROR_LINE.findall(text := held.read())
-            with contextlib.suppress(OSError):  # as MIOpen would not mind a broken pipe either
+            captured.seek(0)
+            text = captured.read()
+            reasons += _ERROR_LINE.findall(text)
+            with contextlib.suppress(OSError):  # MIOpen would ignore a broken pipe too
                 stderr.write(_ERROR_LINE.sub(b"", text))

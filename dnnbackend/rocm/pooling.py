@@ -14,11 +14,11 @@ from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.tensors import KERNEL_TYPES, describe
 from dnnbackend.runtime.dtypes import float16
 
-# Not channels-last: MIOpen transposes through a workspace whose size it gets wrong.
+# No channels-last: MIOpen transposes through a workspace whose size it gets wrong.
 _HANDLES = frozenset({Feature.PADDING, Feature.STRIDE, Feature.INDICES})
-# A kernel is unrolled over its window, and holds all that its strides pass over in registers.
+# A kernel is unrolled over its window, and keeps in registers all the input that its strides span.
 _MAX_STEP = 256
-_UNSAVED = False, None, 0
+_NO_INDICES = False, None, 0  # whether to save indices, their address and their size
 
 
 def describe_pooling(handle: Handle, pooling: ResolvedPooling) -> Owned:
@@ -41,7 +41,9 @@ def _prepare(handle: Handle, problem: PoolingProblem) -> Launch:
     x, y = (describe(handle, spec.shape, spec.dtype) for spec in (problem.x, problem.y))
 
     def forward(call: Call) -> None:
-        saved = (True, call.indices.pointer, call.indices.nbytes) if problem.indices else _UNSAVED
+        saved = (
+            (True, call.indices.pointer, call.indices.nbytes) if problem.indices else _NO_INDICES
+        )
         miopen.miopenPoolingForward(
             handle, descriptor, ONE, x, call.x.pointer, ZERO, y, call.y.pointer, *saved
         )
@@ -53,7 +55,7 @@ def _prepare(handle: Handle, problem: PoolingProblem) -> Launch:
             handle, descriptor, ONE, *inputs, ZERO, x, call.dx.pointer, indices
         )
 
-    return handle.rehearsed(problem, backward if problem.kind == "backward" else forward)
+    return handle.warmed_up(problem, backward if problem.kind == "backward" else forward)
 
 
 def _sums_in_float16(problem: PoolingProblem) -> bool:

@@ -29,17 +29,17 @@ from dnnbackend.runtime.stream import Stream
 _HANDLES = frozenset({Feature.BIDIRECTIONAL, Feature.SKIP_INPUT})
 # MIOpen's position for each of our gates.
 _GATE_ORDER: dict[str, Sequence[int]] = {RnnCell.LSTM: (0, 1, 3, 2), RnnCell.GRU: (1, 0, 2)}
-# These cells clear a value by multiplying it by 0, which turns an infinity into NaN.
+# These cells clear a value by on_for_rocblas it by 0, which turns an infinity into NaN.
 _MAKE_NAN = (RnnCell.GRU, RnnCell.RELU)
 _CACHED_BATCH_SIZES = 1024
-# The kernel that adds biases has a block for each row, along an axis where some GPUs count 16 bits.
+# The kernel that adds biases has a block per row, in a grid dimension that may have only 16 bits.
 _MAX_ROWS = 2**16
-_REHEARSED_ROWS = 2**12
+_WARM_UP_ROWS = 2**12
 _STEPS_FOR_STREAMS = 32  # from here on, MIOpen spreads an LSTM over streams, with other kernels
 
 
 def _max_batch(problem: RnnProblem) -> int:
-    """Slices are even, because each gets the room of the largest."""
+    """The size of a batch slice. Slices are balanced, as each gets the memory of the largest."""
     steps, batch, _ = problem.x.shape
     slices = math.ceil(batch / max(_MAX_ROWS // steps, 1))
     return math.ceil(batch / slices)
@@ -96,7 +96,7 @@ class _Batch:
 
 
 class MIOpenRnn:
-    """A `VendorRnn`."""
+    """MIOpen's implementation of the `VendorRnn` protocol."""
 
     def __init__(self, handle: Handle, problem: RnnProblem, rnn: RnnDescriptor) -> None:
         self._handle, self._rnn, self._offsets = handle, rnn, _offsets(rnn)
@@ -110,13 +110,14 @@ class MIOpenRnn:
             raise UnsupportedError(f"MIOpen is not safe with more than {_MAX_ROWS:,} steps")
         handle.launches_made += 1
         self.parameter_count = rnn.parameter_count
-        self._make_room(problem, [batch] * steps)
+        self._query_sizes(problem, [batch] * steps)
         state = rnn.num_layers * rnn.directions, batch, rnn.hidden_size
         self._zeros = None if problem.h0 else handle.device.to_device(numpy.zeros(state, float32))
-        rehearsed_steps = min(steps, max(2 + _REHEARSED_ROWS // batch, _STEPS_FOR_STREAMS))
-        copy.copy(self)._rehearse(problem, [batch] * rehearsed_steps)
+        warm_up_steps = min(steps, max(2 + _WARM_UP_ROWS // batch, _STEPS_FOR_STREAMS))
+        # On a copy, because the warm-up overwrites the workspace and reserve sizes.
+        copy.copy(self)._warm_up(problem, [batch] * warm_up_steps)
 
-    def _make_room(self, problem: RnnProblem, batch_sizes: Sequence[int]) -> None:
+    def _query_sizes(self, problem: RnnProblem, batch_sizes: Sequence[int]) -> None:
         miopen = self._handle.miopen
         self.workspace_bytes = self._size(
             "workspace", miopen.miopenGetRNNWorkspaceSize, batch_sizes
@@ -127,7 +128,7 @@ class MIOpenRnn:
             self.reserve_bytes = self._size("reserve", query, batch_sizes)
 
     def _h0(self, stream: Stream, pointers: Pointers) -> int:
-        """Given none, MIOpen leaves b_hh out of the first step."""
+        """The address of h0, or of zeros: without h0, MIOpen leaves b_hh out of the first step."""
         if self._zeros is None:
             return pointers.h0
         self._zeros.memory.before_read(stream)
@@ -147,9 +148,9 @@ class MIOpenRnn:
             )
         return size
 
-    def _rehearse(self, problem: RnnProblem, batch_sizes: Sequence[int]) -> None:
-        """Compiles the kernels of a step, on operands of its own."""
-        self._make_room(problem, batch_sizes)
+    def _warm_up(self, problem: RnnProblem, batch_sizes: Sequence[int]) -> None:
+        """Runs once on dummy operands, so that MIOpen compiles its kernels now."""
+        self._query_sizes(problem, batch_sizes)
         rnn, rows = self._rnn, sum(batch_sizes)
         state = rnn.num_layers * rnn.directions * batch_sizes[0] * rnn.hidden_size
         counts = {"x": rows * rnn.input_size, "y": rows * rnn.output_size}
@@ -176,7 +177,7 @@ class MIOpenRnn:
             *(batch.x, p.x, *batch.states(h0, p.c0), self._params, p.params),
             *(batch.y, p.y, *batch.states(p.h, p.c), p.workspace, self.workspace_bytes),
         )
-        with handle.multiplying(stream):
+        with handle.on_for_rocblas(stream):
             if self.reserve_bytes:
                 handle.miopen.miopenRNNForwardTraining(*arguments, p.reserve, self.reserve_bytes)
             else:
@@ -187,7 +188,7 @@ class MIOpenRnn:
         h0 = self._h0(stream, pointers)
         network = handle, self._network, len(batch_sizes)
         spaces = p.workspace, self.workspace_bytes, p.reserve, self.reserve_bytes
-        with handle.multiplying(stream):
+        with handle.on_for_rocblas(stream):
             handle.miopen.miopenRNNBackwardData(
                 *(*network, batch.y, p.y, batch.y, p.dy, *batch.states(p.dh, p.dc)),
                 *(self._params, p.params, *batch.states(h0, p.c0)),
@@ -201,9 +202,9 @@ class MIOpenRnn:
 
 
 def runners(handle: Handle, problem: RnnProblem) -> Iterator[Runner]:
-    if variables.forbids_gemm():  # MIOpen would log each product that it leaves out, and go on
+    if variables.forbids_gemm():  # MIOpen would skip each matrix product, and only log it
         raise UnsupportedError("MIOPEN_GEMM_ENFORCE_BACKEND leaves MIOpen no GEMM library")
-    # Not float16, in which MIOpen rounds the partial sums of gates and gradients.
+    # No float16: MIOpen would round the partial sums of gates and gradients to that type.
     if problem.dtype == float32:
         build = functools.partial(MIOpenRnn, handle, problem)
         yield rnn_runner(

@@ -1,4 +1,4 @@
-"""What we know of MIOpen's convolution solvers by their ids, which hold in every release."""
+"""Facts about MIOpen's convolution solvers, by id. The ids are the same in every release."""
 
 from collections.abc import Iterator
 
@@ -36,10 +36,10 @@ _HAVE_MATRIX_CORES = ("gfx908", "gfx90a", "gfx94", "gfx95")
 _SMALL_GROUP = 4  # channels
 
 
-def worth_asking(problem: ConvolutionProblem, architecture: str) -> Iterator[ConvSolution]:
-    """The solvers that may apply without being listed, less those that the user switched off.
+def unlisted_candidates(problem: ConvolutionProblem, architecture: str) -> Iterator[ConvSolution]:
+    """The solvers that may apply although MIOpen does not list them, unless the user disabled them.
 
-    Each matrix-core solver says whether it applies when it is asked for its workspace.
+    Querying a matrix-core solver's workspace size reveals whether it applies.
     """
     is_on = not variables.is_off("MIOPEN_DEBUG_CONV_IMPLICIT_GEMM")
     if is_on and architecture.startswith(_HAVE_MATRIX_CORES) and problem.dtype != int8:
@@ -51,5 +51,5 @@ def worth_asking(problem: ConvolutionProblem, architecture: str) -> Iterator[Con
 
 
 def has_small_groups(problem: ConvolutionProblem) -> bool:
-    """Their matrices are so thin that im2col is no faster than the naive solver."""
+    """Whether the groups' matrices are so thin that im2col is no faster than the naive solver."""
     return problem.conv.groups > 1 and problem.w.shape[1] <= _SMALL_GROUP

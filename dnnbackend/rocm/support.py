@@ -38,11 +38,13 @@ LAUNCHES_PER_HANDLE = 1024
 
 
 def _exact_first(*runners: Runner) -> list[Runner]:
-    """Those that deviate from our semantics go last."""
+    """Moves the runners that deviate from our semantics to the end."""
     return sorted(runners, key=lambda runner: not DEVIATIONS.isdisjoint(runner.traits))
 
 
 class MIOpenSupport(GpuSupport):
+    """The rocm backend: MIOpen, rocBLAS and our own kernels. Open it with `get_backend("rocm")`."""
+
     name = "rocm"
     priority = 20
     device: HipDevice
@@ -64,7 +66,7 @@ class MIOpenSupport(GpuSupport):
 
     @property
     def handle(self) -> Handle:
-        """The one for new plans. MIOpen never trims it, so a full one is left to its plans."""
+        """The handle for new plans. MIOpen never evicts its kernels, so a full one is replaced."""
         handle = self._handle or self._refuse()
         if handle.launches_made >= LAUNCHES_PER_HANDLE:
             handle = self._handle = handle.renewed()
@@ -89,7 +91,7 @@ class MIOpenSupport(GpuSupport):
     def search(self, problem: Problem, call: Call, exhaustive: bool) -> None:
         if isinstance(problem, ConvolutionProblem) and find.is_searchable(problem):
             find.search(self.handle, problem, call, exhaustive, self.config.scratch_limit)
-            if exhaustive:  # the old one may hold these kernels as they were before tuning
+            if exhaustive:  # the old handle may have cached the untuned kernels
                 self._handle = self.handle.renewed()
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
@@ -102,7 +104,8 @@ class MIOpenSupport(GpuSupport):
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:
         runners = *batch_norm.runners(self.handle, problem), *super().batch_norm_runners(problem)
-        # Inference fuses as a convolution does. A wrong variance would harm ordinary data too.
+        # In inference MIOpen's fusion stays first, as it does for convolution. In the other passes
+        # a deviating runner goes last, as an inaccurate variance would harm ordinary data too.
         yield from runners if problem.kind == "inference" else _exact_first(*runners)
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
@@ -117,12 +120,12 @@ class MIOpenSupport(GpuSupport):
         yield from super().pooling_runners(problem)
 
     def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
-        # Ours is first: it keeps NaN, and one compiled kernel serves every shape.
+        # Our kernel is first: it propagates NaN, and compiles once for all shapes.
         yield from super().activation_runners(problem)
         yield from activation.runners(self.handle, problem)
 
     def ctc_runners(self, problem: CtcProblem) -> Iterable[Runner]:
-        # Ours is first: MIOpen's waits for the stream, and compiles for nearly every batch.
+        # Our kernel is first: MIOpen's waits for the stream, and compiles for nearly every batch.
         yield from super().ctc_runners(problem)
         yield from ctc.runners(self.handle, problem)
 

@@ -28,7 +28,7 @@ _LAYOUTS = {
 
 
 def as_4d(shape: Shape) -> Shape:
-    """For operations that treat all positions alike, however they are arranged."""
+    """Merges or adds spatial axes to get rank 4, for operations that treat all positions alike."""
     return (*shape[:2], math.prod(shape[2:-1]), math.prod(shape[2:][-1:]))
 
 
@@ -37,8 +37,8 @@ def describe(
 ) -> Owned:
     """A packed tensor of rank 4 or 5.
 
-    The layout is named because strides cannot tell it when there is one channel or one position,
-    and MIOpen would then guess a different one for each operand.
+    The layout is explicit because strides are ambiguous when there is one channel or one position,
+    and MIOpen would then guess a different layout for each operand.
     """
     descriptor = handle.create("TensorDescriptor")
     handle.miopen.miopenSetNdTensorDescriptorWithLayout(
@@ -48,7 +48,7 @@ def describe(
 
 
 def describe_array(handle: Handle, shape: Shape, dtype: DType) -> Owned:
-    """A row-major tensor that is no image, of any rank."""
+    """A row-major tensor of any rank, without an image layout."""
     descriptor, strides = handle.create("TensorDescriptor"), TensorSpec(shape, dtype).strides
     handle.miopen.miopenSetTensorDescriptor(
         descriptor, DATA_TYPES[dtype], len(shape), c_ints(shape), c_ints(strides)

@@ -1,6 +1,6 @@
 """Keeps MIOpen away from a database or kernel cache that would fail every call, or flood stderr.
 
-The user's files are never changed. MIOpen is pointed at a private copy of what is sound in them.
+The user's files are never changed. MIOpen is pointed at a private copy of their undamaged parts.
 """
 
 import atexit
@@ -29,21 +29,22 @@ def database_folder() -> Path:
 
 @functools.cache
 def replace_unusable(version: tuple[int, ...]) -> None:
-    """Must come before MIOpen's first use, which is when it reads the variables."""
-    # Other releases' files may lie in the same folders.
-    _vet(DATABASES, database_folder(), "*.{}_{}_{}_*db.txt".format(*version))
+    """Checks both folders. Call it before MIOpen's first use, when MIOpen reads the variables."""
+    # Match only this release's files: other releases may share the folders.
+    _replace_if_unusable(DATABASES, database_folder(), "*.{}_{}_{}_*db.txt".format(*version))
     pattern = "*.ukdb" if os.environ.get(KERNELS) else "{}.{}.{}.*/*.ukdb".format(*version)
-    _vet(KERNELS, _folder(KERNELS, "~/.cache/miopen"), pattern)
+    _replace_if_unusable(KERNELS, _folder(KERNELS, "~/.cache/miopen"), pattern)
 
 
-def _vet(variable: str, folder: Path, pattern: str) -> None:
+def _replace_if_unusable(variable: str, folder: Path, pattern: str) -> None:
     files: list[Path] = []
     with contextlib.suppress(OSError):
         files = sorted(folder.glob(pattern))
     damage = {file: reason for file in files if (reason := _damage(file))}
     read_only = [] if _can_hold_files(folder) else [folder]
     read_only += [file for file in files if not os.access(file, os.W_OK)]
-    if not (faults := dict.fromkeys(read_only, "cannot be written") | damage):
+    faults = dict.fromkeys(read_only, "cannot be written") | damage
+    if not faults:
         return
     try:
         os.environ[variable] = private = tempfile.mkdtemp(prefix="dnnbackend-miopen-")
@@ -68,7 +69,7 @@ def _remove(folder: str, owner: int) -> None:
 
 
 def _can_hold_files(folder: Path) -> bool:
-    """MIOpen creates a folder that is missing."""
+    """Whether the folder is writable, or MIOpen can create it."""
     nearest = next(filter(os.path.exists, (folder, *folder.parents)))
     return os.path.isdir(nearest) and os.access(nearest, os.W_OK | os.X_OK)
 
@@ -81,10 +82,10 @@ def _damage(file: Path) -> str | None:
     try:
         if file.suffix == ".txt":
             lines = filter(None, file.read_bytes().splitlines())
-            return None if all(map(_is_record, lines)) else "has a line that is no record"
+            return None if all(map(_is_record, lines)) else "has a malformed line"
         uri = f"{file.as_uri()}?mode=rw"
         with contextlib.closing(sqlite3.connect(uri, timeout=_LOCK_SECONDS, uri=True)) as database:
-            database.execute("SELECT count(*) FROM sqlite_master")  # it checks the file's length
+            database.execute("SELECT count(*) FROM sqlite_master")  # fails on a truncated file
     except (OSError, sqlite3.Error) as error:
         return f"cannot be read ({error})"
     return None

@@ -1,4 +1,4 @@
-"""The environment variables by which a user can change what MIOpen and rocBLAS do to our calls."""
+"""The environment variables that change how MIOpen and rocBLAS run our calls."""
 
 import os
 import tempfile
@@ -26,17 +26,18 @@ def is_on(name: str) -> bool:
 
 
 def prepare() -> None:
-    """Must come before MIOpen's first use, which is when it reads the variables."""
+    """Checks and sets variables. Call it before MIOpen's first use, when MIOpen reads them."""
     for name in "MIOPEN_DEBUG_COMPILE_ONLY", "MIOPEN_DEVICE_ARCH":
         if is_on(name):
             raise BackendUnavailableError(f"with {name} set, MIOpen runs no kernel; unset it")
-    # Otherwise the newest Find abandons a slow kernel's stream, and polls it amid a later capture.
+    # Otherwise, in the newest releases, Find abandons a slow kernel's stream and keeps polling it,
+    # which breaks a later graph capture.
     os.environ.setdefault("MIOPEN_NAIVE_TIMEOUT", "0")
     _replace_temporary_folder()
 
 
 def _replace_temporary_folder() -> None:
-    """MIOpen keeps its lock files there, and fails every convolution without it."""
+    """Replaces an unusable TMPDIR. MIOpen needs it for lock files, or every convolution fails."""
     name = next((each for each in _TEMPORARY_FOLDERS if each in os.environ), None)
     if name is None or (os.path.isdir(path := os.environ[name]) and os.access(path, os.W_OK)):
         return
@@ -44,18 +45,18 @@ def _replace_temporary_folder() -> None:
         os.environ["TMPDIR"] = usable = tempfile.gettempdir()
     except OSError as error:
         raise BackendUnavailableError(f"MIOpen needs a folder in {name}: {error}") from error
-    message = f"{name} is {path!r}, which is no writable folder; this process uses {usable}"
+    message = f"{name} is {path!r}, which is not a writable folder; this process uses {usable}"
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def searches_fusions() -> bool:
-    """Whether compiling a fusion plan may run it too, on buffers that MIOpen makes up."""
+    """Whether compiling a fusion plan may run it too, on buffers that MIOpen allocates."""
     is_enforced = _value("MIOPEN_FIND_ENFORCE") not in (None, "1", "none")
     return is_enforced or _value("MIOPEN_FIND_MODE_FUSION") not in (None, "2", "fast")
 
 
 def overrides_determinism() -> bool:
-    """This variable outranks a convolution's own attribute."""
+    """Whether a variable overrides the convolution descriptor's deterministic attribute."""
     return _value("MIOPEN_DEBUG_CONVOLUTION_DETERMINISTIC") not in (None, "1")
 
 
@@ -64,5 +65,5 @@ def forbids_gemm() -> bool:
 
 
 def forces_tf32() -> bool:
-    """In some releases that have TF32, these outrank a convolution's own attribute."""
+    """Whether a variable turns TF32 on. In some releases these override the descriptor."""
     return is_on("MIOPEN_TF32_OVERRIDE") or is_on("NVIDIA_TF32_OVERRIDE")

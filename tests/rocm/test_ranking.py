@@ -137,8 +137,8 @@ print(frugal.plan(problem).algorithm, *right_runners(frugal, problem))
 BY_ID = """
 from dnnbackend.rocm import api, convolution as module, solvers
 gemm = api.ConvSolution(solution_id={solver}, algorithm=api.ConvAlgorithm.GEMM)
-solvers.worth_asking = lambda problem, architecture: [gemm]
-module.is_sound = lambda problem, solution: True
+solvers.unlisted_candidates = lambda problem, architecture: [gemm]
+module.is_correct = lambda problem, solution: True
 {fault}
 plan = support.plan(convolution(support, "{kind}", (3, 8, 9, 9), (4, 8, 3, 3), "{dtype}"))
 print(plan.algorithm, plan.passed_over.get("gemm_{solver}"))

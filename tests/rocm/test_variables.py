@@ -50,7 +50,7 @@ print(plan.passed_over["fused_convolution_runners"])
 def test_a_missing_temporary_folder_is_replaced(run, variable, value):
     code = "print(set(solutions(support, plain)) <= right_runners(support, plain))"
     warning, is_right = run(code, **{"TMPDIR": None, variable: value}).splitlines()
-    assert warning.startswith(f"warning: {variable} is {value!r}, which is no writable folder")
+    assert warning.startswith(f"warning: {variable} is {value!r}, which is not a writable folder")
     assert is_right == "True"
 
 

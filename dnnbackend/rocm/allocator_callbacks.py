@@ -10,21 +10,21 @@ from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.memory import DeviceMemory
 
 
-class Lender:
-    """MIOpen expects hipMalloc and hipFree, which know no stream order, so both callbacks wait."""
+class AllocatorCallbacks:
+    """MIOpen expects hipMalloc and hipFree, which are not stream-ordered, so both synchronise."""
 
     def __init__(self, device: GpuDevice, allocator: Allocator) -> None:
         self._device, self._allocator = device, allocator
-        self._lent: dict[int, DeviceMemory] = {}
+        self._allocations: dict[int, DeviceMemory] = {}
         self._errors: list[BaseException] = []  # no exception can pass through C
 
-    def callbacks(self) -> tuple[Any, Any]:
-        """For `miopenSetAllocator`. They must outlive the handle."""
+    def c_functions(self) -> tuple[Any, Any]:
+        """The function pointers for `miopenSetAllocator`. They must outlive the handle."""
         return AllocatorFunction(self._allocate), DeallocatorFunction(self._deallocate)
 
     @contextlib.contextmanager
-    def raising(self) -> Iterator[None]:
-        """Raises what a callback met, in place of the status that MIOpen made of it."""
+    def reraising_errors(self) -> Iterator[None]:
+        """Raises a callback's exception, instead of the status that MIOpen turned it into."""
         self._errors.clear()
         try:
             yield
@@ -40,12 +40,12 @@ class Lender:
         except BaseException as error:
             self._errors[:] = [error]
             return None
-        self._lent[memory.pointer] = memory
+        self._allocations[memory.pointer] = memory
         return memory.pointer
 
     def _deallocate(self, context: None, pointer: int) -> None:
         try:
-            memory = self._lent.pop(pointer)
+            memory = self._allocations.pop(pointer)
             self._device.synchronize()
             memory.release()
         except BaseException as error:
