@@ -23,7 +23,7 @@ _settings: dict[str, Any] = {}
 
 
 class TorchAllocator(dnn.Allocator):
-    """Takes a GPU's scratch from PyTorch's pool, or from that of the graph that it captures."""
+    """Allocates GPU scratch from PyTorch's pool, or from the graph's pool during a capture."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -31,7 +31,7 @@ class TorchAllocator(dnn.Allocator):
 
     def allocate(self, nbytes: int, stream: dnn.Stream) -> int:
         if stream.handle != torch.cuda.current_stream(self._device).cuda_stream:
-            # PyTorch would keep the block for a stream that is about to go, such as find mode's.
+            # PyTorch would cache the block for this stream, which may be temporary (find mode).
             return stream.device.allocator.allocate(nbytes, stream)
         try:
             block = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
@@ -46,15 +46,26 @@ class TorchAllocator(dnn.Allocator):
 
 
 def configure(**settings: Any) -> None:
-    """Replaces the adapter's own `Config` fields. A tensor's place chooses backend and device."""
-    for name in settings.keys() & {"backend", "device"}:
-        raise dnn.ConfigError(f"{name} cannot be set: it follows from where the tensors are")
-    checked = dnn.Config.load(**settings)  # its values can be hashed
+    """Sets configuration fields for all later calls through the adapter.
+
+    Each call replaces the previous call's settings, so `configure()` clears them. Fields that are
+    not given come from the environment, the configuration file or the defaults.
+
+    Args:
+        **settings: `Config` fields, such as `allow_tf32=True`.
+
+    Raises:
+        ConfigError: A field is unknown or has a bad value, or is `backend` or `device`. Those two
+            follow from each tensor's device.
+    """
+    if fixed := settings.keys() & {"backend", "device"}:
+        raise dnn.ConfigError(f"{min(fixed)} cannot be set: it follows from where the tensors are")
+    checked = dnn.Config.load(**settings)  # also makes the values hashable, for `_open`'s cache
     _settings.clear()
     _settings.update({name: getattr(checked, name) for name in settings})
 
 
-# Never dropped: a graph that PyTorch has captured may go on launching a backend's plans.
+# Never evicted: a graph that PyTorch has captured may still launch a backend's plans.
 @functools.cache
 def _open(device: torch.device, settings: tuple[tuple[str, Any], ...]) -> dnn.DnnSupport:
     if device.type not in DEVICE_TYPES:
@@ -67,7 +78,19 @@ def _open(device: torch.device, settings: tuple[tuple[str, Any], ...]) -> dnn.Dn
 
 
 def backend_for(device: torch.device | str) -> dnn.DnnSupport:
-    """The backend that serves tensors on `device`."""
+    """Returns the backend that the adapter uses for tensors on a device.
+
+    Args:
+        device: A PyTorch device or its name. "cuda" without an index means the current GPU.
+
+    Returns:
+        The reference backend for the CPU, and cuda or rocm for a GPU. It is cached and shared, and
+        follows `configure` and `torch.use_deterministic_algorithms`.
+
+    Raises:
+        UnsupportedError: The device is neither a CPU nor a CUDA or ROCm GPU.
+        BackendUnavailableError: The GPU's libraries are missing.
+    """
     device, settings = torch.device(device), _settings
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
@@ -90,7 +113,7 @@ def _spec(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int]) -> d
 
 
 def in_forward_mode() -> bool:
-    """Within `dual_level` or `torch.func.jvp`, where PyTorch drops an operator's tangents."""
+    """Whether `dual_level` or `torch.func.jvp` is active. There PyTorch would drop our tangents."""
     return forward_ad._current_level >= 0
 
 
@@ -109,8 +132,8 @@ class Bridge:
             handle = torch.cuda.current_stream(first.device).cuda_stream
             self.stream = _stream(self.support.device, handle)
 
-    def __call__(self, tensor: Tensor | None) -> Any:
-        """The same memory. PyTorch reuses it in its stream's order, so it needs no owner."""
+    def wrap(self, tensor: Tensor | None) -> Any:
+        """A view of the tensor's memory. It needs no owner: PyTorch's reuse is stream-ordered."""
         if tensor is None:
             return None
         if tensor.device != self._device:
@@ -119,8 +142,8 @@ class Bridge:
         return self.support.device.wrap(tensor.data_ptr(), spec)
 
     def into(self, *results: Tensor | None) -> dict[str, Any]:
-        """The keywords with which an operation writes these tensors on the current stream."""
-        return {"out": tuple(map(self, results)), "stream": self.stream}
+        """The `out=` and `stream=` arguments that write these tensors on the current stream."""
+        return {"out": tuple(map(self.wrap, results)), "stream": self.stream}
 
 
 class _NoSecondDerivativeError(dnn.UnsupportedError, RuntimeError):
@@ -128,7 +151,7 @@ class _NoSecondDerivativeError(dnn.UnsupportedError, RuntimeError):
 
 
 def no_second_derivative(what: str) -> Callable[..., NoReturn]:
-    """Stands for the gradient of a backward pass."""
+    """A gradient function that raises, to register for a backward operator."""
 
     def refuse(*_: Any) -> NoReturn:
         raise _NoSecondDerivativeError(

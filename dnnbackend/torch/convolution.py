@@ -1,6 +1,6 @@
-"""Convolution. Its three directions are each other's gradients, so it differentiates to any order.
+"""Convolution. Its three directions are each other's gradients, so it has derivatives of any order.
 
-An operator's `geometry` is the padding before and after, the stride and the dilation of each axis.
+`geometry` is a flat list with four numbers per axis: padding before and after, stride, dilation.
 """
 
 import functools
@@ -14,7 +14,7 @@ import dnnbackend as dnn
 from dnnbackend.torch.bridge import Bridge, no_second_derivative
 from dnnbackend.torch.tensors import PerAxis, autocast, empty_image, per_axis, sizes_of
 
-_SLOPE_SHOWS_IN_RESULT = ("relu", "relu6", "clipped_relu", "band_pass", "leaky_relu")
+_SLOPE_KNOWN_FROM_OUTPUT = ("relu", "relu6", "clipped_relu", "band_pass", "leaky_relu")
 
 
 def _geometry(
@@ -51,7 +51,7 @@ def _descriptor(groups: int, *geometry: int) -> dnn.ConvolutionDescriptor:
 def _empty_y(x: Tensor, w: Tensor, geometry: Sequence[int], *_: Any) -> Tensor:
     axes = zip(x.shape[2:], w.shape[2:], _axes(geometry), strict=True)
     sizes = [(n + lo + hi - d * (k - 1) - 1) // s + 1 for n, k, (lo, hi, s, d) in axes]
-    # Where the filter does not fit, the library says why.
+    # If the filter does not fit, clamp the size to 0 and let the library raise the error.
     return empty_image([x.shape[0], w.shape[0], *[max(size, 0) for size in sizes]], x, w)
 
 
@@ -69,37 +69,53 @@ def _forward(
     side_input: Tensor | None,
     activation: str | None,
 ) -> Tensor:
-    on, y, conv = Bridge(x), _empty_y(x, w, geometry), _descriptor(groups, *geometry)
+    bridge = Bridge(x)
+    y, conv = _empty_y(x, w, geometry), _descriptor(groups, *geometry)
     if bias is None and side_input is None and activation is None:
-        on.support.convolve(on(x), on(w), conv, **on.into(y))
+        bridge.support.convolve(bridge.wrap(x), bridge.wrap(w), conv, **bridge.into(y))
     else:
-        parts = {"bias": on(bias), "side_input": on(side_input), "activation": activation}
-        on.support.fused_convolve(on(x), on(w), conv, **parts, **on.into(y))
+        parts = {
+            "bias": bridge.wrap(bias),
+            "side_input": bridge.wrap(side_input),
+            "activation": activation,
+        }
+        bridge.support.fused_convolve(
+            bridge.wrap(x), bridge.wrap(w), conv, **parts, **bridge.into(y)
+        )
     return y
 
 
 @torch.library.custom_op("dnnbackend::convolve_backward_data", mutates_args=())
-def _data(
+def _backward_data(
     dy: Tensor, w: Tensor, shape: Sequence[int], geometry: Sequence[int], groups: int
 ) -> Tensor:
-    on, dx, conv = Bridge(dy), _empty_gradient(dy, w, shape), _descriptor(groups, *geometry)
-    on.support.convolve_backward_data(on(dy), on(w), conv, shape, **on.into(dx))
+    bridge = Bridge(dy)
+    dx, conv = _empty_gradient(dy, w, shape), _descriptor(groups, *geometry)
+    bridge.support.convolve_backward_data(
+        bridge.wrap(dy), bridge.wrap(w), conv, shape, **bridge.into(dx)
+    )
     return dx
 
 
 @torch.library.custom_op("dnnbackend::convolve_backward_filter", mutates_args=())
-def _filter(
+def _backward_filter(
     x: Tensor, dy: Tensor, shape: Sequence[int], geometry: Sequence[int], groups: int
 ) -> Tensor:
-    on, dw, conv = Bridge(x), _empty_gradient(x, dy, shape), _descriptor(groups, *geometry)
-    on.support.convolve_backward_filter(on(x), on(dy), conv, shape, **on.into(dw))
+    bridge = Bridge(x)
+    dw, conv = _empty_gradient(x, dy, shape), _descriptor(groups, *geometry)
+    bridge.support.convolve_backward_filter(
+        bridge.wrap(x), bridge.wrap(dy), conv, shape, **bridge.into(dw)
+    )
     return dw
 
 
 @torch.library.custom_op("dnnbackend::activate_backward", mutates_args=())
 def _activate_backward(z: Tensor, y: Tensor, dy: Tensor, activation: str) -> Tensor:
-    on, dz = Bridge(y), torch.empty_like(y)
-    on.support.activate_backward(on(z), on(y), on(dy), activation, **on.into(dz))
+    bridge = Bridge(y)
+    dz = torch.empty_like(y)
+    bridge.support.activate_backward(
+        bridge.wrap(z), bridge.wrap(y), bridge.wrap(dy), activation, **bridge.into(dz)
+    )
     return dz
 
 
@@ -109,22 +125,25 @@ def _save_forward(ctx: Any, inputs: Any, output: Tensor) -> None:
     # Only what the backward pass reads is saved, so the rest may be changed in place.
     if ctx.activation is None:
         ctx.save_for_backward(x, w)
-    elif ctx.activation in _SLOPE_SHOWS_IN_RESULT:
+    elif ctx.activation in _SLOPE_KNOWN_FROM_OUTPUT:
         ctx.save_for_backward(x, w, output)
     else:
         ctx.save_for_backward(x, w, output, bias, side_input)
 
 
 def _forward_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (x, w, *kept), needs = ctx.saved_tensors, ctx.needs_input_grad
-    if kept:
-        y, *addends = kept
+    x, w, *for_activation = ctx.saved_tensors
+    needs_x, needs_w, _, _, needs_bias, needs_side_input = ctx.needs_input_grad[:6]
+    if for_activation:
+        y, *addends = for_activation
+        # Recompute the activation's input, unless its slope is known from the output.
         z = _forward(x, w, *ctx.settings, *addends, None) if addends else y
         dy = _activate_backward(z, y, dy, ctx.activation)
-    dx = _data(dy, w, x.shape, *ctx.settings) if needs[0] else None
-    dw = _filter(x, dy, w.shape, *ctx.settings) if needs[1] else None
-    dbias = dy.sum([0, *range(2, dy.dim())]) if needs[4] else None
-    return dx, dw, None, None, dbias, dy if needs[5] else None, None
+    dx = _backward_data(dy, w, x.shape, *ctx.settings) if needs_x else None
+    dw = _backward_filter(x, dy, w.shape, *ctx.settings) if needs_w else None
+    dbias = dy.sum([0, *range(2, dy.dim())]) if needs_bias else None
+    dside = dy if needs_side_input else None
+    return dx, dw, None, None, dbias, dside, None
 
 
 def _save_pair(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -133,26 +152,28 @@ def _save_pair(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 
 def _data_gradients(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
-    (dy, w), needs = ctx.saved_tensors, ctx.needs_input_grad
-    ddy = _forward(ddx, w, *ctx.settings, None, None, None) if needs[0] else None
-    dw = _filter(ddx, dy, w.shape, *ctx.settings) if needs[1] else None
+    dy, w = ctx.saved_tensors
+    needs_dy, needs_w = ctx.needs_input_grad[:2]
+    ddy = _forward(ddx, w, *ctx.settings, None, None, None) if needs_dy else None
+    dw = _backward_filter(ddx, dy, w.shape, *ctx.settings) if needs_w else None
     return ddy, dw, None, None, None
 
 
 def _filter_gradients(ctx: Any, ddw: Tensor) -> tuple[Tensor | None, ...]:
-    (x, dy), needs = ctx.saved_tensors, ctx.needs_input_grad
-    dx = _data(dy, ddw, x.shape, *ctx.settings) if needs[0] else None
-    ddy = _forward(x, ddw, *ctx.settings, None, None, None) if needs[1] else None
+    x, dy = ctx.saved_tensors
+    needs_x, needs_dy = ctx.needs_input_grad[:2]
+    dx = _backward_data(dy, ddw, x.shape, *ctx.settings) if needs_x else None
+    ddy = _forward(x, ddw, *ctx.settings, None, None, None) if needs_dy else None
     return dx, ddy, None, None, None
 
 
 _forward.register_fake(_empty_y)
-_data.register_fake(_empty_gradient)
-_filter.register_fake(_empty_gradient)
+_backward_data.register_fake(_empty_gradient)
+_backward_filter.register_fake(_empty_gradient)
 _activate_backward.register_fake(lambda z, y, dy, activation: torch.empty_like(y))
 _forward.register_autograd(_forward_gradients, setup_context=_save_forward)
-_data.register_autograd(_data_gradients, setup_context=_save_pair)
-_filter.register_autograd(_filter_gradients, setup_context=_save_pair)
+_backward_data.register_autograd(_data_gradients, setup_context=_save_pair)
+_backward_filter.register_autograd(_filter_gradients, setup_context=_save_pair)
 _activate_backward.register_autograd(no_second_derivative("a fused activation"))
 
 
@@ -168,7 +189,28 @@ def fused_convolve(
     side_input: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    """`activation(convolve(x, w, bias) + side_input)`, in one call."""
+    """Computes `activation(convolve(x, w, bias) + side_input)` in one call.
+
+    With an activation, it has no second derivative.
+
+    Args:
+        x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
+        w: The filters, `(K, C // groups, *window)`.
+        bias: Added to each output channel, `(K,)`.
+        stride: One number for all spatial axes, or one for each.
+        padding: The zeros on both sides of each axis, given like `stride`; or "same" or "valid".
+        dilation: The spacing of the filter's taps, given like `stride`.
+        groups: The number of groups that the channels are split into.
+        side_input: Added before the activation. It has the result's shape.
+        activation: The name of an `ActivationMode`, such as "relu".
+
+    Returns:
+        The result, `(N, K, *output_spatial)`. It is channels-last if `x` or `w` is.
+
+    Raises:
+        InvalidArgumentError: The shapes, types, devices or settings do not fit together.
+        UnsupportedError: The backend cannot run this convolution.
+    """
     x, w, bias, side_input = autocast(x, w, bias, side_input)
     geometry = _geometry(x, w, stride, padding, dilation)
     y: Tensor = _forward(x, w, geometry, groups, bias, side_input, activation)
@@ -184,7 +226,26 @@ def convolve(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """`torch.nn.functional.conv1d`, `conv2d` or `conv3d`, by the rank of the batch `x`."""
+    """Convolves a batch, like `torch.nn.functional.conv1d`, `conv2d` or `conv3d`.
+
+    It follows autocast, and has derivatives of any order.
+
+    Args:
+        x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes. The batch axis is required.
+        w: The filters, `(K, C // groups, *window)`.
+        bias: Added to each output channel, `(K,)`.
+        stride: One number for all spatial axes, or one for each.
+        padding: The zeros on both sides of each axis, given like `stride`; or "same" or "valid".
+        dilation: The spacing of the filter's taps, given like `stride`.
+        groups: The number of groups that the channels are split into.
+
+    Returns:
+        The result, `(N, K, *output_spatial)`. It is channels-last if `x` or `w` is.
+
+    Raises:
+        InvalidArgumentError: The shapes, types, devices or settings do not fit together.
+        UnsupportedError: The backend cannot run this convolution.
+    """
     return fused_convolve(x, w, bias, stride, padding, dilation, groups)
 
 
@@ -198,16 +259,36 @@ def convolve_transposed(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Tensor:
-    """`conv_transpose1d`, `2d` or `3d`. Each `output_padding` is smaller than its stride."""
+    """Computes a transposed convolution, like `torch.nn.functional.conv_transpose1d` to `3d`.
+
+    Args:
+        x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
+        w: The filters, `(C, K // groups, *window)`.
+        bias: Added to each output channel, `(K,)`.
+        stride: One number for all spatial axes, or one for each.
+        padding: Removed from both sides of each axis of the result, given like `stride`.
+        output_padding: Added to the end of each axis of the result, given like `stride`. It must
+            be smaller than the stride.
+        groups: The number of groups that the channels are split into.
+        dilation: The spacing of the filter's taps, given like `stride`.
+
+    Returns:
+        The result, `(N, K, *output_spatial)`.
+
+    Raises:
+        InvalidArgumentError: The shapes, types, devices or settings do not fit together.
+        UnsupportedError: The backend cannot run this convolution.
+    """
     x, w, bias = autocast(x, w, bias)
     geometry = _geometry(x, w, stride, padding, dilation)
     extras = per_axis("output_padding", output_padding, x)
-    (batch, _, *image), (_, filters, *window) = sizes_of(x), sizes_of(w)
+    batch, _, *image = sizes_of(x)
+    _, filters, *window = sizes_of(w)
     axes = zip(image, window, extras, _axes(geometry), strict=True)
     sizes = [
         (n - 1) * s - lo - hi + d * (k - 1) + extra + 1 for n, k, extra, (lo, hi, s, d) in axes
     ]
     if any(size < 1 for size in sizes):
         raise dnn.InvalidArgumentError(f"padding {padding} leaves nothing of x {x.shape}")
-    y: Tensor = _data(x, w, [batch, filters * groups, *sizes], geometry, groups)
+    y: Tensor = _backward_data(x, w, [batch, filters * groups, *sizes], geometry, groups)
     return y if bias is None else y + bias.view(-1, *[1] * len(sizes))

@@ -25,15 +25,17 @@ def _forward(
     blank: int,
     zero_infeasible: bool,
 ) -> tuple[Tensor, Tensor]:
-    on, results = Bridge(logits), _empty(logits)
+    bridge = Bridge(logits)
+    results = _empty(logits)
     on_host = [each.cpu().numpy() for each in (labels, label_lengths, input_lengths)]
-    options = {"blank": blank, "zero_infeasible": zero_infeasible, **on.into(*results)}
-    on.support.ctc_loss(on(logits), *on_host, **options)
+    options = {"blank": blank, "zero_infeasible": zero_infeasible, **bridge.into(*results)}
+    bridge.support.ctc_loss(bridge.wrap(logits), *on_host, **options)
     return results
 
 
 def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-    # The gradient stays differentiable, or a second derivative would take it for a constant.
+    # Leave the gradient output differentiable, so that a second derivative raises an error
+    # instead of treating it as a constant.
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[1])
 
@@ -62,9 +64,27 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """`torch.nn.functional.ctc_loss`, from logits or log-probabilities of shape `(T, N, classes)`.
+    """Computes the CTC loss, like `torch.nn.functional.ctc_loss`. It has no second derivative.
 
-    Targets and lengths are read on the host, so keeping them there spares a wait.
+    Targets and lengths are read on the host, so keeping them there avoids waiting for the GPU.
+
+    Args:
+        logits: Logits or log-probabilities, `(T, N, classes)`. A log-softmax is always applied.
+        targets: The labels, either padded to `(N, longest)` or concatenated.
+        input_lengths: The number of steps of each sample.
+        target_lengths: The number of labels of each sample.
+        blank: The class that means "no label".
+        reduction: "none", "sum", or "mean", which first divides each loss by its target length.
+        zero_infinity: Whether an infeasible sample's loss is 0 instead of infinity. Its gradient
+            is 0 either way.
+
+    Returns:
+        A scalar, or `(N,)` losses with "none". It is float32, or float64 for float64 logits.
+
+    Raises:
+        InvalidArgumentError: A label is the blank or out of range, the shapes or lengths do not
+            fit together, or `reduction` is unknown.
+        UnsupportedError: The backend cannot run this problem.
     """
     if reduction not in ("none", "mean", "sum"):
         raise dnn.InvalidArgumentError(f"reduction must be none, mean or sum, not {reduction!r}")

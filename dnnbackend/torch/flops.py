@@ -1,4 +1,4 @@
-"""Tells PyTorch's FLOP counter the arithmetic of our operators. A multiply-add counts as two.
+"""Registers our operators with PyTorch's FLOP counter. A multiply-add counts as two.
 
 As for PyTorch's own operators, only convolutions and matrix products count.
 """
@@ -21,7 +21,7 @@ def _convolution(y: _Shape, w: _Shape) -> int:
 
 
 def _recurrence(x: _Shape, cell: str, sizes: Sequence[int]) -> int:
-    """Every weight matrix meets every step of every sample once."""
+    """Each weight matrix is applied once per step and sample."""
     parts = recurrent.descriptor_of(cell, 0.0, *sizes).parameters
     return 2 * x[0] * x[1] * sum(part.size for part in parts if part.name.startswith("w"))
 

@@ -20,8 +20,8 @@ from dnnbackend.torch.recurrent import rnn
 from dnnbackend.torch.tensors import is_exporting, is_jit_tracing
 
 
-def _serves(layer: "Layer", x: Any, *ranks: int) -> bool:
-    """Other calls go to PyTorch's own forward pass, which runs them or says what is wrong."""
+def _can_run(layer: "Layer", x: Any, *ranks: int) -> bool:
+    """Whether we handle this call. If not, PyTorch's own forward pass runs it or raises."""
     if in_forward_mode() or torch._C._are_functorch_transforms_active():
         return False
     if _is_exported():  # the trace must run where dnnbackend is not installed
@@ -42,38 +42,40 @@ def _is_exported() -> bool:
 
 
 def _is_strictly_exported() -> bool:
-    """`torch.export` with `strict=True`, which cannot trace the making of a descriptor."""
+    """`torch.export` with `strict=True`, which cannot trace a descriptor's constructor."""
     return torch.compiler.is_dynamo_compiling() and is_exporting()
 
 
 def _as_batch(function: Callable[..., Tensor], x: Tensor, rank: int, *arguments: Any) -> Tensor:
+    """Calls `function`, adding a batch axis to an unbatched `x` and removing it afterwards."""
     return function(x, *arguments) if x.dim() == rank else function(x[None], *arguments)[0]
 
 
-def _each(value: Any) -> tuple[int, ...]:
+def _as_tuple(value: Any) -> tuple[int, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
 class Layer:
-    """A subclass's `self` is also the stock module, whose attributes it reads."""
+    """The base of the mixins. `self` is also the stock `torch.nn` module, with its attributes."""
 
     forward: Callable[..., Any]
 
     def is_expressible(self: Any) -> bool:
+        """Whether dnnbackend supports this module's settings."""
         return True
 
     def _stock_forward(self: Any, *arguments: Any) -> Any:
         return super().forward(*arguments)  # type: ignore[misc]
 
     def _ours_or_stock(self: Any, ours: Callable[..., Any], *arguments: Any) -> Any:
-        """A call that we refuse, and so have not begun, goes to PyTorch."""
+        """Runs `ours`, or falls back to PyTorch if we refuse the call, which has no side effect."""
         try:
             return ours(*arguments)
         except (dnn.InvalidArgumentError, dnn.UnsupportedError) as refusal:
             try:
                 self._check_for_stock(*arguments)
                 result = self._stock_forward(*arguments)
-            except Exception:  # it is wrong for both, and our error names the argument
+            except Exception:  # both reject the call, and our error names the argument
                 raise refusal  # noqa: B904, as PyTorch's error is its context
             if isinstance(refusal, dnn.UnsupportedError):
                 warnings.warn(f"PyTorch runs {self}, since {refusal}", RuntimeWarning, stacklevel=2)
@@ -89,7 +91,7 @@ class Convolution(Layer):
 
     def forward(self: Any, input: Tensor) -> Any:
         rank = len(self.kernel_size) + 2
-        if not _serves(self, input, rank - 1, rank):
+        if not _can_run(self, input, rank - 1, rank):
             return self._stock_forward(input)
         return self._ours_or_stock(self._convolve, input)
 
@@ -106,7 +108,7 @@ class TransposedConvolution(Layer):
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
         rank = len(self.kernel_size) + 2
-        if output_size is not None or not _serves(self, input, rank - 1, rank):
+        if output_size is not None or not _can_run(self, input, rank - 1, rank):
             return self._stock_forward(input, output_size)
         return self._ours_or_stock(self._convolve, input)
 
@@ -118,7 +120,7 @@ class TransposedConvolution(Layer):
 
 class BatchNorm(Layer):
     def forward(self: Any, input: Tensor) -> Any:
-        if not (_serves(self, input, 2, 3, 4, 5) and 0 <= (self.momentum or 0) <= 1):
+        if not (_can_run(self, input, 2, 3, 4, 5) and 0 <= (self.momentum or 0) <= 1):
             return self._stock_forward(input)
         if self._takes_batch_statistics() and input.numel() == input.shape[1]:
             return self._stock_forward(input)  # which refuses statistics of one value
@@ -130,14 +132,18 @@ class BatchNorm(Layer):
 
     def _normalise(self: Any, x: Tensor) -> Tensor:
         running, momentum = (self.running_mean, self.running_var), self.momentum or 0.0
-        counts = self.training and self.track_running_stats and self.num_batches_tracked is not None
+        counts_batches = (
+            self.training and self.track_running_stats and self.num_batches_tracked is not None
+        )
         if self.training and not self.track_running_stats:
             running = None, None
-        elif counts and self.momentum is None:
+        elif counts_batches and self.momentum is None:
             momentum = 1 / (float(self.num_batches_tracked) + 1)
         settings = self._takes_batch_statistics(), momentum, self.eps
         y = batch_norm(x, *running, self.weight, self.bias, *settings)
-        if counts:  # only now, since PyTorch counts a call that we refuse
+        if (
+            counts_batches
+        ):  # after the call: if we refuse it, PyTorch's fallback counts_batches the batch
             self.num_batches_tracked.add_(1)
         return y
 
@@ -147,11 +153,11 @@ class Pooling(Layer):
 
     def is_expressible(self: Any) -> bool:
         extras = getattr(self, "return_indices", False) or getattr(self, "divisor_override", None)
-        return not extras and set(_each(getattr(self, "dilation", 1))) == {1}
+        return not extras and set(_as_tuple(getattr(self, "dilation", 1))) == {1}
 
     def forward(self: Any, input: Tensor) -> Any:
         rank = self.SPATIAL_AXES + 2
-        if not _serves(self, input, rank - 1, rank):
+        if not _can_run(self, input, rank - 1, rank):
             return self._stock_forward(input)
         return self._ours_or_stock(self._pool, input)
 
@@ -165,11 +171,11 @@ class Pooling(Layer):
 
 class Lrn(Layer):
     def is_expressible(self: Any) -> bool:
-        # PyTorch's even windows lean the other way.
+        # An even window reaches one further backward in PyTorch, but forward in ours.
         return bool(self.size % 2 and self.alpha >= 0 and self.k >= 0)
 
     def forward(self: Any, input: Tensor) -> Any:
-        if not _serves(self, input, 3, 4, 5):
+        if not _can_run(self, input, 3, 4, 5):
             return self._stock_forward(input)
         return self._ours_or_stock(self._normalise, input)
 
@@ -182,7 +188,7 @@ class Ctc(Layer):
         self: Any, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
     ) -> Any:
         arguments = log_probs, targets, input_lengths, target_lengths
-        if not _serves(self, log_probs, 3) or targets.is_floating_point():
+        if not _can_run(self, log_probs, 3) or targets.is_floating_point():
             return self._stock_forward(*arguments)
         return self._ours_or_stock(self._loss, *arguments)
 
@@ -191,28 +197,34 @@ class Ctc(Layer):
         return ctc_loss(log_probs, targets, frames, lengths, *settings)
 
     def _check_for_stock(self: Any, *arguments: Any) -> None:
-        """PyTorch indexes with the labels unchecked, which can end the process."""
+        """PyTorch indexes with the labels unchecked, which can crash the process."""
         log_probs, targets, _, lengths = arguments
         lengths = torch.as_tensor(lengths, device=targets.device)
-        if targets.dim() == 2 and lengths.shape == targets.shape[:1]:  # it reads no padding
+        if targets.dim() == 2 and lengths.shape == targets.shape[:1]:  # ignore the padding
             steps = torch.arange(targets.shape[1], device=targets.device)
             targets = targets[steps < lengths[:, None]]
         if ((targets < 0) | (targets >= log_probs.shape[2])).any():
-            raise IndexError("a label is no class of log_probs")
+            raise IndexError("a label is out of range for log_probs")
 
 
 class Recurrent(Layer):
     def forward(self: Any, input: Tensor | PackedSequence, hx: Any = None) -> Any:
         is_packed = isinstance(input, PackedSequence)
-        is_served = _serves(self, input.data, 2) if is_packed else _serves(self, input, 2, 3)
-        if not is_served or _is_strictly_exported():
+        can_run = _can_run(self, input.data, 2) if is_packed else _can_run(self, input, 2, 3)
+        if not can_run or _is_strictly_exported():
             return self._stock_forward(input, hx)
         return self._ours_or_stock(self._run_any, input, hx)
 
     def _run_any(self: Any, input: Tensor | PackedSequence, hx: Any) -> Any:
-        states = [] if hx is None else list(hx) if isinstance(self, nn.LSTM) else [hx]
-        if isinstance(self, nn.LSTM) and hx is not None and len(states) != 2:
-            raise dnn.InvalidArgumentError(f"hx must be (h0, c0), not {len(states)} tensors")
+        states: list[Tensor]
+        if hx is None:
+            states = []
+        elif isinstance(self, nn.LSTM):
+            states = list(hx)
+            if len(states) != 2:
+                raise dnn.InvalidArgumentError(f"hx must be (h0, c0), not {len(states)} tensors")
+        else:
+            states = [hx]
         if isinstance(input, PackedSequence):
             y, states = self._run_packed(input, states)
         elif input.dim() == 2:
@@ -247,5 +259,6 @@ class Recurrent(Layer):
         params = [weight for layer in self.all_weights for weight in layer]
         y, h, c = rnn(x, params, descriptor, *states, lengths=lengths, training=self.training)
         if y.is_cpu and y.requires_grad:
-            y = y.clone()  # the backward pass reads y, which PyTorch lets a CPU's caller overwrite
+            # Our backward pass reads y, but on the CPU PyTorch lets the caller modify it in place.
+            y = y.clone()
         return y, [h] if c is None else [h, c]

@@ -36,16 +36,27 @@ def _is_customised(module: nn.Module) -> bool:
 
 
 def convert(model: _Model) -> _Model:
-    """Converts the modules that dnnbackend can express, in place, and returns the model.
+    """Makes a model's supported modules compute with dnnbackend, in place.
 
-    Only their classes change, so parameters, optimisers and `state_dict` keys stay as they are.
+    It converts convolutions, transposed convolutions, batch norm, max and average pooling,
+    `LocalResponseNorm`, `RNN`, `LSTM`, `GRU` and `CTCLoss`. Only their classes change, so
+    parameters, optimisers and `state_dict` keys stay as they are.
+
+    Subclasses, modules with hooks and modules with unsupported settings are left alone. A converted
+    module falls back to PyTorch for a call that dnnbackend refuses.
+
+    Args:
+        model: Any module. It and all its submodules are considered.
+
+    Returns:
+        The same model.
     """
     for module in model.modules():
         converted = _CONVERTED.get(type(module))
         if converted and converted.is_expressible(module) and not _is_customised(module):
             module.__class__ = converted
         if stock := _STOCK.get(type(module)):
-            module.__module__ = stock.__module__  # torch.fx keeps the modules of torch.nn whole
+            module.__module__ = stock.__module__  # so that torch.fx treats it as a leaf
     return model
 
 
@@ -59,9 +70,15 @@ def _stock_class(kind: type[nn.Module]) -> type[nn.Module]:
 
 
 def revert(model: _Model) -> _Model:
-    """Undoes `convert`, in place, and returns the model. Its parameters and buffers stay.
+    """Undoes `convert`, in place. Parameters and buffers stay as they are.
 
     Use it before a tool that looks modules up by their exact type, such as quantization.
+
+    Args:
+        model: Any module. Submodules that are not converted are left alone.
+
+    Returns:
+        The same model.
     """
     for module in model.modules():
         if (stock := _stock_class(type(module))) is not type(module):

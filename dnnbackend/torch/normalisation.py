@@ -27,28 +27,31 @@ def _forward(
     epsilon: float,
     activation: str | None,
 ) -> tuple[Tensor, Tensor]:
-    """`y`, and four rows: the saved mean and inverse deviation, and the new running statistics.
+    """Returns `y` and four rows: saved mean, saved inverse std, new running mean and variance.
 
-    Those are results because an operator that changes its inputs cannot have a gradient.
+    The running statistics are results because an operator that mutates its inputs has no gradient.
     """
-    on, (y, statistics) = Bridge(x), _empty_forward(x, scale)
+    bridge = Bridge(x)
+    y, statistics = _empty_forward(x, scale)
     statistics.zero_()  # some rows may stay unwritten
     if training and mean is not None and variance is not None:
         mean, variance = torch.stack((mean, variance), out=statistics[2:])
-    norm = dnn.BatchNorm(on(scale), on(offset), on(mean), on(variance), epsilon)
-    fused = {"side_input": on(side_input), "activation": activation}
+    norm = dnn.BatchNorm(
+        bridge.wrap(scale), bridge.wrap(offset), bridge.wrap(mean), bridge.wrap(variance), epsilon
+    )
+    fused = {"side_input": bridge.wrap(side_input), "activation": activation}
     if training:
-        into = on.into(y, statistics[0], statistics[1])
-        on.support.batch_norm_training(on(x), norm, factor=factor, **fused, **into)
+        into = bridge.into(y, statistics[0], statistics[1])
+        bridge.support.batch_norm_training(bridge.wrap(x), norm, factor=factor, **fused, **into)
     else:
-        on.support.batch_norm_inference(on(x), norm, **fused, **on.into(y))
+        bridge.support.batch_norm_inference(bridge.wrap(x), norm, **fused, **bridge.into(y))
     return y, statistics
 
 
 def _empty_backward(
     x: Tensor, dy: Tensor, scale: Tensor, side_input: Tensor | None, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Always four, since PyTorch cannot batch an operator that returns a list."""
+    """Four tensors even without a side input: PyTorch cannot batch an operator returning a list."""
     dx, dscale = empty_image(x.shape, x), scale.new_empty(scale.shape)
     dside = x.new_empty(0) if side_input is None else torch.empty_like(dx)
     return dx, dscale, torch.empty_like(dscale), dside
@@ -67,16 +70,24 @@ def _backward(
     epsilon: float,
     activation: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`mean` and `spread` are the saved statistics in training, and else the running ones."""
-    on, gradients = Bridge(x), _empty_backward(x, dy, scale, side_input)
-    into = on.into(*gradients[: 3 if side_input is None else 4])
-    options = {"side_input": on(side_input), "activation": activation, **into}
+    """`mean` and `spread`: saved mean and inverse std in training, else the running statistics."""
+    bridge = Bridge(x)
+    gradients = _empty_backward(x, dy, scale, side_input)
+    written = gradients[:3] if side_input is None else gradients
+    into = bridge.into(*written)
+    options = {"side_input": bridge.wrap(side_input), "activation": activation, **into}
     if training:
-        norm = dnn.BatchNorm(on(scale), on(offset), epsilon=epsilon)
-        on.support.batch_norm_backward(on(x), on(dy), norm, on(mean), on(spread), **options)
+        norm = dnn.BatchNorm(bridge.wrap(scale), bridge.wrap(offset), epsilon=epsilon)
+        bridge.support.batch_norm_backward(
+            bridge.wrap(x), bridge.wrap(dy), norm, bridge.wrap(mean), bridge.wrap(spread), **options
+        )
     else:
-        norm = dnn.BatchNorm(on(scale), on(offset), on(mean), on(spread), epsilon)
-        on.support.batch_norm_backward(on(x), on(dy), norm, frozen=True, **options)
+        norm = dnn.BatchNorm(
+            bridge.wrap(scale), bridge.wrap(offset), bridge.wrap(mean), bridge.wrap(spread), epsilon
+        )
+        bridge.support.batch_norm_backward(
+            bridge.wrap(x), bridge.wrap(dy), norm, frozen=True, **options
+        )
     return gradients
 
 
@@ -117,7 +128,29 @@ def batch_norm(
     side_input: Tensor | None = None,
     activation: str | None = None,
 ) -> Tensor:
-    """`activation(torch.nn.functional.batch_norm(...) + side_input)`."""
+    """Computes `activation(torch.nn.functional.batch_norm(...) + side_input)` in one call.
+
+    It has no second derivative.
+
+    Args:
+        x: The input, `(N, C, *spatial)`.
+        running_mean: `(C,)`. In training it is updated in place, and may be None.
+        running_var: The running variance, likewise.
+        weight: The scale, `(C,)`. None means ones.
+        bias: The offset, `(C,)`. None means zeros.
+        training: Whether to normalise by the batch's statistics instead of the running ones.
+        momentum: The batch's weight in the updated running statistics, from 0 to 1.
+        eps: Added to the variance before its square root is taken.
+        side_input: Added before the activation. It has the shape of `x`.
+        activation: The name of an `ActivationMode`, such as "relu".
+
+    Returns:
+        The result, with the shape and type of `x`.
+
+    Raises:
+        InvalidArgumentError: The shapes, types, devices or settings do not fit together.
+        UnsupportedError: The backend cannot run this problem.
+    """
     dtype = wide_dtype(x)
     scale = x.new_ones(x.shape[1:2], dtype=dtype) if weight is None else weight.to(dtype)
     offset = torch.zeros_like(scale) if bias is None else bias.to(dtype)
@@ -137,8 +170,9 @@ def _empty_like_x(x: Tensor, *_: Any) -> Tensor:
 
 @torch.library.custom_op("dnnbackend::lrn", mutates_args=())
 def _lrn(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
-    on, y = Bridge(x), _empty_like_x(x)
-    on.support.lrn(on(x), dnn.LrnDescriptor(size, alpha, beta, k), **on.into(y))
+    bridge = Bridge(x)
+    y = _empty_like_x(x)
+    bridge.support.lrn(bridge.wrap(x), dnn.LrnDescriptor(size, alpha, beta, k), **bridge.into(y))
     return y
 
 
@@ -146,8 +180,11 @@ def _lrn(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
 def _lrn_backward(
     x: Tensor, y: Tensor, dy: Tensor, size: int, alpha: float, beta: float, k: float
 ) -> Tensor:
-    on, dx, descriptor = Bridge(x), _empty_like_x(x), dnn.LrnDescriptor(size, alpha, beta, k)
-    on.support.lrn_backward(on(x), on(y), on(dy), descriptor, **on.into(dx))
+    bridge = Bridge(x)
+    dx, descriptor = _empty_like_x(x), dnn.LrnDescriptor(size, alpha, beta, k)
+    bridge.support.lrn_backward(
+        bridge.wrap(x), bridge.wrap(y), bridge.wrap(dy), descriptor, **bridge.into(dx)
+    )
     return dx
 
 
@@ -168,6 +205,24 @@ _lrn_backward.register_autograd(no_second_derivative("LRN"))
 
 
 def lrn(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
-    """`local_response_norm`, but an even window reaches one further forward, not backward."""
+    """Normalises across channels, like `torch.nn.functional.local_response_norm`.
+
+    It computes `x / (k + alpha / size * sum of squares) ** beta`, and has no second derivative.
+
+    Args:
+        x: The input, `(N, C, *spatial)`.
+        size: The number of channels in a window. An even window reaches one channel further
+            forward, whereas PyTorch's reaches one further backward.
+        alpha: The scale of the sum of squares.
+        beta: The exponent.
+        k: The constant term.
+
+    Returns:
+        The result, with the shape and type of `x`.
+
+    Raises:
+        InvalidArgumentError: A setting, or the shape or type of `x`, is invalid.
+        UnsupportedError: The backend cannot run this problem.
+    """
     y: Tensor = _lrn(x, size, alpha, beta, k)
     return y

@@ -1,4 +1,4 @@
-"""Pooling. An operator's `geometry` is the window, the stride and the padding of each axis."""
+"""Pooling. `geometry` is a flat list with three numbers per axis: window, stride and padding."""
 
 import functools
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def _descriptor(mode: str, ceil_mode: bool, *geometry: int) -> dnn.PoolingDescri
 
 
 def _window_count(size: int, window: int, stride: int, pad: int, ceil_mode: bool) -> int:
-    """The library's rule again, for the symbolic sizes of `torch.compile`."""
+    """Repeats the library's rule for the output size, for `torch.compile`'s symbolic sizes."""
     count = (size + 2 * pad - window + (stride - 1 if ceil_mode else 0)) // stride + 1
     return max(count - 1 if (count - 1) * stride >= size + pad else count, 0)
 
@@ -35,12 +35,13 @@ def _empty_forward(
 def _forward(
     x: Tensor, mode: str, ceil_mode: bool, geometry: Sequence[int], keeps_reserve: bool
 ) -> tuple[Tensor, Tensor]:
-    on, pooling = Bridge(x), _descriptor(mode, ceil_mode, *geometry)
+    bridge = Bridge(x)
+    pooling = _descriptor(mode, ceil_mode, *geometry)
     y, reserve = _empty_forward(x, mode, ceil_mode, geometry, keeps_reserve)
     if keeps_reserve:
-        on.support.pool_training(on(x), pooling, **on.into(y, reserve))
+        bridge.support.pool_training(bridge.wrap(x), pooling, **bridge.into(y, reserve))
     else:
-        on.support.pool(on(x), pooling, **on.into(y))
+        bridge.support.pool(bridge.wrap(x), pooling, **bridge.into(y))
     return y, reserve
 
 
@@ -48,11 +49,14 @@ def _forward(
 def _backward(
     x: Tensor, dy: Tensor, reserve: Tensor, mode: str, ceil_mode: bool, geometry: Sequence[int]
 ) -> Tensor:
-    on, dx, pooling = Bridge(x), empty_image(x.shape, x), _descriptor(mode, ceil_mode, *geometry)
+    bridge = Bridge(x)
+    dx, pooling = empty_image(x.shape, x), _descriptor(mode, ceil_mode, *geometry)
     # An average, or a maximum with its reserve, does not depend on the values of y. Saving y would
     # forbid the in-place activation that often follows, so dy stands in for it.
-    kept = on(reserve) if mode == "max" else None
-    on.support.pool_backward(on(x), on(dy), on(dy), pooling, reserve=kept, **on.into(dx))
+    kept = bridge.wrap(reserve) if mode == "max" else None
+    bridge.support.pool_backward(
+        bridge.wrap(x), bridge.wrap(dy), bridge.wrap(dy), pooling, reserve=kept, **bridge.into(dx)
+    )
     return dx
 
 
@@ -80,10 +84,27 @@ def pool(
     padding: PerAxis = 0,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """`mode` is "max", "average", or "average_inclusive" to count the padding in the divisor."""
+    """Computes max or average pooling over 1 to 3 spatial axes. It has no second derivative.
+
+    Args:
+        x: The input, `(N, C, *spatial)`.
+        mode: "max", "average", or "average_inclusive" to count the padding in the divisor.
+        window: One size for all spatial axes, or one for each.
+        stride: Given like `window`. None means the window's size.
+        padding: Added to both sides of each axis, given like `window`.
+        ceil_mode: Whether to round the output size up instead of down, as in PyTorch.
+
+    Returns:
+        The result, `(N, C, *output_spatial)`. It is channels-last if `x` is.
+
+    Raises:
+        InvalidArgumentError: A setting is invalid, or does not fit the shape of `x`.
+        UnsupportedError: The backend cannot run this problem.
+    """
     windows = per_axis("window", window, x)
     strides = windows if stride is None else per_axis("stride", stride, x)
     axes = zip(windows, strides, per_axis("padding", padding, x), strict=True)
     keeps_reserve = mode == "max" and may_be_differentiated(x)
-    y: Tensor = _forward(x, mode, ceil_mode, [n for axis in axes for n in axis], keeps_reserve)[0]
+    geometry = [n for axis in axes for n in axis]
+    y: Tensor = _forward(x, mode, ceil_mode, geometry, keeps_reserve)[0]
     return y

@@ -1,7 +1,10 @@
 """Recurrent networks.
 
-Operators pass only tensors, and a reserve is none. So the forward pass gives a ticket, a small
-tensor on the host, and the reserve is kept for as long as the ticket's memory lives.
+Operators can return only tensors, but an RNN's reserve is a Python object. So the forward pass
+stores its result in a table, and returns the key as a small host tensor, the "ticket". The entry is
+removed when the ticket's memory is freed.
+
+`sizes` holds a descriptor's integer fields, in the order that `descriptor_of` unpacks them.
 """
 
 import functools
@@ -23,7 +26,8 @@ _numbers = itertools.count()
 
 
 def _ticket_for(forward: Any) -> Tensor:
-    number = numpy.array(key := next(_numbers), numpy.int64)
+    key = next(_numbers)
+    number = numpy.array(key, numpy.int64)
     _forwards[key] = forward
     weakref.finalize(number, _forwards.pop, key).atexit = False
     return torch.from_numpy(number)
@@ -40,12 +44,15 @@ def _empty_states(x: Tensor, cell: str, sizes: Sequence[int]) -> list[Tensor]:
     """`h` and `c`. Only an LSTM's `c` has elements."""
     _, hidden, layers, bidirectional, _, _, projection = sizes
     widths = projection or hidden, hidden if cell == "lstm" else 0
-    return [x.new_empty((layers * (1 + bidirectional), x.shape[1], width)) for width in widths]
+    directions = 2 if bidirectional else 1
+    return [x.new_empty((layers * directions, x.shape[1], width)) for width in widths]
 
 
 def _empty_results(x: Tensor, cell: str, sizes: Sequence[int]) -> list[Tensor]:
     h, c = _empty_states(x, cell, sizes)
-    return [x.new_empty((*x.shape[:2], (1 + sizes[3]) * h.shape[2])), h, c]
+    _, _, _, bidirectional, *_ = sizes
+    directions = 2 if bidirectional else 1
+    return [x.new_empty((*x.shape[:2], directions * h.shape[2])), h, c]
 
 
 @torch.library.custom_op("dnnbackend::rnn", mutates_args=())
@@ -61,17 +68,18 @@ def _forward(
     sizes: Sequence[int],
     keeps_reserve: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    on, (y, h, c) = Bridge(x), _empty_results(x, cell, sizes)
-    forward = on.support.rnn_forward(
-        on(x),
-        on(params),
+    bridge = Bridge(x)
+    y, h, c = _empty_results(x, cell, sizes)
+    forward = bridge.support.rnn_forward(
+        bridge.wrap(x),
+        bridge.wrap(params),
         descriptor_of(cell, dropout, *sizes),
-        h0=on(h0),
-        c0=on(c0),
+        h0=bridge.wrap(h0),
+        c0=bridge.wrap(c0),
         lengths=None if lengths is None else lengths.cpu().numpy(),
         training=keeps_reserve or seed is not None,
-        dropout_state=None if seed is None else on.support.dropout_state(int(seed)),
-        **on.into(y, h, c if cell == "lstm" else None),
+        dropout_state=None if seed is None else bridge.support.dropout_state(int(seed)),
+        **bridge.into(y, h, c if cell == "lstm" else None),
     )
     return y, h, c, _ticket_for(forward)
 
@@ -98,21 +106,24 @@ def _backward(
     dropout: float,
     sizes: Sequence[int],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    on, is_lstm = Bridge(x), cell == "lstm"
-    if int(ticket) not in _forwards:  # a hook has saved a copy of the ticket, and let the first go
-        ticket = _forward(x, params, h0, c0, lengths, seed, cell, dropout, sizes, True)[3]
+    bridge = Bridge(x)
+    is_lstm = cell == "lstm"
+    if int(ticket) not in _forwards:
+        # A saved-tensor hook copied the ticket and freed the original. Recompute the reserve.
+        operands = x, params, h0, c0, lengths, seed
+        *_, ticket = _forward(*operands, cell, dropout, sizes, keeps_reserve=True)
     dx, dparams, dh0, dc0 = gradients = _empty_gradients(x, params, cell, dropout, sizes)
-    on.support.rnn_backward(
-        on(x),
-        on(params),
+    bridge.support.rnn_backward(
+        bridge.wrap(x),
+        bridge.wrap(params),
         descriptor_of(cell, dropout, *sizes),
-        _forwards[int(ticket)]._replace(y=on(y)),
-        on(dy),
-        h0=on(h0),
-        c0=on(c0),
-        dh=on(dh),
-        dc=on(dc) if is_lstm else None,
-        **on.into(dx, dh0, dc0 if is_lstm else None, dparams),
+        _forwards[int(ticket)]._replace(y=bridge.wrap(y)),
+        bridge.wrap(dy),
+        h0=bridge.wrap(h0),
+        c0=bridge.wrap(c0),
+        dh=bridge.wrap(dh),
+        dc=bridge.wrap(dc) if is_lstm else None,
+        **bridge.into(dx, dh0, dc0 if is_lstm else None, dparams),
     )
     return gradients
 
@@ -126,8 +137,10 @@ def _empty_gradients(
 
 
 def _save(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
-    ctx.settings = inputs[6:9]
-    ctx.save_for_backward(*inputs[:6], output[0], output[3])
+    *operands, cell, dropout, sizes, _ = inputs
+    y, _, _, ticket = output
+    ctx.settings = cell, dropout, sizes
+    ctx.save_for_backward(*operands, y, ticket)
 
 
 def _gradients(ctx: Any, dy: Tensor, dh: Tensor, dc: Tensor, _: Tensor) -> tuple[Any, ...]:
@@ -152,10 +165,24 @@ def rnn(
     lengths: Tensor | Sequence[int] | None = None,
     training: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`y`, `h` and an LSTM's `c`, for `x` of shape `(T, N, features)`.
+    """Runs a recurrent network over a batch of sequences. It has no second derivative.
 
-    `params` is flat, or a tensor for each of `descriptor.parameters`. `training` turns dropout on,
-    with masks that follow PyTorch's seed.
+    Args:
+        x: The input, `(T, N, features)`.
+        params: One flat tensor, or a tensor for each of `descriptor.parameters`.
+        descriptor: The cell, the sizes and the other settings of the network.
+        h0: The initial hidden state, `(layers * directions, N, size)`. None means zeros.
+        c0: An LSTM's initial cell state, likewise.
+        lengths: Each sample's number of steps, in any order. None means `T` for all.
+        training: Whether to apply the descriptor's dropout. Its masks follow PyTorch's seed.
+
+    Returns:
+        `(y, h, c)`. `y` is `(T, N, directions * size)`, and zero past a sample's length. `h` and
+        `c` are the final states, and `c` is None unless the cell is an LSTM.
+
+    Raises:
+        InvalidArgumentError: The shapes, types, devices or lengths do not fit together.
+        UnsupportedError: The backend cannot run this network.
     """
     if x.dim() != 3:
         raise dnn.InvalidArgumentError(f"x must be (T, N, features), not {x.shape}")

@@ -20,18 +20,18 @@ def is_jit_tracing() -> bool:
 
 
 def sizes_of(tensor: Tensor) -> Sequence[int]:
-    """`torch.jit.trace` gives sizes as tensors, and an operator takes no list of those."""
+    """`torch.jit.trace` gives sizes as tensors, which an operator's list of ints rejects."""
     return [int(size) for size in tensor.shape] if is_jit_tracing() else tensor.shape
 
 
 def may_be_differentiated(*operands: Tensor | None) -> bool:
-    """A trace or an export may be run with gradients, though it was made without."""
+    """Whether a backward pass may follow. A trace or an export may later be run with gradients."""
     needs = any(each is not None and each.requires_grad for each in operands)
     return (needs and torch.is_grad_enabled()) or is_jit_tracing() or is_exporting()
 
 
 def empty_image(shape: Sequence[int], *operands: Tensor) -> Tensor:
-    """A result, which is channels-last if an operand is, as in PyTorch."""
+    """Allocates a result. As in PyTorch, it is channels-last if any operand is."""
     layout = _CHANNELS_LAST.get(len(shape))
     if layout is None or not any(
         each.is_contiguous(memory_format=layout) and not each.is_contiguous() for each in operands
@@ -42,13 +42,14 @@ def empty_image(shape: Sequence[int], *operands: Tensor) -> Tensor:
 
 
 def per_axis(name: str, value: PerAxis, x: Tensor) -> list[int]:
+    """Expands a setting to one value for each spatial axis of `x`."""
     axes = x.dim() - 2
     if not 1 <= axes <= 3:
         raise dnn.InvalidArgumentError(f"x must have 1 to 3 spatial axes, not shape {x.shape}")
     values = list(value) if isinstance(value, Sequence) else [value]
     if len(values) not in (1, axes):
         raise dnn.InvalidArgumentError(f"{name} must have {axes} entries, not {value}")
-    return values * (axes // len(values))
+    return values * axes if len(values) == 1 else values
 
 
 def autocast(first: Tensor, *others: Tensor | None) -> list[Any]:
