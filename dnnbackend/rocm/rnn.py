@@ -29,7 +29,7 @@ from dnnbackend.runtime.stream import Stream
 _HANDLES = frozenset({Feature.BIDIRECTIONAL, Feature.SKIP_INPUT})
 # MIOpen's position for each of our gates.
 _GATE_ORDER: dict[str, Sequence[int]] = {RnnCell.LSTM: (0, 1, 3, 2), RnnCell.GRU: (1, 0, 2)}
-# These cells clear a value by on_for_rocblas it by 0, which turns an infinity into NaN.
+# These cells clear a value by multiplying it by 0, which turns an infinity into NaN.
 _MAKE_NAN = (RnnCell.GRU, RnnCell.RELU)
 _CACHED_BATCH_SIZES = 1024
 # The kernel that adds biases has a block per row, in a grid dimension that may have only 16 bits.

@@ -141,9 +141,8 @@ class BatchNorm(Layer):
             momentum = 1 / (float(self.num_batches_tracked) + 1)
         settings = self._takes_batch_statistics(), momentum, self.eps
         y = batch_norm(x, *running, self.weight, self.bias, *settings)
-        if (
-            counts_batches
-        ):  # after the call: if we refuse it, PyTorch's fallback counts_batches the batch
+        # Only after the call: if we refuse it, PyTorch's fallback counts the batch itself.
+        if counts_batches:
             self.num_batches_tracked.add_(1)
         return y
 

@@ -52,9 +52,9 @@ def map_blocks(
 ) -> Iterator[_Result]:
     """Yields `work(block)` in order. The thread count affects neither the blocks nor their sums."""
     remaining = _blocks(spec, axes, scale)
-    while batch := list(itertools.islice(remaining, _BLOCKS_AT_ONCE)):
-        uses_threads = spec.size >= FEWEST_FOR_THREADS and len(batch) > 1
-        yield from in_threads(work, batch) if uses_threads else map(work, batch)
+    while chunk := list(itertools.islice(remaining, _BLOCKS_AT_ONCE)):
+        uses_threads = spec.size >= FEWEST_FOR_THREADS and len(chunk) > 1
+        yield from in_threads(work, chunk) if uses_threads else map(work, chunk)
 
 
 def each_block(

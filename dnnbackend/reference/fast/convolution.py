@@ -103,16 +103,11 @@ def _algorithms(problem: ConvolutionProblem) -> list[Algorithm]:
         algorithms.insert(0 if is_faster and has_little_padding else 1, transposed)
     # Winograd is not exact on integers, so it goes last: only find mode or `algorithm=` picks it.
     if winograd.applies(restated):
-        algorithms.append(
-            _with_non_finite_fallback(
-                "winograd", problem, Winograd(restated), plain, Trait.WINOGRAD
-            )
-        )
+        fast, trait = Winograd(restated), Trait.WINOGRAD
+        algorithms.append(_with_non_finite_fallback("winograd", problem, fast, plain, trait))
     return algorithms
 
 
 def convolution_runners(problem: ConvolutionProblem, config: Config) -> Iterator[Runner]:
     shared = in_shares(problem, lambda share: _algorithms(share)[0], config)
-    return (
-        _runner(problem, algorithm) for algorithm in (shared, *_algorithms(problem)) if algorithm
-    )
+    return (_runner(problem, each) for each in (shared, *_algorithms(problem)) if each)
