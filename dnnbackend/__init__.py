@@ -15,9 +15,10 @@ from dnnbackend.ops.activation import Activation, ActivationMode
 from dnnbackend.ops.batch_norm import BatchNorm
 from dnnbackend.ops.convolution import ConvolutionDescriptor
 from dnnbackend.ops.dropout import DropoutState
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.lrn import LrnDescriptor, LrnMode
 from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode
-from dnnbackend.ops.problem import Feature, Problem
+from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.ops.tensor import ElementwiseOperation
 from dnnbackend.planning.plan import Plan

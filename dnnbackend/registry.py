@@ -1,7 +1,6 @@
-"""Finds backends by name. This is the only module that names the built-in ones."""
+"""Finds backends by name."""
 
 import contextlib
-import functools
 import importlib.metadata
 import os
 import pkgutil
@@ -17,7 +16,6 @@ from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgum
 from dnnbackend.locks import delaying_forks
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.support import DnnSupport
-from dnnbackend.support.backend import Backend
 
 ENTRY_POINT_GROUP = "dnnbackend.backends"
 
@@ -30,7 +28,18 @@ _registered: dict[str, type[DnnSupport]] = {}
 
 
 def register_backend(backend: type[DnnSupport], name: str | None = None) -> type[DnnSupport]:
-    """Lets a class be selected by `name`, which defaults to its own. Works as a decorator."""
+    """Lets a backend be selected by name in this process. It also works as a decorator.
+
+    Args:
+        backend: A subclass of `DnnSupport`.
+        name: By default, the class's own `name`.
+
+    Returns:
+        The class.
+
+    Raises:
+        InvalidArgumentError: It is not a `DnnSupport`, or the name is that of a built-in backend.
+    """
     if not (isinstance(backend, type) and issubclass(backend, DnnSupport)):
         raise InvalidArgumentError(f"backend must be a subclass of DnnSupport, not {backend!r}")
     name = as_instance("name", backend.name if name is None else name, str).lower()
@@ -41,7 +50,7 @@ def register_backend(backend: type[DnnSupport], name: str | None = None) -> type
 
 
 def look_in_working_directory(backend: object) -> None:
-    """Lets a command find a `module:Class` there, where an author's module usually lies."""
+    """Lets a command import a `module:Class` backend from the working directory."""
     if ":" in str(backend) and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
 
@@ -60,7 +69,7 @@ def list_backends() -> list[str]:
 def _load(name: str) -> type[DnnSupport]:
     source = _BUILT_IN.get(name) or _sources().get(name, name)  # listing plug-ins takes a while
     try:
-        # A plug-in's import may itself wait for another thread's `get_backend`.
+        # Do not hold the fork lock for a plug-in: its import could wait for a thread that needs it.
         with delaying_forks if name in _BUILT_IN else contextlib.nullcontext():
             found = pkgutil.resolve_name(source) if isinstance(source, str) else source
     except Exception as error:  # whatever a plug-in raises while it is imported
@@ -81,7 +90,7 @@ def _by_priority() -> Iterator[tuple[str, type[DnnSupport]]]:
 
 
 def check_names(wanted: str | Sequence[str], source: str) -> Sequence[str]:
-    """The names in a `backend` setting. A misspelt one is an error even behind a usable one."""
+    """The names in a `backend` setting. A misspelt one is an error, even after a usable one."""
     names = [wanted] if isinstance(wanted, str) else wanted
     for each in names:
         if each in (*_BUILT_IN, "auto") or ":" in each:
@@ -97,9 +106,21 @@ def get_backend(
     config: Config | None = None,
     allocator: Allocator | None = None,
 ) -> DnnSupport:
-    """Opens the first usable backend of `name`, or of the configuration's `backend`.
+    """Opens a backend.
 
-    Results and scratch come from `allocator`, by default the device's caching one.
+    Args:
+        name: A backend's name, "auto", "module:Class", or a list of these to try in order. By
+            default, the configuration's `backend`.
+        config: The settings. By default they are read from the environment and the configuration
+            file.
+        allocator: Where results and scratch come from; by default the device's caching allocator.
+
+    Returns:
+        The first backend that is usable here.
+
+    Raises:
+        BackendUnavailableError: None is usable. It gives the reason for each.
+        ConfigError: A name or a setting is invalid.
     """
     source = "the arguments"
     if config is None:
@@ -122,6 +143,3 @@ def get_backend(
     reasons = "\n".join(f"{label}: {error}" for label, error in failures.items())
     cause = next(iter(failures.values()))
     raise BackendUnavailableError(f"no backend is usable\n{reasons}") from cause
-
-
-Backend.open_host = functools.cache(lambda: _load("reference")())

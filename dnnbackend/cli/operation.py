@@ -82,7 +82,7 @@ def _to_json(target: Target, job: Job, outcome: Outcome) -> dict[str, Any]:
     problem = job.problem
     result = {
         "backend": target.name,
-        "operation": problem.signature.method,
+        "operation": problem.op.name,
         "command": label(job),
         "shapes": {name: spec.shape for name, spec in problem.operands.items()},
         **outcome.chosen.to_json(problem),

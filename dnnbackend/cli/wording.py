@@ -22,7 +22,7 @@ def shapes(problem: Problem) -> str:
         ", ".join(f"{name} {_tensor(problem.operands[name])}" for name in names)
         for names in (problem.input_names, problem.output_names)
     )
-    return f"{problem.signature.method} in {problem.dtype}: {inputs} -> {outputs}"
+    return f"{problem.op.name} in {problem.dtype}: {inputs} -> {outputs}"
 
 
 def label(job: Job) -> str:
@@ -32,7 +32,7 @@ def label(job: Job) -> str:
     except UnsupportedError:
         return shapes(job.problem)
     # The forward half of `pool -F 0` also keeps indices, which `-F 1` does not.
-    remark = f" # as {job.problem.signature.method}" if printed.differences else ""
+    remark = f" # as {job.problem.op.name}" if printed.differences else ""
     return " ".join(printed.words) + remark
 
 

@@ -1,4 +1,4 @@
-"""The conformance suite: holds a backend's runners to the oracle. See docs/conformance.md."""
+"""The conformance suite: tests a backend's runners against the oracle. See docs/conformance.md."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -1,39 +1,24 @@
-"""Holds a backend's gradient to its own forward pass: `<forward(v), dy> = <v, gradient>`."""
+"""Checks a backend's gradient against its own forward pass. See `Adjoint`."""
 
 from collections.abc import Mapping
+from typing import cast
 
-import attrs
 import numpy
 
-from dnnbackend.conformance.case import Case
-from dnnbackend.ops.composite import bias_add
+from dnnbackend.conformance.case import Case, Data
+from dnnbackend.conformance.registry import Adjoint, checks_for
 from dnnbackend.ops.problem import Problem
 from dnnbackend.runtime.dtypes import Array, float64
-
-# For each backward pass that is linear: its result, and the forward's operand that it belongs to.
-_LINEAR = {
-    "convolve_backward_data": ("dx", "x"),
-    "convolve_backward_filter": ("dw", "w"),
-    "convolve_backward_bias": ("db", "bias"),
-    "pool_backward": ("dx", "x"),
-}
 
 
 def forward_case(case: Case, arrays: Mapping[str, Array]) -> tuple[Case, dict[str, Array]] | None:
     """The forward pass to compare with, and its inputs."""
-    problem: Problem = case.problem
-    if problem.signature.method not in _LINEAR or problem.updated or problem.is_empty:
+    problem, adjoint = case.problem, checks_for(case.problem.op.name).adjoint
+    if adjoint is None or problem.updated or problem.is_empty or case.data == Data.NON_FINITE:
         return None
-    if case.data == "non_finite":
-        return None
-    if "db" in problem.operands:
-        forward: Problem = bias_add(problem.operands["dy"].like(), problem.operands["db"])
-        arrays = {"x": numpy.zeros_like(arrays["dy"])}
-    else:
-        forward = attrs.evolve(problem, kind="forward")
-        unused = {"indices": None, "dy": None, "dx": None} if hasattr(problem, "pooling") else {}
-        forward = attrs.evolve(forward, **unused)  # type: ignore[arg-type]
-        forward = forward.with_operands({"y": forward.operands["y"].like()})
+    forward = adjoint.forward(problem)
+    zeros = {name: forward.operands[name] for name in adjoint.zeroed}
+    arrays = {**arrays, **{name: numpy.zeros(s.shape, s.dtype) for name, s in zeros.items()}}
     stated = Case(forward, data=case.data, seed=case.seed + 1)
     return stated, {name: arrays.get(name, drawn) for name, drawn in stated.arrays().items()}
 
@@ -43,8 +28,9 @@ def mismatch(
     backward: tuple[Mapping[str, Array], Mapping[str, Array]],
     forward: tuple[Mapping[str, Array], Mapping[str, Array]],
 ) -> str | None:
-    """Each pass comes as all its operands' contents, and the bounds of its results."""
-    gradient, operand = _LINEAR[problem.signature.method]
+    """Says how the identity fails, if it does. Each pass is its operands, and its bounds."""
+    adjoint = cast(Adjoint, checks_for(problem.op.name).adjoint)
+    gradient, operand = adjoint.gradient, adjoint.operand
     dy, v = backward[0]["dy"].astype(float64), forward[0][operand].astype(float64)
     with numpy.errstate(all="ignore"):
         terms = forward[0]["y"].astype(float64) * dy, v * backward[0][gradient].astype(float64)

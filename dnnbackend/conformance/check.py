@@ -15,8 +15,9 @@ from dnnbackend.conformance.launching import Trial, run, trials
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.convolution import ConvolutionProblem
-from dnnbackend.ops.rnn import RnnProblem
-from dnnbackend.planning import host_copies, host_fallback
+from dnnbackend.ops.rnn import Reserve
+from dnnbackend.planning.compiled import HOST_FALLBACK
+from dnnbackend.planning.lowerings import EMPTY, host_copies
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.runner import Trait
 from dnnbackend.reference.formulas import evaluate
@@ -29,7 +30,7 @@ _WIDER_BOUNDS = {
     Trait.ONE_PASS_VARIANCE: "loses digits under a large mean",
     Trait.NARROW_SUMS: "rounds partial sums to 16 bits",
 }
-_THE_CORES_OWN = ("empty", host_copies.NAME, host_fallback.NAME)
+_CORE_RUNNERS = (EMPTY.name, host_copies.NAME, HOST_FALLBACK)
 
 
 class Verdict(NamedTuple):
@@ -40,15 +41,16 @@ class Verdict(NamedTuple):
 
 
 def oracle_inputs(case: Case, arrays: Mapping[str, Array]) -> dict[str, Any]:
-    stated = forward_of(case.problem) if isinstance(case.problem, RnnProblem) else None
+    """The arrays and the case's checked launch values, by name, as a formula takes them."""
+    stated = forward_of(case.problem) if case.problem.op.reserve == "reads" else None
     values = (stated or case.problem).launch_values(case.fresh_values())
-    if (reserve := values.get("reserve")) and reserve.dropout_state:
+    if isinstance(reserve := values.get("reserve"), Reserve) and reserve.dropout_state:
         reserve.dropout_key = reserve.dropout_state.advance()
     return {**arrays, **values}
 
 
 class _Judge:
-    """The oracle's view of one case."""
+    """Judges runners' results for one case against the oracle's."""
 
     def __init__(self, support: DnnSupport, case: Case, arrays: Mapping[str, Array]) -> None:
         self.support, self.case, self.arrays = support, case, arrays
@@ -73,18 +75,18 @@ class _Judge:
 
     def verdict(self, trial: Trial, deviations: Sequence[Deviation]) -> Verdict:
         plan, case = trial.plan, self.case
-        # A lowering's steps are runners that their own operations' cases launch repeatedly.
+        # A lowering runs only once: its steps' runners are repeated in their own cases.
         repeats = not plan.steps
-        if repeats and "reserve" not in trial.values:  # it must keep nothing from this launch
+        if repeats and "reserve" not in trial.values:  # first on other data, to catch stale state
             run(self.support, Trial(plan, self._other_arrays, case.fresh_values()), case.reuses)
         results = run(self.support, trial, case.reuses)[0]
         if repeats and plan.deterministic:
             values = trial.values if "reserve" in trial.values else case.fresh_values()
             again = run(self.support, trial._replace(values=values), case.reuses)[0]
-            for name in (
-                name for name in results if results[name].tobytes() != again[name].tobytes()
-            ):
-                raise AssertionError(f"{name} changed in a second run of a deterministic runner")
+            for name, first in results.items():
+                if first.tobytes() != again[name].tobytes():
+                    message = f"{name} changed in a second run of a deterministic runner"
+                    raise AssertionError(message)
         error, excuse = 0.0, None
         try:
             error = self.error(results, plan.traits.difference(_WIDER_BOUNDS))
@@ -92,7 +94,7 @@ class _Judge:
         except WrongValue:
             if (excuse := self._excuse(plan, results, deviations)) is None:
                 raise
-        leaves = [name for name in algorithms(plan, leaves_only=True) if name not in _THE_CORES_OWN]
+        leaves = [name for name in algorithms(plan, leaves_only=True) if name not in _CORE_RUNNERS]
         return Verdict(plan.algorithm, error, excuse, bool(leaves))
 
     def _excuse(
@@ -132,7 +134,7 @@ class _Judge:
 
 
 def judge(support: DnnSupport, case: Case, deviations: Sequence[Deviation] = ()) -> list[Verdict]:
-    """A verdict for each runner, so none if the case is unsupported; or AssertionError."""
+    """A verdict for each runner, and none if unsupported. A wrong runner raises AssertionError."""
     arrays, verdicts = case.arrays(), []
     examiner = functools.cache(lambda: _Judge(support, case, arrays))
     for trial in trials(support, case, arrays):
@@ -145,8 +147,13 @@ def judge(support: DnnSupport, case: Case, deviations: Sequence[Deviation] = ())
 
 
 def check(support: DnnSupport, case: Case) -> dict[str, float]:
-    """For each runner that is right, its worst error as a fraction of its bound.
+    """Runs a case on every runner and lowering that a backend offers for it.
 
-    A wrong runner raises AssertionError, unless its traits declare the deviation.
+    Returns:
+        For each that is right, its worst error as a fraction of its bound. It is empty if the
+        case is unsupported.
+
+    Raises:
+        AssertionError: A runner is wrong, and its traits do not declare that deviation.
     """
     return {each.algorithm: each.error for each in judge(support, case) if not each.deviation}

@@ -16,7 +16,7 @@ from dnnbackend.errors import DnnError
 from dnnbackend.registry import get_backend
 from dnnbackend.support import DnnSupport
 
-# Answers a request. Before risky work it may announce what to report if nothing more is heard.
+# Answers a request. Before each risky step, it may send a note to report if the process dies.
 Task = Callable[[DnnSupport, Any, Callable[[Any], None]], Any]
 
 _STDERR = 2

@@ -14,7 +14,7 @@ from dnnbackend.config import Config
 from dnnbackend.errors import BackendUnavailableError, InvalidArgumentError
 from dnnbackend.registry import get_backend, look_in_working_directory
 
-# Every runner is on offer, TF32 too, and none computes anywhere but on the backend.
+# These put every runner on offer, TF32 ones too, and keep all work on the backend.
 SETTINGS: dict[str, Any] = {
     "algorithm_mode": "immediate",
     "allow_deviations": True,
@@ -47,6 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TEXT",
         help="only where OPERATION-TYPE contains this; may be repeated",
     )
+    add(
+        "--require",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="fail if an operation, type or OPERATION-TYPE that matches is unsupported; "
+        "may be repeated",
+    )
     size = parser.add_mutually_exclusive_group().add_argument
     size("--profile", choices=["quick", "thorough"], help="default: quick")
     size("--cases", type=int, metavar="N", help="drawn cases for each operation and type")
@@ -72,7 +80,7 @@ def _check_report_paths(arguments: argparse.Namespace) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """0 when nothing failed and something passed, else 1. Bad arguments raise a `DnnError`."""
+    """0 if the backend conforms, else 1. Bad arguments raise a `DnnError`."""
     require_hypothesis("conform")
     from dnnbackend.conformance import suite, workers
     from dnnbackend.conformance.deviations import read_deviations
@@ -84,14 +92,18 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.cases is None
         else as_int("--cases", arguments.cases, 1)
     )
-    pairs, jobs = suite.select(arguments.k), as_int("--jobs", arguments.jobs, 1)
+    jobs = as_int("--jobs", arguments.jobs, 1)
     timeout = as_finite("--timeout", arguments.timeout, 1, 1e6)
-    deviations = read_deviations(arguments.deviations) if arguments.deviations else ()
     _check_report_paths(arguments)
     chosen = {} if arguments.backend is None else {"backend": arguments.backend}
     config = Config.load(**SETTINGS, **chosen)
     look_in_working_directory(config.backend)
     support = get_backend(config=config)
+    # Only now, since the backend's module may have added operations to the suite.
+    every, selected = suite.select(), suite.select(arguments.k)
+    required = suite.select_required(arguments.require)
+    pairs = [pair for pair in every if pair in selected or pair in required]
+    deviations = read_deviations(arguments.deviations) if arguments.deviations else ()
     backend = (
         config.backend
         if isinstance(config.backend, str) and config.backend != "auto"
@@ -100,6 +112,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     limits = {name: getattr(config, name) for name in ("denied_algorithms", "scratch_limit")}
     limits |= {"deterministic": config.deterministic or None, "-k": arguments.k}
+    limits["--require"] = arguments.require
     context = {
         "backend": backend,
         "library": support.version,
@@ -122,9 +135,8 @@ def run(arguments: argparse.Namespace) -> int:
         results.append(result)
 
     seen = {reason for result in results for reason in result.deviations}
-    report = Report(
-        context, results, [each.reason for each in deviations if each.reason not in seen]
-    )
+    unseen = [each.reason for each in deviations if each.reason not in seen]
+    report = Report(context, results, unseen, required, len(every))
     for path, text in (arguments.json, report.to_json), (arguments.markdown, report.to_markdown):
         if path:
             write_users_file(path, text().encode())

@@ -19,10 +19,17 @@ def _rounded(values: Any, like: Array) -> Array:
 
 
 def compare(name: str, got: Array, expected: Array, bound: Array) -> float:
-    """The worst error as a fraction of its bound, or AssertionError if that is over 1."""
+    """Compares the result `got`, named `name`, with the oracle's, within a bound for each element.
+
+    Returns:
+        The worst error as a fraction of its bound.
+
+    Raises:
+        AssertionError: That fraction is over 1. It names the worst element.
+    """
     with numpy.errstate(all="ignore"):
         wide = got.astype(float64)
-        # Rounding, saturation and overflow may take a value anywhere that they take its bounds.
+        # A result that saturated or overflowed is right if a value within the bound would too.
         low, high = _rounded(expected - bound, got), _rounded(expected + bound, got)
         same = (wide == _rounded(expected, got)) | (numpy.isnan(wide) & numpy.isnan(expected))
         ratio = numpy.where(same, 0, abs(wide - expected) / bound)
@@ -42,7 +49,7 @@ def compare(name: str, got: Array, expected: Array, bound: Array) -> float:
 
 
 def check_scale(name: str, got: Array, expected: Array, bound: Array) -> None:
-    """Under a wide bound, errors must at least average out along the right answer."""
+    """Catches a wrong overall factor, which a wide bound for each element would let through."""
     with numpy.errstate(all="ignore"):
         norm = numpy.sqrt((expected**2).sum())
         drift = ((got.astype(float64) - expected) * expected).sum() / norm**2

@@ -10,18 +10,20 @@ import attrs
 from dnnbackend.arguments import suggest
 from dnnbackend.config import decoded
 from dnnbackend.conformance.case import Case, Data
+from dnnbackend.conformance.registry import checked_operations
 from dnnbackend.errors import ConfigError
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.operation import known_features
 from dnnbackend.planning.plan import Plan
 from dnnbackend.runtime.dtypes import DTYPES
-from dnnbackend.support import DnnSupport
 
-_CHOICES = {
-    "operation": DnnSupport.OPERATIONS,
-    "dtype": [str(dtype) for dtype in DTYPES],
-    "data": list(Data),
-    "feature": list(Feature),
-}
+
+def _choices() -> dict[str, list[str]]:
+    return {
+        "operation": checked_operations(),
+        "dtype": [str(dtype) for dtype in DTYPES],
+        "data": list(Data),
+        "feature": known_features(),
+    }
 
 
 def _matches(name: object, pattern: str) -> bool:
@@ -48,7 +50,7 @@ class Deviation:
     def covers(self, case: Case, plan: Plan) -> bool:
         problem = case.problem
         return (
-            _matches(problem.signature.method, self.operation)
+            _matches(problem.op.name, self.operation)
             and _matches(problem.dtype, self.dtype)
             and _matches(case.data, self.data)
             and any(_matches(name, self.algorithm) for name in algorithms(plan))
@@ -57,7 +59,7 @@ class Deviation:
 
 
 def _deviation(entry: object) -> Deviation:
-    fields = attrs.fields_dict(Deviation)
+    fields, choices = attrs.fields_dict(Deviation), _choices()
     if not isinstance(entry, dict):
         raise ValueError("it must be a table")
     for key, value in entry.items():
@@ -65,10 +67,10 @@ def _deviation(entry: object) -> Deviation:
             raise ValueError(f"{key!r} is no key; {suggest(key, fields)}")
         if not isinstance(value, str) or not value.strip():
             raise ValueError(f"{key} must be text, not {value!r}")
-        if key in _CHOICES and not any(_matches(name, value) for name in _CHOICES[key]):
-            raise ValueError(f"{key} {value!r} matches nothing; {suggest(value, _CHOICES[key])}")
-    for key in {"operation", "reason"} - entry.keys():
-        raise ValueError(f"it needs a {key!r}")
+        if key in choices and not any(_matches(name, value) for name in choices[key]):
+            raise ValueError(f"{key} {value!r} matches nothing; {suggest(value, choices[key])}")
+    if missing := {"operation", "reason"} - entry.keys():
+        raise ValueError(f"it needs a {min(missing)!r}")
     return Deviation(**entry)
 
 

@@ -1,4 +1,4 @@
-"""Finds a plan for each of a backend's runners, and launches it amid fences."""
+"""Finds a plan for each of a backend's runners, and launches it between guard bytes."""
 
 import copy
 import functools
@@ -11,7 +11,6 @@ from dnnbackend.conformance.case import Case, forward_of
 from dnnbackend.conformance.fenced import Fenced
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.problem import Problem
-from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.runner import Call
 from dnnbackend.runtime.device import Device
@@ -30,7 +29,7 @@ class Trial(NamedTuple):
 
 
 def plans(support: DnnSupport, problem: Problem) -> Iterator[Plan]:
-    """A plan for each runner, but for those that refuse when they are compiled."""
+    """A plan for each runner, except those that refuse when they are compiled."""
     names = [runner.name for runner in support.runners(problem)]
     if len(set(names)) < len(names):
         raise AssertionError(f"two runners have one name, so one cannot be reached: {names}")
@@ -43,13 +42,13 @@ def plans(support: DnnSupport, problem: Problem) -> Iterator[Plan]:
 
 def trials(support: DnnSupport, case: Case, arrays: Mapping[str, Array]) -> Iterator[Trial]:
     problem, forward = case.problem, forward_of(case.problem)
-    if not (isinstance(problem, RnnProblem) and forward):
+    if not (problem.op.reserve == "reads" and forward):
         yield from (Trial(plan, arrays, case.fresh_values()) for plan in plans(support, problem))
         return
-    # An RNN's backward pass follows the backend's own forward, whose reserve they all share.
+    # Run each of the backend's forward passes, and then every backward plan that reads its reserve.
     for first in {plan.origin: plan for plan in plans(support, forward)}.values():
         results, returned = run(support, Trial(first, arrays, case.fresh_values()))
-        for plan in plans(support, attrs.evolve(problem, origin=first.origin)):
+        for plan in plans(support, problem.with_operands({}, origin=first.origin)):
             yield Trial(plan, {**arrays, "y": results["y"]}, {"reserve": returned.reserve})
 
 
@@ -72,10 +71,10 @@ def run(
         operands[problem.output_names[0]] = operands[reuses]
     tensors = [each.tensor for each in operands.values()]
     reserve = None
-    if plan.reserve_bytes and problem.kind == "training":
-        plan = _with_reserve(
-            plan, reserve := Fenced(device, TensorSpec([plan.reserve_bytes], "uint8"))
-        )
+    compiled = plan.compiled
+    if compiled.reserve_bytes and problem.op.reserve == "writes":
+        reserve = Fenced(device, TensorSpec([compiled.reserve_bytes], "uint8"))
+        plan = _with_reserve(plan, reserve)
     returned = plan(*tensors, stream=stream, scratch=scratch.tensor, **values)
     results = {}
     for name in written:
@@ -86,7 +85,9 @@ def run(
         if not operands[name].is_unchanged():
             raise AssertionError(f"the input {name} was changed")
     needed = (
-        plan.scratch_for(problem.launch_values(values)) if plan.scratch_for else plan.scratch_bytes
+        compiled.scratch_for(problem.launch_values(values))
+        if compiled.scratch_for
+        else compiled.scratch_bytes
     )
     stream.synchronize()
     if not scratch.is_unchanged(but_for=needed):
@@ -98,16 +99,17 @@ def run(
 
 def _with_reserve(plan: Plan, reserve: Fenced) -> Plan:
     def launch(call: Call) -> None:
-        reserve.tensor.memory.before_write(call.stream)
-        call.reserve.memory = reserve.tensor
-        plan.launch(call)
+        if call.reserve is not None:
+            reserve.tensor.memory.before_write(call.stream)
+            call.reserve.memory = reserve.tensor
+        plan.compiled.launch(call)
 
     fenced = copy.copy(plan)
-    fenced.launch = launch
+    fenced.compiled = attrs.evolve(plan.compiled, launch=launch)
     return fenced
 
 
 @functools.cache
 def _side_stream(device: Device) -> Stream:
-    """Not the default stream, which is where a launch that ignores `call.stream` tends to go."""
+    """A stream other than the default, to catch a launch that ignores `call.stream`."""
     return device.create_stream()

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import attrs
 
@@ -42,7 +42,7 @@ class Result:
     runs_by_algorithm: Mapping[str, int] = attrs.field(factory=dict)
     worst_error: float = 0.0
     worst_algorithm: str | None = None
-    failure: Failure | None = None  # the first ends the search
+    failure: Failure | None = None  # testing stops at the first
 
     @property
     def failed(self) -> int:
@@ -65,12 +65,12 @@ class Result:
 
 
 def _printable(text: str) -> str:
-    """Names and messages come from the backend, and must not steer the terminal."""
+    """Escapes control characters, since names and messages come from the backend."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def _escaped(text: str) -> str:
-    """Text that stays text in Markdown."""
+    """Escapes Markdown's special characters."""
     return re.sub(
         r"[\\`*\[\]<>|&#~!$]|(?<!\w)_|_(?!\w)", r"\\\g<0>", _printable(text).replace("\n", " ")
     )
@@ -89,24 +89,50 @@ class Report:
     context: Mapping[str, str]  # where and how it ran
     results: Sequence[Result]
     unused_deviations: Sequence[str] = ()
+    required: Collection[tuple[str, str]] = ()  # operations and types that must pass a case
+    suite_size: int = 0  # the pairs of operation and type in the whole suite, if known
 
     def total(self, count: str) -> int:
         return sum(getattr(result, count) for result in self.results)
 
     @property
+    def supported(self) -> list[Result]:
+        return [result for result in self.results if result.passed]
+
+    @property
+    def missing(self) -> list[str]:
+        """What was required, and passed no case."""
+        passed = {(result.operation, result.dtype) for result in self.supported}
+        return ["-".join(pair) for pair in self.required if pair not in passed]
+
+    @property
     def conforms(self) -> bool:
-        """Nothing failed, and something passed."""
-        return not self.total("failed") and self.total("passed") > 0
+        """Nothing failed, something passed, and nothing that was required is missing."""
+        return bool(self.supported) and not (self.total("failed") or self.missing)
+
+    def _coverage(self) -> str:
+        tested, untested = len(self.results), self.suite_size - len(self.results)
+        operations = len({result.operation for result in self.results})
+        supported_operations = len({result.operation for result in self.supported})
+        text = (
+            f"It passed cases in {supported_operations} of {operations} operations, and in "
+            f"{len(self.supported)} of {tested} pairs of operation and type."
+        )
+        return f"{text} Another {untested} pairs were not run." if untested > 0 else text
 
     def _verdict(self) -> str:
-        counts = ", ".join(
-            f"{self.total(name)} {name}" for name in ("passed", "failed", "unsupported")
-        )
-        outcome = "conforms" if self.conforms else "does not conform"
-        cause = "" if self.conforms or self.total("failed") else ", since it passed nothing"
-        return (
-            f"{counts}, {self.total('deviated')} declared deviations. The backend {outcome}{cause}."
-        )
+        counts = [f"{self.total(name)} {name}" for name in ("passed", "failed", "unsupported")]
+        counts.append(f"{self.total('deviated')} declared deviations")
+        if self.conforms:
+            is_whole = not self.total("unsupported") and len(self.supported) == len(self.results)
+            outcome = "conforms" if is_whole else "conforms in what it supports"
+        elif self.total("failed"):
+            outcome = "does not conform"
+        elif self.missing:
+            outcome = f"does not conform, since it lacks {', '.join(self.missing)}"
+        else:
+            outcome = "does not conform, since it passed nothing"
+        return f"{', '.join(counts)}. The backend {outcome}. {self._coverage()}"
 
     def _notes(self) -> Iterator[str]:
         runs = sum((Counter(each.runs_by_algorithm) for each in self.results), Counter[str]())
@@ -115,7 +141,7 @@ class Report:
                 f"{name} ({count})" for name, count in runs.most_common(_ALGORITHMS_SHOWN)
             )
             more = len(runs) - _ALGORITHMS_SHOWN
-            yield f"Runs of each algorithm: {listed}" + f", and {more} more" * (more > 0)
+            yield f"Runs of each algorithm: {listed}" + (f", and {more} more" if more > 0 else "")
         for reason in dict.fromkeys(
             reason for result in self.results for reason in result.deviations
         ):
@@ -143,6 +169,7 @@ class Report:
         }
         results = [{**attrs.asdict(result), "failed": result.failed} for result in self.results]
         document = {"version": REPORT_VERSION, **self.context, "conforms": self.conforms, **totals}
+        document |= {"supported_pairs": len(self.supported), "missing": self.missing}
         document |= {"unused_deviations": list(self.unused_deviations), "results": results}
         return json.dumps(document, indent=1) + "\n"
 

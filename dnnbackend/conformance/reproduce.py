@@ -26,7 +26,8 @@ def _source(value: Any, imports: set[str], indent: str = "") -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{k!r}: {_source(v, imports)}" for k, v in value.items()) + "}"
     if isinstance(value, tuple):
-        return "(" + ", ".join(_source(v, imports) for v in value) + "," * (len(value) == 1) + ")"
+        entries = ", ".join(_source(each, imports) for each in value)
+        return f"({entries},)" if len(value) == 1 else f"({entries})"
     if attrs.has(kind):
         imports.add(f"from {kind.__module__} import {kind.__name__}")
         fields = ((field, getattr(value, field.name)) for field in attrs.fields(kind))

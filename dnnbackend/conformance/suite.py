@@ -15,13 +15,15 @@ from dnnbackend.conformance.anchors import anchors, dtypes_of
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import Verdict, judge
 from dnnbackend.conformance.deviations import Deviation
+from dnnbackend.conformance.registry import checked_operations, checks_for
 from dnnbackend.conformance.report import Failure, Result
 from dnnbackend.conformance.reproduce import reproducer
+from dnnbackend.conformance.scope import SQUARE, THIN
 from dnnbackend.conformance.strategies import Scope, cases
-from dnnbackend.conformance.strategies.scope import SQUARE, THIN
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.convolution import ConvolutionProblem
-from dnnbackend.ops.problem import ALL_FEATURES, Problem
+from dnnbackend.ops.operation import known_features
+from dnnbackend.ops.problem import Problem
 from dnnbackend.runtime.dtypes import as_dtype
 from dnnbackend.support import DnnSupport
 
@@ -29,25 +31,56 @@ PROFILES = {"quick": 12, "thorough": 60}  # drawn cases for each operation and t
 
 _MAX_ROUNDS = 6
 _SHRINK_SECONDS = 20
-# Chance alone leaves rare options out of a short run, so each round has shares that favour them.
-_SHARES = ((5 / 12, frozenset[str]()), (5 / 12, ALL_FEATURES), (2 / 12, frozenset({THIN})))
-_WINDOW_SHARES = ((3 / 12, frozenset({SQUARE})),)
+
+Pair = tuple[str, str]  # an operation, and a type
 
 
-def select(patterns: Iterable[str] = ()) -> list[tuple[str, str]]:
-    """The (operation, type) pairs whose `operation-type` contains one of the patterns."""
-    every = [(name, str(dtype)) for name in DnnSupport.OPERATIONS for dtype in dtypes_of(name)]
-    chosen: set[tuple[str, str]] = set()
+def _shares(operation: str) -> list[tuple[float, frozenset[str]]]:
+    """Parts of a round, each favouring some options: a short run would miss rare ones by chance."""
+    shares = [(5 / 12, frozenset[str]()), (5 / 12, frozenset(known_features()))]
+    shares.append((2 / 12, frozenset({THIN})))
+    if checks_for(operation).has_windows:
+        shares.append((3 / 12, frozenset({SQUARE})))
+    return shares
+
+
+def _every_pair() -> list[Pair]:
+    return [(name, str(dtype)) for name in checked_operations() for dtype in dtypes_of(name)]
+
+
+def _containing(pattern: str) -> list[Pair]:
+    glob = f"*{pattern.lower()}*"
+    found = [pair for pair in _every_pair() if fnmatch.fnmatchcase("-".join(pair).lower(), glob)]
+    if not found:
+        raise InvalidArgumentError(
+            f"{pattern!r} selects nothing; {suggest(pattern, checked_operations())}"
+        )
+    return found
+
+
+def select(patterns: Iterable[str] = ()) -> list[Pair]:
+    """The pairs whose `operation-type` contains one of the patterns. With none, all pairs."""
+    chosen = {pair for pattern in patterns for pair in _containing(pattern)}
+    return [pair for pair in _every_pair() if pair in chosen or not chosen]
+
+
+def select_required(patterns: Iterable[str]) -> list[Pair]:
+    """As `select`, but a pattern that matches whole names means only those.
+
+    So "convolve" does not require `fused_convolve`, nor "float16" bfloat16.
+    """
+    every, chosen = _every_pair(), set[Pair]()
     for pattern in patterns:
-        found = {
-            pair for pair in every if fnmatch.fnmatchcase("-".join(pair), f"*{pattern.lower()}*")
-        }
-        if not found:
-            raise InvalidArgumentError(
-                f"{pattern!r} selects nothing; {suggest(pattern, DnnSupport.OPERATIONS)}"
+        whole = [
+            pair
+            for pair in every
+            if any(
+                fnmatch.fnmatchcase(name.lower(), pattern.lower())
+                for name in (*pair, "-".join(pair))
             )
-        chosen |= found
-    return [pair for pair in every if pair in chosen or not chosen]
+        ]
+        chosen.update(whole or _containing(pattern))
+    return [pair for pair in every if pair in chosen]
 
 
 def case_count(profile: str) -> int:
@@ -57,7 +90,7 @@ def case_count(profile: str) -> int:
 
 
 class _Stop(BaseException):
-    """Leaves hypothesis, which would take any other exception for a failure."""
+    """Stops hypothesis, which would treat an ordinary exception as one more failure."""
 
 
 @attrs.define
@@ -96,7 +129,9 @@ class _Tally:
 
 
 def _draw(tally: _Tally, operation: str, scope: Scope, seed: int, count: int, shrink: bool) -> None:
-    phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink]
+    phases = [hypothesis.Phase.generate]
+    if shrink:
+        phases.append(hypothesis.Phase.shrink)
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -137,10 +172,9 @@ def conform(
             missing = cases - len(tally.supported)
             if round_ and (missing <= cases // 4 or (round_ > 2 and not tally.supported)):
                 break
-            has_windows = "convolve" in operation or "pool" in operation
-            for number, (share, favoured) in enumerate(_SHARES + _WINDOW_SHARES * has_windows):
+            for number, (share, favoured) in enumerate(_shares(operation)):
                 mixed = zlib.crc32(f"{seed} {operation} {dtype} {round_} {number}".encode())
-                # Hypothesis always begins with the smallest case, which runs only once.
+                # One more, since hypothesis begins each share with the same smallest case.
                 count = round(share * max(missing, min(cases, 8))) + 1
                 _draw(
                     tally, operation, attrs.evolve(scope, favoured=favoured), mixed, count, shrink
@@ -156,7 +190,8 @@ def conform(
 
 
 def _result(tally: _Tally, operation: str, dtype: str, backend: str) -> Result:
-    # What the core answers alone, such as an empty batch, counts only beside a real pass.
+    # Cases that the core answers alone, such as an empty batch, count as passes only if the
+    # backend passed a case too.
     ran = [verdicts for _, verdicts in tally.judged if verdicts]
     own = [verdicts for verdicts in ran if any(each.by_backend for each in verdicts)]
     if all(any(each.deviation for each in verdicts) for verdicts in own):
@@ -168,7 +203,7 @@ def _result(tally: _Tally, operation: str, dtype: str, backend: str) -> Result:
     failure = None
     if tally.failure:
         case, error = tally.failure
-        told = isinstance(error, AssertionError) and str(error)
+        told = str(error) if isinstance(error, AssertionError) else None
         message = told or "".join(traceback.format_exception(error, limit=-3)) + f"in {case!r}"
         if told and isinstance(case.problem, ConvolutionProblem) and case.data != Data.NORMAL:
             message += "\n(An algorithm that uses an FFT or Winograd's transform needs that trait.)"

@@ -1,6 +1,7 @@
 """The suite as a pytest class."""
 
 import os
+from collections.abc import Sequence
 from typing import ClassVar
 
 import pytest
@@ -9,7 +10,7 @@ from dnnbackend.config import Config
 from dnnbackend.conformance.command import SETTINGS
 from dnnbackend.conformance.deviations import read_deviations
 from dnnbackend.conformance.report import Result
-from dnnbackend.conformance.suite import case_count, conform, select
+from dnnbackend.conformance.suite import case_count, conform, select, select_required
 from dnnbackend.registry import get_backend
 from dnnbackend.support import DnnSupport
 
@@ -19,12 +20,25 @@ class ConformanceSuite:
 
     There is a test for each operation and type. An unsupported one is skipped, and one that only
     shows declared deviations is an expected failure.
+
+    Attributes:
+        backend: A name, "module:Class", or the class itself.
+        profile: "quick" or "thorough".
+        seed: Chooses the random cases.
+        deviations: The path of a TOML file of declared deviations.
+        require: Patterns, as for `--require`. What they match fails if it is unsupported.
     """
 
-    backend: ClassVar[str | type[DnnSupport]]  # a name, "module:Class", or the class itself
+    backend: ClassVar[str | type[DnnSupport]]
     profile: ClassVar[str] = "quick"
     seed: ClassVar[int] = 0
     deviations: ClassVar[str | os.PathLike[str] | None] = None
+    require: ClassVar[Sequence[str]] = ()
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        """This runs after the test module's imports, which may add operations to the suite."""
+        if metafunc.function is ConformanceSuite.test_conforms:
+            metafunc.parametrize(("operation", "dtype"), select())
 
     @pytest.fixture
     def backend_under_test(self) -> DnnSupport:
@@ -45,11 +59,13 @@ class ConformanceSuite:
             backend=f"{kind.__module__}:{kind.__qualname__}",
         )
 
-    @pytest.mark.parametrize(("operation", "dtype"), select())
     def test_conforms(self, backend_under_test: DnnSupport, operation: str, dtype: str) -> None:
         result = self.run(backend_under_test, operation, dtype)
         if result.failure:
             pytest.fail(str(result.failure), pytrace=False)
+        patterns = [self.require] if isinstance(self.require, str) else self.require
+        if not result.passed and (operation, dtype) in select_required(patterns):
+            pytest.fail(f"{operation}-{dtype} is required, but passed no case", pytrace=False)
         if result.deviations and not result.passed:
             pytest.xfail("; ".join(result.deviations))
         if not result.passed:

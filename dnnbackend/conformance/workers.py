@@ -56,7 +56,7 @@ def results(
     log: Path | None = None,
     **options: Any,
 ) -> Iterator[Result]:
-    """In the order of `pairs`, less those not begun by the deadline. A thread drives a process."""
+    """A result for each pair that starts before the deadline, in order. Each job is a process."""
     local, children = threading.local(), []
 
     def one(pair: tuple[str, str]) -> Result | None:

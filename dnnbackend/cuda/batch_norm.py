@@ -8,7 +8,7 @@ from dnnbackend.cuda import legacy
 from dnnbackend.cuda.enums import BatchNormMode
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem, parameter_shape
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.planning.runner import Call, Launch, Runner
 
 _HANDLES = frozenset({Feature.CHANNELS_LAST})

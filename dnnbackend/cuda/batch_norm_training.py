@@ -10,7 +10,7 @@ from dnnbackend.errors import UnsupportedError
 from dnnbackend.gpu.arguments import addresses, queried_size
 from dnnbackend.ops.activation import Activation
 from dnnbackend.ops.batch_norm import BatchNormProblem, parameter_shape
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 from dnnbackend.runtime.dtypes import bfloat16, float16, float32
 from dnnbackend.runtime.regions import Regions

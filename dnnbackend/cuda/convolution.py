@@ -8,7 +8,8 @@ from dnnbackend.cuda.graph import Graph
 from dnnbackend.cuda.operands import scalar
 from dnnbackend.cuda.selection import EngineSelector
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
-from dnnbackend.ops.problem import INDEX_LIMIT, Feature
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.ops.window import padded_sizes
 from dnnbackend.planning.runner import Runner
 

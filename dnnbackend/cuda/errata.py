@@ -8,7 +8,8 @@ from dnnbackend.cuda.engines import Engine
 from dnnbackend.cuda.enums import KnobType, NumericalNote
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.ops.convolution import ConvolutionBase
-from dnnbackend.ops.problem import Feature, Problem
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Runner, Trait
 from dnnbackend.runtime.dtypes import HALVES
 
@@ -46,7 +47,7 @@ def is_faulty(handle: Handle, engine: Engine, problem: Problem) -> bool:
     """Whether the engine must not be offered. Engine indices are specific to each operation."""
     if _overruns(engine, problem):
         return True
-    match problem.signature.method, engine.index:
+    match problem.op.name, engine.index:
         # These round the partial sums of 16-bit data to 16 bits.
         case ("convolve_backward_data", 2) | ("convolve_backward_filter", 61 | 62):
             return problem.dtype in HALVES

@@ -10,8 +10,8 @@ from dnnbackend.cuda.operands import scalar
 from dnnbackend.cuda.selection import EngineSelector
 from dnnbackend.ops.activation import ActivationMode
 from dnnbackend.ops.batch_norm import parameter_shape
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
-from dnnbackend.ops.problem import Feature
 from dnnbackend.planning.runner import Runner
 
 _OPTIONS = (

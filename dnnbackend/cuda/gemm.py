@@ -20,7 +20,7 @@ from dnnbackend.gpu.library import Owned, as_pointer
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.convolution import ConvolutionBase
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.planning.shortcut import Addresses, AddressLaunch
 from dnnbackend.runtime.dtypes import HALVES, float32

@@ -6,8 +6,8 @@ from functools import partial
 from dnnbackend.cuda import enums, legacy
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.gpu.arguments import c_window
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.pooling import PoolingMode, PoolingProblem
-from dnnbackend.ops.problem import Feature
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 
 _HANDLES = frozenset({Feature.PADDING, Feature.STRIDE, Feature.CHANNELS_LAST})

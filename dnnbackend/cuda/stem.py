@@ -9,12 +9,12 @@ from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.gpu.kernels.source import Kernel, common_macros
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.convolution import ConvolutionBase
-from dnnbackend.ops.problem import ALL_FEATURES, Feature
+from dnnbackend.ops.features import BASE_FEATURES, Feature
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.runtime.dtypes import HALVES, float16, float32
 from dnnbackend.runtime.spec import Layout
 
-_HANDLES = ALL_FEATURES - {
+_HANDLES = BASE_FEATURES - {
     Feature.DILATION,
     Feature.GROUPS,
     Feature.FLIP,

@@ -2,8 +2,6 @@
 
 import functools
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 from dnnbackend.driver.command import Job
 from dnnbackend.driver.lengths import unless_full
@@ -12,13 +10,12 @@ from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.planning.runner import Call, Launch
 
 NO_COMMAND = "has no MIOpenDriver command"
 
-_Call = TypeVar("_Call")
 
-
-def _job(problem: Problem, call: Any) -> Job:
+def _job(problem: Problem, call: Call) -> Job:
     if isinstance(problem, RnnProblem):
         return Job(problem, unless_full(tuple(call.lengths.tolist()), problem.x.shape[0]))
     if isinstance(problem, CtcProblem):
@@ -32,13 +29,13 @@ def _line(job: Job) -> str:
     try:
         return f"dnnbackend: {format_command(job)}\n"
     except UnsupportedError as error:
-        return f"dnnbackend: {job.problem.signature.method} {NO_COMMAND} # {error}\n"
+        return f"dnnbackend: {job.problem.op.name} {NO_COMMAND} # {error}\n"
 
 
-def recorded(problem: Problem, launch: Callable[[_Call], None]) -> Callable[[_Call], None]:
-    """The line comes first, so that a call which crashes the process is in the log."""
+def recorded(problem: Problem, launch: Launch) -> Launch:
+    """Logs before it launches, so that a call which crashes the process is in the log."""
 
-    def record_and_launch(call: _Call) -> None:
+    def record_and_launch(call: Call) -> None:
         sys.stderr.write(_line(_job(problem, call)))  # one write keeps threads' lines whole
         launch(call)
 

@@ -18,9 +18,8 @@ from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.lrn import LrnProblem
-from dnnbackend.ops.matmul import MatmulProblem
+from dnnbackend.ops.matmul import WIDE_RESULT, MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
-from dnnbackend.ops.problem import StepFeature
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
 from dnnbackend.planning.runner import Runner
 from dnnbackend.support import DnnSupport
@@ -54,9 +53,7 @@ class GpuSupport(DnnSupport):
     def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
         # A last resort, because the lowering to a convolution reaches the vendor's tuned kernels.
         kernel = runner(partial(matmul, self.device, problem))
-        yield attrs.evolve(
-            kernel, handles={*kernel.handles, StepFeature.WIDE_RESULT}, last_resort=True
-        )
+        yield attrs.evolve(kernel, handles={*kernel.handles, WIDE_RESULT}, last_resort=True)
 
     def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
         db = {"db": over_batch(problem.db, problem.dy)}

@@ -1,22 +1,23 @@
 """Batch normalisation."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Unpack
 
 import attrs
 
-from dnnbackend.arguments import as_finite, as_flag, checked
+from dnnbackend.arguments import as_finite, as_flag, as_instance, checked
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.activation import IDENTITY, Activation, ActivationLike, as_activation
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.methods import Methods, Operand, Options
+from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.problem import (
-    Feature,
-    Problem,
-    Signature,
+    Axis,
+    ImageProblem,
     check_image,
     check_operand,
     refuse_others,
     required,
-    signature,
 )
 from dnnbackend.runtime.dtypes import DType, float32, float64
 from dnnbackend.runtime.spec import Shape, TensorSpec
@@ -28,9 +29,16 @@ DEFAULT_FACTOR = 0.1
 
 @attrs.frozen(eq=False)
 class BatchNorm:
-    """A layer's tensors: of shape `(C,)` for spatial, or `(C, *spatial)` for per-activation.
+    """A batch-norm layer's tensors. They are float32, or float64 for float64 data.
 
-    They are float32, or float64 for float64 data.
+    All have shape `(C,)` for spatial batch norm, or `(C, *spatial)` for per-activation.
+
+    Args:
+        scale: Multiplies the normalised values.
+        offset: Is added to them.
+        mean: The running mean. Training may leave out both running statistics.
+        variance: The running variance.
+        epsilon: Is added to the variance.
     """
 
     scale: Any
@@ -38,6 +46,12 @@ class BatchNorm:
     mean: Any = None
     variance: Any = None
     epsilon: float = checked(as_finite, 0, default=1e-5)
+
+
+def norm_operands(name: str, norm: BatchNorm) -> tuple[Operand, Operand, Operand, Operand]:
+    """The tensors of the argument `name`, in the order of `NORM_OPERANDS`."""
+    as_instance(name, norm, BatchNorm)
+    return norm.scale, norm.offset, norm.mean, norm.variance
 
 
 def parameter_dtype(data: DType) -> DType:
@@ -75,11 +89,8 @@ class BatchNormGradients(NamedTuple):
     dside: Tensor | None  # where there is a side input
 
 
-_FORWARD_INPUTS = "x scale offset mean variance side_input"
-
-
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
-class BatchNormProblem(Problem):
+class BatchNormProblem(ImageProblem):
     """`y = activation(normalised x + side_input)`.
 
     A backward pass has `mean` and `variance` exactly when it is frozen. Otherwise it has the
@@ -87,24 +98,6 @@ class BatchNormProblem(Problem):
     """
 
     FAMILY = "batch_norm"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "inference": signature(
-            "batch_norm_inference", _FORWARD_INPUTS, "y", reusable="x side_input"
-        ),
-        "training": signature(
-            "batch_norm_training",
-            _FORWARD_INPUTS,
-            "y saved_mean saved_inv_std",
-            BatchNormResult,
-            reusable="side_input",
-        ),
-        "backward": signature(
-            "batch_norm_backward",
-            "x dy scale offset mean variance saved_mean saved_inv_std y side_input",
-            "dx dscale doffset dside",
-            BatchNormGradients,
-        ),
-    }
     PARAMETERS = (*NORM_OPERANDS, "saved_mean", "saved_inv_std", "dscale", "doffset")
     VALUES = ("factor",)
 
@@ -125,6 +118,8 @@ class BatchNormProblem(Problem):
     epsilon: float
     activation: Activation = IDENTITY
 
+    empty_result = 0.0
+
     @property
     def frozen(self) -> bool:
         return self.kind == "backward" and self.mean is not None
@@ -138,16 +133,18 @@ class BatchNormProblem(Problem):
     def updated(self) -> tuple[str, ...]:
         return ("mean", "variance") if self.kind == "training" and self.mean is not None else ()
 
-    @property
-    def batched(self) -> tuple[str, ...]:
-        return super().batched if self.kind == "inference" else ()
+    def independent_axes(self) -> Iterator[Axis]:
+        if self.kind == "inference":
+            yield self.batch_axis()
+        yield self.channel_axis()
 
-    def _options(self) -> Mapping[Feature, bool]:
+    def own_features(self) -> Mapping[Any, bool]:
         return {
             Feature.PER_ACTIVATION: self.scale.size != self.x.shape[1],
             Feature.SIDE_INPUT: self.side_input is not None,
             Feature.ACTIVATION: bool(self.activation),
             Feature.FROZEN: self.frozen,
+            **self.activation.mode_feature(),
         }
 
     @property
@@ -162,7 +159,7 @@ class BatchNormProblem(Problem):
 def _problem(
     kind: str, epsilon: float, activation: ActivationLike, **given: TensorSpec | None
 ) -> BatchNormProblem:
-    """Checks the operands that `given` names; those that may be absent are left out of it."""
+    """Requires every operand in `given`, so the caller leaves out the absent optional ones."""
     x = required("x", given["x"])
     check_image("x", x.shape, min_rank=2)
     check_parameters(x, **{n: s for n, s in given.items() if n in BatchNormProblem.PARAMETERS})
@@ -175,7 +172,7 @@ def _problem(
 
 
 def _if_any(**specs: TensorSpec | None) -> dict[str, TensorSpec | None]:
-    """Optional operands that come together or not at all."""
+    """All of these operands if any is given, and otherwise none."""
     return specs if any(specs.values()) else {}
 
 
@@ -237,3 +234,146 @@ def batch_norm_backward(
     problem = _problem("backward", epsilon, activation, x=x, scale=scale, offset=offset, **given)
     dx, sums = problem.operands["dy"].like(), TensorSpec(problem.scale.shape, problem.scale.dtype)
     return attrs.evolve(problem, dx=dx, dscale=sums, doffset=sums, dside=side_input and dx)
+
+
+class BatchNormMethods(Methods):
+    def batch_norm_inference(
+        self,
+        x: Operand,
+        norm: BatchNorm,
+        *,
+        side_input: Operand = None,
+        activation: ActivationLike = None,
+        **options: Unpack[Options],
+    ) -> Tensor:
+        """Normalises with the running statistics: `activation(normalised x + side_input)`.
+
+        Args:
+            x: The input, `(N, C, *spatial)`, with 2 to 5 axes. It may also be `out`.
+            norm: The parameters and running statistics.
+            side_input: A tensor like `x`, added before the activation.
+            activation: An `Activation`, the name of its mode, or None.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, in the shape, type and layout of `x`.
+
+        Raises:
+            InvalidArgumentError: A tensor is missing, or has the wrong shape or type.
+            UnsupportedError: This backend cannot run the call.
+        """
+        inputs = x, *norm_operands("norm", norm), side_input
+        settings = norm.epsilon, activation
+        return self.run_operation(BATCH_NORM_INFERENCE, inputs, settings, None, options)
+
+    def batch_norm_training(
+        self,
+        x: Operand,
+        norm: BatchNorm,
+        *,
+        factor: float = DEFAULT_FACTOR,
+        side_input: Operand = None,
+        activation: ActivationLike = None,
+        **options: Unpack[Options],
+    ) -> BatchNormResult:
+        """Normalises with the batch's statistics, and updates the running statistics in place.
+
+        Args:
+            x: The input, `(N, C, *spatial)`, with 2 to 5 axes.
+            norm: The parameters, and the running statistics if there are any.
+            factor: From 0 to 1: `running = (1 - factor) * running + factor * batch`.
+            side_input: A tensor like `x`, added before the activation.
+            activation: An `Activation`, the name of its mode, or None.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, and `saved_mean` and `saved_inv_std` for the backward pass.
+
+        Raises:
+            InvalidArgumentError: A tensor is missing, or has the wrong shape or type.
+            UnsupportedError: This backend cannot run the call.
+        """
+        inputs = x, *norm_operands("norm", norm), side_input
+        settings, values = (norm.epsilon, activation), {"factor": factor}
+        return self.run_operation(BATCH_NORM_TRAINING, inputs, settings, values, options)
+
+    def batch_norm_backward(
+        self,
+        x: Operand,
+        dy: Operand,
+        norm: BatchNorm,
+        saved_mean: Operand = None,
+        saved_inv_std: Operand = None,
+        *,
+        y: Operand = None,
+        side_input: Operand = None,
+        activation: ActivationLike = None,
+        frozen: bool = False,
+        **options: Unpack[Options],
+    ) -> BatchNormGradients:
+        """The gradients of `batch_norm_training`, or with `frozen` of `batch_norm_inference`.
+
+        Args:
+            x: The forward pass's input.
+            dy: The gradient of its result.
+            norm: The forward pass's.
+            saved_mean: From the forward pass. Without it, the statistics are computed again.
+            saved_inv_std: Given together with `saved_mean`.
+            y: The forward pass's result. It is optional, and may save work.
+            side_input: The forward pass's, if it had one.
+            activation: Likewise.
+            frozen: Whether the forward pass used the running statistics.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `dx`, `dscale`, `doffset`, and `dside`, which is None without a side input.
+
+        Raises:
+            InvalidArgumentError: A tensor is missing, or has the wrong shape or type.
+            UnsupportedError: This backend cannot run the call.
+        """
+        scale, offset, mean, variance = norm_operands("norm", norm)
+        if not as_flag("frozen", frozen):
+            mean = variance = None
+        inputs = x, dy, scale, offset, mean, variance, saved_mean, saved_inv_std, y, side_input
+        settings = norm.epsilon, activation, frozen
+        return self.run_operation(BATCH_NORM_BACKWARD, inputs, settings, None, options)
+
+
+BATCH_NORM_INFERENCE = register_operation(
+    Operation(
+        "batch_norm_inference",
+        BatchNormProblem,
+        batch_norm_inference,
+        BatchNormMethods.batch_norm_inference,
+        inputs="x scale offset mean variance side_input",
+        outputs="y",
+        kinds="inference",
+        reusable="x side_input",
+    )
+)
+BATCH_NORM_TRAINING = register_operation(
+    Operation(
+        "batch_norm_training",
+        BatchNormProblem,
+        batch_norm_training,
+        BatchNormMethods.batch_norm_training,
+        inputs="x scale offset mean variance side_input",
+        outputs="y saved_mean saved_inv_std",
+        result=BatchNormResult,
+        kinds="training",
+        reusable="side_input",
+    )
+)
+BATCH_NORM_BACKWARD = register_operation(
+    Operation(
+        "batch_norm_backward",
+        BatchNormProblem,
+        batch_norm_backward,
+        BatchNormMethods.batch_norm_backward,
+        inputs="x dy scale offset mean variance saved_mean saved_inv_std y side_input",
+        outputs="dx dscale doffset dside",
+        result=BatchNormGradients,
+        kinds="backward",
+    )
+)

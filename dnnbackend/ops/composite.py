@@ -1,7 +1,7 @@
 """Operations that the core builds from others, so that no backend has to supply them."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack
 
 import attrs
 
@@ -11,52 +11,52 @@ from dnnbackend.locks import cached_property
 from dnnbackend.ops.batch_norm import parameter_dtype
 from dnnbackend.ops.convolution import ConvolutionDescriptor, ResolvedConvolution, convolve
 from dnnbackend.ops.matmul import matmul
+from dnnbackend.ops.methods import Methods, Operand, Options
+from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.problem import (
+    Axis,
+    ImageProblem,
     Problem,
-    Signature,
     check_image,
     check_operand,
     refuse_others,
     required,
-    signature,
 )
-from dnnbackend.ops.window import Pads, as_amounts, padded_sizes, pairs
+from dnnbackend.ops.window import Padding, Pads, as_amounts, padded_sizes, pairs
 from dnnbackend.runtime.dtypes import DTYPES, int8, int16
 from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.tensor import Tensor
 
 QUANTIZED = (int8, int16)
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
-class CompositeProblem(Problem):
+class CompositeProblem(ImageProblem):
     FAMILY = "composite"
 
     y: TensorSpec
 
-    @property
-    def batched(self) -> tuple[str, ...]:
-        return ()  # the steps that it is built from are sliced instead
+    empty_result = 0.0
+
+    def independent_axes(self) -> Iterable[Axis]:
+        return ()  # the steps that it is built from are cut instead
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
 class BiasAddProblem(CompositeProblem):
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "forward": signature("bias_add", "x bias", "y", reusable="x")
-    }
     PARAMETERS = ("bias",)
 
     x: TensorSpec
     bias: TensorSpec
+
+    def independent_axes(self) -> Iterable[Axis]:
+        return self.batch_axis(), self.channel_axis()
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
 class BorderProblem(CompositeProblem):
     """Adds `amounts` to the spatial axes, filled with `call.value`, or cuts them off."""
 
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "pad": signature("pad", "x", "y"),
-        "slice": signature("slice", "x", "y"),
-    }
     VALUES = ("value",)
 
     x: TensorSpec
@@ -75,12 +75,8 @@ class ConcatenateProblem(CompositeProblem):
     axis: int
 
     @cached_property
-    def signature(self) -> Signature:
-        return signature("concatenate", " ".join(map(part_name, range(len(self.parts)))), "y")
-
-    @cached_property
     def operands(self) -> Mapping[str, TensorSpec]:
-        return {**dict(zip(self.signature.inputs, self.parts, strict=True)), "y": self.y}
+        return {**{part_name(at): part for at, part in enumerate(self.parts)}, "y": self.y}
 
     @property
     def is_empty(self) -> bool:
@@ -95,10 +91,6 @@ class ConcatenateProblem(CompositeProblem):
 class SeparableProblem(CompositeProblem):
     """`conv` describes the depthwise step, which has a group for each channel."""
 
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "forward": signature("separable_convolve", "x depthwise pointwise", "y")
-    }
-
     x: TensorSpec
     depthwise: TensorSpec
     pointwise: TensorSpec
@@ -109,10 +101,6 @@ class SeparableProblem(CompositeProblem):
 class QuantizedProblem(CompositeProblem):
     """A convolution or a matrix product whose weights are `w * scales`, by output channel."""
 
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "convolve": signature("convolve_quantized", "x w scales", "y"),
-        "matmul": signature("matmul_quantized", "x w scales", "y"),
-    }
     PARAMETERS = ("scales",)
 
     x: TensorSpec
@@ -140,7 +128,7 @@ class QuantizedProblem(CompositeProblem):
 
 
 def part_name(index: int) -> str:
-    return f"tensors[{index}]"
+    return CONCATENATE.input_name(index)
 
 
 def bias_add(x: TensorSpec | None, bias: TensorSpec | None) -> BiasAddProblem:
@@ -232,3 +220,234 @@ def matmul_quantized(
     scales = check_operand("scales", scales, w.shape[1:], parameter_dtype(x.dtype))
     y = matmul(x, w.like(dtype=x.dtype)).y
     return QuantizedProblem(kind="matmul", x=x, w=w, scales=scales, y=y)
+
+
+class CompositeMethods(Methods):
+    def bias_add(self, x: Operand, bias: Operand, **options: Unpack[Options]) -> Tensor:
+        """Adds `bias[c]` to every element of channel `c`.
+
+        Args:
+            x: `(N, C, *spatial)`, with 2 to 5 axes. It may also be `out`.
+            bias: `(C,)`, in the same type.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, in the shape, type and layout of `x`.
+
+        Raises:
+            InvalidArgumentError: `bias` does not fit `x`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        return self.run_operation(BIAS_ADD, (x, bias), (), None, options)
+
+    def separable_convolve(
+        self,
+        x: Operand,
+        depthwise: Operand,
+        pointwise: Operand,
+        conv: ConvolutionDescriptor,
+        **options: Unpack[Options],
+    ) -> Tensor:
+        """A depthwise convolution, and then a 1 x 1 convolution.
+
+        Args:
+            x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
+            depthwise: The first filters, `(C * multiplier, 1, *window)`.
+            pointwise: The second, `(K, C * multiplier, 1, ...)`.
+            conv: The padding, stride and dilation of the depthwise step.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, `(N, K, *spatial)`, in the type and layout of `x`.
+
+        Raises:
+            InvalidArgumentError: The shapes or types do not fit each other or `conv`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        inputs = x, depthwise, pointwise
+        return self.run_operation(SEPARABLE_CONVOLVE, inputs, (conv,), None, options)
+
+    def convolve_quantized(
+        self,
+        x: Operand,
+        w: Operand,
+        scales: Operand,
+        conv: ConvolutionDescriptor,
+        **options: Unpack[Options],
+    ) -> Tensor:
+        """Convolves float data with quantized filters.
+
+        Args:
+            x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
+            w: int8 or int16 filters, `(K, C/groups, *window)`.
+            scales: `(K,)`, what multiplies each filter. float32, or float64 for float64 data.
+            conv: The padding, stride, dilation and groups.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, `(N, K, *spatial)`, in the type and layout of `x`.
+
+        Raises:
+            InvalidArgumentError: The shapes or types do not fit each other or `conv`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        return self.run_operation(CONVOLVE_QUANTIZED, (x, w, scales), (conv,), None, options)
+
+    def matmul_quantized(
+        self, x: Operand, w: Operand, scales: Operand, **options: Unpack[Options]
+    ) -> Tensor:
+        """`x @ w` for float data and quantized weights.
+
+        Args:
+            x: `(..., M, K)`.
+            w: int8 or int16 weights, `(K, N)`.
+            scales: `(N,)`, what multiplies each column. float32, or float64 for float64 data.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, `(..., M, N)`, in the type of `x`.
+
+        Raises:
+            InvalidArgumentError: The shapes or types do not fit each other.
+            UnsupportedError: This backend cannot run the call.
+        """
+        return self.run_operation(MATMUL_QUANTIZED, (x, w, scales), (), None, options)
+
+    def concatenate(
+        self, tensors: Sequence[Operand], axis: int = 1, **options: Unpack[Options]
+    ) -> Tensor:
+        """Joins tensors along one axis.
+
+        Args:
+            tensors: A list or tuple of tensors, which agree in type and in every other axis.
+            axis: By default the channels. A negative one counts from the end.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, in the type and layout of the first tensor.
+
+        Raises:
+            InvalidArgumentError: The tensors do not agree, or `axis` is out of range.
+            UnsupportedError: This backend cannot run the call.
+        """
+        if not isinstance(tensors, list | tuple):
+            raise InvalidArgumentError(f"tensors must be a list, not {type(tensors).__name__}")
+        return self.run_operation(CONCATENATE, tensors, (axis,), None, options)
+
+    def pad(
+        self, x: Operand, padding: Padding, *, value: float = 0, **options: Unpack[Options]
+    ) -> Tensor:
+        """Adds a border to the spatial axes.
+
+        Args:
+            x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
+            padding: An int, or an int or `(before, after)` for each spatial axis.
+            value: What fills the border.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, in the type and layout of `x`.
+
+        Raises:
+            InvalidArgumentError: `padding` is negative, or does not fit the axes of `x`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        settings = (as_amounts("padding", padding),)
+        return self.run_operation(PAD, (x,), settings, {"value": value}, options)
+
+    def slice(self, x: Operand, trim: Padding, **options: Unpack[Options]) -> Tensor:
+        """A copy without a border on the spatial axes.
+
+        Args:
+            x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
+            trim: An int, or an int or `(before, after)` for each spatial axis.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, in the type and layout of `x`.
+
+        Raises:
+            InvalidArgumentError: `trim` is negative, or leaves nothing of `x`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        return self.run_operation(SLICE, (x,), (as_amounts("trim", trim),), None, options)
+
+
+BIAS_ADD = register_operation(
+    Operation(
+        "bias_add",
+        BiasAddProblem,
+        bias_add,
+        CompositeMethods.bias_add,
+        inputs="x bias",
+        outputs="y",
+        reusable="x",
+    )
+)
+SEPARABLE_CONVOLVE = register_operation(
+    Operation(
+        "separable_convolve",
+        SeparableProblem,
+        separable_convolve,
+        CompositeMethods.separable_convolve,
+        inputs="x depthwise pointwise",
+        outputs="y",
+    )
+)
+CONVOLVE_QUANTIZED = register_operation(
+    Operation(
+        "convolve_quantized",
+        QuantizedProblem,
+        convolve_quantized,
+        CompositeMethods.convolve_quantized,
+        inputs="x w scales",
+        outputs="y",
+        kinds="convolve",
+    )
+)
+MATMUL_QUANTIZED = register_operation(
+    Operation(
+        "matmul_quantized",
+        QuantizedProblem,
+        matmul_quantized,
+        CompositeMethods.matmul_quantized,
+        inputs="x w scales",
+        outputs="y",
+        kinds="matmul",
+    )
+)
+CONCATENATE = register_operation(
+    Operation(
+        "concatenate",
+        ConcatenateProblem,
+        concatenate,
+        CompositeMethods.concatenate,
+        variadic="tensors",
+        outputs="y",
+        dtypes=DTYPES,
+    )
+)
+PAD = register_operation(
+    Operation(
+        "pad",
+        BorderProblem,
+        pad,
+        CompositeMethods.pad,
+        inputs="x",
+        outputs="y",
+        kinds="pad",
+        dtypes=DTYPES,
+    )
+)
+SLICE = register_operation(
+    Operation(
+        "slice",
+        BorderProblem,
+        slice_,
+        CompositeMethods.slice,
+        inputs="x",
+        outputs="y",
+        kinds="slice",
+        dtypes=DTYPES,
+    )
+)

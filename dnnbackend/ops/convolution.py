@@ -1,22 +1,25 @@
 """Convolution in its three directions."""
 
 import math
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, ClassVar, Unpack
 
 import attrs
 
-from dnnbackend.arguments import as_flag, as_instance, as_int, as_ints, checked
-from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import (
-    Feature,
-    Problem,
-    Signature,
-    check_image,
-    check_operand,
-    required,
-    signature,
+from dnnbackend.arguments import (
+    as_flag,
+    as_instance,
+    as_int,
+    as_ints,
+    checked,
+    entries,
+    is_sequence,
 )
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.methods import Methods, Operand, Options
+from dnnbackend.ops.operation import Operation, register_operation
+from dnnbackend.ops.problem import Axis, ImageProblem, check_image, check_operand, required
 from dnnbackend.ops.window import (
     Padding,
     Pads,
@@ -30,13 +33,22 @@ from dnnbackend.ops.window import (
 )
 from dnnbackend.runtime.dtypes import FLOATS, int8, int32
 from dnnbackend.runtime.spec import Shape, TensorSpec
+from dnnbackend.runtime.tensor import Tensor
 
 
 @attrs.frozen(cache_hash=True)
 class ConvolutionDescriptor:
-    """Cross-correlation, or true convolution with `flip_filter`.
+    """The geometry of a convolution.
 
-    `padding` is an int, an int or `(before, after)` for each spatial axis, "same" or "valid".
+    Args:
+        padding: An int; an int or `(before, after)` for each spatial axis; "same"; or "valid".
+        stride: An int, or one for each spatial axis.
+        dilation: Likewise.
+        groups: The channels and the filters are split into this many separate convolutions.
+        flip_filter: Whether to compute true convolution, rather than cross-correlation.
+
+    Raises:
+        InvalidArgumentError: A setting has the wrong type, or is out of range.
     """
 
     padding: Padding = checked(as_padding, default=0)
@@ -46,6 +58,7 @@ class ConvolutionDescriptor:
     flip_filter: bool = checked(as_flag, default=False)
 
     def output_shape(self, x_shape: Shape, w_shape: Shape) -> Shape:
+        """The shape of `y`. Raises `InvalidArgumentError` if the shapes do not fit."""
         return _resolve(self, "x", as_ints("x_shape", x_shape), "w", as_ints("w_shape", w_shape))[1]
 
 
@@ -98,7 +111,7 @@ def _resolve(
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
-class ConvolutionBase(Problem):
+class ConvolutionBase(ImageProblem):
     """What plain and fused convolution have in common."""
 
     x: TensorSpec
@@ -106,7 +119,9 @@ class ConvolutionBase(Problem):
     y: TensorSpec
     conv: ResolvedConvolution
 
-    def _options(self) -> Mapping[Feature, bool]:
+    empty_result = 0.0
+
+    def own_features(self) -> Mapping[Any, bool]:
         return {
             **window_features(self.conv.padding, self.conv.stride),
             Feature.DILATION: any(gap > 1 for gap in self.conv.dilation),
@@ -114,9 +129,23 @@ class ConvolutionBase(Problem):
             Feature.FLIP: self.conv.flip_filter,
         }
 
-    @property
-    def batched(self) -> tuple[str, ...]:
-        return tuple(name for name in self.images if name not in ("w", "dw"))
+    def independent_axes(self) -> Iterator[Axis]:
+        """The batch; then the groups, or else the channels that this direction does not sum."""
+        filters = [name for name in self.operands if name in ("w", "dw")]
+        inputs = [name for name in self.operands if name in ("x", "dx")]
+        outputs = [name for name in self.images if name not in filters + inputs]
+        summed = ("dw",) if "dw" in filters else ()
+        yield Axis(self.x.shape[0], dict.fromkeys(inputs + outputs, 0), summed)
+
+        by_channel = dict.fromkeys(inputs, 1)
+        by_filter = {name: int(name in outputs) for name in self.operands if name not in inputs}
+        if self.conv.groups > 1:
+            yield Axis(self.conv.groups, by_channel | by_filter)
+            return
+        if self.kind != "backward_data":
+            yield Axis(self.y.shape[1], by_filter)
+        if self.kind != "forward":
+            yield Axis(self.x.shape[1], by_channel | dict.fromkeys(filters, 1))
 
     @property
     def flops(self) -> int:
@@ -128,11 +157,6 @@ class ConvolutionProblem(ConvolutionBase):
     """In every direction, `x`, `w` and `y` describe those tensors or their gradients."""
 
     FAMILY = "convolution"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "forward": signature("convolve", "x w", "y"),
-        "backward_data": signature("convolve_backward_data", "dy w", "dx"),
-        "backward_filter": signature("convolve_backward_filter", "x dy", "dw"),
-    }
     FIELDS: ClassVar[dict[str, str]] = {"dx": "x", "dw": "w", "dy": "y"}
 
     accumulate: bool = False
@@ -141,8 +165,8 @@ class ConvolutionProblem(ConvolutionBase):
     def updated(self) -> tuple[str, ...]:
         return ("dw",) if self.accumulate else ()
 
-    def _options(self) -> Mapping[Feature, bool]:
-        return {**super()._options(), Feature.ACCUMULATE: self.accumulate}
+    def own_features(self) -> Mapping[Any, bool]:
+        return {**super().own_features(), Feature.ACCUMULATE: self.accumulate}
 
 
 def convolve(
@@ -180,3 +204,121 @@ def convolve_backward_filter(
     return ConvolutionProblem(
         kind="backward_filter", x=x, w=dy.like(w_shape), y=dy, conv=resolved, accumulate=accumulate
     )
+
+
+def _hashable(name: str, shape: Any) -> Any:
+    return entries(name, shape) if is_sequence(shape) else shape
+
+
+class ConvolutionMethods(Methods):
+    def convolve(
+        self, x: Operand, w: Operand, conv: ConvolutionDescriptor, **options: Unpack[Options]
+    ) -> Tensor:
+        """Convolves a batch with filters.
+
+        Args:
+            x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
+            w: The filters, `(K, C/groups, *window)`, in the same type.
+            conv: The padding, stride, dilation and groups.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, `(N, K, *spatial)`, in the type and layout of `x`. int8 gives int32.
+
+        Raises:
+            InvalidArgumentError: The shapes or types do not fit each other or `conv`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        return self.run_operation(CONVOLVE, (x, w), (conv,), None, options)
+
+    def convolve_backward_data(
+        self,
+        dy: Operand,
+        w: Operand,
+        conv: ConvolutionDescriptor,
+        x_shape: Sequence[int],
+        **options: Unpack[Options],
+    ) -> Tensor:
+        """The gradient of `convolve` with respect to `x`. This is also transposed convolution.
+
+        Args:
+            dy: The gradient of the output, `(N, K, *spatial)`.
+            w: The filters, `(K, C/groups, *window)`, in the same type.
+            conv: The padding, stride, dilation and groups.
+            x_shape: The shape of the forward pass's input.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `dx`, in the type and layout of `dy`.
+
+        Raises:
+            InvalidArgumentError: The shapes or types do not fit each other or `conv`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        settings = conv, _hashable("x_shape", x_shape)
+        return self.run_operation(CONVOLVE_BACKWARD_DATA, (dy, w), settings, None, options)
+
+    def convolve_backward_filter(
+        self,
+        x: Operand,
+        dy: Operand,
+        conv: ConvolutionDescriptor,
+        w_shape: Sequence[int],
+        *,
+        accumulate: bool = False,
+        **options: Unpack[Options],
+    ) -> Tensor:
+        """The gradient of `convolve` with respect to `w`.
+
+        Args:
+            x: The forward pass's input.
+            dy: The gradient of the output, `(N, K, *spatial)`.
+            conv: The padding, stride, dilation and groups.
+            w_shape: The shape of the filters, `(K, C/groups, *window)`.
+            accumulate: Whether to add the result to `out`, which must then be given.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `dw`, in the type and layout of `dy`.
+
+        Raises:
+            InvalidArgumentError: The shapes or types do not fit each other or `conv`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        settings = conv, _hashable("w_shape", w_shape), accumulate
+        return self.run_operation(CONVOLVE_BACKWARD_FILTER, (x, dy), settings, None, options)
+
+
+CONVOLVE = register_operation(
+    Operation(
+        "convolve",
+        ConvolutionProblem,
+        convolve,
+        ConvolutionMethods.convolve,
+        inputs="x w",
+        outputs="y",
+        dtypes=(*FLOATS, int8),
+    )
+)
+CONVOLVE_BACKWARD_DATA = register_operation(
+    Operation(
+        "convolve_backward_data",
+        ConvolutionProblem,
+        convolve_backward_data,
+        ConvolutionMethods.convolve_backward_data,
+        inputs="dy w",
+        outputs="dx",
+        kinds="backward_data",
+    )
+)
+CONVOLVE_BACKWARD_FILTER = register_operation(
+    Operation(
+        "convolve_backward_filter",
+        ConvolutionProblem,
+        convolve_backward_filter,
+        ConvolutionMethods.convolve_backward_filter,
+        inputs="x dy",
+        outputs="dw",
+        kinds="backward_filter",
+    )
+)

@@ -1,7 +1,7 @@
 """Connectionist temporal classification: the loss, and its gradient."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Unpack
 
 import attrs
 import numpy
@@ -11,7 +11,9 @@ from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.batch_norm import parameter_dtype
 from dnnbackend.ops.host_values import as_host_integers, as_lengths, check_sequences
-from dnnbackend.ops.problem import Problem, Signature, refuse_others, required, signature
+from dnnbackend.ops.methods import Methods, Operand, Options
+from dnnbackend.ops.operation import Operation, register_operation
+from dnnbackend.ops.problem import Axis, Problem, refuse_others, required
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor
@@ -54,10 +56,6 @@ class CtcProblem(Problem):
     """A runner finds the batch's `CtcTargets` in `call.targets`."""
 
     FAMILY = "ctc"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "forward": signature("ctc_loss", "logits", "loss gradient", CtcResult)
-    }
-    PARAMETERS = ("logits", "loss", "gradient")
     VALUES = ("targets",)
 
     logits: TensorSpec
@@ -65,6 +63,11 @@ class CtcProblem(Problem):
     gradient: TensorSpec
     blank: int = 0
     zero_infeasible: bool = False
+
+    empty_result = 0.0
+
+    def independent_axes(self) -> Iterable[Axis]:
+        return ()  # the labels would have to be cut along with the batch
 
     def host_state(self, values: Mapping[str, Any]) -> str | None:
         return "labels and lengths from the host"
@@ -96,7 +99,9 @@ class CtcProblem(Problem):
             raise InvalidArgumentError(
                 f"label_lengths add up to {lengths.sum()}, but labels has {room} entries"
             )
-        for at in numpy.flatnonzero((labels < 0) | (labels >= classes) | (labels == self.blank)):
+        invalid = (labels < 0) | (labels >= classes) | (labels == self.blank)
+        if invalid.any():
+            at = invalid.argmax()
             sample = numpy.searchsorted(numpy.cumsum(lengths), at, side="right")
             cause = "the blank" if labels[at] == self.blank else f"outside 0 to {classes - 1}"
             raise InvalidArgumentError(f"labels of sample {sample} hold {labels[at]}, {cause}")
@@ -119,3 +124,52 @@ def ctc_loss(logits: TensorSpec | None, blank: int, zero_infeasible: bool) -> Ct
         blank=int(blank),
         zero_infeasible=as_flag("zero_infeasible", zero_infeasible),
     )
+
+
+class CtcMethods(Methods):
+    def ctc_loss(
+        self,
+        logits: Operand,
+        labels: Any = None,
+        label_lengths: Any = None,
+        input_lengths: Any = None,
+        *,
+        blank: int = 0,
+        zero_infeasible: bool = False,
+        **options: Unpack[Options],
+    ) -> CtcResult:
+        """Each sample's CTC loss, and its gradient with respect to the logits.
+
+        The labels and lengths are integers on the host. Only `support.problem` may omit them.
+
+        Args:
+            logits: `(T, N, classes)`, before any softmax.
+            labels: All samples' labels: concatenated, or padded to `(N, longest)`.
+            label_lengths: `(N,)`, the length of each label.
+            input_lengths: `(N,)`, the steps that each sample uses.
+            blank: The class that means no label.
+            zero_infeasible: Whether a label too long for its input gives the loss 0, not infinity.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `loss`, `(N,)`, and `gradient`, like `logits`. 16-bit logits give a float32 loss.
+
+        Raises:
+            InvalidArgumentError: A label is the blank or out of range, or a length is out of range.
+            UnsupportedError: This backend cannot run the call.
+        """
+        values = {"labels": labels, "label_lengths": label_lengths, "input_lengths": input_lengths}
+        return self.run_operation(CTC_LOSS, (logits,), (blank, zero_infeasible), values, options)
+
+
+CTC_LOSS = register_operation(
+    Operation(
+        "ctc_loss",
+        CtcProblem,
+        ctc_loss,
+        CtcMethods.ctc_loss,
+        inputs="logits",
+        outputs="loss gradient",
+        result=CtcResult,
+    )
+)

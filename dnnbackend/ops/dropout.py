@@ -6,19 +6,10 @@ import numpy
 
 from dnnbackend.arguments import as_int
 from dnnbackend.locks import new_lock
-from dnnbackend.runtime.dtypes import Array
+from dnnbackend.ops.random_bits import random_words
 
 RANDOM_BITS = 24
 _WORD = 2**64
-
-
-def random_words(key: int, positions: Array) -> Array:
-    """SplitMix64's output at these positions of the sequence that starts from `key`."""
-    word = numpy.uint64
-    z = word(key) + (positions.astype(word) + word(1)) * word(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> word(30))) * word(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> word(27))) * word(0x94D049BB133111EB)
-    return numpy.asarray(z ^ (z >> word(31)))
 
 
 def threshold(rate: float) -> int:
@@ -32,7 +23,12 @@ def gain(rate: float) -> float:
 
 
 class DropoutState:
-    """A seed, and the number of training calls so far. Each call gets a new mask."""
+    """The source of an RNN's dropout masks. Each training call gets new ones. It can be pickled.
+
+    Args:
+        seed: Any integer.
+        calls: The number of training calls so far.
+    """
 
     def __init__(self, seed: int, calls: int = 0) -> None:
         self.seed = seed if type(seed) is int else as_int("seed", seed, None)  # of any size

@@ -9,7 +9,7 @@ from dnnbackend.runtime.dtypes import Array
 
 MAX_LENGTH = 2**31 - 1  # lengths and labels reach the kernels as int32
 _MAX_SAMPLES = 2**28
-_LONGEST_RANGE = 2**24  # NumPy makes a Python int of each entry
+_LONGEST_RANGE = 2**24  # converting a range is slow: NumPy makes a Python int of each entry
 
 
 def check_sequences(name: str, shape: tuple[int, ...]) -> None:
@@ -38,7 +38,9 @@ def as_lengths(name: str, values: Any, batch: int, limit: int, limit_name: str) 
     lengths = as_host_integers(name, values)
     if lengths.shape != (batch,):
         raise InvalidArgumentError(f"{name} must have shape ({batch},), not {lengths.shape}")
-    for at in numpy.flatnonzero((lengths < 0) | (lengths > limit)):
+    invalid = (lengths < 0) | (lengths > limit)
+    if invalid.any():
+        at = invalid.argmax()
         raise InvalidArgumentError(
             f"{name}[{at}] is {lengths[at]}, outside 0 to {limit} ({limit_name})"
         )

@@ -1,14 +1,21 @@
 """Matrix products."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from typing import Unpack
 
 import attrs
 import numpy
 
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import Feature, Problem, Signature, StepFeature, required, signature
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.methods import Methods, Operand, Options
+from dnnbackend.ops.operation import Operation, register_operation
+from dnnbackend.ops.problem import Axis, Problem, required
 from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.tensor import Tensor
+
+# A feature of im2col's steps: 16-bit matrices whose product is left in float32.
+WIDE_RESULT = "wide_result"
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
@@ -16,17 +23,20 @@ class MatmulProblem(Problem):
     """`y = a @ b` in the last two axes. Any others broadcast."""
 
     FAMILY = "matmul"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {"forward": signature("matmul", "a b", "y")}
-    PARAMETERS = ("a", "b", "y")
 
     a: TensorSpec
     b: TensorSpec
     y: TensorSpec
 
-    def _options(self) -> Mapping[Feature | StepFeature, bool]:
+    empty_result = 0.0
+
+    def independent_axes(self) -> Iterable[Axis]:
+        return ()
+
+    def own_features(self) -> Mapping[str, bool]:
         return {
             Feature.BROADCAST: self.a.shape[:-2] != self.b.shape[:-2],
-            StepFeature.WIDE_RESULT: self.y.dtype != self.a.dtype,
+            WIDE_RESULT: self.y.dtype != self.a.dtype,
         }
 
     @property
@@ -46,3 +56,35 @@ def matmul(a: TensorSpec | None, b: TensorSpec | None) -> MatmulProblem:
     except ValueError:
         raise InvalidArgumentError(f"a {a.shape} and b {b.shape} do not broadcast") from None
     return MatmulProblem(a=a, b=b, y=TensorSpec((*batch, a.shape[-2], b.shape[-1]), a.dtype))
+
+
+class MatmulMethods(Methods):
+    def matmul(self, a: Operand, b: Operand, **options: Unpack[Options]) -> Tensor:
+        """`a @ b` in the last two axes. Any others broadcast.
+
+        Args:
+            a: `(..., M, K)`. For a transpose, pass a permuted view.
+            b: `(..., K, N)`, in the same float type.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, `(..., M, N)`.
+
+        Raises:
+            InvalidArgumentError: The shapes or types do not fit each other.
+            UnsupportedError: This backend cannot run the call.
+        """
+        return self.run_operation(MATMUL, (a, b), (), None, options)
+
+
+MATMUL = register_operation(
+    Operation(
+        "matmul",
+        MatmulProblem,
+        matmul,
+        MatmulMethods.matmul,
+        inputs="a b",
+        outputs="y",
+        features=WIDE_RESULT,
+    )
+)

@@ -1,24 +1,24 @@
 """Max and average pooling."""
 
 import math
-import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import attrs
 
 from dnnbackend.arguments import as_choice, as_flag, as_instance, as_ints, checked
 from dnnbackend.errors import InvalidArgumentError, UnsupportedError
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.methods import Methods, Operand, Options
+from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.problem import (
     INDEX_LIMIT,
-    Feature,
-    Problem,
-    Signature,
+    Axis,
+    ImageProblem,
     check_image,
     check_operand,
     required,
-    signature,
 )
 from dnnbackend.ops.window import (
     Padding,
@@ -36,6 +36,8 @@ from dnnbackend.runtime.tensor import Tensor
 
 
 class PoolingMode(StrEnum):
+    """What pooling takes of each window."""
+
     MAX = "max"
     AVERAGE = "average"  # leaves padding out of the divisor
     AVERAGE_INCLUSIVE = "average_inclusive"
@@ -47,7 +49,18 @@ def _as_stride(name: str, value: Any) -> PerAxis | None:
 
 @attrs.frozen(cache_hash=True)
 class PoolingDescriptor:
-    """`stride` defaults to the window. `padding` is written as for a convolution."""
+    """The kind and geometry of a pooling.
+
+    Args:
+        mode: "max"; "average", which leaves padding out of the divisor; or "average_inclusive".
+        window: An int, or one for each spatial axis.
+        stride: Likewise. It defaults to the window.
+        padding: As for a convolution. Each amount must be smaller than the window.
+        ceil_mode: Whether to round the output size up, so that the last window may overhang.
+
+    Raises:
+        InvalidArgumentError: A setting has the wrong type, or is out of range.
+    """
 
     mode: PoolingMode | str = checked(as_choice, PoolingMode)
     window: PerAxis = checked(as_per_axis)
@@ -56,6 +69,7 @@ class PoolingDescriptor:
     ceil_mode: bool = checked(as_flag, default=False)
 
     def output_shape(self, x_shape: Shape) -> Shape:
+        """The shape of `y`. Raises `InvalidArgumentError` if the window does not fit."""
         return _resolve(self, as_ints("x_shape", x_shape))[1]
 
 
@@ -72,7 +86,7 @@ class ResolvedPooling(PoolingDescriptor):
 def _window_count(size: int, window: int, step: int, pad: tuple[int, int], ceil: bool) -> int:
     count = (size + sum(pad) - window + (step - 1 if ceil else 0)) // step + 1
     starts_in_end_padding = (count - 1) * step >= size + pad[0]
-    return count - starts_in_end_padding
+    return count - 1 if starts_in_end_padding else count
 
 
 def _resolve(pooling: PoolingDescriptor, x: Shape) -> tuple[ResolvedPooling, Shape]:
@@ -91,24 +105,25 @@ def _resolve(pooling: PoolingDescriptor, x: Shape) -> tuple[ResolvedPooling, Sha
     return ResolvedPooling(pooling.mode, window, stride, pads, overhangs), (*x[:2], *sizes)
 
 
+def same_windows(first: PoolingDescriptor, second: PoolingDescriptor, x_shape: Shape) -> bool:
+    """Whether two descriptors, however they are spelled, pool this shape in the same way."""
+    return _resolve(first, x_shape) == _resolve(second, x_shape)
+
+
 class PoolingResult(NamedTuple):
     y: Tensor
     reserve: Tensor | None  # opaque; an average needs none
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
-class PoolingProblem(Problem):
+class PoolingProblem(ImageProblem):
     """`indices`, for max pooling only, is the reserve: int32 in the shape of `y`.
 
     Each is the row-major position of a window's first maximum among the spatial axes of `x`.
     """
 
     FAMILY = "pooling"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "forward": signature("pool", "x", "y"),
-        "training": signature("pool_training", "x", "y indices", PoolingResult),
-        "backward": signature("pool_backward", "x y dy indices", "dx"),
-    }
+    INDEX_OPERANDS = ("indices",)
 
     x: TensorSpec
     y: TensorSpec
@@ -117,13 +132,18 @@ class PoolingProblem(Problem):
     dx: TensorSpec | None = None
     pooling: ResolvedPooling
 
+    empty_result = 0.0
+
+    def independent_axes(self) -> Iterable[Axis]:
+        return self.batch_axis(), self.channel_axis()
+
     @property
     def lacks_indices(self) -> bool:
         """Whether this is a backward pass that must find the maxima again."""
         is_max = self.pooling.mode == PoolingMode.MAX
         return is_max and self.kind == "backward" and self.indices is None
 
-    def _options(self) -> Mapping[Feature, bool]:
+    def own_features(self) -> Mapping[Feature, bool]:
         return {
             **window_features(self.pooling.padding, self.pooling.stride),
             Feature.CEIL_MODE: self.pooling.ceil_mode,
@@ -150,27 +170,6 @@ def pool_training(x: TensorSpec | None, pooling: PoolingDescriptor) -> PoolingPr
     return attrs.evolve(problem, kind="training", indices=problem.y.like(dtype=int32))
 
 
-# The forward pass of each reserve that `pool_training` returned.
-_origins: weakref.WeakKeyDictionary[Tensor, tuple[Shape, PoolingDescriptor]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
-def remember_origin(reserve: Tensor, x: Any, pooling: PoolingDescriptor) -> None:
-    _origins[reserve] = tuple(x.shape), pooling
-
-
-def check_origin(reserve: object, x: Any, pooling: PoolingDescriptor) -> None:
-    """Another forward's reserve may well have the right shape."""
-    origin = _origins.get(reserve) if isinstance(reserve, Tensor) else None
-    if origin is None or origin == (shape := tuple(getattr(x, "shape", origin[0])), pooling):
-        return
-    if shape != origin[0] or _resolve(pooling, shape) != _resolve(origin[1], shape):
-        raise InvalidArgumentError(
-            f"reserve is from another forward pass: {origin[1]} on {origin[0]}"
-        )
-
-
 def pool_backward(
     x: TensorSpec | None,
     y: TensorSpec | None,
@@ -187,3 +186,99 @@ def pool_backward(
         check_operand("reserve, from pool_training,", reserve, y.shape, int32)
     dx = dy.like(problem.x.shape)
     return attrs.evolve(problem, kind="backward", y=y, dy=dy, dx=dx, indices=reserve)
+
+
+class PoolingMethods(Methods):
+    def pool(self, x: Operand, pooling: PoolingDescriptor, **options: Unpack[Options]) -> Tensor:
+        """The maximum or the average of each window.
+
+        Args:
+            x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
+            pooling: The mode, window, stride and padding.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, `(N, C, *pooled)`, in the type and layout of `x`.
+
+        Raises:
+            InvalidArgumentError: The window or padding does not fit `x`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        return self.run_operation(POOL, (x,), (pooling,), None, options)
+
+    def pool_training(
+        self, x: Operand, pooling: PoolingDescriptor, **options: Unpack[Options]
+    ) -> PoolingResult:
+        """`pool`, which also keeps the positions of the maxima for `pool_backward`.
+
+        Args:
+            x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
+            pooling: The mode, window, stride and padding.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y` and `reserve`. The reserve is opaque, and None for an average.
+
+        Raises:
+            InvalidArgumentError: The window or padding does not fit `x`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        return self.run_operation(POOL_TRAINING, (x,), (pooling,), None, options)
+
+    def pool_backward(
+        self,
+        x: Operand,
+        y: Operand,
+        dy: Operand,
+        pooling: PoolingDescriptor,
+        *,
+        reserve: Tensor | None = None,
+        **options: Unpack[Options],
+    ) -> Tensor:
+        """The gradient of `pool`.
+
+        Args:
+            x: The forward pass's input.
+            y: Its result.
+            dy: The gradient of `y`.
+            pooling: The forward pass's.
+            reserve: From `pool_training`. Without it, the positions of the maxima come from the
+                pooling cache, or are found again.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `dx`, in the shape of `x`, and the type and layout of `dy`.
+
+        Raises:
+            InvalidArgumentError: The shapes do not fit, or `reserve` is from another forward pass.
+            UnsupportedError: This backend cannot run the call.
+        """
+        return self.run_operation(POOL_BACKWARD, (x, y, dy, reserve), (pooling,), None, options)
+
+
+POOL = register_operation(
+    Operation("pool", PoolingProblem, pool, PoolingMethods.pool, inputs="x", outputs="y")
+)
+POOL_TRAINING = register_operation(
+    Operation(
+        "pool_training",
+        PoolingProblem,
+        pool_training,
+        PoolingMethods.pool_training,
+        inputs="x",
+        outputs="y indices",
+        result=PoolingResult,
+        kinds="training",
+    )
+)
+POOL_BACKWARD = register_operation(
+    Operation(
+        "pool_backward",
+        PoolingProblem,
+        pool_backward,
+        PoolingMethods.pool_backward,
+        inputs="x y dy indices",
+        outputs="dx",
+        kinds="backward",
+    )
+)

@@ -1,90 +1,53 @@
 """A validated, hashable statement of one call, without addresses."""
 
-from collections.abc import Collection, Iterator, Mapping
-from enum import StrEnum
-from typing import Any, ClassVar, NamedTuple, Self
+import abc
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, Self
 
 import attrs
 
 from dnnbackend.arguments import as_finite
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.locks import cached_property
+from dnnbackend.ops.features import BASE_FEATURES, DTYPE_FEATURES
+from dnnbackend.ops.features import Feature as Feature
+from dnnbackend.ops.operation import Operation, operation_of
+from dnnbackend.ops.reserve import Origin
 from dnnbackend.runtime.dtypes import FLOATS, DType
 from dnnbackend.runtime.spec import Layout, Shape, TensorSpec
 
 INDEX_LIMIT = 2**31  # vendor kernels count elements in 32-bit integers
+ALL_FEATURES = BASE_FEATURES  # plug-ins import it under this name
 
 
-class Feature(StrEnum):
-    """Something that is not plain about a problem. A runner lists those that it handles."""
+@attrs.frozen
+class Axis:
+    """An axis, such as the batch, whose entries can be computed separately.
 
-    PADDING = "padding"
-    ASYMMETRIC = "asymmetric"
-    STRIDE = "stride"
-    DILATION = "dilation"
-    GROUPS = "groups"
-    FLIP = "flip"
-    CEIL_MODE = "ceil_mode"
-    ACCUMULATE = "accumulate"
-    BIAS = "bias"
-    BATCH_NORM = "batch_norm"
-    PER_ACTIVATION = "per_activation"
-    SIDE_INPUT = "side_input"
-    ACTIVATION = "activation"
-    SCALED = "scaled"
-    FROZEN = "frozen"
-    INDICES = "indices"
-    BIDIRECTIONAL = "bidirectional"
-    SKIP_INPUT = "skip_input"
-    PROJECTION = "projection"
-    DROPOUT = "dropout"
-    BROADCAST = "broadcast"
-    INTEGER = "integer"
-    CHANNELS_LAST = "channels_last"
-    STRIDED = "strided"
-    UNALIGNED = "unaligned"
-    IN_PLACE = "in_place"
-    LARGE = "large"
-
-
-ALL_FEATURES = frozenset(Feature)
-
-
-class StepFeature(StrEnum):
-    """Features that only a lowering's steps have.
-
-    They are no part of `Feature`, so a plug-in that claims all of that does not get them.
+    Attributes:
+        count: The number of entries.
+        positions: For each operand that has this axis, which of its axes that is. The operand's
+            size there is a multiple of `count`.
+        summed: The outputs that lack the axis, and are the sum of each entry's result.
     """
 
-    WIDE_RESULT = "wide_result"  # a product of 16-bit matrices that is left in float32
-
-
-class Signature(NamedTuple):
-    """A public method's name, and its operands in the order that a plan takes them."""
-
-    method: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    result: Any  # the named tuple that holds several results, or None
-    reusable: tuple[str, ...]  # inputs that the first output may be written over
-
-
-def signature(
-    method: str, inputs: str, outputs: str, result: Any = None, reusable: str = ""
-) -> Signature:
-    return Signature(
-        method, tuple(inputs.split()), tuple(outputs.split()), result, tuple(reusable.split())
-    )
+    count: int
+    positions: Mapping[str, int]
+    summed: tuple[str, ...] = ()
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
-class Problem:
-    """The base of every family's problem. Each operand is a field; an absent one is None."""
+class Problem(abc.ABC):
+    """One call without its data: validated, hashable, and the key of plans and tuning records.
+
+    `support.problem` makes one. Each family has a subclass, with a `TensorSpec` field for each
+    operand (None if absent) and a field for each setting. A subclass must define `FAMILY`,
+    `independent_axes` and `empty_result`.
+    """
 
     FAMILY: ClassVar[str]  # the backend's hook is FAMILY + "_runners"
-    SIGNATURES: ClassVar[Mapping[str, Signature]]  # by kind
     FIELDS: ClassVar[Mapping[str, str]] = {}  # for operands whose field has another name
-    PARAMETERS: ClassVar[Collection[str]] = ()  # operands that are not (N, C, *spatial)
+    INDEX_OPERANDS: ClassVar[tuple[str, ...]] = ()  # integers that a formula gets unconverted
     SCALES: ClassVar[tuple[str, ...]] = ()  # launch values that multiply something
     VALUES: ClassVar[tuple[str, ...]] = ()  # the other attributes that `launch_values` gives a call
 
@@ -92,39 +55,21 @@ class Problem:
     scaled: frozenset[str] = frozenset()  # the SCALES that may differ from 1
     in_place: bool = False
 
-    @property
-    def signature(self) -> Signature:
-        return self.SIGNATURES[self.kind]
+    # What each family must state. Any default would be wrong for some operation.
 
-    @cached_property
-    def operands(self) -> Mapping[str, TensorSpec]:
-        """The operands that are present, inputs first."""
-        names = self.signature.inputs + self.signature.outputs
-        specs = {name: getattr(self, self.FIELDS.get(name, name)) for name in names}
-        return {name: spec for name, spec in specs.items() if spec is not None}
-
-    @cached_property
-    def input_names(self) -> tuple[str, ...]:
-        return tuple(name for name in self.operands if name not in self.signature.outputs)
-
-    @cached_property
-    def output_names(self) -> tuple[str, ...]:
-        return tuple(name for name in self.operands if name in self.signature.outputs)
+    @abc.abstractmethod
+    def independent_axes(self) -> Iterable[Axis]:
+        """The axes along which the problem may be cut into smaller ones. None is always safe."""
 
     @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(self.operands[name] for name in self.input_names)
+    @abc.abstractmethod
+    def empty_result(self) -> float:
+        """What fills the outputs when the problem `is_empty`, such as 0 for a sum."""
 
-    @property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(self.operands[name] for name in self.output_names)
+    # What a family may override
 
-    @cached_property
-    def stated_values(self) -> dict[str, Any]:
-        """Launch values that were given to `support.problem`. They are its plan's defaults.
-
-        They are no field: problems that differ only in them are equal.
-        """
+    def own_features(self) -> Mapping[Any, bool]:
+        """For each feature of this family, whether the problem has it."""
         return {}
 
     @property
@@ -133,64 +78,100 @@ class Problem:
         return ()
 
     @property
-    def batched(self) -> tuple[str, ...]:
-        """The operands that can be cut along their first axis, to run the batch in slices."""
-        return tuple(self.images)
-
-    @property
     def is_empty(self) -> bool:
-        """Whether there is nothing to compute: each output is empty or all zeros."""
+        """Whether there is nothing to compute. No runner is given such a problem."""
         return any(spec.size == 0 for spec in self.operands.values())
-
-    @property
-    def dtype(self) -> DType:
-        """The type of the first operand."""
-        return next(iter(self.operands.values())).dtype
-
-    @property
-    def images(self) -> Mapping[str, TensorSpec]:
-        """The operands that have a layout."""
-        return {name: spec for name, spec in self.operands.items() if name not in self.PARAMETERS}
-
-    @cached_property
-    def layout(self) -> Layout:
-        """The layout that all images are packed in, or else the one that most bytes are near."""
-        images = self.images.values()
-        for layout in Layout:
-            if all(spec.is_packed(layout) for spec in images):
-                return layout
-        return max(Layout, key=lambda each: sum(s.nbytes for s in images if s.layout == each))
-
-    def layout_of(self, name: str, layout: Layout) -> Layout:
-        """The layout of one operand when the images are in `layout`."""
-        return Layout.CHANNELS_FIRST if name in self.PARAMETERS else layout
-
-    @cached_property
-    def features(self) -> frozenset[Feature | StepFeature]:
-        operands = self.operands
-        packed = (s.is_packed(self.layout_of(name, self.layout)) for name, s in operands.items())
-        present: dict[Any, bool] = {
-            Feature.CHANNELS_LAST: self.layout == Layout.CHANNELS_LAST,
-            Feature.STRIDED: not all(packed),
-            Feature.UNALIGNED: not all(spec.aligned for spec in operands.values()),
-            Feature.LARGE: any(spec.span >= INDEX_LIMIT for spec in operands.values()),
-            Feature.INTEGER: self.dtype not in FLOATS,
-            Feature.SCALED: bool(self.scaled),
-            Feature.IN_PLACE: self.in_place,
-            **self._options(),
-        }
-        return frozenset(feature for feature, on in present.items() if on)
-
-    def _options(self) -> Mapping[Any, bool]:
-        """The features of this family."""
-        return {}
 
     @property
     def flops(self) -> int:
         """The arithmetic of the plain algorithm; a multiply-add counts as two."""
         return sum(spec.size for spec in self.outputs)
 
+    def launch_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Checks the values that may change from one launch to the next, and fills in defaults."""
+        refuse_others(self, given, self.SCALES)
+        if missing := self.scaled - given.keys():
+            raise InvalidArgumentError(
+                f"{min(missing)} is missing: the problem was stated with one"
+            )
+        values = {name: as_finite(name, given.get(name, 1.0)) for name in self.SCALES}
+        if unexpected := scaled_names(values) - self.scaled:
+            raise InvalidArgumentError(
+                f"{min(unexpected)} must be 1: the problem was stated without one"
+            )
+        return values
+
+    def sample_values(self) -> dict[str, Any]:
+        """Typical arguments for `launch_values`, to time the problem with."""
+        return dict.fromkeys(self.scaled, 0.5)
+
+    def timing_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The launch values for timing. Timing must change no state of the caller's."""
+        return {**self.sample_values(), **given}
+
+    def host_state(self, values: Mapping[str, Any]) -> str | None:
+        """Names any launch value that is valid for one call only, and so cannot be captured."""
+        return None
+
+    @property
+    def required_origin(self) -> Origin | None:
+        """For a problem that reads a reserve, the runner that wrote it."""
+        return None
+
+    # Operands
+
+    @property
+    def op(self) -> Operation[Any]:
+        """The operation that this is a problem of."""
+        return operation_of(type(self), self.kind)
+
+    signature = op  # plug-ins read `problem.signature.method`
+
+    @cached_property
+    def operands(self) -> Mapping[str, TensorSpec]:
+        """The operands that are present, by name, inputs first."""
+        names = self.op.inputs + self.op.outputs
+        specs = {name: getattr(self, self.FIELDS.get(name, name)) for name in names}
+        return {name: spec for name, spec in specs.items() if spec is not None}
+
+    @cached_property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.operands if name not in self.op.outputs)
+
+    @cached_property
+    def output_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.operands if name in self.op.outputs)
+
+    @cached_property
+    def absent_names(self) -> tuple[str, ...]:
+        """The optional operands that this problem does not have."""
+        return tuple(name for name in self.op.inputs + self.op.outputs if name not in self.operands)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The specs of the inputs that are present, in the order that a plan takes them."""
+        return tuple(self.operands[name] for name in self.input_names)
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """The specs of the outputs that are present."""
+        return tuple(self.operands[name] for name in self.output_names)
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the first operand."""
+        return next(iter(self.operands.values())).dtype
+
+    @cached_property
+    def stated_values(self) -> dict[str, Any]:
+        """Launch values that were given to `support.problem`. They are its plan's defaults.
+
+        This is not a field: problems that differ only in it are equal, and `evolve` drops it.
+        """
+        return {}
+
     def with_operands(self, specs: Mapping[str, TensorSpec | None], **changes: Any) -> Self:
+        """A copy with these operands, and other fields, replaced. Nothing is validated."""
         fields: dict[str, Any] = {self.FIELDS.get(name, name): spec for name, spec in specs.items()}
         return attrs.evolve(self, **fields, **changes)
 
@@ -203,47 +184,104 @@ class Problem:
                 raise InvalidArgumentError(f"{label} overlaps itself: strides {spec.strides}")
         return self.with_operands(specs)
 
-    def launch_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Checks the values that may change from one launch to the next, and completes them."""
-        refuse_others(self, given, self.SCALES)
-        for name in self.scaled - given.keys():
-            raise InvalidArgumentError(f"{name} is missing: the problem was stated with one")
-        values = {name: as_finite(name, given.get(name, 1.0)) for name in self.SCALES}
-        for name in scaled_names(values) - self.scaled:
-            raise InvalidArgumentError(f"{name} must be 1: the problem was stated without one")
-        return values
-
-    def host_state(self, values: Mapping[str, Any]) -> str | None:
-        """What in these launch values belongs to one call, so that a graph must not repeat it."""
-        return None
-
-    def sample_values(self) -> dict[str, Any]:
-        """Typical arguments for `launch_values`, to time the problem with."""
-        return dict.fromkeys(self.scaled, 0.5)
+    # Layout and features
 
     @property
-    def _shares_its_method(self) -> bool:
-        return list(getattr(self, "SIGNATURES", {}).values()).count(self.signature) > 1
+    def images(self) -> Mapping[str, TensorSpec]:
+        """The operands that are `(N, C, *spatial)`, and so have a layout. See `ImageProblem`."""
+        return {}
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The layout that all images are packed in, or else the one that most of the bytes have."""
+        images = self.images.values()
+        for layout in Layout:
+            if all(spec.is_packed(layout) for spec in images):
+                return layout
+        return max(Layout, key=lambda each: sum(s.nbytes for s in images if s.layout == each))
+
+    def layout_of(self, name: str, layout: Layout) -> Layout:
+        """The layout of one operand when the images are in `layout`. Others are row-major."""
+        return layout if name in self.images else Layout.CHANNELS_FIRST
+
+    @cached_property
+    def features(self) -> frozenset[str]:
+        """All that is not plain about the problem. A runner gets it only if it handles each."""
+        operands, specs = self.operands, self.operands.values()
+        packed = (s.is_packed(self.layout_of(name, self.layout)) for name, s in operands.items())
+        present: dict[str, bool] = {
+            Feature.CHANNELS_LAST: self.layout == Layout.CHANNELS_LAST,
+            Feature.STRIDED: not all(packed),
+            Feature.UNALIGNED: not all(spec.aligned for spec in specs),
+            Feature.LARGE: any(spec.span >= INDEX_LIMIT for spec in specs),
+            Feature.INTEGER: self.dtype not in FLOATS,
+            Feature.SCALED: bool(self.scaled),
+            Feature.IN_PLACE: self.in_place,
+            **{DTYPE_FEATURES[spec.dtype]: True for spec in specs if spec.dtype in DTYPE_FEATURES},
+            **self.own_features(),
+        }
+        return frozenset(feature for feature, on in present.items() if on)
 
     def _settings(self) -> Iterator[str]:
+        """The fields that neither the operation's name nor its operands show."""
         for field in attrs.fields(type(self)):
             value = getattr(self, field.name)
-            implied = field.name == "parts" or (
-                field.name == "kind" and not self._shares_its_method
-            )
-            plain = implied or value is None or isinstance(value, TensorSpec)
-            if not plain and value != field.default:
-                shown = sorted(value) if isinstance(value, frozenset) else value
-                yield f"{field.name}={shown}"
+            if value is None or value == field.default or _holds_operands(value):
+                continue
+            if field.name != "kind" or len(self.op.kinds) > 1:
+                yield f"{field.name}={sorted(value) if isinstance(value, frozenset) else value}"
 
     def __str__(self) -> str:
         operands = (f"{name}={spec}" for name, spec in self.operands.items())
-        return f"{self.signature.method}({', '.join([*operands, *self._settings()])})"
+        return f"{self.op.name}({', '.join([*operands, *self._settings()])})"
+
+
+def _holds_operands(value: object) -> bool:
+    first = value[0] if isinstance(value, tuple) and value else value
+    return isinstance(first, TensorSpec)
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class ImageProblem(Problem):
+    """A problem whose operands are `(N, C, *spatial)`, so that channels-last is a packed layout."""
+
+    PARAMETERS: ClassVar[Collection[str]] = ()  # the operands that are `(C, ...)` instead
+
+    @cached_property
+    def images(self) -> Mapping[str, TensorSpec]:
+        return {name: spec for name, spec in self.operands.items() if name not in self.PARAMETERS}
+
+    def batch_axis(self) -> Axis:
+        """For `independent_axes`. An output that is a parameter is a sum over the batch."""
+        summed = tuple(name for name in self.output_names if name not in self.images)
+        return Axis(self.inputs[0].shape[0], dict.fromkeys(self.images, 0), summed)
+
+    def channel_axis(self) -> Axis:
+        """For `independent_axes`, where no channel affects another."""
+        positions = {name: 1 if name in self.images else 0 for name in self.operands}
+        return Axis(self.inputs[0].shape[1], positions)
+
+
+@attrs.frozen(kw_only=True, slots=False, cache_hash=True)
+class PointwiseProblem(ImageProblem):
+    """Each element of the output depends only on the same element of the inputs."""
+
+    empty_result = 0.0  # never used: an empty input has an empty output
+
+    def independent_axes(self) -> Iterator[Axis]:
+        shape = self.outputs[0].shape
+        for axis, size in enumerate(shape):
+            positions = {}
+            for name, spec in self.operands.items():
+                position = axis - len(shape) + spec.rank  # broadcasting aligns the last axes
+                if position >= 0 and spec.shape[position] == size:
+                    positions[name] = position
+            yield Axis(size, positions)
 
 
 def refuse_others(problem: Problem, given: Mapping[str, Any], known: Collection[str]) -> None:
-    for name in given.keys() - known:
-        raise InvalidArgumentError(f"{problem.signature.method} takes no value {name!r}")
+    if others := given.keys() - known:
+        raise InvalidArgumentError(f"{problem.op.name} takes no value {min(others)!r}")
 
 
 def scaled_names(scales: Mapping[str, float]) -> frozenset[str]:
@@ -251,7 +289,7 @@ def scaled_names(scales: Mapping[str, float]) -> frozenset[str]:
 
 
 def required(name: str, spec: TensorSpec | None, dtypes: Collection[DType] = FLOATS) -> TensorSpec:
-    """An operand that must be given, in one of some types."""
+    """Returns the operand `name`. Raises `InvalidArgumentError` if absent or of another type."""
     if spec is None:
         raise InvalidArgumentError(f"{name} must be a tensor, not None")
     if spec.dtype not in dtypes:
@@ -261,7 +299,7 @@ def required(name: str, spec: TensorSpec | None, dtypes: Collection[DType] = FLO
 
 
 def check_operand(name: str, spec: TensorSpec | None, shape: Shape, dtype: DType) -> TensorSpec:
-    """An operand whose shape and type follow from the others'."""
+    """As `required`, for an operand whose shape and type follow from the others'."""
     spec = required(name, spec, [dtype])
     if spec.shape != shape:
         raise InvalidArgumentError(f"{name} must have shape {shape}, not {spec.shape}")
@@ -269,7 +307,7 @@ def check_operand(name: str, spec: TensorSpec | None, shape: Shape, dtype: DType
 
 
 def check_image(name: str, shape: Shape, min_rank: int = 3, max_rank: int = 5) -> None:
-    """Only the batch may be empty."""
+    """Checks the rank, and that no axis but the batch is empty."""
     if not min_rank <= len(shape) <= max_rank:
         spatial = f"{min_rank - 2} to {max_rank - 2}" if min_rank < max_rank else min_rank - 2
         raise InvalidArgumentError(

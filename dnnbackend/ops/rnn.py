@@ -1,7 +1,7 @@
 """Recurrent networks, forward and backward."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, Unpack, runtime_checkable
 
 import attrs
 import numpy
@@ -9,47 +9,30 @@ import numpy
 from dnnbackend.arguments import as_flag, as_instance
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.dropout import DropoutState
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.host_values import as_lengths, check_sequences
-from dnnbackend.ops.problem import (
-    Feature,
-    Problem,
-    Signature,
-    check_operand,
-    refuse_others,
-    required,
-    signature,
-)
+from dnnbackend.ops.methods import Methods, Operand, Options
+from dnnbackend.ops.operation import Operation, register_operation
+from dnnbackend.ops.problem import Axis, Problem, check_operand, refuse_others, required
+from dnnbackend.ops.reserve import Origin, ReserveBase
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
-from dnnbackend.runtime.dtypes import Array, DType
+from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
 
-class Origin(NamedTuple):
-    """The backend's runner that wrote a reserve, and the type that it ran in."""
-
-    backend: str
-    algorithm: str
-    dtype: DType
-
-
 @attrs.define(eq=False, repr=False)
-class Reserve:
-    """What a training pass leaves for the backward pass. It may be used any number of times.
-
-    A runner keeps its own data in `memory`, which has its `reserve_bytes`.
-    """
+class Reserve(ReserveBase):
+    """What a training pass leaves for the backward pass. It may be used any number of times."""
 
     problem: "RnnProblem"
     lengths: Array
     dropout_state: DropoutState | None
     dropout_key: int = 0
-    origin: Origin = attrs.field(init=False)
-    memory: Tensor = attrs.field(init=False)
 
     def begin(self, origin: Origin, memory: Tensor) -> None:
-        """Called once nothing can refuse the launch, so that a failed call advances nothing."""
-        self.origin, self.memory = origin, memory
+        """The dropout state advances only here, so that a refused call leaves it unchanged."""
+        super().begin(origin, memory)
         if self.dropout_state is not None:
             self.dropout_key, self.dropout_state = self.dropout_state.advance(), None
 
@@ -71,12 +54,6 @@ class RnnGradients(NamedTuple):
     dparams: Tensor
 
 
-_FORWARD = signature("rnn_forward", "x params h0 c0", "y h c", RnnResult)
-_BACKWARD = signature(
-    "rnn_backward", "x params h0 c0 y dy dh dc", "dx dh0 dc0 dparams", RnnGradients
-)
-
-
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
 class RnnProblem(Problem):
     """A runner finds int32 lengths in `call.lengths`, and a `Reserve` or None in `call.reserve`.
@@ -85,12 +62,6 @@ class RnnProblem(Problem):
     """
 
     FAMILY = "rnn"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "inference": _FORWARD,
-        "training": _FORWARD,
-        "backward": _BACKWARD,
-    }
-    PARAMETERS = (*_BACKWARD.inputs, *_BACKWARD.outputs, "h", "c")
     VALUES = ("lengths", "reserve")
 
     x: TensorSpec
@@ -110,12 +81,24 @@ class RnnProblem(Problem):
     rnn: RnnDescriptor
     origin: Origin | None = None
 
+    empty_result = 0.0
+
+    def independent_axes(self) -> Iterator[Axis]:
+        """The batch, along with `lengths`. A dropout mask depends on the sample's position."""
+        if not self.dropout:
+            positions = {name: 1 for name, spec in self.operands.items() if spec.rank == 3}
+            yield Axis(self.x.shape[1], positions, ("dparams",) if self.dparams else ())
+
+    @property
+    def required_origin(self) -> Origin | None:
+        return self.origin
+
     @property
     def dropout(self) -> float:
         """The rate in force: it acts in training, between layers."""
         return self.rnn.dropout if self.kind != "inference" and self.rnn.num_layers > 1 else 0.0
 
-    def _options(self) -> Mapping[Feature, bool]:
+    def own_features(self) -> Mapping[Feature, bool]:
         return {
             Feature.BIDIRECTIONAL: self.rnn.bidirectional,
             Feature.SKIP_INPUT: self.rnn.skip_input,
@@ -134,8 +117,14 @@ class RnnProblem(Problem):
         return "dropout, whose masks would never change" if self.dropout else None
 
     def sample_values(self) -> dict[str, Any]:
-        """A backward pass cannot do without a real reserve."""
+        """A reserve cannot be made up, so the caller must supply a backward pass's."""
         return {} if self.kind == "backward" else {"dropout_state": DropoutState(0)}
+
+    def timing_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        values = super().timing_values(given)
+        if isinstance(state := values.get("dropout_state"), DropoutState):
+            values["dropout_state"] = state.clone()
+        return values
 
     def launch_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         if self.kind == "backward":
@@ -163,7 +152,7 @@ class RnnProblem(Problem):
         return {"lengths": lengths, "reserve": kept, "has_lengths": has_lengths}
 
     def check_follows(self, forward: "RnnProblem") -> None:
-        """A backward pass takes the forward's arguments again."""
+        """Checks that this backward pass was given the same arguments as its forward pass."""
         if forward.rnn != self.rnn:
             raise InvalidArgumentError(f"rnn differs from the forward pass's, {forward.rnn}")
         check_operand("x, as in the forward pass,", self.x, forward.x.shape, forward.dtype)
@@ -238,3 +227,133 @@ def rnn_backward(
         dparams=TensorSpec(forward.params.shape, forward.dtype),
         origin=origin,
     )
+
+
+@runtime_checkable
+class ForwardPlan(Protocol):
+    """What `rnn_backward` needs of a `Plan`, which lies in a higher layer."""
+
+    @property
+    def problem(self) -> Problem: ...
+
+    @property
+    def origin(self) -> Origin: ...
+
+
+class RnnMethods(Methods):
+    def dropout_state(self, seed: int) -> DropoutState:
+        """A new source of dropout masks for `rnn_forward`, from an integer seed."""
+        return DropoutState(seed)
+
+    def rnn_forward(
+        self,
+        x: Operand,
+        params: Operand,
+        rnn: RnnDescriptor,
+        *,
+        h0: Operand = None,
+        c0: Operand = None,
+        lengths: Any = None,
+        training: bool = False,
+        dropout_state: DropoutState | None = None,
+        **options: Unpack[Options],
+    ) -> RnnResult:
+        """Runs a recurrent network over a batch of sequences.
+
+        Args:
+            x: `(T, N, rnn.input_size)`.
+            params: The flat parameters, as from `rnn.pack`.
+            rnn: The cell and the sizes.
+            h0: The initial state, `(layers * directions, N, rnn.state_size)`. None means zeros.
+            c0: An LSTM's initial cell state, `(layers * directions, N, rnn.hidden_size)`.
+            lengths: Each sample's steps, as host integers in any order. None means T for all.
+            training: Whether to apply dropout, and keep a reserve for `rnn_backward`.
+            dropout_state: Needed for training with dropout. The call advances it.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, `(T, N, rnn.output_size)`; the final states `h` and `c`; and `reserve`. `c` is None
+            except for an LSTM, and `reserve` except in training.
+
+        Raises:
+            InvalidArgumentError: A shape, type or length does not fit `rnn`.
+            UnsupportedError: This backend cannot run the call.
+        """
+        inputs, values = (x, params, h0, c0), {"lengths": lengths, "dropout_state": dropout_state}
+        return self.run_operation(RNN_FORWARD, inputs, (rnn, training), values, options)
+
+    def rnn_backward(
+        self,
+        x: Operand,
+        params: Operand,
+        rnn: RnnDescriptor,
+        forward: RnnResult | ForwardPlan,
+        dy: Operand,
+        *,
+        h0: Operand = None,
+        c0: Operand = None,
+        dh: Operand = None,
+        dc: Operand = None,
+        **options: Unpack[Options],
+    ) -> RnnGradients:
+        """The gradients of `rnn_forward`.
+
+        Args:
+            x: As in the forward pass.
+            params: Likewise.
+            rnn: Likewise.
+            forward: The result of `rnn_forward(training=True)`. For `support.problem`, the forward
+                pass's plan will do.
+            dy: The gradient of `y`.
+            h0: The forward pass's, if it had one.
+            c0: Likewise.
+            dh: The gradient of the final state `h`. None means zeros.
+            dc: Likewise for `c`.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `dx`, `dh0`, `dc0` (None except for an LSTM) and `dparams`.
+
+        Raises:
+            InvalidArgumentError: The arguments differ from the forward pass's, or that ran on
+                another backend.
+            UnsupportedError: This backend cannot run the call.
+        """
+        y: Operand
+        if isinstance(forward, RnnResult) and forward.reserve is not None:
+            y, origin, reserve = forward.y, forward.reserve.origin, forward.reserve
+        elif isinstance(forward, ForwardPlan) and isinstance(forward.problem, RnnProblem):
+            y, origin, reserve = forward.problem.y, forward.origin, None
+        else:
+            raise InvalidArgumentError("forward must be a result of rnn_forward(training=True)")
+        inputs = x, params, h0, c0, y, dy, dh, dc
+        values = {"reserve": reserve}
+        return self.run_operation(RNN_BACKWARD, inputs, (rnn, origin), values, options)
+
+
+RNN_FORWARD = register_operation(
+    Operation(
+        "rnn_forward",
+        RnnProblem,
+        rnn_forward,
+        RnnMethods.rnn_forward,
+        inputs="x params h0 c0",
+        outputs="y h c",
+        result=RnnResult,
+        kinds="inference training",
+        reserve="writes",
+    )
+)
+RNN_BACKWARD = register_operation(
+    Operation(
+        "rnn_backward",
+        RnnProblem,
+        rnn_backward,
+        RnnMethods.rnn_backward,
+        inputs="x params h0 c0 y dy dh dc",
+        outputs="dx dh0 dc0 dparams",
+        result=RnnGradients,
+        kinds="backward",
+        reserve="reads",
+    )
+)

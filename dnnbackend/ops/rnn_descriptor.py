@@ -15,10 +15,12 @@ from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import Shape
 from dnnbackend.runtime.tensor import Tensor
 
-MAX_LAYERS = 1 << 14  # planning goes through each layer's parameters
+MAX_LAYERS = 1 << 14  # planning takes time for each layer
 
 
 class RnnCell(StrEnum):
+    """The kind of recurrent cell."""
+
     RELU = "relu"
     TANH = "tanh"
     LSTM = "lstm"  # gates: input, forget, cell, output
@@ -42,12 +44,27 @@ class RnnParameter(NamedTuple):
     def key(self) -> str:
         """Its name in a PyTorch module's `state_dict`."""
         kind = "weight" if self.name.startswith("w") else "bias"
-        return f"{kind}{self.name[1:]}_l{self.layer}{'_reverse' * self.direction}"
+        return f"{kind}{self.name[1:]}_l{self.layer}{'_reverse' if self.direction else ''}"
 
 
 @attrs.frozen(cache_hash=True, slots=False)
 class RnnDescriptor:
-    """PyTorch's formulas and gate order. `skip_input` adds x to every gate of the first layer."""
+    """A recurrent network, with PyTorch's formulas and gate order.
+
+    Args:
+        cell: "relu", "tanh", "lstm" or "gru".
+        input_size: The features of `x`.
+        hidden_size: The features of each layer's state.
+        num_layers: How many layers are stacked.
+        bidirectional: Whether each layer also runs from the end to the start.
+        bias: Whether the layers have biases.
+        skip_input: Whether the first layer adds `x` to every gate, without input weights.
+        projection_size: For an LSTM, the smaller size that `h` is projected to; 0 for none.
+        dropout: The rate between layers, in training.
+
+    Raises:
+        InvalidArgumentError: A setting is out of range, or does not fit another.
+    """
 
     cell: RnnCell | str = checked(as_choice, RnnCell)
     input_size: int = checked(as_int, 1)
@@ -79,7 +96,8 @@ class RnnDescriptor:
 
     @property
     def directions(self) -> int:
-        return 1 + self.bidirectional
+        """2 if bidirectional, else 1."""
+        return 2 if self.bidirectional else 1
 
     @property
     def gates(self) -> int:
@@ -92,19 +110,22 @@ class RnnDescriptor:
 
     @property
     def output_size(self) -> int:
+        """The last axis of y."""
         return self.directions * self.state_size
 
     @cached_property
     def parameters(self) -> tuple[RnnParameter, ...]:
         """The arrays in the flat tensor, in order: that of a PyTorch module's `parameters()`."""
         rows, found, offset = self.gates * self.hidden_size, [], 0
+        first_inputs = 0 if self.skip_input else self.input_size
+        biases = rows if self.bias else 0
         for layer, direction in numpy.ndindex(self.num_layers, self.directions):
-            inputs = self.output_size if layer else 0 if self.skip_input else self.input_size
+            inputs = self.output_size if layer else first_inputs
             shapes = {
                 "w_ih": (rows, inputs),
                 "w_hh": (rows, self.state_size),
-                "b_ih": (rows * self.bias,),
-                "b_hh": (rows * self.bias,),
+                "b_ih": (biases,),
+                "b_hh": (biases,),
                 "w_hr": (self.projection_size, self.hidden_size),
             }
             for name, shape in shapes.items():
@@ -115,10 +136,18 @@ class RnnDescriptor:
 
     @property
     def parameter_count(self) -> int:
+        """The length of the flat tensor."""
         return self.parameters[-1].offset + self.parameters[-1].size
 
     def pack(self, arrays: Iterable[Any]) -> Array:
-        """One flat host array, from one for each of `parameters`: in order, or by their `key`."""
+        """Joins the network's parameters into one flat host array.
+
+        Args:
+            arrays: One for each of `parameters`, in that order, or a mapping by PyTorch's names.
+
+        Raises:
+            InvalidArgumentError: An array is missing, or has the wrong shape or type.
+        """
         if isinstance(arrays, Mapping):
             keys = [part.key for part in self.parameters]
             if arrays.keys() != set(keys):
@@ -136,7 +165,11 @@ class RnnDescriptor:
         return numpy.concatenate([part.ravel() for part in parts])
 
     def unpack(self, flat: Any) -> list[Any]:
-        """A view for each of `parameters`, of a flat array or tensor."""
+        """Splits a flat array or tensor into a view for each of `parameters`.
+
+        Raises:
+            InvalidArgumentError: `flat` does not have `parameter_count` elements.
+        """
         flat = flat if isinstance(flat, Tensor) else numpy.asarray(flat)
         if flat.shape != (self.parameter_count,):
             raise InvalidArgumentError(

@@ -2,19 +2,25 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Any, ClassVar
+from typing import Any, Unpack
 
 import attrs
 import numpy
 
-from dnnbackend.arguments import as_choice, as_real
+from dnnbackend.arguments import as_choice, as_finite, as_real
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import Feature, Problem, Signature, refuse_others, required, signature
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.methods import Methods, Operand, Options
+from dnnbackend.ops.operation import Operation, register_operation
+from dnnbackend.ops.problem import PointwiseProblem, refuse_others, required, scaled_names
 from dnnbackend.runtime.dtypes import DTYPES
 from dnnbackend.runtime.spec import Layout, TensorSpec
+from dnnbackend.runtime.tensor import Tensor
 
 
 class ElementwiseOperation(StrEnum):
+    """What `elementwise` does with each pair of elements."""
+
     ADD = "add"
     MULTIPLY = "multiply"
     MIN = "min"
@@ -22,13 +28,10 @@ class ElementwiseOperation(StrEnum):
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
-class TransformProblem(Problem):
+class TransformProblem(PointwiseProblem):
     """`y = scale * x`, between any strides and types."""
 
     FAMILY = "transform"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "forward": signature("transform", "x", "y", reusable="x")
-    }
     SCALES = ("scale",)
 
     x: TensorSpec
@@ -36,11 +39,10 @@ class TransformProblem(Problem):
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
-class FillProblem(Problem):
+class FillProblem(PointwiseProblem):
     """Sets every element of `y` to the launch value `value`."""
 
     FAMILY = "fill"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {"forward": signature("fill", "", "y")}
     VALUES = ("value",)
 
     y: TensorSpec
@@ -51,13 +53,10 @@ class FillProblem(Problem):
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
-class ElementwiseProblem(Problem):
+class ElementwiseProblem(PointwiseProblem):
     """`y = operation(a_scale * a, b_scale * b)`, where `a` and `b` broadcast as in NumPy."""
 
     FAMILY = "elementwise"
-    SIGNATURES: ClassVar[dict[str, Signature]] = {
-        "forward": signature("elementwise", "a b", "y", reusable="a b")
-    }
     SCALES = ("a_scale", "b_scale")
 
     a: TensorSpec
@@ -65,13 +64,12 @@ class ElementwiseProblem(Problem):
     y: TensorSpec
     operation: ElementwiseOperation
 
-    @property
-    def batched(self) -> tuple[str, ...]:
-        whole = (self.y.rank, self.y.shape[:1])
-        return tuple(name for name, s in self.operands.items() if (s.rank, s.shape[:1]) == whole)
-
-    def _options(self) -> Mapping[Feature, bool]:
+    def own_features(self) -> Mapping[Feature, bool]:
         return {Feature.BROADCAST: self.a.shape != self.b.shape}
+
+
+def fill(y: TensorSpec) -> FillProblem:
+    return FillProblem(y=y)
 
 
 def transform(
@@ -99,3 +97,96 @@ def elementwise(
         raise InvalidArgumentError(f"a {a.shape} and b {b.shape} do not broadcast") from None
     y = (b if b.shape == shape != a.shape else a).like(shape)
     return ElementwiseProblem(a=a, b=b, y=y, operation=operation, scaled=scaled)
+
+
+class TensorMethods(Methods):
+    def elementwise(
+        self,
+        operation: ElementwiseOperation | str,
+        a: Operand,
+        b: Operand,
+        *,
+        a_scale: float = 1.0,
+        b_scale: float = 1.0,
+        **options: Unpack[Options],
+    ) -> Tensor:
+        """`operation(a_scale * a, b_scale * b)`, where `a` and `b` broadcast as in NumPy.
+
+        Args:
+            operation: "add", "multiply", "min" or "max".
+            a: A float tensor. It may also be `out`.
+            b: Another, in the same type. It may also be `out`.
+            a_scale: Multiplies `a`.
+            b_scale: Multiplies `b`.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, in the broadcast shape.
+
+        Raises:
+            InvalidArgumentError: The types differ, or the shapes do not broadcast.
+            UnsupportedError: This backend cannot run the call.
+        """
+        scales = {
+            "a_scale": as_finite("a_scale", a_scale),
+            "b_scale": as_finite("b_scale", b_scale),
+        }
+        settings = operation, scaled_names(scales)
+        return self.run_operation(ELEMENTWISE, (a, b), settings, scales, options)
+
+    def transform(
+        self,
+        x: Operand,
+        *,
+        layout: Layout | str | None = None,
+        dtype: Any = None,
+        scale: float = 1.0,
+        **options: Unpack[Options],
+    ) -> Tensor:
+        """A copy of `scale * x`, in another layout or type.
+
+        Args:
+            x: A tensor of any type and strides.
+            layout: "channels_first" or "channels_last". By default, that of `x`.
+            dtype: By default, that of `x`. Conversion to integers rounds and saturates.
+            scale: Multiplies `x`.
+            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
+
+        Returns:
+            `y`, packed, in the shape of `x`.
+
+        Raises:
+            InvalidArgumentError: The layout or type is unknown, or `scale` is not finite.
+            UnsupportedError: This backend cannot run the call.
+        """
+        scales = {"scale": as_finite("scale", scale)}
+        settings = layout, dtype, scaled_names(scales)
+        return self.run_operation(TRANSFORM, (x,), settings, scales, options)
+
+
+ELEMENTWISE = register_operation(
+    Operation(
+        "elementwise",
+        ElementwiseProblem,
+        elementwise,
+        TensorMethods.elementwise,
+        inputs="a b",
+        outputs="y",
+        reusable="a b",
+    )
+)
+TRANSFORM = register_operation(
+    Operation(
+        "transform",
+        TransformProblem,
+        transform,
+        TensorMethods.transform,
+        inputs="x",
+        outputs="y",
+        dtypes=DTYPES,
+        reusable="x",
+    )
+)
+FILL: Operation[Tensor] = register_operation(
+    Operation("fill", FillProblem, fill, None, outputs="y", dtypes=DTYPES)
+)

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from dnnbackend.arguments import abridged, as_int, entries, is_sequence
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.runtime.spec import Shape
 
 PerAxis = int | Sequence[int]

@@ -1,28 +1,27 @@
-"""What could run a problem: runners and lowerings, less what the settings forbid."""
+"""Lists what could run a problem: the backend's runners and the lowerings, with any rejections."""
 
-from __future__ import annotations
-
+import itertools
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import NamedTuple
 
 import attrs
 
 from dnnbackend.config import Config, denying_pattern
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.problem import Problem
-from dnnbackend.ops.rnn import RnnProblem
-from dnnbackend.planning.host_copies import host_copy_runners
-from dnnbackend.planning.lowerings import INVERSES, lowerings
-from dnnbackend.planning.lowerings.general import zero_outputs
-from dnnbackend.planning.plan import Plan
-from dnnbackend.planning.recipe import Recipe
+from dnnbackend.planning.compiled import HOST_FALLBACK, Compiled
+from dnnbackend.planning.host_fallback import fallback_runner
+from dnnbackend.planning.lowerings import EMPTY, lowerings_for
+from dnnbackend.planning.lowerings.host_copies import host_copy_runners
+from dnnbackend.planning.lowerings.lowering import Lowering
+from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.runner import DEVIATIONS, Runner, Trait
 from dnnbackend.runtime.device import Device
 
 
 @attrs.frozen
 class Request:
+    """A problem, and the terms on which to plan it."""
+
     problem: Problem
     scratch_limit: int | None
     algorithm: str | None = None
@@ -30,33 +29,51 @@ class Request:
     first_stage: int = 0  # of the lowerings
     excluded: frozenset[str] = frozenset()  # lowerings that would undo an outer one
     is_step: bool = False
+    may_use_host: bool = False
     short_of_memory: bool = False  # an allocation has just failed
 
 
-class Candidate(NamedTuple):
-    """A backend's runner, or a lowering. A lowering's runner knows only its own temporaries."""
+@attrs.frozen
+class Refusal:
+    """Why a candidate cannot serve, or why a request has no plan."""
+
+    reason: str
+
+
+@attrs.frozen(eq=False)
+class Candidate:
+    """A backend's runner, a lowering, or the host fallback. Nothing is compiled yet.
+
+    A lowering's `runner` counts only its own temporaries. `estimate` adds its steps' needs.
+    """
 
     runner: Runner
-    estimate: Runner | str  # as far as is known without compiling, or why it cannot serve
+    estimate: Runner | Refusal
     recipe: Recipe | None = None
     steps: tuple[Request, ...] = ()
+    is_host_fallback: bool = False
+
+    @property
+    def is_feasible(self) -> bool:
+        return isinstance(self.estimate, Runner)
 
     @property
     def is_last_resort(self) -> bool:
         return (self.estimate if isinstance(self.estimate, Runner) else self.runner).last_resort
 
     @property
-    def is_refusal(self) -> bool:
-        """Whether it only carries the reason that a hook gave for offering no more."""
-        return self.recipe is None and self.runner.launch is _unplanned
+    def hooks_refusal(self) -> Refusal | None:
+        """Set if this is no algorithm, but the reason that a hook gave for offering no more."""
+        is_placeholder = self.recipe is None and self.runner.launch is _unplanned
+        return self.estimate if is_placeholder and isinstance(self.estimate, Refusal) else None
 
 
 def _unplanned(call: object) -> None:
     raise AssertionError("only a plan can be launched")
 
 
-def with_steps(lowering: Runner, steps: Iterable[Runner | Plan]) -> Runner:
-    """A lowering with the needs and properties of its steps."""
+def with_steps(lowering: Runner, steps: Iterable[Runner | Compiled]) -> Runner:
+    """A lowering's runner, with the needs and properties of its steps."""
     steps = list(steps)
     return attrs.evolve(
         lowering,
@@ -73,120 +90,168 @@ def with_steps(lowering: Runner, steps: Iterable[Runner | Plan]) -> Runner:
 class Candidates:
     backend: str
     hook: Callable[[Problem], Iterable[Runner]]
+    compile_on_host: Callable[[Problem], Compiled]
     device: Device
     config: Config
 
     def all(self, request: Request) -> Iterator[Candidate]:
-        """In order of preference, and lazily: asking a vendor's library takes time."""
+        """Those on the device, best first. It is lazy, since asking a vendor's library is slow."""
         problem = request.problem
-        blank = partial(Recipe, problem, self.device.alignment, request.scratch_limit)
         if problem.is_empty:
-            zero_outputs(recipe := blank())
-            yield self._lowered("empty", recipe, request, 0, False)
+            EMPTY.build(problem, recipe := self._blank(request))
+            yield self._lowered(EMPTY, recipe, request, 0, tunes=False)
             return
         last_resorts, has_own = [], False
         for candidate in self._offered(request):
             if candidate.is_last_resort:
                 last_resorts.append(candidate)
             else:
-                has_own = has_own or isinstance(candidate.estimate, Runner)
+                has_own = has_own or candidate.is_feasible
                 yield candidate
         if request.is_step and self.device.is_host:
             yield from (self._own(runner, request) for runner in host_copy_runners(problem))
-        tunes = request.tunes
-        for name, recipe, next_stage in lowerings(
-            blank, request.first_stage, request.algorithm, request.excluded
-        ):
-            # Tuning every restatement of a problem would multiply the time that find takes.
-            same_family = any(type(step.problem) is type(problem) for step in recipe.steps)
-            is_spare = has_own and (same_family or name in INVERSES)
-            candidate = self._lowered(name, recipe, request, next_stage, tunes and not is_spare)
-            tunes = False
+        may_tune = request.tunes
+        for lowering, recipe, next_stage in self._recipes(request):
+            # To bound the time that find takes, tune the steps of the first lowering only, and
+            # not even those if it just converts a problem that has a native runner.
+            same_class = any(type(step.problem) is type(problem) for step in recipe.steps)
+            only_converts = same_class or bool(lowering.excludes)
+            tunes, may_tune = may_tune and not (has_own and only_converts), False
+            candidate = self._lowered(lowering, recipe, request, next_stage, tunes=tunes)
             if candidate.is_last_resort:
                 last_resorts.append(candidate)
             else:
                 yield candidate
         yield from last_resorts
 
+    def feasible(self, request: Request) -> Iterator[Candidate]:
+        return (each for each in self.all(request) if each.is_feasible)
+
+    def using_host(self, request: Request) -> Iterator[Candidate]:
+        """For when nothing in `all` can serve: part of a fusion on the host, and then all of it."""
+        problem = request.problem
+        if not request.may_use_host:
+            return
+        for lowering, recipe, next_stage in self._recipes(request, only_splits=True):
+            split = self._lowered(
+                lowering, recipe, request, next_stage, tunes=request.tunes, may_use_host=True
+            )
+            if split.is_feasible and any(next(self.feasible(s), None) for s in split.steps):
+                yield split
+        if self._can_read_reserve(problem, HOST_FALLBACK):
+            runner = fallback_runner(problem, self.compile_on_host)
+            yield Candidate(runner, runner, is_host_fallback=True)
+
+    def refusal(self, runner: Runner, request: Request) -> Refusal | None:
+        """Why the problem's features or the settings rule out this runner, if they do."""
+        config, traits, limit = self.config, frozenset(runner.traits), request.scratch_limit
+        if missing := request.problem.features.difference(runner.handles):
+            return Refusal(f"does not handle {', '.join(sorted(missing))}")
+        if pattern := denying_pattern(config, runner.name):
+            return Refusal(f"denied_algorithms has {pattern!r}")
+        if config.deterministic and not runner.deterministic:
+            return Refusal("is not deterministic")
+        if Trait.TF32 in traits and not config.allow_tf32:
+            return Refusal("uses TF32, and allow_tf32 is off")
+        if (deviations := traits & DEVIATIONS) and not config.allow_deviations:
+            listed = ", ".join(sorted(deviations))
+            return Refusal(f"deviates ({listed}), and allow_deviations is off")
+        # Scratch that depends on launch values is checked against the limit at each launch.
+        checked_later = runner.scratch_for and not request.short_of_memory
+        if limit is not None and runner.scratch_bytes > limit and not checked_later:
+            needed = runner.scratch_bytes
+            return Refusal(f"needs {needed:,} bytes of scratch, over the limit of {limit:,}")
+        return None
+
+    # The backend's runners
+
     def _offered(self, request: Request) -> Iterator[Candidate]:
         problem = request.problem
         try:
             for runner in self.hook(problem):
-                if self.may_follow(problem, runner.name):
+                if self._can_read_reserve(problem, runner.name):
                     yield self._own(runner, request)
-        except UnsupportedError as error:  # a hook may say why it ends
-            yield Candidate(Runner(f"{problem.FAMILY}_runners", _unplanned), str(error))
+        except UnsupportedError as error:  # a hook may say why it offers no more
+            yield Candidate(Runner(f"{problem.FAMILY}_runners", _unplanned), Refusal(str(error)))
 
     def _own(self, runner: Runner, request: Request) -> Candidate:
-        return Candidate(runner, self.objection(runner, request) or runner)
+        return Candidate(runner, self.refusal(runner, request) or runner)
 
-    def may_follow(self, problem: Problem, name: str) -> bool:
+    def _can_read_reserve(self, problem: Problem, name: str) -> bool:
         """Only the runner that wrote a reserve can read it."""
-        origin = problem.origin if isinstance(problem, RnnProblem) else None
-        return origin in (None, (self.backend, name, problem.dtype))
+        return problem.required_origin in (None, (self.backend, name, problem.dtype))
+
+    # Lowerings
+
+    def _blank(self, request: Request) -> Recipe:
+        return Recipe(request.problem, self.device.alignment, request.scratch_limit)
+
+    def _recipes(
+        self, request: Request, only_splits: bool = False
+    ) -> Iterator[tuple[Lowering, Recipe, int]]:
+        """Each lowering that applies, its recipe, and the first stage for its own steps."""
+        problem = request.problem
+        for lowering, next_stage in lowerings_for(problem, request.first_stage):
+            if request.algorithm not in (None, lowering.name) or lowering.name in request.excluded:
+                continue
+            if only_splits and not lowering.splits:
+                continue
+            recipe = self._blank(request)
+            # One that does not handle the problem is listed, unbuilt, to be refused for that.
+            is_handled = problem.features <= _handled(lowering, problem)
+            if not is_handled or lowering.build(problem, recipe):
+                yield lowering, recipe, next_stage
 
     def _lowered(
-        self, name: str, recipe: Recipe, request: Request, next_stage: int, tunes: bool
+        self,
+        lowering: Lowering,
+        recipe: Recipe,
+        request: Request,
+        next_stage: int,
+        *,
+        tunes: bool,
+        may_use_host: bool = False,
     ) -> Candidate:
-        limit, excluded = request.scratch_limit, request.excluded
-        if name in INVERSES:
-            excluded |= {INVERSES[name]}
+        problem, limit = request.problem, request.scratch_limit
         steps = tuple(
             Request(
                 step.problem,
                 None if limit is None else limit - recipe.temporary_bytes,
                 tunes=tunes,
-                first_stage=next_stage if type(step.problem) is type(request.problem) else 0,
-                excluded=excluded,
+                first_stage=next_stage if type(step.problem) is type(problem) else 0,
+                excluded=request.excluded.union(lowering.excludes),
                 is_step=True,
+                may_use_host=may_use_host,
                 short_of_memory=request.short_of_memory,
             )
             for step in recipe.steps
         )
         runner = Runner(
-            name,
+            lowering.name,
             _unplanned,
             scratch_bytes=recipe.temporary_bytes,
-            handles=request.problem.features,
+            handles=_handled(lowering, problem),
             deterministic=True,
         )
-        if reason := self.objection(runner, request):
-            return Candidate(runner, reason, recipe, steps)
-        firsts = []
+        if refusal := self.refusal(runner, request):
+            return Candidate(runner, refusal, recipe, steps)
+        estimates = []
         for step in dict.fromkeys(steps):
-            if isinstance(first := self._first(step), str):
-                return Candidate(runner, first, recipe, steps)
-            firsts.append(first)
-        return Candidate(runner, with_steps(runner, firsts), recipe, steps)
+            if isinstance(estimate := self._best_estimate(step), Refusal):
+                return Candidate(runner, estimate, recipe, steps)
+            estimates.append(estimate)
+        return Candidate(runner, with_steps(runner, estimates), recipe, steps)
 
-    def _first(self, step: Request) -> Runner | str:
-        """The estimate of what would run a step, or why nothing would."""
+    def _best_estimate(self, step: Request) -> Runner | Refusal:
+        """What would run a step, or why nothing would."""
         cause = ""
-        for candidate in self.all(step):
+        for candidate in itertools.chain(self.all(step), self.using_host(step)):
             if isinstance(candidate.estimate, Runner):
                 return candidate.estimate
-            if candidate.is_refusal:
-                cause = f": {candidate.estimate}"
-        return f"nothing runs its step {step.problem}{cause}"
+            if refusal := candidate.hooks_refusal:
+                cause = f": {refusal.reason}"
+        return Refusal(f"nothing runs its step {step.problem}{cause}")
 
-    def objection(self, runner: Runner, request: Request) -> str | None:
-        config, traits, limit = self.config, frozenset(runner.traits), request.scratch_limit
-        if missing := request.problem.features.difference(runner.handles):
-            return f"does not handle {', '.join(sorted(missing))}"
-        if pattern := denying_pattern(config, runner.name):
-            return f"denied_algorithms has {pattern!r}"
-        if config.deterministic and not runner.deterministic:
-            return "is not deterministic"
-        if Trait.TF32 in traits and not config.allow_tf32:
-            return "uses TF32, and allow_tf32 is off"
-        if (deviations := traits & DEVIATIONS) and not config.allow_deviations:
-            return f"deviates ({', '.join(sorted(deviations))}), and allow_deviations is off"
-        # Scratch that depends on launch values meets the configured limit at each launch.
-        decided_later = runner.scratch_for and not request.short_of_memory
-        if limit is not None and runner.scratch_bytes > limit and not decided_later:
-            return f"needs {runner.scratch_bytes:,} bytes of scratch, over the limit of {limit:,}"
-        return None
 
-    def feasible(self, request: Request) -> Iterator[Candidate]:
-        """The candidates that may serve."""
-        return (each for each in self.all(request) if isinstance(each.estimate, Runner))
+def _handled(lowering: Lowering, problem: Problem) -> frozenset[str]:
+    return problem.features if lowering.handles is None else frozenset(lowering.handles)

@@ -1,14 +1,24 @@
-"""The checks that depend on addresses, which a problem does not hold."""
+"""Checks of a call's tensors that planning cannot make, since a problem has no addresses."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError
 from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.compiled import Compiled
+from dnnbackend.runtime.allocator import Allocator
+from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
 
+def matches_ignoring_alignment(given: TensorSpec, planned: TensorSpec) -> bool:
+    """A plan for unaligned operands also accepts aligned ones."""
+    return TensorSpec(given.shape, given.dtype, given.strides, aligned=False) is planned
+
+
 def check_writes(problem: Problem, tensors: Mapping[str, Tensor], written: list[str]) -> bool:
-    """Checks the caller's tensors that will be written. True when one is an input it may reuse."""
+    """Checks the tensors that will be written, and tells whether the call is in place."""
     in_place = False
     for name in written:
         target = tensors[name]
@@ -18,7 +28,7 @@ def check_writes(problem: Problem, tensors: Mapping[str, Tensor], written: list[
             other = tensors.get(other_name)
             if other_name == name or other is None or not target.overlaps(other):
                 continue
-            reusable = name == problem.output_names[0] and other_name in problem.signature.reusable
+            reusable = name == problem.output_names[0] and other_name in problem.op.reusable
             if not (reusable and (target.pointer, target.spec) == (other.pointer, other.spec)):
                 rule = "it may be that very tensor, but not a part of it" if reusable else None
                 raise InvalidArgumentError(
@@ -31,3 +41,28 @@ def check_writes(problem: Problem, tensors: Mapping[str, Tensor], written: list[
 
 def _label(problem: Problem, name: str) -> str:
     return f"out ({name})" if name in problem.output_names else name
+
+
+def check_scratch(
+    compiled: Compiled,
+    scratch: object,
+    fields: Mapping[str, Any],
+    device: Device,
+    limit: int | None,
+) -> int:
+    """Checks all about `scratch=` but its size, and gives the bytes that this launch needs."""
+    needed = compiled.scratch_spec_for(fields).nbytes
+    if compiled.scratch_for and limit is not None and needed > limit:
+        raise OutOfMemoryError(needed, f"{device} within scratch_limit, {limit:,}")
+    if scratch is None or isinstance(scratch, Allocator):
+        return needed
+    if not isinstance(scratch, Tensor):
+        kind = type(scratch).__name__
+        raise InvalidArgumentError(f"scratch must be an Allocator or a Tensor, not {kind}")
+    spec = device.as_tensor(scratch, "scratch").spec
+    if not spec.is_plain or scratch.memory.read_only:
+        raise InvalidArgumentError(f"scratch must be writable, packed and aligned, not {spec}")
+    for name in compiled.problem.operands:
+        if name in fields and scratch.overlaps(fields[name]):
+            raise InvalidArgumentError(f"scratch overlaps {name}")
+    return needed

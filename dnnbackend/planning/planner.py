@@ -6,23 +6,25 @@ import logging
 import math
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import attrs
 
 from dnnbackend.arguments import as_instance, suggest
 from dnnbackend.config import Config
-from dnnbackend.driver.recording import recorded
 from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
 from dnnbackend.locks import new_lock
 from dnnbackend.ops.problem import INDEX_LIMIT, Problem
-from dnnbackend.ops.rnn import RnnProblem
-from dnnbackend.planning import capturing, host_fallback
-from dnnbackend.planning.candidates import Candidate, Candidates, Request, with_steps
-from dnnbackend.planning.plan import Choice, Plan
+from dnnbackend.planning import capturing
+from dnnbackend.planning.candidates import Candidate, Candidates, Refusal, Request, with_steps
+from dnnbackend.planning.choice import FOR_TIMING, Choice
+from dnnbackend.planning.compiled import Compiled
+from dnnbackend.planning.plan import Context, Plan
 from dnnbackend.planning.profiling import Bench, ProfileResult
-from dnnbackend.planning.runner import Call, Runner
+from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.planning.shortcut import shortcut
+from dnnbackend.planning.steps import launch_steps, scratch_for_steps
 from dnnbackend.planning.tuning_record import TuningRecord, tuning_key
 from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.runtime.allocator import Allocator
@@ -67,7 +69,7 @@ class _Ranking(NamedTuple):
 def _fastest_first(
     candidates: Iterable[Candidate], times: Mapping[str, float]
 ) -> Iterator[Candidate]:
-    """The winner comes as soon as it is listed, so that the rest need not be."""
+    """Yields the winner as soon as it appears, so that listing the rest can be skipped."""
     winner, others = min(times, key=times.__getitem__), []
     for candidate in candidates:
         if candidate.runner.name == winner:
@@ -90,46 +92,60 @@ def _with_reasons(lines: list[str], refused: Mapping[str, str]) -> str:
     return "\n  ".join([*lines, *(f"{name}: {reason}" for name, reason in refused.items())])
 
 
-def _warn_once(plan: Plan) -> None:
-    if plan.warning and plan.warning not in _warnings_given:
-        _warnings_given.add(plan.warning)
-        warnings.warn(f"{plan.warning} (first for {plan.problem})", RuntimeWarning, stacklevel=2)
+def _warn_once(compiled: Compiled) -> None:
+    if (warning := compiled.warning) and warning not in _warnings_given:
+        _warnings_given.add(warning)
+        warnings.warn(f"{warning} (first for {compiled.problem})", RuntimeWarning, stacklevel=2)
 
 
 class Planner:
-    def __init__(self, source: Source) -> None:
+    """`wrap_launch`, if given, wraps the launch of each plan that is not a lowering's step."""
+
+    def __init__(
+        self, source: Source, wrap_launch: Callable[[Problem, Launch], Launch] | None = None
+    ) -> None:
         self.backend, self.config = source.name, source.config
         self.device, self.allocator = source.device, source.allocator
-        self._source = source
-        self.captured: set[Plan] = set()  # a framework's graphs may launch these at any time
+        self._source, self._wrap_launch = source, wrap_launch
+        self._context = Context(self.device, self.allocator, self.config, self.plan)
         self._candidates = Candidates(
-            self.backend, source.offered_runners, self.device, self.config
+            self.backend,
+            source.offered_runners,
+            lambda problem: source.plan_on_host(problem).compiled,
+            self.device,
+            self.config,
         )
         self._cached = functools.lru_cache(PLAN_CACHE_ENTRIES)(self.device.bound(self._choose))
 
     def _request(self, problem: Problem, algorithm: str | None = None) -> Request:
-        tunes = self.config.algorithm_mode == "find"
-        return Request(problem, self.config.scratch_limit, algorithm, tunes)
+        config = self.config
+        tunes, may_use_host = config.algorithm_mode == "find", config.host_fallback
+        return Request(problem, config.scratch_limit, algorithm, tunes, may_use_host=may_use_host)
 
-    def plan(self, problem: Problem, algorithm: str | None = None) -> Plan:
+    def plan(
+        self, problem: Problem, algorithm: str | None = None, scratch_limit: int | None = None
+    ) -> Plan:
+        """A `scratch_limit` is for a call that is short of memory, and so must not start tuning."""
+        if (origin := problem.required_origin) and origin.backend != self.backend:
+            raise InvalidArgumentError(f"forward ran on {origin.backend}, not on {self.backend}")
+        if scratch_limit is not None:
+            return self._plan(Request(problem, scratch_limit, short_of_memory=True))
         if algorithm is not None:
             as_instance("algorithm", algorithm, str)
         return self._plan(self._request(problem, algorithm))
 
-    def plan_within(self, problem: Problem, scratch_limit: int) -> Plan:
-        """For a call that is short of memory, and so must not start tuning."""
-        return self._plan(Request(problem, scratch_limit, short_of_memory=True))
-
     def runners(self, problem: Problem) -> list[Runner]:
-        """The choices in order of preference. Nothing is compiled, so one may yet refuse."""
+        """The choices in order of preference. Nothing is compiled, so one may still refuse."""
         request = self._request(problem)
         winner = self._plan(request).algorithm if self.config.best_algorithm_only else None
 
+        def allowed(candidates: Iterable[Candidate]) -> list[Runner]:
+            estimates = (each.estimate for each in candidates if winner in (None, each.runner.name))
+            return [each for each in estimates if isinstance(each, Runner)]
+
         def listed() -> list[Runner]:
             ranked = self._rank(attrs.evolve(request, tunes=False)).candidates
-            estimates = (each.estimate for each in ranked if winner in (None, each.runner.name))
-            runners = [each for each in estimates if isinstance(each, Runner)]
-            return runners or [each.runner for each in self._fallback(request)]
+            return allowed(ranked) or allowed(self._candidates.using_host(request))
 
         return self.device.bound(listed)()
 
@@ -153,12 +169,12 @@ class Planner:
         except LibraryError as error:
             error.problem = error.problem or request.problem
             raise
-        if isinstance(outcome, str):
-            raise UnsupportedError(outcome)
+        if isinstance(outcome, Refusal):
+            raise UnsupportedError(outcome.reason)
         return outcome
 
-    def _choose(self, request: Request) -> Plan | str:
-        """The plan, or why there is none: a refusal is worth remembering too."""
+    def _choose(self, request: Request) -> Plan | Refusal:
+        """It returns a refusal rather than raising, so that the cache keeps refusals too."""
         problem = request.problem
         capturing.refuse_planning(problem)
         pinned = None if problem.is_empty else request.algorithm
@@ -167,45 +183,82 @@ class Planner:
         )
         refused: dict[str, str] = {}
         has_own = False
-        put_off: list[Candidate] = []
-        for candidate in itertools.chain(ranking.candidates, put_off, self._fallback(request)):
+        demoted: list[Candidate] = []
+        using_host = self._candidates.using_host(request)
+        for candidate in itertools.chain(ranking.candidates, demoted, using_host):
             name = candidate.runner.name
-            has_own |= candidate.recipe is None and name != host_fallback.NAME
+            has_own |= candidate.recipe is None and not candidate.is_host_fallback
             if pinned not in (None, name):
                 continue
             try:
-                runner = self._prepared(candidate, request)
+                runner, steps = self._prepared(candidate, request)
             except UnsupportedError as error:
                 refused[name] = str(error).partition("\n")[0]
                 continue
-            if runner.last_resort and not (candidate.is_last_resort or name in ranking.times):
-                # A step's better runners refused when they were compiled.
-                put_off.append(candidate._replace(estimate=runner))
+            seconds = ranking.times.get(name)
+            if seconds is not None:  # a measured time overrules the backend's guess
+                runner = attrs.evolve(runner, last_resort=False)
+            uses_host = any(step.compiled.uses_host for step in steps)
+            if runner.last_resort and not (candidate.is_last_resort or uses_host):
+                # A step's better runners refused when compiled, so try the other candidates first.
+                demoted.append(attrs.evolve(candidate, estimate=runner))
                 continue
-            if name == host_fallback.NAME:
+            if candidate.is_host_fallback:
                 message = f"the {self.backend} backend cannot run {problem}; it runs on the host"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             reasons = functools.partial(self._reasons, request, name, refused, ranking.times)
-            choice = Choice(ranking.basis, pinned is not None, ranking.times.get(name), reasons)
-            if self.config.log_commands and runner.launch and not request.is_step:
-                runner = attrs.evolve(runner, launch=recorded(problem, runner.launch))
-            plan = Plan(self, problem, runner, choice)
-            if not (request.is_step or pinned):
-                _warn_once(plan)
-            if not request.is_step and log.isEnabledFor(logging.INFO):
+            choice = Choice(ranking.basis, pinned is not None, seconds, reasons)
+            if request.is_step:
+                return self._assemble(problem, runner, steps, choice)
+            if self._wrap_launch and runner.launch:
+                runner = attrs.evolve(runner, launch=self._wrap_launch(problem, runner.launch))
+            plan = self._assemble(problem, runner, steps, choice)
+            if not pinned:
+                _warn_once(plan.compiled)
+            if log.isEnabledFor(logging.INFO):
                 log.info("%s planned %s", self.backend, plan.explain())
             return plan
         return self._why_not(request, pinned, refused, has_own)
 
+    def _prepared(self, candidate: Candidate, request: Request) -> tuple[Runner, tuple[Plan, ...]]:
+        """Compiles a candidate, and gives it with its steps' plans; or raises UnsupportedError."""
+        if candidate.is_host_fallback:  # its own setting allows it, whatever the others say
+            return candidate.runner.prepared(), ()
+        # Check the estimate first, so as not to compile half of a lowering that cannot finish.
+        if isinstance(candidate.estimate, Refusal):
+            raise UnsupportedError(candidate.estimate.reason)
+        if (recipe := candidate.recipe) is None:
+            runner = candidate.runner.prepared()
+            steps = runner.steps
+        else:
+            steps = tuple(self._plan(step) for step in candidate.steps)
+            compiled = [step.compiled for step in steps]
+            runner = attrs.evolve(
+                with_steps(candidate.runner, compiled),
+                launch=launch_steps(recipe.steps, compiled, recipe.temporary_bytes),
+                scratch_for=scratch_for_steps(compiled, recipe.temporary_bytes),
+            )
+        if refusal := self._candidates.refusal(runner, request):
+            raise UnsupportedError(refusal.reason)
+        return runner, steps
+
+    def _assemble(
+        self, problem: Problem, runner: Runner, steps: tuple[Plan, ...], choice: Choice
+    ) -> Plan:
+        below = tuple(step.compiled for step in steps)
+        compiled = Compiled.of(problem, runner, below, self.backend, self.device)
+        fast_path = shortcut(problem, runner, self.device, self.allocator)
+        return Plan(compiled, choice, steps, fast_path, self._context)
+
     def _why_not(
         self, request: Request, pinned: str | None, refused: Mapping[str, str], has_own: bool
-    ) -> str:
-        """Why there is no plan. A pinned name that nothing has is the caller's error."""
+    ) -> Refusal:
+        """Why there is no plan. Pinning a name that is not on offer is the caller's error."""
         problem = request.problem
         if pinned is not None and not refused:
             offered = list(self._candidates.all(attrs.evolve(request, algorithm=None)))
-            refused = {each.runner.name: str(each.estimate) for each in offered if each.is_refusal}
-            if others := [each.runner.name for each in offered if not each.is_refusal]:
+            refused = {c.runner.name: c.hooks_refusal.reason for c in offered if c.hooks_refusal}
+            if others := [each.runner.name for each in offered if not each.hooks_refusal]:
                 text = (
                     f"algorithm {pinned!r} is not offered for {problem}; {suggest(pinned, others)}"
                 )
@@ -213,49 +266,24 @@ class Planner:
         lines = [f"the {self.backend} backend cannot run {problem}", *_size_notes(problem)]
         if pinned is None and not has_own:
             lines.append(f"{problem.FAMILY}_runners offers nothing for it")
-        return _with_reasons(lines, refused)
-
-    def _fallback(self, request: Request) -> list[Candidate]:
-        problem = request.problem
-        allowed = self.config.host_fallback and not (request.is_step or request.short_of_memory)
-        if allowed and self._candidates.may_follow(problem, host_fallback.NAME):
-            runner = host_fallback.fallback_runner(problem, self._source.plan_on_host)
-            return [Candidate(runner, runner)]
-        return []
-
-    def _prepared(self, candidate: Candidate, request: Request) -> Runner:
-        if candidate.runner.name == host_fallback.NAME:  # it has a setting of its own
-            return candidate.runner.prepared()
-        # Looking first spares compiling the early steps of a lowering that cannot finish.
-        if isinstance(candidate.estimate, str):
-            raise UnsupportedError(candidate.estimate)
-        if candidate.recipe is None:
-            runner = candidate.runner.prepared()
-        else:
-            plans = tuple(self._plan(step) for step in candidate.steps)
-            runner = attrs.evolve(
-                with_steps(candidate.runner, plans),
-                launch=candidate.recipe.launch(plans),
-                scratch_for=candidate.recipe.scratch_for(plans),
-                steps=plans,
-            )
-        if reason := self._candidates.objection(runner, request):
-            raise UnsupportedError(reason)
-        return runner
+        return Refusal(_with_reasons(lines, refused))
 
     def _reasons(
         self, request: Request, chosen: str, refused: Mapping[str, str], times: Mapping[str, float]
     ) -> dict[str, str]:
-        """Why each other candidate was passed over. Choosing never looked past the winner."""
-        reasons, unranked = dict(refused), "was not timed" if times else "ranks lower"
+        """Why each other candidate was passed over. This lists those after the winner too."""
+        reasons = dict(refused)
         if request.algorithm is None and not request.is_step:
-            for runner, estimate, *_ in self.device.bound(list)(self._candidates.all(request)):
-                timed = (
-                    f"takes {times[runner.name] * 1e6:,.1f} us" if runner.name in times else None
-                )
-                reason = estimate if isinstance(estimate, str) else timed or unranked
-                reasons.setdefault(runner.name, reason)
-            reasons.pop(chosen, None)
+            for candidate in self.device.bound(list)(self._candidates.all(request)):
+                name = candidate.runner.name
+                if isinstance(candidate.estimate, Refusal):
+                    reason = candidate.estimate.reason
+                elif name in times:
+                    reason = f"takes {times[name] * 1e6:,.1f} us"
+                else:
+                    reason = "was not timed" if times else "ranks lower"
+                reasons.setdefault(name, reason)
+        reasons.pop(chosen, None)
         return reasons
 
     # Ranking
@@ -269,10 +297,10 @@ class Planner:
         return (each.runner.name for each in self._candidates.feasible(request))
 
     def _stored(self, request: Request) -> TuningRecord | None:
-        """A record holds while one of its timed algorithms is on offer.
+        """The tuning record, if one of the algorithms that it timed is still on offer.
 
-        Find mode also wants it to have seen every candidate. Immediate mode does not, so that a
-        release with new runners keeps the winners of a shipped store.
+        In find mode it must also have seen every candidate. Immediate mode does not ask that, so a
+        release that adds runners keeps the winners of a shipped store.
         """
         record = self._source.tuning_store.get(self._key(request.problem))
         if record is None or (request.tunes and not record.satisfies(self.config)):
@@ -286,9 +314,8 @@ class Planner:
     def _rank(self, request: Request) -> _Ranking:
         problem, record = request.problem, self._stored(request)
         results, basis = list(record.results) if record else [], "the fastest in the tuning store"
-        # An RNN's backward pass has no choice but its forward's algorithm.
-        is_bound = isinstance(problem, RnnProblem) and problem.kind == "backward"
-        if request.tunes and not (record or is_bound):
+        has_choice = problem.op.reserve != "reads"  # a reserve is tied to one algorithm
+        if request.tunes and has_choice and not record:
             try:
                 with _tuning:
                     if record := self._stored(request):  # another thread was quicker
@@ -303,7 +330,7 @@ class Planner:
         return _Ranking(_fastest_first(self._candidates.all(request), times), basis, times)
 
     def _find(self, request: Request, values: Mapping[str, Any]) -> list[ProfileResult]:
-        """Times the candidates and stores the results. A lone candidate needs neither."""
+        """Times the candidates and stores the results. With only one, it does neither."""
         problem, config, names = request.problem, self.config, set(self._names(request))
         if len(names) < 2:
             return []
@@ -322,9 +349,9 @@ class Planner:
                     cut_short_at = limit
                     continue
                 try:
-                    runner = self._prepared(candidate, request)
+                    runner, steps = self._prepared(candidate, request)
                     best = min((result.time for result in results), default=math.inf)
-                    plan = Plan(self, problem, runner, Choice("timing", True))
+                    plan = self._assemble(problem, runner, steps, FOR_TIMING)
                     results.append(bench.profile(plan, best, deadline))
                 except (UnsupportedError, OutOfMemoryError, LibraryError) as error:
                     cause = error.__cause__ if isinstance(error, UnsupportedError) else error
@@ -332,7 +359,7 @@ class Planner:
                     level = logging.WARNING if isinstance(error, LibraryError) else logging.DEBUG
                     log.log(level, "%s cannot time %s: %s", self.backend, name, error)
         results.sort(key=lambda result: result.time)
-        # A winner for want of memory would go on winning when there is plenty.
+        # Do not store results if a candidate ran out of memory: the ranking is incomplete.
         if results and had_memory:
             store, key = self._source.tuning_store, self._key(problem)
             record = TuningRecord(

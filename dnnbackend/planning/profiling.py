@@ -1,17 +1,15 @@
 """Times plans on private buffers, so that nothing of the caller's is read or written."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy
 
-from dnnbackend.ops.dropout import DropoutState, random_words
 from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.random_bits import random_words
 from dnnbackend.planning.runner import Call, blank_call
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.allocator import Allocator
@@ -21,11 +19,8 @@ from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor
 
-if TYPE_CHECKING:
-    from dnnbackend.planning.plan import Plan
-
 SAMPLES = 5
-_HOPELESS = 3  # times the best so far
+_GIVE_UP_RATIO = 3  # stop sampling a plan that is this many times slower than the best
 _START_UP_SECONDS = 0.25  # what a first launch may spend on loading its code
 _SAMPLE_SECONDS = 2e-4  # shorter launches are timed several at once
 _LONGEST_STALL = 5e-3
@@ -33,9 +28,20 @@ _PATTERN_ELEMENTS = 1 << 18
 
 
 class ProfileResult(NamedTuple):
+    """The measured time of one algorithm."""
+
     algorithm: str
     time: float  # seconds for one launch
     scratch_bytes: int
+
+
+class Timeable(Protocol):
+    """What timing needs of a `Plan`."""
+
+    algorithm: str
+    scratch_bytes: int
+
+    def __call__(self, *operands: Any, stream: Stream, **values: Any) -> Any: ...
 
 
 def upload_repeated(tensor: Tensor, values: Array, stream: Stream) -> None:
@@ -54,11 +60,7 @@ class Bench:
     ) -> None:
         captures.refuse("the timing of a plan")
         self._problem, self._device, self._allocator = problem, device, allocator
-        # A copy of a dropout state advances in place of the caller's.
-        given = {
-            name: v.clone() if isinstance(v, DropoutState) else v for name, v in values.items()
-        }
-        self._values: dict[str, Any] = problem.sample_values() | given
+        self._values = problem.timing_values(values)
         problem.launch_values(self._values)
         self._stream = device.create_stream()
         self._operands: dict[str, Tensor] = {}
@@ -78,12 +80,13 @@ class Bench:
         self._stream.close()
 
     def _filled(self, spec: TensorSpec) -> Tensor:
-        """Floats are random, as zeros run faster, and positive to suit a variance."""
+        """Floats are random, since zeros run faster, and positive, since one may be a variance."""
         tensor = self._device.empty(spec, stream=self._stream, allocator=self._allocator)
-        # Not `numpy.random`, which loads on first use: a child forked just then would find that
-        # module's import lock held.
+        # Avoid `numpy.random`: it is imported on first use, and a fork during that import would
+        # leave the child with the import lock held.
         random = random_words(0, numpy.arange(min(spec.span, _PATTERN_ELEMENTS))) / 2**64
-        upload_repeated(tensor, random / 16 * (spec.dtype in FLOATS), self._stream)
+        pattern = random / 16 if spec.dtype in FLOATS else numpy.zeros_like(random)
+        upload_repeated(tensor, pattern, self._stream)
         return tensor
 
     def call(self) -> Call:
@@ -92,8 +95,8 @@ class Bench:
         fields = {**blank_call(self._problem, self._device), **self._operands, **values}
         return Call(**fields, stream=self._stream)
 
-    def _seconds(self, plan: Plan, launches: int, host_seconds: float = 0) -> float:
-        if launches > 1:  # they must all be waiting, or the host's pace is what gets timed
+    def _seconds(self, plan: Timeable, launches: int, host_seconds: float = 0) -> float:
+        if launches > 1:  # queue them all behind a delay, or this would time the host instead
             self._device.stall(self._stream, min(launches * host_seconds, _LONGEST_STALL))
         start = self._stream.record(timing=True)
         for _ in range(launches):
@@ -101,18 +104,22 @@ class Bench:
         return self._stream.record(timing=True).seconds_since(start) / launches
 
     def profile(
-        self, plan: Plan, best: float = math.inf, deadline: float = math.inf, samples: int = SAMPLES
+        self,
+        plan: Timeable,
+        best: float = math.inf,
+        deadline: float = math.inf,
+        samples: int = SAMPLES,
     ) -> ProfileResult:
         """The median time. Sampling ends at the deadline, or once `best` is out of reach."""
         warm_up = self._seconds(plan, 1)
         times: list[float] = []
         launches = 1
-        goes_on = warm_up < _HOPELESS * best + _START_UP_SECONDS
+        goes_on = warm_up < _GIVE_UP_RATIO * best + _START_UP_SECONDS
         while goes_on and len(times) < samples and time.monotonic() < deadline:
             times.append(self._seconds(plan, launches, max(times, default=0)))
             launches = min(math.ceil(_SAMPLE_SECONDS / max(times[-1], 1e-9)), 20)
-            # One short launch is mostly latency, so it gets a second chance.
-            goes_on = min(times) < _HOPELESS * best or (len(times) == 1 and launches > 1)
+            # A single short launch mostly measures latency, so always sample it once more.
+            goes_on = min(times) < _GIVE_UP_RATIO * best or (len(times) == 1 and launches > 1)
         return ProfileResult(
             plan.algorithm, statistics.median(times or [warm_up]), plan.scratch_bytes
         )

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 
 from dnnbackend.arguments import as_choice, as_flag, as_instance, as_int, checked
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.problem import Feature, Problem, StepFeature
+from dnnbackend.ops.operation import as_features
+from dnnbackend.ops.problem import Problem
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.dtypes import uint8
 from dnnbackend.runtime.memory import DeviceMemory
@@ -19,14 +20,16 @@ from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor
 
-if TYPE_CHECKING:
-    from dnnbackend.planning.plan import Plan
-
 
 class Call(SimpleNamespace):
-    """One launch: each operand (None if absent) and launch value is an attribute.
+    """What a runner's launch is given.
 
-    `scratch` is a uint8 tensor of the runner's `scratch_bytes`, aligned for the device.
+    Each operand is an attribute, under its name in the problem, and is None if absent. So is each
+    launch value.
+
+    Attributes:
+        stream: Where to enqueue the work.
+        scratch: An aligned uint8 tensor of the runner's `scratch_bytes`, with arbitrary contents.
     """
 
     stream: Stream
@@ -37,17 +40,16 @@ Launch = Callable[[Call], None]
 
 
 def blank_call(problem: Problem, device: Device) -> dict[str, Any]:
-    """The attributes of a call that has no scratch, for the operands that are absent."""
-    names = problem.signature.inputs + problem.signature.outputs
+    """What every call starts from: None for each absent operand, and an empty scratch tensor."""
     scratch = Tensor(DeviceMemory(device, 0, 0), TensorSpec((0,), uint8), 0)
-    return {**{name: None for name in names if name not in problem.operands}, "scratch": scratch}
+    return {**dict.fromkeys(problem.absent_names), "scratch": scratch}
 
 
 class Trait(StrEnum):
     """Something that a runner declares about its arithmetic."""
 
     TF32 = "tf32"  # rounds float32 operands to 10 bits; chosen only with `allow_tf32`
-    WINOGRAD = "winograd"  # these two are right, within a wider bound than a plain sum's
+    WINOGRAD = "winograd"  # this and FFT are correct, but with a wider error bound than a sum's
     FFT = "fft"
     NON_FINITE = "non_finite"  # may lose a NaN, or treat an infinity wrongly
     ONE_PASS_VARIANCE = "one_pass_variance"  # loses digits when the mean dwarfs the spread
@@ -61,29 +63,36 @@ DEVIATIONS = frozenset(
 )
 
 
-def _as_set(name: str, values: Iterable[str], kind: Any) -> frozenset[Any]:
+def _as_traits(name: str, values: Iterable[str]) -> frozenset[Trait]:
     if isinstance(values, str):
         raise InvalidArgumentError(f"{name} must be a set of names, not the string {values!r}")
-    return frozenset(
-        value
-        if isinstance(value, kind | StepFeature)
-        else as_choice(f"an entry of {name}", value, kind)
-        for value in values
-    )
+    return frozenset(as_choice(f"an entry of {name}", value, Trait) for value in values)
 
 
 @attrs.frozen(eq=False)
 class Runner:
-    """One algorithm for one problem.
+    """One algorithm for one problem. A backend's hooks yield these.
 
-    Give `launch`, which enqueues the work, or `prepare`, which runs only if this runner is chosen
-    and returns the launch. When the scratch size is known only after compiling, `prepare` returns
-    a finished Runner instead. It may raise `UnsupportedError` to make way for the next runner.
-    Lowerings rank after a backend's runners, but before those that are a `last_resort`. A
-    `warning` is given once in a process, when a call that did not name the runner gets it.
+    Args:
+        name: Unique for the problem, and the same in every process.
+        launch: Takes a `Call`, and enqueues the work. Give this or `prepare`.
+        prepare: Compiles, and returns the launch. It runs only if this runner is chosen. If the
+            scratch size is known only after compiling, it returns a finished `Runner` instead. It
+            may raise `UnsupportedError`, and then the next runner is tried.
+        scratch_bytes: The size of `call.scratch`.
+        handles: The features that it gets right. It is not given a problem with any other.
+        deterministic: Whether repeated launches give the same bits.
+        traits: What it declares about its arithmetic.
+        last_resort: Whether it ranks after the lowerings, rather than before them.
+        reserve_bytes: For an RNN's training pass, the size of `call.reserve.memory`.
+        scratch_for: Gives the scratch for a call's launch values, where it depends on them.
+            `scratch_bytes` is then the most that it can be.
+        warning: Text for a `RuntimeWarning`. It is given once in a process, when a call gets this
+            runner without naming it.
+        steps: Any plans that the launch calls. `plan.steps` and `plan.explain()` show them.
 
-    Where the scratch depends on launch values (CTC's labels), `scratch_for` gives it for those,
-    and `scratch_bytes` is the most that it can be. An RNN's training pass has `reserve_bytes`.
+    Raises:
+        InvalidArgumentError: A field has a bad value, such as an unknown feature or trait.
     """
 
     name: str = checked(as_instance, str)
@@ -92,22 +101,23 @@ class Runner:
         default=None, kw_only=True, repr=False
     )
     scratch_bytes: int = checked(as_int, default=0)
-    handles: frozenset[Feature] | Iterable[str] = checked(_as_set, Feature, default=())
+    handles: frozenset[str] | Iterable[str] = checked(as_features, default=())
     deterministic: bool = checked(as_flag, default=False)
-    traits: frozenset[Trait] | Iterable[str] = checked(_as_set, Trait, default=())
+    traits: frozenset[Trait] | Iterable[str] = checked(_as_traits, default=())
     last_resort: bool = checked(as_flag, default=False)
     reserve_bytes: int = checked(as_int, default=0)
     scratch_for: Callable[[Mapping[str, Any]], int] | None = attrs.field(
         default=None, kw_only=True, repr=False
     )
     warning: str | None = attrs.field(default=None, kw_only=True, repr=False)
-    steps: tuple[Plan, ...] = attrs.field(default=(), kw_only=True, repr=False)  # of a lowering
+    steps: tuple[Any, ...] = attrs.field(default=(), kw_only=True, repr=False)
 
     def __attrs_post_init__(self) -> None:
         if (self.launch is None) == (self.prepare is None):
             raise InvalidArgumentError(f"runner {self.name!r} needs one of launch and prepare")
 
     def prepared(self) -> Runner:
+        """This runner with its `launch`, after running `prepare` if it has that."""
         if self.prepare is None:
             return self
         result = self.prepare()

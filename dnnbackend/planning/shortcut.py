@@ -1,4 +1,4 @@
-"""A way past `Plan.run` for the usual call, whose cost to the host decides a network's speed."""
+"""A fast path around `Plan.run` for the usual call, since host time often limits a network."""
 
 import operator
 from collections.abc import Callable, Sequence
@@ -33,10 +33,10 @@ class AddressLaunch:
 def shortcut(
     problem: Problem, runner: Runner, device: Device, allocator: Allocator
 ) -> Shortcut | None:
-    """A function of the inputs and the stream that gives a new result, if the runner allows one.
+    """The fast path, if the runner allows one. It takes the inputs and the stream.
 
-    It has no rules of its own. Where a call needs any check, ordering or recording, it does
-    nothing and gives None.
+    It returns the new result. If the call needs any check, stream ordering or recording, it does
+    nothing and returns None, and `Plan.run` handles the call.
     """
     result, *others = problem.outputs
     is_simple = result.is_plain and not (others or problem.updated or runner.scratch_bytes)
@@ -53,7 +53,7 @@ def shortcut(
         addresses: Addresses = (0,)
         for at, spec in specs:
             each = inputs[at]
-            # A stream that uses a block is on its device, and ordered after its last write.
+            # A stream in `users` is on the right device, and already follows the last write.
             if type(each) is not Tensor or each.spec is not spec or stream not in each.memory.users:
                 return None
             addresses += (each.pointer,)

@@ -51,7 +51,7 @@ def tuning_key(problem: Problem, backend: str, library: str, device: str, config
     settings = _plain(config)
     settings.get("denied_algorithms", []).sort()
     return {
-        "operation": problem.signature.method,
+        "operation": problem.op.name,
         "problem": _plain(problem),
         "backend": backend,
         "library": library,
@@ -84,7 +84,7 @@ def _typed(value: Any, *kinds: type) -> Any:
 
 
 def _shallow(key: dict[str, Any]) -> dict[str, Any]:
-    """What hashes, prints or writes a key is recursive."""
+    """Limits the nesting, since hashing, printing and writing a key all recurse."""
     level: list[Any] = [key]
     for _ in range(MAX_KEY_DEPTH):
         contents = (each.values() if isinstance(each, dict) else each for each in level)
@@ -105,13 +105,13 @@ class TuningRecord:
     cut_short_at: float | None = None  # the time limit that left some candidates untimed
 
     def satisfies(self, config: Config) -> bool:
-        """Whether find mode could learn no more under these settings."""
+        """Whether its search was at least as thorough as these settings ask for."""
         limit = math.inf if config.find_time_limit is None else config.find_time_limit
         had_time = self.cut_short_at is None or limit <= self.cut_short_at
         return had_time and self.exhaustive >= config.exhaustive_search
 
     def merged_into(self, older: "TuningRecord | None") -> "TuningRecord":
-        """Keeps what an older record knows of candidates that were not timed again."""
+        """Keeps an older record's times for the candidates that were not timed again."""
         if older is None:
             return self
         results = {result.algorithm: result for result in (*older.results, *self.results)}

@@ -6,20 +6,22 @@ from typing import Any
 import numpy
 
 from dnnbackend.errors import OutOfMemoryError
-from dnnbackend.ops.problem import ALL_FEATURES, Problem
+from dnnbackend.ops.features import BASE_FEATURES
+from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.reference.formulas import evaluate
 from dnnbackend.runtime.dtypes import DType, ignoring_float_errors, store, uint8
 
-# To broadcast along rows shorter than its buffer, NumPy first copies them. The default is 8,192.
+# NumPy copies rows that are shorter than its buffer before it broadcasts along them, so a buffer
+# smaller than the default 8,192 is faster.
 _BUFFER_ELEMENTS = 1024
 
 
 def host_runner(name: str, compute: Launch, **declared: Any) -> Runner:
-    """It is deterministic and handles every feature, unless `declared` says otherwise."""
+    """It is deterministic and handles all of `Feature`, unless `declared` says otherwise."""
 
     def with_small_buffer(call: Call) -> None:
-        numpy.setbufsize(_BUFFER_ELEMENTS)  # in the same copied context
+        numpy.setbufsize(_BUFFER_ELEMENTS)  # local to the context that ignores float errors
         compute(call)
 
     def launch(call: Call) -> None:
@@ -27,11 +29,11 @@ def host_runner(name: str, compute: Launch, **declared: Any) -> Runner:
             ignoring_float_errors(lambda: with_small_buffer(call))
         except OutOfMemoryError:
             raise
-        except MemoryError as error:  # NumPy's says what it was asked for
+        except MemoryError as error:  # NumPy's own subclass has the shape and type
             count, dtype = math.prod(getattr(error, "shape", (0,))), getattr(error, "dtype", uint8)
             raise OutOfMemoryError(count * dtype.itemsize, "the host") from None
 
-    declared.setdefault("handles", ALL_FEATURES)
+    declared.setdefault("handles", BASE_FEATURES)
     declared.setdefault("deterministic", True)
     return Runner(name, launch, **declared)
 

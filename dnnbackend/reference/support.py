@@ -19,7 +19,7 @@ from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
-from dnnbackend.planning.host_copies import host_copy_runners
+from dnnbackend.planning.lowerings.host_copies import host_copy_runners
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.reference.fast import pointwise
 from dnnbackend.reference.fast.batch_norm import batch_norm
@@ -28,6 +28,7 @@ from dnnbackend.reference.fast.convolution import convolution_runners
 from dnnbackend.reference.fast.ctc import ctc_loss
 from dnnbackend.reference.fast.lstm import lstm_runners
 from dnnbackend.reference.fast.pooling import pooling
+from dnnbackend.reference.formulas.registry import has_formula
 from dnnbackend.reference.runners import formula, host_runner
 from dnnbackend.runtime.dtypes import accumulator, float64
 from dnnbackend.support import DnnSupport
@@ -36,14 +37,17 @@ _MAX_IDLE_TAPS = 2**21  # the formula visits every tap of a window, in the paddi
 
 
 def _direct(problem: Problem) -> Runner:
-    """The oracle. It is slow, so even a lowering comes before it."""
-    return host_runner("direct", formula(problem, float64), last_resort=True)
+    """The oracle. It defines every feature. It is slow, so it ranks after the lowerings."""
+    launch = formula(problem, float64)
+    return host_runner("direct", launch, handles=problem.features, last_resort=True)
 
 
 def _numpy(problem: Problem, launch: Launch | None = None) -> tuple[Runner, Runner]:
     """The runner `numpy`, by default the formula in the accumulator's type, and the oracle."""
-    launch = launch or formula(problem, accumulator(problem.dtype))
-    return host_runner("numpy", launch), _direct(problem)
+    if launch is not None:
+        return host_runner("numpy", launch), _direct(problem)
+    launch = formula(problem, accumulator(problem.dtype))
+    return host_runner("numpy", launch, handles=problem.features), _direct(problem)
 
 
 class ReferenceSupport(DnnSupport):
@@ -55,6 +59,9 @@ class ReferenceSupport(DnnSupport):
     @property
     def version(self) -> str:
         return f"NumPy {numpy.__version__}"
+
+    def default_runners(self, problem: Problem) -> Iterable[Runner]:
+        return _numpy(problem) if has_formula(problem) else ()
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
         return *convolution_runners(problem, self.config), _direct(problem)

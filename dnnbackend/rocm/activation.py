@@ -6,7 +6,7 @@ from functools import partial
 import attrs
 
 from dnnbackend.ops.activation import Activation, ActivationMode, ActivationProblem
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 from dnnbackend.rocm import api
 from dnnbackend.rocm.api import ONE, ZERO

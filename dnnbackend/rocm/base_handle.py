@@ -92,7 +92,7 @@ class BaseHandle(SharedHandle):
         launch = self.launch(enqueue, uses_rocblas)
         # If there is no memory for the warm-up, the first real launch compiles instead.
         with contextlib.suppress(OutOfMemoryError):
-            given = {**dict.fromkeys(problem.signature.inputs), **self.spares(specs)}
+            given = {**dict.fromkeys(problem.op.inputs), **self.spares(specs)}
             with self.planning():
                 values = problem.launch_values({})
                 launch(Call(**given, **values, stream=self.device.default_stream))

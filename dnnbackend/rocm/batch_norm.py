@@ -6,7 +6,7 @@ from functools import partial
 from dnnbackend.gpu.arguments import addresses
 from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem, parameter_shape
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 from dnnbackend.rocm.activation import Function, translate
 from dnnbackend.rocm.api import ONE, ZERO, BatchNormMode

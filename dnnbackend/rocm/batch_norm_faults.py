@@ -3,7 +3,7 @@
 import math
 
 from dnnbackend.ops.batch_norm import BatchNormProblem
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.runtime.dtypes import float16
 
 # From this many positions on, the kernels that compute statistics read vectors of four.

@@ -10,7 +10,8 @@ from dnnbackend.gpu.arguments import c_ints, queried_size
 from dnnbackend.gpu.cross_check import cross_checked
 from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
-from dnnbackend.ops.problem import INDEX_LIMIT, Feature
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.ops.window import padded_sizes
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 from dnnbackend.rocm import api, find_db, messages, solvers, variables

@@ -5,8 +5,8 @@ from functools import partial
 
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.batch_norm import parameter_shape
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
-from dnnbackend.ops.problem import Feature
 from dnnbackend.planning.runner import Launch, Runner, Trait
 from dnnbackend.rocm import variables
 from dnnbackend.rocm.activation import Function, translate

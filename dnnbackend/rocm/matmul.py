@@ -11,8 +11,8 @@ from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.kernels.axes import Axis, merged_axes
 from dnnbackend.gpu.library import Library, Owned
 from dnnbackend.locks import new_lock
-from dnnbackend.ops.matmul import MatmulProblem
-from dnnbackend.ops.problem import Feature, StepFeature
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.matmul import WIDE_RESULT, MatmulProblem
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.rocm import install
 from dnnbackend.rocm.base_handle import BaseHandle
@@ -28,7 +28,7 @@ _TYPES = {
     float32: Datatype.F32_R,
     float64: Datatype.F64_R,
 }
-_HANDLES = {Feature.BROADCAST, Feature.STRIDED, Feature.UNALIGNED, StepFeature.WIDE_RESULT}
+_HANDLES = {Feature.BROADCAST, Feature.STRIDED, Feature.UNALIGNED, WIDE_RESULT}
 _REFUSALS = (Status.NOT_IMPLEMENTED, Status.EXCLUDED_FROM_BUILD, Status.ARCH_MISMATCH)
 _MAX_BATCH = 2**16 - 1  # the batch is a grid dimension that some GPUs limit to 16 bits
 _MAX_CALLS = 1024  # for the batch axes that one call cannot cover

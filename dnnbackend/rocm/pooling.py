@@ -5,8 +5,8 @@ from functools import partial
 
 from dnnbackend.gpu.arguments import c_window
 from dnnbackend.gpu.library import Owned
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.pooling import PoolingMode, PoolingProblem, ResolvedPooling
-from dnnbackend.ops.problem import Feature
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait
 from dnnbackend.rocm import api
 from dnnbackend.rocm.api import ONE, ZERO

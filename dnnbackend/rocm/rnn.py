@@ -15,7 +15,8 @@ from dnnbackend.errors import OutOfMemoryError, UnsupportedError
 from dnnbackend.gpu.arguments import queried_size
 from dnnbackend.gpu.library import Owned
 from dnnbackend.gpu.rnn import Pointers, rnn_runner
-from dnnbackend.ops.problem import INDEX_LIMIT, Feature
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor, RnnParameter
 from dnnbackend.planning.runner import Runner, Trait

@@ -1,4 +1,4 @@
-"""`DnnSupport`, the one interface: `Backend` holds its hooks, and `interface` its operations."""
+"""`DnnSupport`, the one interface: `Backend` holds its hooks, and `Operations` its methods."""
 
 from dnnbackend.support.interface import DnnSupport
 

@@ -2,15 +2,19 @@
 
 import copy
 import difflib
+import functools
+import pkgutil
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NoReturn, Self
 
 import attrs
 
-from dnnbackend.arguments import abridged, as_flag, as_instance, suggest
+from dnnbackend.arguments import abridged, as_instance, suggest
 from dnnbackend.config import Config
+from dnnbackend.driver.recording import recorded
 from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
+from dnnbackend.locks import delaying_forks
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
@@ -20,11 +24,13 @@ from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MatmulProblem
+from dnnbackend.ops.methods import Methods
+from dnnbackend.ops.operation import operations
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
-from dnnbackend.planning.dispatch import Dispatcher, parse_options
+from dnnbackend.planning.dispatch import Dispatcher
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import Planner
 from dnnbackend.planning.pooling_cache import PoolingCache
@@ -34,32 +40,55 @@ from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.host import HOST
-from dnnbackend.runtime.tensor import Tensor
+
+Hook = Callable[[Any, Any], Iterable[Runner]]  # of a backend and a problem
+
+_offers: dict[tuple[type, str], list[Hook]] = {}  # by backend class and family
 
 
-class _Described(Exception):
-    """Carries a problem out of the public method that was about to run it."""
+def _families() -> set[str]:
+    return {operation.problem.FAMILY for operation in operations().values()}
 
 
-def _stems(backend: type) -> dict[str, str]:
-    """The public names in a class that look like hooks, by what comes before their ending."""
-    names = (name for name in vars(backend) if name.endswith("_runners") and name[0] != "_")
-    return {name.removesuffix("_runners"): name for name in names}
+@functools.cache
+def _open_host(path: str) -> "Backend":
+    with delaying_forks:
+        backend: type[Backend] = pkgutil.resolve_name(path)
+    return backend()
 
 
-class Backend:
+def _as_problem(problem: object) -> Problem:
+    return as_instance("problem", problem, Problem)  # type: ignore[type-abstract]
+
+
+def _checked(hook: str, offered: object) -> Iterable[Runner]:
+    offered = offered or ()
+    if not isinstance(offered, Iterable):
+        kind = type(offered).__name__
+        raise InvalidArgumentError(f"{hook} must yield its runners, not return a {kind}")
+    return (as_instance(f"what {hook} yields", each, Runner) for each in offered)
+
+
+class Backend(Methods):
+    """The life of a backend, planning ahead, and the hooks."""
+
     name: ClassVar[str] = "unnamed"
     priority: ClassVar[int] = -1  # "auto" tries the highest first; the reference has 0
-    OPERATIONS: ClassVar[tuple[str, ...]] = ()
-    open_host: ClassVar[Callable[[], "Backend"]]  # the registry supplies it
+    # What `host_fallback` computes with. It is a name, since that backend derives from this class.
+    host_backend: ClassVar[str] = "dnnbackend.reference:ReferenceSupport"
 
     def __init_subclass__(cls, **keywords: Any) -> None:
+        """Warns of a misspelt hook, which would never be called."""
         super().__init_subclass__(**keywords)
-        # A misspelt hook would never be called. One that is named like a hook in use is its helper.
-        hooks, own = _stems(Backend), _stems(cls)
-        for stem in own.keys() - hooks.keys():
-            for near in {*difflib.get_close_matches(stem, hooks, n=1, cutoff=0.5)} - own.keys():
-                message = f"{cls.__name__}.{own[stem]} is no hook; did you mean {hooks[near]}?"
+        names = [name for name in vars(cls) if name.endswith("_runners") and name[0] != "_"]
+        own = {name.removesuffix("_runners") for name in names if not hasattr(Backend, name)}
+        families = _families()
+        for stem in own - families:
+            near = difflib.get_close_matches(stem, families, n=1, cutoff=0.5)
+            # Do not warn if the class also has the similar hook: the name is probably a helper.
+            if near and f"{near[0]}_runners" not in names:
+                hint = f"did you mean {near[0]}_runners?"
+                message = f"{cls.__name__}.{stem}_runners is no hook; {hint}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def __init__(self, config: Config | None = None, *, allocator: Allocator | None = None) -> None:
@@ -75,11 +104,18 @@ class Backend:
         self.config = config
         self.pooling_cache = PoolingCache(config)
         self.device.register_cache(self.pooling_cache)
-        self._dispatcher: Dispatcher | None = Dispatcher(Planner(self))
-        self._run: Callable[..., Tensor] = self._dispatcher.run
+        planner = Planner(self, wrap_launch=recorded if config.log_commands else None)
+        self._dispatcher: Dispatcher | None = Dispatcher(planner)
+        self.run_operation = self._dispatcher.run
 
     def with_config(self, **changes: Any) -> Self:
-        """The same backend, device and allocator under other settings."""
+        """A copy of this backend with some `Config` fields changed, and with its own plans.
+
+        It shares the device and the allocator.
+
+        Raises:
+            ConfigError: A field is unknown or invalid, or is `backend` or `device`.
+        """
         self._open()
         config = Config(**{**attrs.asdict(self.config), **changes})
         if (config.backend, config.device) != (self.config.backend, self.config.device):
@@ -91,12 +127,12 @@ class Backend:
         return other
 
     def close(self) -> None:
-        """Finishes the device's work and drops the plans, and with them the library's objects."""
+        """Waits for the device, and frees the plans and cached memory. Later calls are refused."""
         if self._dispatcher is not None:
             self.device.synchronize()
             self._dispatcher.clear()
             self.pooling_cache.clear()
-            self._dispatcher, self._run = None, self._refuse
+            self._dispatcher, self.run_operation = None, self._refuse
             self.device.quarantine.clear()
             self.device.allocator.trim()
 
@@ -117,68 +153,57 @@ class Backend:
 
     # Planning ahead
 
-    def problem(
-        self, operation: str, /, *arguments: Any, in_place: bool = False, **keywords: Any
-    ) -> Problem:
-        """What the method `operation` would solve. A `TensorSpec` may stand in for a tensor.
-
-        `in_place` says that the result will be written over an input, which specs cannot show.
-        """
-        dispatcher = self._open()
-        if operation not in self.OPERATIONS:
-            choices = suggest(operation, self.OPERATIONS)
-            raise InvalidArgumentError(f"operation cannot be {abridged(operation)}; {choices}")
-        for name in keywords.keys() & {"stream", "scratch", "algorithm"}:
-            raise InvalidArgumentError(f"{name} is no part of a problem; give it to the plan")
-
-        def describe(function: Any, inputs: Any, settings: Any, values: Any, options: Any) -> Any:
-            out, *_ = parse_options(operation, options)
-            problem = dispatcher.describe(function, inputs, settings, out)
-            if as_flag("in_place", in_place):
-                if not problem.operands.keys() & problem.signature.reusable:
-                    raise InvalidArgumentError(f"in_place: {operation} has no input to write over")
-                problem = problem.with_operands({}, in_place=True)
-            for name, value in (values or {}).items():
-                if value is not None and (name not in problem.SCALES or name in problem.scaled):
-                    problem.stated_values[name] = value
-            raise _Described(problem)
-
-        stand_in = copy.copy(self)
-        stand_in._run = describe
-        stand_in.pooling_cache = PoolingCache(Config(pooling_cache=False))
-        try:
-            getattr(stand_in, operation)(*arguments, **keywords)
-        except _Described as described:
-            return as_instance("problem", described.args[0], Problem)
-        raise InvalidArgumentError(f"{type(self).__name__}.{operation} states no problem")
-
     def plan(self, problem: Problem, *, algorithm: str | None = None) -> Plan:
-        """Chooses and compiles, so that calling the plan only enqueues work."""
-        values = as_instance("problem", problem, Problem).stated_values
+        """Chooses an algorithm and compiles it, so that calling the plan only enqueues work.
+
+        Args:
+            problem: From `support.problem`.
+            algorithm: The name of a runner or a lowering, to pin it.
+
+        Raises:
+            UnsupportedError: Nothing can run the problem. It lists each candidate's reason.
+            InvalidArgumentError: `algorithm` is not on offer for the problem.
+            CaptureError: The problem is new, and a graph is being captured.
+        """
+        values = _as_problem(problem).stated_values
         if not values:
             return self._open().planner.plan(problem, algorithm)
         # The cache gets a copy without the values, which may hold device memory.
         return self._open().planner.plan(attrs.evolve(problem), algorithm).with_defaults(values)
 
     def runners(self, problem: Problem) -> list[Runner]:
-        """The algorithms and lowerings that the settings allow, best guess first."""
-        return self._open().planner.runners(as_instance("problem", problem, Problem))
+        """The algorithms and lowerings that the settings allow for a problem, best first.
+
+        Nothing is compiled, so one may still refuse when it is planned. To use one, give its
+        `name` to `plan`. The list is empty if the problem is unsupported.
+        """
+        return self._open().planner.runners(_as_problem(problem))
 
     def find(self, problem: Problem, **values: Any) -> list[ProfileResult]:
-        """Times the runners on private buffers, fastest first, and stores the results.
+        """Times the runners on private buffers, and stores the results for later calls.
 
-        `values` are launch values, such as an RNN's lengths. By default they are made up.
+        Args:
+            problem: From `support.problem`.
+            **values: Launch values, such as an RNN's lengths. Any that are left out are made up.
+
+        Returns:
+            A result for each runner that was timed, fastest first.
+
+        Raises:
+            UnsupportedError: Nothing can run the problem.
+            OutOfMemoryError: The private buffers could not be allocated.
+            CaptureError: A graph is being captured.
         """
         dispatcher = self._open()
-        values = as_instance("problem", problem, Problem).stated_values | values
+        values = _as_problem(problem).stated_values | values
         results = dispatcher.planner.find(attrs.evolve(problem), values)
         dispatcher.clear()  # later calls take the winner
         return results
 
     def plan_on_host(self, problem: Problem) -> Plan:
         """The plan that `host_fallback` runs."""
-        host = Backend.open_host()
-        # A reserve lies on the device, so the host's backward pass must run the forward again.
+        host = _open_host(self.host_backend)
+        # Avoid runners that keep a reserve: it would be in the device's memory.
         names = (each.name for each in host.runners(problem) if not each.reserve_bytes)
         return host.plan(problem, algorithm=next(names, None))
 
@@ -186,7 +211,7 @@ class Backend:
 
     @classmethod
     def open_device(cls, ordinal: int) -> Device:
-        """The backend's device, or `BackendUnavailableError`."""
+        """Returns the backend's device of this number, or raises `BackendUnavailableError`."""
         if ordinal:
             raise BackendUnavailableError(
                 f"the {cls.name} backend has only device 0, not {ordinal}"
@@ -209,55 +234,92 @@ class Backend:
         The call's operands are private, and may be overwritten. Memory comes from `self.allocator`.
         """
 
+    @classmethod
+    def offer(cls, family: str, runners: Hook) -> None:
+        """Adds runners to this backend class and its subclasses, without subclassing it.
+
+        They rank before the class's own. Offer them before the family's problems are first
+        planned, since backends cache their plans.
+
+        Args:
+            family: The `FAMILY` of a problem class.
+            runners: Like a hook: it takes the backend and a problem, and yields runners.
+
+        Raises:
+            InvalidArgumentError: No registered operation has that family.
+        """
+        if family not in (families := sorted(_families())):
+            choices = suggest(family, families)
+            raise InvalidArgumentError(f"family cannot be {abridged(family)}; {choices}")
+        if not callable(runners):
+            raise InvalidArgumentError(f"runners must be a function, not {abridged(runners)}")
+        _offers.setdefault((cls, family), []).append(runners)
+
     def offered_runners(self, problem: Problem) -> Iterable[Runner]:
-        """What the hook of the problem's family gives. A closed backend has nothing to offer."""
-        hook = f"{problem.FAMILY}_runners"
-        offered = (self._dispatcher and getattr(self, hook)(problem)) or ()
-        if not isinstance(offered, Iterable):
-            raise InvalidArgumentError(
-                f"{type(self).__name__}.{hook} must yield its runners, not return a "
-                f"{type(offered).__name__}"
-            )
-        label = f"what {type(self).__name__}.{hook} yields"
-        return (as_instance(label, each, Runner) for each in offered)
+        """Those from `offer`, and then from the family's hook. A closed backend has none."""
+        if self._dispatcher is None:
+            return
+        for base in type(self).__mro__:
+            for offered in _offers.get((base, problem.FAMILY), ()):
+                yield from _checked(f"{offered!r}", offered(self, problem))
+        name = f"{problem.FAMILY}_runners"
+        hook = getattr(self, name, self.default_runners)
+        yield from _checked(f"{type(self).__name__}.{name}", hook(problem))
+
+    def default_runners(self, problem: Problem) -> Iterable[Runner]:
+        """The hook for any family that has none of its own in this class."""
+        return ()
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
+        """The kinds `forward`, `backward_data` and `backward_filter`."""
         return ()
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterable[Runner]:
+        """Optional: without one, the core runs a fusion's parts separately."""
         return ()
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:
+        """The kinds `inference`, `training` and `backward`."""
         return ()
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
+        """The kinds `forward`, `training` and `backward`."""
         return ()
 
     def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
+        """The kinds `forward` and `backward`."""
         return ()
 
     def rnn_runners(self, problem: RnnProblem) -> Iterable[Runner]:
+        """The kinds `inference`, `training` and `backward`."""
         return ()
 
     def ctc_runners(self, problem: CtcProblem) -> Iterable[Runner]:
+        """The CTC loss and its gradient."""
         return ()
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
+        """Optional for single matrices, which the core can run as convolutions."""
         return ()
 
     def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
+        """`convolve_backward_bias`."""
         return ()
 
     def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
+        """The kinds `forward` and `backward`."""
         return ()
 
     def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
+        """Add, multiply, min and max. Many lowerings need these."""
         return ()
 
     def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
+        """Copies between strides and types. Most lowerings need these."""
         return ()
 
     def fill_runners(self, problem: FillProblem) -> Iterable[Runner]:
+        """Sets a tensor to one value. Padding and empty problems need this."""
         return ()
 
     def composite_runners(self, problem: CompositeProblem) -> Iterable[Runner]:

@@ -18,7 +18,16 @@ RELEASE = json.loads((DATA / "names.json").read_text())
 
 # The snapshot also has helpers that the manual never named. To drop or change one, list it here
 # as a failure spells it, such as "dnnbackend.ops.window.interior".
-INTERNAL: set[str] = set()
+INTERNAL = {
+    "dnnbackend.DnnSupport.open_host",
+    "dnnbackend.ops.pooling.check_origin",
+    "dnnbackend.ops.pooling.remember_origin",
+    # In the release, a problem class of one's own needed the private `DnnSupport._run`.
+    "dnnbackend.Problem.empty_result",
+    "dnnbackend.Problem.independent_axes",
+    "dnnbackend.ops.problem.Signature",
+    "dnnbackend.ops.problem.signature",
+}
 
 
 @pytest.fixture(scope="module")

@@ -50,7 +50,7 @@ def wrong(operation, **properties):
                 yield from super().offered_runners(problem)
                 if (operation, problem.kind) == ("rnn_backward", "training"):  # writes its reserve
                     yield dnn.Runner("faulty", by_formula(problem), handles=set(dnn.Feature))
-                elif problem.signature.method == operation:
+                elif problem.op.name == operation:
                     yield dnn.Runner("faulty", launch, handles=set(dnn.Feature), **properties)
 
         WRONG[fault.__name__] = operation, Backend

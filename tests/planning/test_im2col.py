@@ -14,7 +14,7 @@ from dnnbackend.conformance.deviations import algorithms
 from dnnbackend.conformance.launching import Trial, run
 from dnnbackend.conformance.suite import conform
 from dnnbackend.planning.lowerings import im2col
-from dnnbackend.planning.recipe import Recipe
+from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.reference import ReferenceSupport
 from dnnbackend.reference.formulas import evaluate
 from tests.backends import Narrow, by_formula
@@ -178,7 +178,7 @@ def test_a_lowering_whose_step_falls_to_a_last_resort_makes_way():
 def test_no_steps_are_built_once_the_scratch_is_over_the_limit(reference):
     problem = convolution(reference, KINDS[1], (256, 64, 56, 56), (64, 64, 3, 3), padding=1)
     recipe = Recipe(problem, 256, scratch_limit=0)
-    assert im2col.convolution_as_matmul(recipe)
+    assert im2col.convolution_as_matmul(problem, recipe)
     assert len(recipe.steps) < 5
     with pytest.raises(dnn.UnsupportedError, match="over the limit of 0"):
         reference.with_config(scratch_limit=0).plan(problem, algorithm="im2col")

@@ -218,7 +218,7 @@ def test_explain_and_the_log_tell_the_same_story(caplog):
         == "  runs explicit_pad (2,048 bytes of scratch): the first in the backend's ranking"
     )
     assert lines[2] == "  passed over plain: does not handle padding"
-    assert [step.problem.signature.method for step in plan.steps] == [
+    assert [step.problem.op.name for step in plan.steps] == [
         "fill",
         "transform",
         "convolve",

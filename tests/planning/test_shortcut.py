@@ -86,21 +86,4 @@ def test_a_librarys_error_names_the_problem(backend, subtract, operands):
     backend.failure = dnn.LibraryError("launch", 3)
     with pytest.raises(dnn.LibraryError) as caught:
         subtract(*operands)
-    assert caught.value.problem.signature.method == "elementwise"
-
-
-def test_convolutions_give_their_inputs_in_the_problems_order(reference):
-    x, w = dnn.TensorSpec((1, 1, 1, 1), "float32"), dnn.TensorSpec((1, 1, 1, 1), "float32")
-    channel, conv, seen = dnn.TensorSpec((1,), "float32"), dnn.ConvolutionDescriptor(), []
-    parts = {"bias": channel, "side_input": x, "batch_norm": dnn.BatchNorm(*[channel] * 4)}
-    for name, arguments, keywords in (
-        ("convolve", (), {}),
-        ("convolve_backward_data", (x.shape,), {}),
-        ("convolve_backward_filter", (w.shape,), {}),
-        ("fused_convolve", (), parts),
-    ):
-        problem = reference.problem(name, x, w, conv, *arguments, **keywords)
-        spy = reference.with_config()
-        spy._run = lambda describe, inputs, *rest: seen.append(tuple(inputs))
-        getattr(spy, name)(x, w, conv, *arguments, **keywords)
-        assert seen.pop() == problem.input_names
+    assert caught.value.problem.op.name == "elementwise"

@@ -38,7 +38,7 @@ def forward_and_inputs(problem, inputs, rng):
     """The forward problem, with values for the operands that the backward one lacks."""
     if isinstance(problem, ConvolutionProblem):
         forward = attrs.evolve(problem, kind="forward")
-    elif problem.signature.method == "convolve_backward_bias":
+    elif problem.op.name == "convolve_backward_bias":
         forward = bias_add(problem.dy, problem.db)
     else:
         forward = forward_of(problem)

@@ -180,7 +180,7 @@ BACKWARDS = {
 
 
 def pytorch(operation, problem, inputs):
-    t = dict.fromkeys(problem.signature.inputs) | inputs
+    t = dict.fromkeys(problem.op.inputs) | inputs
     t |= {name: torch.tensor(inputs[name]) for name in problem.operands.keys() & inputs.keys()}
     if operation in FORWARDS:
         results = FORWARDS[operation](problem, SimpleNamespace(**t))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dnnbackend as dnn
-from dnnbackend.ops.problem import ALL_FEATURES
+from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.runtime import dlpack
 from tests.frameworks import NO_TORCH, Foreign, framework_capture, replay_framework_graph
 from tests.helpers import Ledger, put, randn, unit_norm
@@ -239,7 +239,7 @@ def test_a_host_fallback_and_a_runner_that_waits_are_refused(support):
             return ()
 
         def activation_runners(self, problem):
-            yield dnn.Runner("waits", lambda call: call.stream.synchronize(), handles=ALL_FEATURES)
+            yield dnn.Runner("waits", lambda call: call.stream.synchronize(), handles=BASE_FEATURES)
 
     odd, x = Odd(dnn.Config(host_fallback=True)), put(support, 1, SHAPE)
     with pytest.warns(RuntimeWarning, match="on the host"):

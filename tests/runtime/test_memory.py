@@ -68,7 +68,7 @@ def test_a_failed_allocation_gives_the_answer_or_an_error_and_leaks_nothing(supp
                     assert_array_equal(get(tensor), offered[0].arrays[name].astype(float))
                 return False
             results = returned if isinstance(returned, tuple) else [returned]
-            tensors |= zip(problem.signature.outputs, results, strict=False)
+            tensors |= zip(problem.op.outputs, results, strict=False)
             for name, want in expected.items():
                 compare(name, tensors[name].numpy(), want, bounds[name])
             return True

@@ -1,22 +1,17 @@
-"""Builds a large problem's data from a small one's, so that the oracle need solve only that.
+"""Builds a large problem's data from a small one's, so the oracle solves only the small one.
 
 Along an axis whose entries do not affect one another, such as the batch, a few distinct entries
 repeat in random order. The results then repeat in the same order, and all can still be checked.
 """
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
 
 import attrs
 import numpy
 
 from dnnbackend.driver import Job
 from dnnbackend.ops.convolution import ConvolutionBase
-from dnnbackend.ops.ctc import CtcProblem
-from dnnbackend.ops.lrn import LrnProblem
-from dnnbackend.ops.problem import Problem
-from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.ops.problem import Axis, Problem
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import TensorSpec
 
@@ -26,68 +21,35 @@ FLOP_BUDGET = 1 << 28
 FEWEST = 3  # distinct entries along an axis
 
 
-@attrs.frozen
-class Axis:
-    count: int
-    positions: Mapping[str, int]  # by operand; an entry may be a block of an operand's axis
-    summed: tuple[str, ...] = ()  # results that add up over the entries
-    is_groups: bool = False
-
-    def halved(self, kept: int) -> int:
-        """A sum is a multiple of the small one only if all entries repeat equally often."""
-        if not self.summed:
-            return min(kept, max(kept // 2, FEWEST))
-        divisors = (n for n in range(min(kept // 2, 4096), FEWEST - 1, -1) if self.count % n == 0)
-        return next(divisors, kept)
+def _halved(axis: Axis, kept: int) -> int:
+    """About half as many distinct entries, or the same number if it cannot shrink."""
+    if not axis.summed:
+        return min(kept, max(kept // 2, FEWEST))
+    # A sum is a multiple of the small problem's only if all entries repeat equally often.
+    divisors = (n for n in range(min(kept // 2, 4096), FEWEST - 1, -1) if axis.count % n == 0)
+    return next(divisors, kept)
 
 
-def _channels(problem: Problem, *names: str) -> dict[str, int]:
-    """Where these operands, and all parameters, have their channels."""
-    parameters = problem.operands.keys() & problem.PARAMETERS
-    return dict.fromkeys(names, 1) | dict.fromkeys(parameters, 0)
-
-
-def _convolution_axes(problem: ConvolutionBase) -> Iterator[Axis]:
-    inputs = {"x": 1, "dx": 1}
-    outputs = {**_channels(problem, "y", "dy"), "w": 0, "dw": 0}
-    if problem.conv.groups > 1:
-        yield Axis(problem.conv.groups, inputs | outputs, is_groups=True)
-        return
-    if problem.kind != "backward_data":
-        yield Axis(problem.y.shape[1], outputs)
-    if problem.kind != "forward":
-        yield Axis(problem.x.shape[1], {**inputs, "w": 1, "dw": 1})
-
-
-def _axes(job: Job) -> Iterator[Axis]:
-    problem = job.problem
-    if isinstance(problem, RnnProblem):
-        if not (job.lengths or problem.dropout):  # either sets each sample apart
-            batched = {name: 1 for name, spec in problem.operands.items() if spec.rank == 3}
-            yield Axis(problem.x.shape[1], batched, ("dparams",) * (problem.kind == "backward"))
-        return
-    if isinstance(problem, CtcProblem):
-        return
-    batch, channels = problem.inputs[0].shape[:2]
-    if set(problem.output_names) <= set(problem.batched):
-        yield Axis(batch, dict.fromkeys(problem.batched, 0))
-    if isinstance(problem, ConvolutionBase):
-        yield from _convolution_axes(problem)
-    elif not (isinstance(problem, LrnProblem) and 1 in problem.lrn.axes):
-        yield Axis(channels, _channels(problem, *problem.images))
+def _axes(job: Job) -> list[Axis]:
+    """The axes to fold. A summed one loosens the check, so it is used only if there is no other."""
+    if job.lengths:  # each sample has its own
+        return []
+    axes = list(job.problem.independent_axes())
+    return [axis for axis in axes if not axis.summed] or axes
 
 
 def _shrunk(problem: Problem, kept: list[tuple[Axis, int]]) -> Problem:
     shapes = {name: list(spec.shape) for name, spec in problem.operands.items()}
-    changes: dict[str, Any] = {}
     for axis, count in kept:
         for name in shapes.keys() & axis.positions.keys():
             shapes[name][axis.positions[name]] //= axis.count
             shapes[name][axis.positions[name]] *= count
-        if axis.is_groups and isinstance(problem, ConvolutionBase):
-            changes["conv"] = attrs.evolve(problem.conv, groups=count)
     specs = {name: TensorSpec(shapes[name], spec.dtype) for name, spec in problem.operands.items()}
-    return problem.with_operands(specs, **changes)
+    small = problem.with_operands(specs)
+    if isinstance(small, ConvolutionBase):  # the folded axis may have been the groups
+        groups = small.x.shape[1] // small.w.shape[1]
+        return attrs.evolve(small, conv=attrs.evolve(small.conv, groups=groups))
+    return small
 
 
 def elements(problem: Problem) -> int:
@@ -102,11 +64,11 @@ class Folding:
         self._kept = kept = [(axis, axis.count) for axis in _axes(job)]
         self.small = _shrunk(job.problem, kept)
         while elements(self.small) > ELEMENT_BUDGET or self.small.flops > FLOP_BUDGET:
-            reducible = [at for at, (axis, n) in enumerate(kept) if axis.halved(n) < n]
+            reducible = [at for at, (axis, n) in enumerate(kept) if _halved(axis, n) < n]
             if not reducible:
                 break
             axis, count = kept[at := max(reducible, key=lambda at: kept[at][1])]
-            kept[at] = axis, axis.halved(count)
+            kept[at] = axis, _halved(axis, count)
             self.small = _shrunk(job.problem, kept)
 
     def sources(self, name: str) -> dict[int, Array]:

@@ -18,7 +18,6 @@ from dnnbackend.errors import DnnError, UnsupportedError
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.problem import Problem
-from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning.plan import Plan
 from dnnbackend.support import DnnSupport
 
@@ -35,7 +34,7 @@ def failure(error: BaseException, algorithm: str | None = None) -> Measurement:
 
 def _reserve_maker(problem: Problem) -> Problem | None:
     """For an RNN's backward pass, the forward pass that must make its reserve. Otherwise None."""
-    return forward_of(problem) if isinstance(problem, RnnProblem) else None
+    return forward_of(problem) if problem.op.reserve == "reads" else None
 
 
 def planned(support: DnnSupport, problem: Problem, algorithm: str | None = None) -> Plan:

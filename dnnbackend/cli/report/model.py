@@ -24,7 +24,7 @@ class Row:
 
     @property
     def operation(self) -> str:
-        return self.entry.job.problem.signature.method
+        return self.entry.job.problem.op.name
 
     @property
     def place(self) -> str:

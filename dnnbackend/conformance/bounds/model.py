@@ -13,7 +13,7 @@ from dnnbackend.reference.formulas import evaluate
 from dnnbackend.runtime.dtypes import FLOATS, Array, DType, accumulator
 
 Errors = dict[str, Any]
-EXACT = -numpy.inf  # as an error, demands equality
+EXACT = -numpy.inf  # as a bound, it allows no error at all, not even the output's rounding
 
 
 def roundoff(dtype: DType) -> float:
@@ -28,17 +28,18 @@ def rounding(values: Any, dtype: DType) -> Any:
 
 
 def sum_error(count: int, magnitude: Any, dtype: DType) -> Any:
-    """For `count` terms whose absolute values add up to `magnitude`, in any order."""
+    """The error of summing `count` terms, in any order, whose absolute values total `magnitude`."""
     return 2 * min(count, 4 * math.sqrt(count)) * roundoff(accumulator(dtype)) * magnitude
 
 
 class Context(SimpleNamespace):
-    """The inputs (in float64) and launch values by name, and the runner's `traits`."""
+    """What a bound is given: the inputs (in float64) and the launch values, by name."""
 
-    traits: frozenset[Trait]
+    traits: frozenset[Trait]  # the runner's
     exact: bool  # the data are small integers
 
     def oracle(self, problem: Problem, **changes: Any) -> dict[str, Array]:
+        """The formula's results for a problem, on these inputs with some replaced."""
         return evaluate(problem, {**vars(self), **changes})
 
     def magnitudes(self, problem: Problem) -> dict[str, Array]:

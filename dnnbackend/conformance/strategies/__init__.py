@@ -1,26 +1,23 @@
 """Hypothesis strategies for descriptors, and through `cases` for every operation's problems."""
 
-from collections.abc import Callable
-
 from hypothesis import strategies as st
 
-from dnnbackend.arguments import suggest
 from dnnbackend.conformance.case import Case
-from dnnbackend.conformance.strategies import convolution, layers, sequences, tensors
-from dnnbackend.conformance.strategies.common import (
-    Drawer,
+from dnnbackend.conformance.families import convolution, lrn, pooling, rnn
+from dnnbackend.conformance.registry import checks_for
+from dnnbackend.conformance.scope import EVERYTHING, Scope
+from dnnbackend.conformance.strategies.builder import (
+    CaseBuilder,
     activations,
     channel_counts,
     images,
     optional_activations,
     strided_specs,
 )
-from dnnbackend.conformance.strategies.convolution import convolution_shapes
-from dnnbackend.conformance.strategies.layers import lrn_descriptors, pooling_shapes
-from dnnbackend.conformance.strategies.scope import EVERYTHING, Scope
-from dnnbackend.conformance.strategies.sequences import rnn_descriptors
-from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.support import DnnSupport
+from dnnbackend.ops.lrn import LrnDescriptor
+from dnnbackend.ops.pooling import PoolingDescriptor
+from dnnbackend.ops.rnn_descriptor import RnnDescriptor
+from dnnbackend.runtime.spec import Shape
 
 __all__ = [
     "Scope",
@@ -36,22 +33,39 @@ __all__ = [
     "strided_specs",
 ]
 
-# Each operation's case is drawn by the function of its name.
-_FUNCTIONS = {**vars(convolution), **vars(layers), **vars(sequences), **vars(tensors)}
-_DRAW: dict[str, Callable[[Drawer], Case]] = {
-    name: _FUNCTIONS["slice_" if name == "slice" else name] for name in DnnSupport.OPERATIONS
-}
+lrn_descriptors = st.builds(
+    LrnDescriptor, **{name: st.sampled_from(choices) for name, choices in lrn.SETTINGS.items()}
+)
+
+
+@st.composite
+def convolution_shapes(draw: st.DrawFn, scope: Scope = EVERYTHING) -> convolution.Shapes:
+    """The shapes of x and w, and a descriptor that suits them."""
+    return convolution.draw_shapes(CaseBuilder(draw, scope))
+
+
+@st.composite
+def pooling_shapes(draw: st.DrawFn, scope: Scope = EVERYTHING) -> tuple[Shape, PoolingDescriptor]:
+    """The shape of x, and a descriptor that suits it."""
+    return pooling.draw_shape(CaseBuilder(draw, scope))
+
+
+@st.composite
+def rnn_descriptors(draw: st.DrawFn, scope: Scope = EVERYTHING) -> RnnDescriptor:
+    """Small networks of every cell."""
+    return rnn.draw_descriptor(CaseBuilder(draw, scope))
 
 
 def cases(operation: str, scope: Scope = EVERYTHING) -> st.SearchStrategy[Case]:
-    """Problems for one method of `DnnSupport`, each with its launch values and kind of data."""
-    if operation not in _DRAW:
-        raise InvalidArgumentError(
-            f"operation cannot be {operation!r}; {suggest(operation, _DRAW)}"
-        )
+    """A strategy for one operation's cases: problems, with launch values and a kind of data.
+
+    Raises:
+        InvalidArgumentError: The suite has no operation of that name.
+    """
+    checks = checks_for(operation)
 
     @st.composite
     def drawn(draw: st.DrawFn) -> Case:
-        return _DRAW[operation](Drawer(draw, scope))
+        return checks.draw(CaseBuilder(draw, scope))
 
     return drawn()

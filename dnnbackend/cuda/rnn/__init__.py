@@ -8,7 +8,7 @@ from dnnbackend.cuda.handle import Handle
 from dnnbackend.cuda.rnn.network import Network
 from dnnbackend.cuda.rnn.persistent import Persistent
 from dnnbackend.gpu.rnn import VendorRnn, rnn_runner
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnCell
 from dnnbackend.planning.runner import Runner, Trait

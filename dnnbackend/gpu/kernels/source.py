@@ -10,7 +10,8 @@ import numpy
 
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.ops.problem import ALL_FEATURES, INDEX_LIMIT
+from dnnbackend.ops.features import BASE_FEATURES
+from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.spec import TensorSpec
@@ -27,7 +28,7 @@ def runner(prepare: Callable[[], Launch], scratch_bytes: int = 0) -> Runner:
         "kernel",
         prepare=prepare,
         scratch_bytes=scratch_bytes,
-        handles=ALL_FEATURES,
+        handles=BASE_FEATURES,
         deterministic=True,
     )
 

@@ -10,7 +10,7 @@ from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.rnn.staging import STATES_IN, Staging
 from dnnbackend.gpu.rnn.tables import batch_tables
 from dnnbackend.gpu.rnn.vendor import Pointers, VendorRnn
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnDescriptor
 from dnnbackend.planning.runner import Call, Runner

@@ -1,17 +1,27 @@
-"""Ways to solve a problem through other problems on the same device.
+"""Ways to solve a problem through other problems on the same device."""
 
-Each lowering fills a recipe and returns True, or returns False where it does not apply.
-"""
-
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 
-from dnnbackend.ops.problem import Feature
+import attrs
+
+from dnnbackend.arguments import as_instance
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.ops.activation import MODE_FEATURES
+from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.composite import CompositeProblem
+from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
+from dnnbackend.ops.features import BASE_FEATURES, Feature
+from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.matmul import MatmulProblem
+from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.lowerings.composite import composed
 from dnnbackend.planning.lowerings.convolution import (
     as_float64,
     flip_copy,
     matmul_as_convolution,
+    matmul_as_forward_convolution,
     padded_copy,
     unfused,
 )
@@ -20,48 +30,87 @@ from dnnbackend.planning.lowerings.general import (
     as_2d,
     batch_slices,
     converted,
+    fill_empty,
     recomputed_indices,
 )
 from dnnbackend.planning.lowerings.im2col import convolution_as_matmul
-from dnnbackend.planning.recipe import Recipe
+from dnnbackend.planning.lowerings.lowering import Lowering
 
-Lowering = Callable[[Recipe], bool]
+EMPTY = Lowering("empty", Problem, fill_empty, None)  # the only way to run an empty problem
+
+_WITH_ANY_ACTIVATION = BASE_FEATURES | MODE_FEATURES
+_TO_CONVOLUTION = "as_convolution", "as_forward_convolution"
 
 
-# In order of preference. A step of the problem's own family uses only later stages, so
-# lowering always ends.
-_STAGES: tuple[dict[str, Lowering], ...] = (
-    {"composed": composed},
-    {"as_convolution": matmul_as_convolution},
-    {"recomputed_indices": recomputed_indices},
-    {"batch_slices": batch_slices},
-    {"as_2d": as_2d},
-    {"unfused": unfused},
-    {"accumulate_after": accumulate_after},
-    {"flip_copy": flip_copy},
-    {"asymmetric_pad": partial(padded_copy, Feature.ASYMMETRIC)},
-    {
-        "packed_copies": partial(converted, False, False),
-        "other_layout": partial(converted, True, False),
-        # In this stage, so that no conversion leads to it: it needs none.
-        "im2col": convolution_as_matmul,
-        "as_float32": partial(converted, False, True),
-        "as_float32_other_layout": partial(converted, True, True),
-        "as_float64": as_float64,
-    },
-    {"explicit_pad": partial(padded_copy, Feature.PADDING)},
+def _conversion(name: str, *, other_layout: bool = False, widen: bool = False) -> Lowering:
+    return Lowering(name, Problem, partial(converted, other_layout=other_layout, widen=widen), None)
+
+
+# In order of preference. A step of the problem's own class may use only later stages, so lowering
+# always ends.
+_STAGES: tuple[tuple[Lowering, ...], ...] = (
+    (Lowering("composed", CompositeProblem, composed, splits=True),),
+    (
+        Lowering("as_convolution", MatmulProblem, matmul_as_convolution, excludes=("im2col",)),
+        Lowering(
+            "as_forward_convolution",
+            MatmulProblem,
+            matmul_as_forward_convolution,
+            excludes=("im2col",),
+        ),
+    ),
+    (Lowering("recomputed_indices", PoolingProblem, recomputed_indices),),
+    (Lowering("batch_slices", Problem, batch_slices, None),),
+    (
+        Lowering(
+            "as_2d",
+            (ConvolutionBase, PoolingProblem, BatchNormProblem),
+            as_2d,
+            _WITH_ANY_ACTIVATION,
+        ),
+    ),
+    (Lowering("unfused", FusedConvolutionProblem, unfused, _WITH_ANY_ACTIVATION, splits=True),),
+    (Lowering("accumulate_after", Problem, accumulate_after, None),),
+    (Lowering("flip_copy", ConvolutionProblem, flip_copy),),
+    (Lowering("asymmetric_pad", ConvolutionProblem, partial(padded_copy, Feature.ASYMMETRIC)),),
+    (
+        _conversion("packed_copies"),
+        _conversion("other_layout", other_layout=True),
+        # It takes any layout and type, so it shares their stage: no conversion may lead to it.
+        Lowering("im2col", ConvolutionProblem, convolution_as_matmul, excludes=_TO_CONVOLUTION),
+        _conversion("as_float32", widen=True),
+        _conversion("as_float32_other_layout", other_layout=True, widen=True),
+        Lowering("as_float64", ConvolutionProblem, as_float64),
+    ),
+    (Lowering("explicit_pad", ConvolutionProblem, partial(padded_copy, Feature.PADDING)),),
 )
 
-# Each of these two solves a problem through the other's family, so no step below one may use the
-# other.
-INVERSES = {"as_convolution": "im2col", "im2col": "as_convolution"}
+_registered: dict[str, Lowering] = {}
 
 
-def lowerings(
-    blank: Callable[[], Recipe], first_stage: int, only: str | None, excluded: Collection[str]
-) -> Iterator[tuple[str, Recipe, int]]:
-    """The name and recipe of each lowering that applies, with the stage that follows its own."""
+def register_lowering(lowering: Lowering) -> Lowering:
+    """Offers a lowering to every backend in this process, and returns it.
+
+    It ranks after a backend's own runners, and before the built-in lowerings. Register it before
+    its problems are first planned, since backends cache their plans.
+
+    Raises:
+        InvalidArgumentError: Its name is taken.
+    """
+    name = as_instance("name", as_instance("lowering", lowering, Lowering).name, str)
+    taken = [EMPTY, *(each for stage in _STAGES for each in stage)]
+    earlier = _registered.get(name)
+    is_reload = earlier is not None and repr(earlier.problem) == repr(lowering.problem)
+    if any(each.name == name for each in taken) or (earlier and not is_reload):
+        raise InvalidArgumentError(f"a lowering named {name!r} already exists")
+    # It belongs to no stage, so it must exclude itself for lowering to end.
+    _registered[name] = attrs.evolve(lowering, excludes=(name, *lowering.excludes))
+    return lowering
+
+
+def lowerings_for(problem: Problem, first_stage: int) -> Iterator[tuple[Lowering, int]]:
+    """Those for the problem's class, best first, each with the first stage for its own steps."""
+    staged = [(each, first_stage) for each in _registered.values()]
     for index, stage in enumerate(_STAGES[first_stage:], first_stage):
-        for name, lower in stage.items():
-            if only in (None, name) and name not in excluded and lower(recipe := blank()):
-                yield name, recipe, index + 1
+        staged += [(each, index + 1) for each in stage]
+    return ((each, stage) for each, stage in staged if isinstance(problem, each.problem))

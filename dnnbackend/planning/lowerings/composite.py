@@ -4,17 +4,19 @@ from dnnbackend.ops.batch_norm import parameter_shape
 from dnnbackend.ops.composite import (
     BiasAddProblem,
     BorderProblem,
+    CompositeProblem,
     ConcatenateProblem,
     QuantizedProblem,
     SeparableProblem,
 )
 from dnnbackend.ops.convolution import ConvolutionDescriptor, convolve
 from dnnbackend.ops.window import interior
-from dnnbackend.planning.recipe import Passed, Recipe
+from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.steps import Passed
 
 
-def composed(recipe: Recipe) -> bool:
-    match problem := recipe.problem:
+def composed(problem: CompositeProblem, recipe: Recipe) -> bool:
+    match problem:
         case BiasAddProblem():
             bias = recipe["bias"].reshape(parameter_shape(problem.bias, problem.x))
             recipe.elementwise("add", recipe["x"], bias, recipe["y"])

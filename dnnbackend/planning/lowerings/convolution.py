@@ -4,19 +4,17 @@ import attrs
 
 from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem, parameter_shape
 from dnnbackend.ops.convolution import ConvolutionDescriptor, ConvolutionProblem, convolve
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.matmul import MatmulProblem
-from dnnbackend.ops.problem import Feature
 from dnnbackend.ops.window import interior, padded_sizes
-from dnnbackend.planning.recipe import Recipe
+from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import float32, float64, int8
 from dnnbackend.runtime.spec import TensorSpec
 
 
-def unfused(recipe: Recipe) -> bool:
-    problem = recipe.problem
-    if not isinstance(problem, FusedConvolutionProblem):
-        return False
+def unfused(problem: FusedConvolutionProblem, recipe: Recipe) -> bool:
     y, side = recipe["y"], recipe.operands.get("side_input")
     plain = convolve(problem.x, problem.w, problem.conv)
     integer = problem.dtype == int8
@@ -62,9 +60,8 @@ def unfused(recipe: Recipe) -> bool:
     return True
 
 
-def flip_copy(recipe: Recipe) -> bool:
-    problem = recipe.problem
-    if not (isinstance(problem, ConvolutionProblem) and problem.conv.flip_filter):
+def flip_copy(problem: ConvolutionProblem, recipe: Recipe) -> bool:
+    if not problem.conv.flip_filter:
         return False
     backwards = (slice(None),) * 2 + (slice(None, None, -1),) * (problem.w.rank - 2)
     name = "dw" if problem.kind == "backward_filter" else "w"
@@ -77,9 +74,8 @@ def flip_copy(recipe: Recipe) -> bool:
     return True
 
 
-def padded_copy(feature: Feature, recipe: Recipe) -> bool:
-    problem = recipe.problem
-    if not (isinstance(problem, ConvolutionProblem) and feature in problem.features):
+def padded_copy(feature: Feature, problem: ConvolutionProblem, recipe: Recipe) -> bool:
+    if feature not in problem.features:
         return False
     x, pads = problem.x, problem.conv.padding
     shape = (*x.shape[:2], *padded_sizes(x.shape[2:], pads))
@@ -96,33 +92,55 @@ def padded_copy(feature: Feature, recipe: Recipe) -> bool:
     return True
 
 
-def matmul_as_convolution(recipe: Recipe) -> bool:
-    """Each direction of a 1 x 1 convolution is a matrix product with one operand transposed."""
-    problem = recipe.problem
-    if not isinstance(problem, MatmulProblem) or problem.b.rank > 2:
-        return False
+def _matrices(recipe: Recipe) -> tuple[Slot, Slot, Slot] | None:
+    """The operands of a matmul as single matrices, if they can be viewed so."""
     a, b, y = recipe["a"], recipe["b"], recipe["y"]
-    if a.spec.rank > 2:
-        if not (a.spec.is_packed() and y.spec.is_packed()):
-            return False
-        a, y = a.reshape((-1, a.shape[-1])), y.reshape((-1, y.shape[-1]))
-    a_t, b_t = a.permute((1, 0)), b.permute((1, 0))
-    if a_t.spec.is_packed() and not a.spec.is_packed():
-        kind, matrices = "backward_filter", {"x": b, "dy": a_t, "dw": y}
-    elif b_t.spec.is_packed():
-        kind, matrices = "forward", {"x": a, "w": b_t, "y": y}
-    else:
-        kind, matrices = "backward_data", {"dy": a, "w": b, "dx": y}
+    if b.spec.rank > 2:
+        return None
+    if a.spec.rank == 2:
+        return a, b, y
+    if a.spec.is_packed() and y.spec.is_packed():
+        return a.reshape((-1, a.shape[-1])), b, y.reshape((-1, y.shape[-1]))
+    return None
+
+
+def _direction_without_copies(a: Slot, b: Slot) -> str:
+    """Each direction of a 1 x 1 convolution is a matrix product with one operand transposed."""
+    if a.permute((1, 0)).spec.is_packed() and not a.spec.is_packed():
+        return "backward_filter"
+    return "forward" if b.permute((1, 0)).spec.is_packed() else "backward_data"
+
+
+def _multiply_by_convolving(recipe: Recipe, kind: str, a: Slot, b: Slot, y: Slot) -> None:
+    matrices = {
+        "forward": {"x": a, "w": b.permute((1, 0)), "y": y},
+        "backward_data": {"dy": a, "w": b, "dx": y},
+        "backward_filter": {"x": b, "dy": a.permute((1, 0)), "dw": y},
+    }[kind]
     slots = {name: matrix[..., None, None] for name, matrix in matrices.items()}
     x, w = (slots.get(name) or slots[f"d{name}"] for name in "xw")
     recipe.run(attrs.evolve(convolve(x.spec, w.spec, ConvolutionDescriptor()), kind=kind), slots)
+
+
+def matmul_as_convolution(problem: MatmulProblem, recipe: Recipe) -> bool:
+    if (matrices := _matrices(recipe)) is None:
+        return False
+    _multiply_by_convolving(recipe, _direction_without_copies(*matrices[:2]), *matrices)
     return True
 
 
-def as_float64(recipe: Recipe) -> bool:
-    """Sums of int8 products are exact in float64, as they are not in float32."""
-    problem = recipe.problem
-    if not (isinstance(problem, ConvolutionProblem) and problem.dtype == int8):
+def matmul_as_forward_convolution(problem: MatmulProblem, recipe: Recipe) -> bool:
+    """For a backend without the backward directions. Its step may have to copy an operand."""
+    matrices = _matrices(recipe)
+    if matrices is None or _direction_without_copies(*matrices[:2]) == "forward":
+        return False
+    _multiply_by_convolving(recipe, "forward", *matrices)
+    return True
+
+
+def as_float64(problem: ConvolutionProblem, recipe: Recipe) -> bool:
+    """Sums of int8 products are exact in float64, but not in float32."""
+    if problem.dtype != int8:
         return False
     wide = {
         name: recipe.temporary(TensorSpec.packed(spec.shape, float64, problem.layout))

@@ -5,49 +5,58 @@ import attrs
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionBase
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.pooling import PoolingProblem, pool_training
-from dnnbackend.ops.problem import INDEX_LIMIT, Feature
+from dnnbackend.ops.problem import INDEX_LIMIT, Axis, Problem
 from dnnbackend.ops.tensor import FillProblem, TransformProblem
-from dnnbackend.planning.recipe import Recipe
+from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.runtime.dtypes import HALVES, float32
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
-_MOST_SLICES = 4096  # terabytes; only a broadcast tensor is larger, and each slice is planned
+_MOST_SLICES = 4096  # each slice is planned separately, and this many cover terabytes
 
 
-def zero_outputs(recipe: Recipe) -> bool:
+def fill_empty(problem: Problem, recipe: Recipe) -> bool:
     """All there is to do for an empty problem."""
-    for name in recipe.problem.output_names:
-        if recipe[name].spec.size and name not in recipe.problem.updated:
-            recipe.fill(recipe[name])
+    for name in problem.output_names:
+        if recipe[name].spec.size and name not in problem.updated:
+            recipe.fill(recipe[name], problem.empty_result)
     return True
 
 
-def batch_slices(recipe: Recipe) -> bool:
-    problem = recipe.problem
-    batched = {name: recipe[name] for name in problem.batched}
-    if Feature.LARGE not in problem.features or not batched:
+def _batch_axis(problem: Problem) -> Axis | None:
+    """An independent axis that is the first of each operand that has it."""
+    for axis in problem.independent_axes():
+        sizes = {problem.operands[name].shape[0] for name in axis.positions}
+        can_sum = not axis.summed or Feature.ACCUMULATE in problem.own_features()
+        if set(axis.positions.values()) == {0} and sizes == {axis.count} and can_sum:
+            return axis
+    return None
+
+
+def batch_slices(problem: Problem, recipe: Recipe) -> bool:
+    if Feature.LARGE not in problem.features or (axis := _batch_axis(problem)) is None:
         return False
-    batch = next(iter(batched.values())).shape[0]
+    batch, batched = axis.count, {name: recipe[name] for name in axis.positions}
     sample = max(-(-slot.spec.span // batch) for slot in batched.values())
     if batch == 1 or sample >= INDEX_LIMIT:
         return False
     # Half the limit leaves room for padding; whole multiples of 16 samples stay aligned.
     count = max(INDEX_LIMIT // 2 // sample, 1)
-    count -= count % 16 if count > 16 else 0
+    if count > 16:
+        count -= count % 16
     if batch > _MOST_SLICES * count:
         return False
-    sums_batch = any(name not in batched for name in problem.output_names)
     for start in range(0, batch, count):
         slices = {name: slot[start : start + count] for name, slot in batched.items()}
-        recipe.rerun(slices, **({"accumulate": True} if start and sums_batch else {}))
+        if start and axis.summed:
+            recipe.rerun(slices, accumulate=True)
+        else:
+            recipe.rerun(slices)
     return True
 
 
-def as_2d(recipe: Recipe) -> bool:
-    problem = recipe.problem
-    if not isinstance(problem, ConvolutionBase | PoolingProblem | BatchNormProblem):
-        return False
+def as_2d(problem: ConvolutionBase | PoolingProblem | BatchNormProblem, recipe: Recipe) -> bool:
     missing = 4 - problem.x.rank
     if missing <= 0:
         return False
@@ -67,23 +76,22 @@ def as_2d(recipe: Recipe) -> bool:
     return True
 
 
-def accumulate_after(recipe: Recipe) -> bool:
-    if Feature.ACCUMULATE not in recipe.problem.features:
+def accumulate_after(problem: Problem, recipe: Recipe) -> bool:
+    if Feature.ACCUMULATE not in problem.features:
         return False
-    [name] = recipe.problem.output_names
+    [name] = problem.output_names
     total = recipe[name]
-    part = recipe.temporary(TensorSpec.packed(total.shape, total.dtype, recipe.problem.layout))
+    part = recipe.temporary(TensorSpec.packed(total.shape, total.dtype, problem.layout))
     recipe.rerun({name: part}, accumulate=False)
     recipe.elementwise("add", total, part, total)
     return True
 
 
-def converted(other_layout: bool, widen: bool, recipe: Recipe) -> bool:
-    """Copies the operands that are not packed, aligned and separate, in one layout and type."""
-    problem = recipe.problem
-    if isinstance(problem, TransformProblem | FillProblem | CompositeProblem) or (
-        widen and problem.dtype not in HALVES
-    ):
+def converted(problem: Problem, recipe: Recipe, *, other_layout: bool, widen: bool) -> bool:
+    """Runs the problem on copies that are packed, aligned and separate, in one layout and type."""
+    if isinstance(problem, TransformProblem | FillProblem | CompositeProblem):
+        return False  # these are copies themselves, or are built from steps that convert
+    if widen and problem.dtype not in HALVES:
         return False
     layout = problem.layout
     if other_layout:
@@ -108,10 +116,9 @@ def converted(other_layout: bool, widen: bool, recipe: Recipe) -> bool:
     return True
 
 
-def recomputed_indices(recipe: Recipe) -> bool:
+def recomputed_indices(problem: PoolingProblem, recipe: Recipe) -> bool:
     """Max pooling's backward pass without the forward's indices runs the forward again."""
-    problem = recipe.problem
-    if not (isinstance(problem, PoolingProblem) and problem.lacks_indices):
+    if not problem.lacks_indices:
         return False
     forward = pool_training(problem.x, problem.pooling)
     slots = {name: recipe.temporary(forward.operands[name]) for name in forward.output_names}

@@ -20,9 +20,10 @@ import attrs
 
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.convolution import ConvolutionProblem, filter_reach
-from dnnbackend.ops.problem import Feature
+from dnnbackend.ops.features import Feature
+from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.tiles import Tile, runs, tiles
-from dnnbackend.planning.recipe import Recipe, Slot
+from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import DType, accumulator, float64, int8
 from dnnbackend.runtime.spec import Layout, TensorSpec, packed_strides
 
@@ -39,16 +40,13 @@ class _OverLimitError(Exception):
     pass
 
 
-def convolution_as_matmul(recipe: Recipe) -> bool:
-    problem = recipe.problem
-    if not isinstance(problem, ConvolutionProblem):
-        return False
+def convolution_as_matmul(problem: ConvolutionProblem, recipe: Recipe) -> bool:
     try:
         getattr(_Builder(recipe, problem), problem.kind)()
     except _TooManyStepsError:
         return False
     except _OverLimitError:
-        pass  # the temporaries so far are enough to have it refused, with that reason
+        pass  # its temporaries already exceed the limit, so it will be refused for that
     return True
 
 
@@ -79,7 +77,7 @@ class _Builder:
         self.is_pointwise = is_dense and math.prod(self.window) == 1  # x is its own columns
         is_written = problem.kind == "backward_data"
         self._runs = functools.cache(functools.partial(runs, problem, disjoint=is_written))
-        self._rooms: dict[str, Slot] = {}
+        self._buffers: dict[str, Slot] = {}
         self.tiles = self._tiles()
 
     # The three directions, each named after its `kind`
@@ -98,11 +96,11 @@ class _Builder:
                 with self._written("x", _part(self.recipe["dx"], tile), self._position_rows) as dx:
                     self._multiply(self._dy(tile), w, dx)
             return
-        # Tiles of one sample overlap in dx, so its sum is whole only after the last of them.
+        # Tiles of one sample overlap in dx, so its sum is complete only after the last tile.
         for samples, its_tiles in itertools.groupby(self.tiles, operator.itemgetter(0)):
             dx = total = self.recipe["dx"][samples.start : samples.stop]
             if dx.dtype != self.column_dtype:
-                total = self._room("total", self._packed(dx, self.column_dtype))
+                total = self._buffer("total", self._packed(dx, self.column_dtype))
             self.recipe.fill(total)
             for tile in its_tiles:
                 self._multiply(self._dy(tile), w, columns := self._columns(tile))
@@ -160,7 +158,7 @@ class _Builder:
         """Laid out like x, so that copies between the two run along memory."""
         rows, depth = math.prod(map(len, tile)), math.prod(self.problem.w.shape[1:])
         shape = (self.groups, rows, depth) if self.channels_last else (self.groups, depth, rows)
-        columns = self._room("columns", TensorSpec(shape, self.column_dtype))
+        columns = self._buffer("columns", TensorSpec(shape, self.column_dtype))
         return columns if self.channels_last else _transposed(columns)
 
     def _im2col(self, tile: Tile) -> Slot:
@@ -233,23 +231,23 @@ class _Builder:
             self.recipe.copy(staged, operand)
 
     def _staged(self, name: str, operand: Slot, matrices: Callable[[Slot], Slot]) -> Slot:
-        """The operand itself where it can be viewed as these matrices, or else room for a copy."""
+        """The operand if it can be viewed as these matrices, or else a buffer for a copy."""
         with contextlib.suppress(InvalidArgumentError):
             if matrices(operand).dtype == self.dtype:
                 return operand
         if name == "w" or self.channels_last:
-            return self._room(name, self._packed(operand, self.dtype))
+            return self._buffer(name, self._packed(operand, self.dtype))
         # The samples go inside the channels, so that all positions lie along one axis.
         swap = (1, 0, *range(2, operand.spec.rank))
-        return self._room(name, TensorSpec(operand.permute(swap).shape, self.dtype)).permute(swap)
+        return self._buffer(name, TensorSpec(operand.permute(swap).shape, self.dtype)).permute(swap)
 
     def _packed(self, like: Slot, dtype: DType) -> TensorSpec:
         return TensorSpec.packed(like.shape, dtype, self.problem.layout)
 
-    def _room(self, name: str, spec: TensorSpec) -> Slot:
+    def _buffer(self, name: str, spec: TensorSpec) -> Slot:
         """A temporary that each tile uses in turn."""
-        if name not in self._rooms or self._rooms[name].nbytes < spec.nbytes:
-            self._rooms[name] = self.recipe.temporary(spec)
+        if name not in self._buffers or self._buffers[name].nbytes < spec.nbytes:
+            self._buffers[name] = self.recipe.temporary(spec)
         if (limit := self.recipe.scratch_limit) is not None and self.recipe.temporary_bytes > limit:
             raise _OverLimitError
-        return attrs.evolve(self._rooms[name], spec=spec)
+        return attrs.evolve(self._buffers[name], spec=spec)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy
 
-from dnnbackend.ops.problem import ALL_FEATURES, Feature
+from dnnbackend.ops.features import BASE_FEATURES, Feature
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning.runner import Call, Runner
 from dnnbackend.reference.fast.buffers import Buffers
@@ -17,7 +17,7 @@ from dnnbackend.reference.formulas.rnn import Weights, by_sweep
 from dnnbackend.reference.runners import host_runner
 from dnnbackend.runtime.dtypes import HALVES, Array
 
-_HANDLES = ALL_FEATURES - {Feature.PROJECTION, Feature.SKIP_INPUT, Feature.DROPOUT}
+_HANDLES = BASE_FEATURES - {Feature.PROJECTION, Feature.SKIP_INPUT, Feature.DROPOUT}
 
 
 class _Sweep(NamedTuple):

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy
 
-from dnnbackend.ops.activation import Activation, ActivationProblem
+from dnnbackend.ops.activation import ACTIVATE, ACTIVATE_BACKWARD, Activation, ActivationProblem
+from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.runtime.dtypes import Array
 
 _FUNCTIONS: dict[str, Callable[[Array, Activation], Array]] = {
@@ -45,6 +46,7 @@ def apply(activation: Activation, x: Array) -> Array:
     return numpy.asarray(_FUNCTIONS[activation.mode](x, activation))
 
 
+@register_formula(ACTIVATE)
 def activate(problem: ActivationProblem, given: SimpleNamespace) -> dict[str, Array]:
     return {"y": apply(problem.activation, given.x)}
 
@@ -54,5 +56,6 @@ def slope(activation: Activation, x: Array) -> Array:
     return numpy.where(numpy.isnan(x), x, _SLOPES[activation.mode](x, activation)).astype(x.dtype)
 
 
+@register_formula(ACTIVATE_BACKWARD)
 def activate_backward(problem: ActivationProblem, given: SimpleNamespace) -> dict[str, Array]:
     return {"dx": numpy.asarray(given.dy * slope(problem.activation, given.x))}

@@ -4,8 +4,14 @@ from types import SimpleNamespace
 
 import numpy
 
-from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.batch_norm import (
+    BATCH_NORM_BACKWARD,
+    BATCH_NORM_INFERENCE,
+    BATCH_NORM_TRAINING,
+    BatchNormProblem,
+)
 from dnnbackend.reference.formulas.activation import apply, slope
+from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.runtime.dtypes import Array
 
 
@@ -44,6 +50,7 @@ def _output(
     return apply(problem.activation, y if given.side_input is None else y + given.side_input)
 
 
+@register_formula(BATCH_NORM_INFERENCE)
 def inference(problem: BatchNormProblem, given: SimpleNamespace) -> dict[str, Array]:
     return {"y": _output(problem, given, given.mean, given.variance)}
 
@@ -59,7 +66,12 @@ def running_statistics(
     }
 
 
+@register_formula(BATCH_NORM_TRAINING)
 def training(problem: BatchNormProblem, given: SimpleNamespace) -> dict[str, Array]:
+    if not problem.count:  # an empty batch has no statistics, and leaves the running ones alone
+        zeros = numpy.zeros_like(given.scale)
+        running = {name: getattr(given, name) for name in problem.updated}
+        return {"y": given.x, "saved_mean": zeros, "saved_inv_std": zeros, **running}
     mean, variance = statistics(problem, given.x)
     results = {
         "y": _output(problem, given, mean, variance),
@@ -82,6 +94,7 @@ def backward_statistics(problem: BatchNormProblem, given: SimpleNamespace) -> tu
     return mean, 1 / numpy.sqrt(variance + problem.epsilon)
 
 
+@register_formula(BATCH_NORM_BACKWARD)
 def backward(problem: BatchNormProblem, given: SimpleNamespace) -> dict[str, Array]:
     x, dz = given.x, given.dy
     mean, inv_std = (over_batch(each, x) for each in backward_statistics(problem, given))

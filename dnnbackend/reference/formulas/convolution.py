@@ -7,12 +7,25 @@ from typing import Any
 import numpy
 
 from dnnbackend.ops import convolution as problems
-from dnnbackend.ops.composite import QuantizedProblem, SeparableProblem
-from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
-from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.composite import (
+    CONVOLVE_QUANTIZED,
+    MATMUL_QUANTIZED,
+    SEPARABLE_CONVOLVE,
+    QuantizedProblem,
+    SeparableProblem,
+)
+from dnnbackend.ops.convolution import (
+    CONVOLVE,
+    CONVOLVE_BACKWARD_DATA,
+    CONVOLVE_BACKWARD_FILTER,
+    ConvolutionBase,
+    ConvolutionProblem,
+)
+from dnnbackend.ops.fused_convolution import FUSED_CONVOLVE, FusedConvolutionProblem
 from dnnbackend.ops.window import interior
 from dnnbackend.reference.formulas.activation import apply
 from dnnbackend.reference.formulas.batch_norm import normalise, over_batch
+from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.reference.formulas.windows import Index, pad, padded_shape, taps
 from dnnbackend.runtime.dtypes import Array
 
@@ -30,6 +43,7 @@ def _grouped(array: Array, axis: int, groups: int) -> Array:
     return array.reshape(*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
 
 
+@register_formula(CONVOLVE)
 def convolve(problem: ConvolutionBase, given: SimpleNamespace) -> dict[str, Array]:
     groups = problem.conv.groups
     x, w = pad(given.x, problem.conv.padding), _grouped(given.w, 0, groups)
@@ -40,6 +54,7 @@ def convolve(problem: ConvolutionBase, given: SimpleNamespace) -> dict[str, Arra
     return {"y": y}
 
 
+@register_formula(CONVOLVE_BACKWARD_DATA)
 def convolve_backward_data(problem: ConvolutionProblem, given: SimpleNamespace) -> dict[str, Array]:
     groups, pads, shape = problem.conv.groups, problem.conv.padding, problem.x.shape
     dy, w = _grouped(given.dy, 1, groups), _grouped(given.w, 0, groups)
@@ -49,6 +64,7 @@ def convolve_backward_data(problem: ConvolutionProblem, given: SimpleNamespace) 
     return {"dx": dx[interior(shape[2:], pads)]}
 
 
+@register_formula(CONVOLVE_BACKWARD_FILTER)
 def convolve_backward_filter(
     problem: ConvolutionProblem, given: SimpleNamespace
 ) -> dict[str, Array]:
@@ -75,10 +91,12 @@ def epilogue(problem: FusedConvolutionProblem, given: SimpleNamespace, y: Array)
     return apply(problem.activation, y)
 
 
+@register_formula(FUSED_CONVOLVE)
 def fused_convolve(problem: FusedConvolutionProblem, given: SimpleNamespace) -> dict[str, Array]:
     return {"y": epilogue(problem, given, convolve(problem, given)["y"])}
 
 
+@register_formula(SEPARABLE_CONVOLVE)
 def separable_convolve(problem: SeparableProblem, given: SimpleNamespace) -> dict[str, Array]:
     first = problems.convolve(problem.x, problem.depthwise, problem.conv)
     middle = convolve(first, SimpleNamespace(x=given.x, w=given.depthwise))["y"]
@@ -86,6 +104,8 @@ def separable_convolve(problem: SeparableProblem, given: SimpleNamespace) -> dic
     return {"y": numpy.einsum("kc,nc...->nk...", mixing, middle)}
 
 
+@register_formula(CONVOLVE_QUANTIZED)
+@register_formula(MATMUL_QUANTIZED)
 def quantized(problem: QuantizedProblem, given: SimpleNamespace) -> dict[str, Array]:
     w = given.w * given.scales.reshape(problem.scales_shape)
     if isinstance(plain := problem.plain, ConvolutionProblem):

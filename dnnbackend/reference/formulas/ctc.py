@@ -7,7 +7,8 @@ from types import SimpleNamespace
 
 import numpy
 
-from dnnbackend.ops.ctc import CtcProblem, CtcTargets
+from dnnbackend.ops.ctc import CTC_LOSS, CtcProblem, CtcTargets
+from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.runtime.dtypes import Array
 
 NEVER = -numpy.inf
@@ -37,6 +38,7 @@ def _moved(scores: Array, by: int) -> Array:
     return moved
 
 
+@register_formula(CTC_LOSS)
 def ctc_loss(problem: CtcProblem, given: SimpleNamespace) -> dict[str, Array]:
     targets: CtcTargets = given.targets
     steps, batch, classes = problem.logits.shape

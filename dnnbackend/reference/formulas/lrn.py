@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
-from dnnbackend.ops.lrn import LrnDescriptor, LrnProblem
+from dnnbackend.ops.lrn import LRN, LRN_BACKWARD, LrnDescriptor, LrnProblem
+from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.runtime.dtypes import Array
 
 
@@ -22,6 +23,7 @@ def base(lrn: LrnDescriptor, x: Array) -> Array:
     return numpy.asarray(lrn.bias + lrn.weight * window_sums(x * x, lrn.axes, lrn.reach))
 
 
+@register_formula(LRN)
 def forward(problem: LrnProblem, given: SimpleNamespace) -> dict[str, Array]:
     return {"y": given.x * base(problem.lrn, given.x) ** -problem.lrn.beta}
 
@@ -34,5 +36,6 @@ def backward_terms(lrn: LrnDescriptor, x: Array, dy: Array) -> tuple[Array, Arra
     return direct, -2 * lrn.beta * lrn.weight * x * through_bases
 
 
+@register_formula(LRN_BACKWARD)
 def backward(problem: LrnProblem, given: SimpleNamespace) -> dict[str, Array]:
     return {"dx": numpy.add(*backward_terms(problem.lrn, given.x, given.dy))}

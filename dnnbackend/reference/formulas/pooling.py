@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import numpy
 
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.pooling import PoolingMode, PoolingProblem
+from dnnbackend.ops.pooling import POOL, POOL_BACKWARD, POOL_TRAINING, PoolingMode, PoolingProblem
 from dnnbackend.ops.window import interior, padded_sizes
+from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.reference.formulas.windows import pad, taps
 from dnnbackend.runtime.dtypes import Array
 
@@ -34,6 +35,7 @@ def _divisors(problem: PoolingProblem, like: Array) -> Array:
     return functools.reduce(numpy.add, _window_elements(problem, ones, padding_counts, 0))
 
 
+@register_formula(POOL)
 def pool(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, Array]:
     if problem.pooling.mode == PoolingMode.MAX:
         elements = _window_elements(problem, given.x, -numpy.inf, -numpy.inf)
@@ -59,6 +61,7 @@ def _first_maxima(problem: PoolingProblem, x: Array, y: Array) -> Array:
     return indices
 
 
+@register_formula(POOL_TRAINING)
 def pool_training(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, Array]:
     y = pool(problem, given)["y"]
     if problem.indices is None:
@@ -81,6 +84,7 @@ def _scatter(problem: PoolingProblem, positions: Array, values: Array) -> Array:
     return sums.reshape(batch, channels, *sizes)
 
 
+@register_formula(POOL_BACKWARD)
 def pool_backward(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, Array]:
     if problem.pooling.mode == PoolingMode.MAX:
         indices = given.indices

@@ -12,8 +12,10 @@ from typing import Any
 import numpy
 
 from dnnbackend.ops import dropout
-from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.ops.random_bits import random_words
+from dnnbackend.ops.rnn import RNN_BACKWARD, RNN_FORWARD, RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnDescriptor
+from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.runtime.dtypes import Array
 
 Weights = dict[str, Array]  # of one layer and direction, by name
@@ -72,11 +74,11 @@ _CELLS: dict[str, Cell] = {"relu": _relu, "tanh": _tanh, "lstm": _lstm, "gru": _
 def _sweep(
     rnn: RnnDescriptor, w: Weights, x: Array, h: Array, c: Array, running: Array, reverse: bool
 ) -> tuple[Array, Array, Array, Back]:
-    """One layer in one direction. A sample's state stands still where it is not `running`."""
+    """One layer in one direction. A sample's state is unchanged where it is not `running`."""
     steps, batch, features = x.shape
-    rows = x.reshape(-1, features)
+    rows, width = x.reshape(-1, features), rnn.gates * rnn.hidden_size
     from_x = rows @ w["w_ih"].T if "w_ih" in w else numpy.tile(rows, rnn.gates)
-    from_x = (from_x + w.get("b_ih", 0)).reshape(steps, batch, -1)
+    from_x = (from_x + w.get("b_ih", 0)).reshape(steps, batch, width)
     y, tape = numpy.zeros((steps, batch, rnn.state_size), x.dtype), []
     for t in reversed(range(steps)) if reverse else range(steps):
         hidden, new_c, cell_back = _CELLS[rnn.cell](
@@ -103,11 +105,11 @@ def _sweep(
             dh = numpy.where(running[t], old_dh + d_from_h @ w["w_hh"], dh)
             dc = numpy.where(running[t], old_dc, dc)
         d_from_x = numpy.where(running, d_from_x, 0)  # a NaN state must not reach the padding
-        d_rows = d_from_x.reshape(steps * batch, -1)
+        d_rows = d_from_x.reshape(steps * batch, width)
         if "b_ih" in w:
             dw["b_ih"] += d_rows.sum(0)
         if "w_ih" not in w:
-            return d_from_x.reshape(steps, batch, rnn.gates, -1).sum(2), dh, dc
+            return d_from_x.reshape(steps, batch, rnn.gates, rnn.hidden_size).sum(2), dh, dc
         dw["w_ih"] += d_rows.T @ rows
         return (d_rows @ w["w_ih"]).reshape(x.shape), dh, dc
 
@@ -126,7 +128,7 @@ def _mask(problem: RnnProblem, given: SimpleNamespace, layer: int) -> Any:
     if not (layer and problem.dropout):
         return 1
     size = math.prod(problem.y.shape)
-    words = dropout.random_words(given.reserve.dropout_key, numpy.arange(size) + (layer - 1) * size)
+    words = random_words(given.reserve.dropout_key, numpy.arange(size) + (layer - 1) * size)
     kept = words >> numpy.uint64(64 - dropout.RANDOM_BITS) >= dropout.threshold(problem.dropout)
     return (kept * dropout.gain(problem.dropout)).astype(given.x.dtype).reshape(problem.y.shape)
 
@@ -159,11 +161,13 @@ def _network(problem: RnnProblem, given: SimpleNamespace) -> tuple[Array, Array,
     return x, h, c, backs
 
 
+@register_formula(RNN_FORWARD)
 def forward(problem: RnnProblem, given: SimpleNamespace) -> dict[str, Array]:
     y, h, c, _ = _network(problem, given)
     return {"y": y, "h": h} if problem.c is None else {"y": y, "h": h, "c": c}
 
 
+@register_formula(RNN_BACKWARD)
 def backward(problem: RnnProblem, given: SimpleNamespace) -> dict[str, Array]:
     rnn, backs = problem.rnn, _network(problem, given)[3]
     dparams = numpy.zeros(rnn.parameter_count, given.x.dtype)

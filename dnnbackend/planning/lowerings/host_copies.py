@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy
 
-from dnnbackend.ops.problem import ALL_FEATURES, Problem
+from dnnbackend.ops.features import BASE_FEATURES
+from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.tensor import FillProblem, TransformProblem
 from dnnbackend.planning.runner import Call, Runner
 from dnnbackend.runtime.dtypes import accumulator, ignoring_float_errors, store
@@ -28,4 +29,4 @@ def _fill(call: Call) -> None:
 def host_copy_runners(problem: Problem, name: str = NAME) -> Iterator[Runner]:
     if isinstance(problem, TransformProblem | FillProblem):
         launch = _fill if isinstance(problem, FillProblem) else _transform
-        yield Runner(name, launch, handles=ALL_FEATURES, deterministic=True)
+        yield Runner(name, launch, handles=BASE_FEATURES, deterministic=True)

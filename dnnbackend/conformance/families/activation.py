@@ -1,15 +1,48 @@
-"""Bounds for operations that treat each element alone."""
+"""Checks of the activation functions. Families that fuse one use its bounds too."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import attrs
 import numpy
 
-from dnnbackend.conformance.bounds.model import EXACT, Context, Errors, rounding, roundoff
+from dnnbackend.conformance.bounds.model import (
+    Context,
+    Errors,
+    roundoff,
+)
+from dnnbackend.conformance.case import Case, Data, typical_image
+from dnnbackend.conformance.registry import Checks, register_checks
+from dnnbackend.ops import activation as ops
 from dnnbackend.ops.activation import Activation, ActivationProblem
-from dnnbackend.ops.problem import Problem
 from dnnbackend.reference.formulas.activation import apply, slope
-from dnnbackend.runtime.dtypes import Array, DType, accumulator
+from dnnbackend.runtime.dtypes import (
+    Array,
+    DType,
+    accumulator,
+)
+from dnnbackend.support.describing import describe
+
+if TYPE_CHECKING:
+    from dnnbackend.conformance.strategies.builder import CaseBuilder
+
+
+def _draw(d: CaseBuilder) -> Case:
+    return d.case(ops.activate(d.tensor(d.any_shape()), d.any_activation()))
+
+
+def _draw_backward(d: CaseBuilder) -> Case:
+    shape = d.any_shape()
+    x, y, dy = d.tensor(shape), d.tensor(shape, writable=True), d.tensor(shape)
+    return d.case(ops.activate_backward(x, y, dy, d.any_activation()))
+
+
+def _fixed(operation: str, operands: int, dtype: DType) -> Iterator[Case]:
+    problem = describe(operation, *[typical_image(dtype)] * operands, "relu")
+    return (Case(problem, data=data) for data in (Data.NORMAL, Data.INTEGERS, Data.NON_FINITE))
 
 
 def _movement(
@@ -43,20 +76,6 @@ def through(activation: Activation, x: Array, error: Any, dtype: DType) -> Any:
     return moved + 8 * unit * (abs(apply(activation, x)) + floor)
 
 
-def activate(problem: Any, given: Context) -> Errors:
-    return {"y": through(problem.activation, given.x, 0, problem.dtype)}
-
-
-def elementwise(problem: Problem, given: Context) -> Errors:
-    a, b = abs(given.a_scale * given.a), abs(given.b_scale * given.b)
-    return {"y": 4 * roundoff(accumulator(problem.dtype)) * (a + b + a * b)}
-
-
-def transform(problem: Problem, given: Context) -> Errors:
-    computed = accumulator(*(spec.dtype for spec in problem.operands.values()))
-    return {"y": 2 * rounding(given.scale * given.x, computed) * (given.scale != 1)}
-
-
 def slope_error(activation: Activation, x: Array, error: Any, dtype: DType) -> Any:
     """The error of an activation's slope, where `x` is off by up to `error`."""
     unit, exact = roundoff(accumulator(dtype)), slope(activation, x)
@@ -67,13 +86,21 @@ def slope_error(activation: Activation, x: Array, error: Any, dtype: DType) -> A
     return moved + 16 * unit * abs(exact) + floor
 
 
-def activate_backward(problem: ActivationProblem, given: Context) -> Errors:
+def _bound(problem: ActivationProblem, given: Context) -> Errors:
+    return {"y": through(problem.activation, given.x, 0, problem.dtype)}
+
+
+def _bound_backward(problem: ActivationProblem, given: Context) -> Errors:
     return {"dx": abs(given.dy) * slope_error(problem.activation, given.x, 0, problem.dtype)}
 
 
-def rounded_once(problem: Problem, given: Context) -> Errors:
-    return {"y": 0}
-
-
-def copied(problem: Problem, given: Context) -> Errors:
-    return {"y": EXACT}
+register_checks(ops.ACTIVATE, Checks(_draw, _bound, partial(_fixed, "activate", 1)))
+register_checks(
+    ops.ACTIVATE_BACKWARD,
+    Checks(
+        _draw_backward,
+        _bound_backward,
+        partial(_fixed, "activate_backward", 3),
+        forward=lambda problem: attrs.evolve(problem, kind="forward"),
+    ),
+)

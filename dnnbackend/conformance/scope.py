@@ -11,13 +11,17 @@ RANKS = ("0-D", "1-D", "2-D", "3-D")  # by the number of spatial axes
 THIN = "thin"  # one axis is longer than a block or a grid of threads
 SQUARE = "square"  # wide windows, the same on every axis; drawn only when favoured
 THIN_SIZES = (257, 769, 65_537)
+CHANNEL_COUNTS = (1, 2, 3, 8, 5, 16, 4)  # multiples of 8 reach vectorised kernels
 
 
 @attrs.frozen
 class Scope:
-    """`without` names features, `RANKS` and `THIN`. `dtypes` are those of the first operand.
+    """Narrows what the strategies draw.
 
-    The options in `favoured` are drawn far more often than they would be otherwise.
+    Args:
+        dtypes: The types of the first operand.
+        without: What to leave out: features, ranks such as "3-D", and "thin" shapes.
+        favoured: The options to draw far more often than usual.
     """
 
     dtypes: tuple[DType, ...] = (float32, float16, bfloat16, float64)
@@ -25,7 +29,7 @@ class Scope:
     favoured: frozenset[str] = frozenset()
 
     def narrowed(self, supported: Iterable[Problem], unsupported: Iterable[Problem]) -> "Scope":
-        """Leaves out all that has been seen only in problems that the backend refused."""
+        """Leaves out each feature and rank that has occurred only in unsupported problems."""
         refused = {each for problem in unsupported for each in _properties(problem)}
         taken = {each for problem in supported for each in _properties(problem)}
         # Until something is supported, no rank can be blamed.

@@ -1,0 +1,45 @@
+"""Checks of matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from dnnbackend.conformance.bounds.sums import linear
+from dnnbackend.conformance.case import FINITE, Case
+from dnnbackend.conformance.registry import Checks, register_checks
+from dnnbackend.ops import matmul as ops
+from dnnbackend.ops.features import Feature
+from dnnbackend.runtime.dtypes import (
+    DType,
+)
+from dnnbackend.runtime.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from dnnbackend.conformance.strategies.builder import CaseBuilder
+
+
+def draw_matrix(d: CaseBuilder, shape: list[int], dtype: DType | None = None) -> TensorSpec:
+    if len(shape) == 2 and d.has(Feature.STRIDED, 3):
+        return TensorSpec(shape, d.dtype if dtype is None else dtype, (1, max(shape[0], 1)))
+    return d.parameter(shape, dtype)
+
+
+def draw_sizes(d: CaseBuilder) -> tuple[list[int], int, int, int]:
+    """The batch axes, and then M, K and N."""
+    rows, depth, columns = d.thin([d.pick(1, 3, 8, 17, 40, 16, 5, 3, 8, 17, 0) for _ in range(3)])
+    return [d.pick(1, 2, 3) for _ in range(d.rank(0, 0, 1, 2))], rows, depth, columns
+
+
+def _draw(d: CaseBuilder) -> Case:
+    batch, rows, depth, columns = draw_sizes(d)
+    other = [d.pick(n, 1) for n in batch[d.pick(0, 1, 2) :]] if d.has(Feature.BROADCAST) else batch
+    a, b = draw_matrix(d, [*batch, rows, depth]), draw_matrix(d, [*other, depth, columns])
+    return d.case(ops.matmul(a, b), FINITE)
+
+
+def _fixed(dtype: DType) -> Iterator[Case]:
+    yield Case(ops.matmul(TensorSpec((8, 8), dtype), TensorSpec((8, 8), dtype)))
+
+
+register_checks(ops.MATMUL, Checks(_draw, linear, _fixed))

@@ -1,0 +1,29 @@
+"""The public names for adding an operation from another package. See docs/new-operations.md."""
+
+from dnnbackend.ops.methods import Options
+from dnnbackend.ops.operation import Operation, operations, register_operation
+from dnnbackend.ops.problem import Axis, ImageProblem, check_operand, required
+from dnnbackend.planning.lowerings import register_lowering
+from dnnbackend.planning.lowerings.lowering import Lowering
+from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.steps import Passed, Slot
+from dnnbackend.reference.formulas.registry import register_formula
+from dnnbackend.support.describing import describe
+
+__all__ = [
+    "Axis",
+    "ImageProblem",
+    "Lowering",
+    "Operation",
+    "Options",
+    "Passed",
+    "Recipe",
+    "Slot",
+    "check_operand",
+    "describe",
+    "operations",
+    "register_formula",
+    "register_lowering",
+    "register_operation",
+    "required",
+]

@@ -1,0 +1,111 @@
+"""How a lowering writes down its steps."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from dnnbackend.ops.activation import ActivationLike, ActivationProblem, as_activation
+from dnnbackend.ops.matmul import MatmulProblem
+from dnnbackend.ops.problem import Problem, scaled_names
+from dnnbackend.ops.tensor import (
+    ElementwiseOperation,
+    ElementwiseProblem,
+    TransformProblem,
+    fill,
+)
+from dnnbackend.planning.steps import Passed, Slot, Step
+from dnnbackend.runtime.regions import Regions
+from dnnbackend.runtime.spec import TensorSpec
+
+Scale = float | Passed
+
+
+class Recipe:
+    """Collects the steps that together solve a problem. Nothing runs while it is built.
+
+    `recipe[name]` is the `Slot` of one of the problem's operands. The methods that add a step
+    return its output slot. They do not validate it, so the lowering must get its shapes right.
+    """
+
+    def __init__(self, problem: Problem, alignment: int, scratch_limit: int | None = None) -> None:
+        self.problem = problem
+        self.scratch_limit = scratch_limit  # for a lowering that can trade speed for scratch
+        self.operands = {
+            name: Slot(name, 0, spec, alignment) for name, spec in problem.operands.items()
+        }
+        self.steps: list[Step] = []
+        self._temporaries = Regions()
+        self._alignment = alignment
+
+    def __getitem__(self, name: str) -> Slot:
+        return self.operands[name]
+
+    def temporary(self, spec: TensorSpec) -> Slot:
+        """Reserves scratch for a packed tensor."""
+        return Slot("scratch", self._temporaries.add(spec).offset, spec, self._alignment)
+
+    @property
+    def temporary_bytes(self) -> int:
+        return self._temporaries.nbytes
+
+    def scale(self, name: str) -> Scale:
+        """One of the problem's `SCALES`, to pass on to a step."""
+        return Passed(name) if name in self.problem.scaled else 1.0
+
+    def run(self, problem: Problem, slots: Mapping[str, Slot], **values: Any) -> None:
+        """Adds any problem as a step, with a slot for each operand, and its launch values."""
+        values = dict.fromkeys(problem.SCALES, 1.0) | values
+        outputs = [slots[name] for name in problem.output_names]
+        inputs = [slot for name, slot in slots.items() if name in problem.op.reusable]
+        # If the outer call is in place, a step on the same two operands is in place too.
+        shared = [self._may_share(output, slot) for output in outputs for slot in inputs]
+        problem = problem.with_operands(
+            {name: slot.spec for name, slot in slots.items()},
+            in_place=any(shared),
+            scaled=scaled_names({name: values[name] for name in problem.SCALES}),
+        )
+        # Default unused launch values to None: a nested lowering forwards all of them.
+        self.steps.append(Step(problem, slots, dict.fromkeys(problem.VALUES) | values))
+
+    def _may_share(self, output: Slot, other: Slot) -> bool:
+        outer = self.problem
+        reused = output.source == outer.output_names[0] and other.source in outer.op.reusable
+        return output == other or (outer.in_place and reused)
+
+    def rerun(self, slots: Mapping[str, Slot], **changes: Any) -> None:
+        """Adds the recipe's own problem as a step, with some operands and fields changed."""
+        problem = attrs.evolve(self.problem, **changes)
+        values = {name: self.scale(name) for name in problem.SCALES}
+        passed = {name: Passed(name) for name in problem.VALUES}
+        self.run(problem, {**self.operands, **slots}, **values, **passed)
+
+    def copy(self, x: Slot, y: Slot, scale: Scale = 1.0) -> Slot:
+        """`y = scale * x`, between any strides and types."""
+        self.run(TransformProblem(x=x.spec, y=y.spec), {"x": x, "y": y}, scale=scale)
+        return y
+
+    def fill(self, y: Slot, value: float | Passed = 0.0) -> Slot:
+        """Sets every element of `y`."""
+        self.run(fill(y.spec), {"y": y}, value=value)
+        return y
+
+    def elementwise(
+        self, operation: str, a: Slot, b: Slot, y: Slot, a_scale: Scale = 1.0, b_scale: Scale = 1.0
+    ) -> Slot:
+        """`y = operation(a_scale * a, b_scale * b)`. `y` may be `a` or `b`."""
+        operation = ElementwiseOperation(operation)
+        problem = ElementwiseProblem(a=a.spec, b=b.spec, y=y.spec, operation=operation)
+        self.run(problem, {"a": a, "b": b, "y": y}, a_scale=a_scale, b_scale=b_scale)
+        return y
+
+    def matmul(self, a: Slot, b: Slot, y: Slot) -> Slot:
+        """`y = a @ b`."""
+        self.run(MatmulProblem(a=a.spec, b=b.spec, y=y.spec), {"a": a, "b": b, "y": y})
+        return y
+
+    def activate(self, x: Slot, y: Slot, activation: ActivationLike) -> Slot:
+        """`y = activation(x)`. `y` may be `x`."""
+        activation = as_activation(activation)
+        self.run(ActivationProblem(x=x.spec, y=y.spec, activation=activation), {"x": x, "y": y})
+        return y

@@ -1,0 +1,90 @@
+"""The intermediate form: a list of problems, over views of operands and of one scratch block."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import attrs
+
+from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.compiled import Compiled
+from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.runtime.spec import Shape, TensorSpec
+from dnnbackend.runtime.tensor import Tensor
+from dnnbackend.runtime.views import Viewable
+
+
+@attrs.frozen
+class Slot(Viewable):
+    """A tensor that exists only at launch: `offset` bytes into an operand, or into scratch.
+
+    It has a `spec`, a `shape` and a `dtype`. Indexing, `permute` and `reshape` give views.
+    """
+
+    source: str
+    offset: int
+    spec: TensorSpec
+    alignment: int
+
+    def _view(self, shape: Shape, strides: Shape | None, byte_offset: int = 0) -> Self:
+        aligned = self.spec.aligned and byte_offset % self.alignment == 0
+        spec = TensorSpec(shape, self.dtype, strides, aligned)
+        return attrs.evolve(self, offset=self.offset + byte_offset, spec=spec)
+
+    def strided(self, sizes: Sequence[int], strides: Sequence[int], start: int = 0) -> Self:
+        """Any view from element `start` on, without its axes of size 1."""
+        axes = [axis for axis in zip(sizes, strides, strict=True) if axis[0] > 1] or [(1, 1)]
+        shape, steps = zip(*axes, strict=True)
+        return self._view(shape, steps, start * self.dtype.itemsize)
+
+
+@attrs.frozen
+class Passed:
+    """Stands for the outer call's launch value of this name."""
+
+    name: str
+
+
+@attrs.frozen
+class Step:
+    problem: Problem
+    slots: Mapping[str, Slot]
+    values: Mapping[str, Any]
+
+
+def scratch_for_steps(
+    compiled: Sequence[Compiled], temporary_bytes: int
+) -> Callable[[Mapping[str, Any]], int] | None:
+    """`Runner.scratch_for` for a list of steps. Each is given the outer call's values."""
+    if not any(each.scratch_for for each in compiled):
+        return None
+    return lambda values: (
+        temporary_bytes + max(each.scratch_spec_for(values).nbytes for each in compiled)
+    )
+
+
+def launch_steps(
+    steps: Sequence[Step], compiled: Sequence[Compiled], temporary_bytes: int
+) -> Launch:
+    """One launch for all the steps. They share the scratch that follows the temporaries."""
+    bound = []
+    for step, each in zip(steps, compiled, strict=True):
+        constants = {**each.blank_call, **step.values}
+        passed = [(name, v.name) for name, v in step.values.items() if isinstance(v, Passed)]
+        places = [(name, s.source, s.offset, s.spec) for name, s in step.slots.items()]
+        bound.append((each, constants, passed, places))
+
+    def launch(call: Call) -> None:
+        outer, scratch = vars(call), call.scratch
+        for each, constants, passed, places in bound:
+            inner = {**constants, "stream": call.stream}
+            for name, source in passed:
+                inner[name] = outer[source]
+            for name, source, offset, spec in places:
+                base = outer[source]
+                inner[name] = Tensor(base.memory, spec, base.pointer + offset)
+            if each.scratch_bytes:
+                spec = each.scratch_spec_for(inner)
+                inner["scratch"] = Tensor(scratch.memory, spec, scratch.pointer + temporary_bytes)
+            each.launch(Call(**inner))
+
+    return launch

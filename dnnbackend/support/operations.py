@@ -1,0 +1,37 @@
+"""The list of built-in families."""
+
+from dnnbackend.ops.activation import ActivationMethods
+from dnnbackend.ops.batch_norm import BatchNormMethods
+from dnnbackend.ops.bias import BiasMethods
+from dnnbackend.ops.composite import CompositeMethods
+from dnnbackend.ops.convolution import ConvolutionMethods
+from dnnbackend.ops.ctc import CtcMethods
+from dnnbackend.ops.fused_convolution import FusedConvolutionMethods
+from dnnbackend.ops.lrn import LrnMethods
+from dnnbackend.ops.matmul import MatmulMethods
+from dnnbackend.ops.operation import operations
+from dnnbackend.ops.pooling import PoolingMethods
+from dnnbackend.ops.rnn import RnnMethods
+from dnnbackend.ops.tensor import TensorMethods
+
+
+class Operations(
+    ConvolutionMethods,
+    BiasMethods,
+    FusedConvolutionMethods,
+    BatchNormMethods,
+    PoolingMethods,
+    LrnMethods,
+    RnnMethods,
+    CtcMethods,
+    ActivationMethods,
+    MatmulMethods,
+    CompositeMethods,
+    TensorMethods,
+):
+    """Every built-in method. A subclass supplies `run_operation`, and so decides what they do."""
+
+
+METHOD_NAMES = tuple(
+    name for family in Operations.__bases__ for name in vars(family) if name in operations()
+)
