@@ -1,10 +1,13 @@
 import functools
 import os
+import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import dnnbackend as dnn
+from dnnbackend.conformance.registry import checked_operations
 from dnnbackend.planning import tuning_store
 from tests import skip_summary
 from tests.backends import CLOCK
@@ -106,3 +109,23 @@ def scripted_time(monkeypatch):
     """Time passes only as the runners of `tests.backends.Scripted` say."""
     for module in "runtime.host", "planning.planner", "planning.profiling":
         monkeypatch.setattr(f"dnnbackend.{module}.time", CLOCK)
+
+
+@pytest.fixture
+def own_registries(monkeypatch):
+    """What the test registers is gone after it. It can import the example operation."""
+    checked_operations()  # the built-in checks load only once, so not into a copy
+    for module, names in {
+        "ops.operation": ["_by_name", "_by_problem", "_features"],
+        "planning.lowerings": ["_registered"],
+        "support.backend": ["_offers"],
+        "reference.formulas.registry": ["_formulas"],
+        "conformance.registry": ["_checks"],
+    }.items():
+        owner = sys.modules[f"dnnbackend.{module}"]
+        for name in names:
+            monkeypatch.setattr(owner, name, getattr(owner, name).copy())
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "examples/cumsum_operation")
+    yield
+    for name in "dnnbackend_cumsum", "dnnbackend_cumsum_checks":
+        sys.modules.pop(name, None)

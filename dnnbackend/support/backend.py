@@ -33,13 +33,13 @@ from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProb
 from dnnbackend.planning.dispatch import Dispatcher
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import Planner
-from dnnbackend.planning.pooling_cache import PoolingCache
 from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.planning.runner import Call, Runner
 from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.host import HOST
+from dnnbackend.support.pooling_cache import PoolingCache
 
 Hook = Callable[[Any, Any], Iterable[Runner]]  # of a backend and a problem
 

@@ -12,7 +12,6 @@ from dnnbackend.config import Config
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.methods import Operand, Options, parse_options
 from dnnbackend.ops.problem import Problem
-from dnnbackend.planning.pooling_cache import PoolingCache
 from dnnbackend.runtime.dtypes import FLOATS, INTEGERS, Array, DType, as_dtype
 from dnnbackend.runtime.spec import Layout
 from dnnbackend.runtime.tensor import Tensor
@@ -20,6 +19,7 @@ from dnnbackend.support.backend import Backend
 from dnnbackend.support.describing import Describer
 from dnnbackend.support.operations import METHOD_NAMES, Operations
 from dnnbackend.support.pooling import CachedPooling
+from dnnbackend.support.pooling_cache import PoolingCache
 
 
 class _Described(Exception):

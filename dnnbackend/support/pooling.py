@@ -7,16 +7,18 @@ from typing import Any, Unpack, cast
 from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError, UnsupportedError
 from dnnbackend.ops.methods import Operand, Options, parse_options
 from dnnbackend.ops.pooling import (
+    POOL,
+    POOL_BACKWARD,
     PoolingDescriptor,
     PoolingMethods,
     PoolingResult,
     same_windows,
 )
-from dnnbackend.planning.pooling_cache import PoolingCache
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.spec import Shape
 from dnnbackend.runtime.tensor import Tensor
+from dnnbackend.support.pooling_cache import PoolingCache
 
 # The forward pass of each reserve that `pool_training` returned.
 _origins: weakref.WeakKeyDictionary[Tensor, tuple[Shape, PoolingDescriptor]] = (
@@ -53,7 +55,7 @@ class CachedPooling(PoolingMethods):
                 y, indices = self.pool_training(x, pooling, **options)
                 cache.store(x, y, pooling, cast(Tensor, indices))
                 return y
-        return super().pool(x, pooling, **options)
+        return self.run_operation(POOL, (x,), (pooling,), None, options)  # faster than super()
 
     def pool_training(
         self, x: Operand, pooling: PoolingDescriptor, **options: Unpack[Options]
@@ -81,7 +83,7 @@ class CachedPooling(PoolingMethods):
         )
         if looks_up:
             reserve = self.pooling_cache.find(x, y, pooling)
-        dx = super().pool_backward(x, y, dy, pooling, reserve=reserve, **options)
+        dx = self.run_operation(POOL_BACKWARD, (x, y, dy, reserve), (pooling,), None, options)
         if looks_up and reserve is None:
             self.pooling_cache.note_miss(x, y, pooling)
         return dx

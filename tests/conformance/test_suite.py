@@ -18,7 +18,7 @@ from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.check import judge
 from dnnbackend.conformance.deviations import Deviation, read_deviations
 from dnnbackend.conformance.report import Failure, Report, Result
-from dnnbackend.conformance.suite import PROFILES, conform, select
+from dnnbackend.conformance.suite import PROFILES, conform, select, select_required
 from dnnbackend.reference import ReferenceSupport
 from tests.backends import by_formula
 from tests.conformance.queued_device import QueuedSupport
@@ -205,6 +205,30 @@ def test_a_backend_that_supports_nothing_does_not_pass(capsys):
     assert "since it passed nothing" in capsys.readouterr().out
 
 
+def test_what_is_required_must_be_supported(tmp_path, capsys):
+    words = "--backend", f"{HERE}:Choosy", "-k", "lrn-float32", "--cases", 1, "-j", 1
+    assert run(*words, "--require", "convolve-float32") == 0
+    assert capsys.readouterr().out.endswith(
+        "The backend conforms in what it supports. It passed cases in 1 of 2 operations, and in "
+        f"1 of 2 pairs of operation and type. Another {len(select()) - 2} pairs were not run.\n"
+    )
+    required = "--require", "convolve-float32", "--require", "pool-float32"
+    assert run(*words, *required, "--json", tmp_path / "report.json") == 1
+    assert "does not conform, since it lacks pool-float32." in capsys.readouterr().out
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["conforms"], report["missing"]) == (False, ["pool-float32"])
+
+
+def test_a_required_whole_name_means_only_itself():
+    def names(pattern, part=0):
+        return {pair[part] for pair in select_required([pattern])}
+
+    assert names("convolve") == names("Convolve-float32") == {"convolve"}
+    assert names("float16", part=1) == {"float16"}
+    assert names("lrn*") == {"lrn", "lrn_backward"}
+    assert names("quantized") == {"convolve_quantized", "matmul_quantized"}
+
+
 class Crashes(ReferenceSupport):
     def lrn_runners(self, problem):
         {"float16": lambda: os._exit(3), "float32": sys.exit}[str(problem.dtype)]()
@@ -243,6 +267,7 @@ def test_a_backend_that_only_deviates_passes_nothing():
     ("words", "message"),
     [
         (["-k", "convolv3"], "did you mean 'convolve'"),
+        (["--require", "convolv3"], "did you mean 'convolve'"),
         (["--cases", "0"], "--cases must be at least 1"),
         (["--json", "missing/report.json"], "cannot be written"),
         (["--json", "report", "--markdown", "report"], "already used"),
@@ -271,9 +296,12 @@ def test_the_pytest_class(pytester):
 
         class TestChoosy(ConformanceSuite):
             backend = Choosy
+            require = ["lrn"]
     """)
-    outcome = pytester.runpytest("-k", "something or [convolve-float or [pool-float32")
-    outcome.assert_outcomes(passed=3, skipped=2)  # float16 runs through the lowering to float32
+    outcome = pytester.runpytest("-k", "something or [convolve-float or [pool-float32 or [lrn-bf")
+    # float16 runs through the lowering to float32.
+    outcome.assert_outcomes(passed=3, skipped=2, failed=1)
+    outcome.stdout.fnmatch_lines(["*lrn-bfloat16 is required, but passed no case*"])
 
 
 def test_the_example_plug_in(monkeypatch):

@@ -33,6 +33,7 @@ NOT_RUN_HERE = {
     "dnnbackend conform --backend reference": "it takes 30 s, so .ci/installs runs it",
     "dnnbackend check*": "it takes minutes, so tests/cli/test_check.py runs a part of it",
     "DNNBACKEND_BACKEND=fft dnnbackend conform -k convolve-": ".ci/installs runs it",
+    "dnnbackend conform -k cumsum --require cumsum": ".ci/installs runs it",
 }
 SLOW_COMMANDS = {"command-line", "conformance"}  # 7 s a page
 NEEDS = {("integrating", "python"): "torch", ("command-line", "sh"): "sklearn"}
@@ -60,7 +61,7 @@ def each_sample(language):
 
 
 @pytest.fixture(autouse=True)
-def _a_new_user(tmp_path, monkeypatch):
+def _a_new_user(tmp_path, monkeypatch, own_registries):
     """An empty folder, and nothing registered or tuned."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(registry, "_registered", {})
@@ -129,7 +130,7 @@ def test_toml(sample, tmp_path, monkeypatch):
     path, table = tmp_path / "dnnbackend.toml", tomllib.loads(sample.code)
     path.write_text(sample.code)
     if "project" in table:
-        assert sample.code in (ROOT / "examples/fft_plugin/pyproject.toml").read_text()
+        assert any(sample.code in each.read_text() for each in ROOT.glob("examples/*/*.toml"))
     elif "deviation" in table:
         reasons = [each.reason for each in read_deviations(path)]
         assert reasons == [each["reason"] for each in table["deviation"]]
