@@ -126,5 +126,5 @@ def _small_integers(
 ) -> Array:
     """With enough zeros among them that a sum of `count` products stays exact in the type."""
     density = min(1, math.sqrt(exact_limit(dtype) / (6 * count)))
-    values = rng.choice([-2, -1, 1, 2], shape) * (rng.random(shape) < density * 0.9)
-    return numpy.asarray(values)
+    values = rng.choice([-2, -1, 1, 2], shape)
+    return numpy.where(rng.random(shape) < density * 0.9, values, 0)

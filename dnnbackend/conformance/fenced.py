@@ -1,4 +1,4 @@
-"""Device tensors amid poison, to catch writes outside them and elements left unwritten."""
+"""Device tensors between guard bytes, to catch stray writes and elements left unwritten."""
 
 import numpy
 
@@ -13,9 +13,9 @@ POISON = 0xFF  # NaN in every float type
 
 
 class Fenced:
-    """A tensor whose guard bytes and gaps are poison, as are its elements unless given.
+    """A tensor whose guard bytes and gaps hold `POISON`. So do its elements, without `values`.
 
-    Given elements arrive in `stream`'s order, so work on another stream may still find poison.
+    `values` are uploaded on `stream`, so work that fails to wait for it may still read poison.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Fenced:
         return array_at(block.ctypes.data + self._start, self._spec, block)
 
     def is_unchanged(self, but_for: int = 0) -> bool:
-        """`but_for` bytes from the first element on may have changed."""
+        """Ignores the first `but_for` bytes of the tensor."""
         block, free = self._block.numpy(), slice(self._start, self._start + but_for)
         block[free] = self._before[free]
         return block.tobytes() == self._before.tobytes()

@@ -96,8 +96,9 @@ class _Product:
 
     def _operation(self, bias: int) -> Owned:
         features, (a, b) = self._problem.features, _FACTORS[self._problem.kind].values()
-        epilogue = cublas.Epilogue.BIAS * (Feature.BIAS in features)
-        epilogue |= cublas.Epilogue.RELU * (Feature.ACTIVATION in features)
+        epilogue = cublas.Epilogue.BIAS if Feature.BIAS in features else 0
+        if Feature.ACTIVATION in features:
+            epilogue |= cublas.Epilogue.RELU
         return self._library.create(
             "MatmulDesc",
             cublas.Compute.COMPUTE_32F,

@@ -4,10 +4,7 @@ from dnnbackend.driver import flags
 from dnnbackend.driver.activation import PASSES, read_passes, write_pass
 from dnnbackend.driver.command import Job
 from dnnbackend.driver.flags import SWITCH, Family, Flag, Given, Values, inert, shown
-from dnnbackend.driver.tensors import (
-    read_image,
-    write_image,
-)
+from dnnbackend.driver.tensors import read_image, write_image
 from dnnbackend.ops.lrn import LrnDescriptor, LrnProblem, lrn, lrn_backward
 from dnnbackend.runtime.dtypes import DType, float16, float32
 from dnnbackend.runtime.spec import TensorSpec

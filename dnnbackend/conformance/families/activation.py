@@ -9,21 +9,13 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy
 
-from dnnbackend.conformance.bounds.model import (
-    Context,
-    Errors,
-    roundoff,
-)
+from dnnbackend.conformance.bounds.model import Context, Errors, roundoff
 from dnnbackend.conformance.case import Case, Data, typical_image
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import activation as ops
 from dnnbackend.ops.activation import Activation, ActivationProblem
 from dnnbackend.reference.formulas.activation import apply, slope
-from dnnbackend.runtime.dtypes import (
-    Array,
-    DType,
-    accumulator,
-)
+from dnnbackend.runtime.dtypes import Array, DType, accumulator
 from dnnbackend.support.describing import describe
 
 if TYPE_CHECKING:

@@ -9,13 +9,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy
 
-from dnnbackend.conformance.bounds.model import (
-    Context,
-    Errors,
-    rounding,
-    roundoff,
-    sum_error,
-)
+from dnnbackend.conformance.bounds.model import Context, Errors, rounding, roundoff, sum_error
 from dnnbackend.conformance.case import FINITE, Case, Data, typical_image
 from dnnbackend.conformance.families.activation import slope_error, through
 from dnnbackend.conformance.registry import Checks, register_checks
@@ -32,11 +26,7 @@ from dnnbackend.reference.formulas.batch_norm import (
     statistics,
     total,
 )
-from dnnbackend.runtime.dtypes import (
-    Array,
-    DType,
-    accumulator,
-)
+from dnnbackend.runtime.dtypes import Array, DType, accumulator
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.support.describing import describe
 

@@ -13,9 +13,7 @@ from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.composite import bias_add
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.problem import Problem
-from dnnbackend.runtime.dtypes import (
-    DType,
-)
+from dnnbackend.runtime.dtypes import DType
 from dnnbackend.support.describing import describe
 
 if TYPE_CHECKING:

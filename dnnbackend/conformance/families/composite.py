@@ -28,10 +28,7 @@ from dnnbackend.ops.composite import QuantizedProblem, SeparableProblem
 from dnnbackend.ops.convolution import ConvolutionDescriptor, convolve
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Trait
-from dnnbackend.runtime.dtypes import (
-    DType,
-    int8,
-)
+from dnnbackend.runtime.dtypes import DType, int8
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.support.describing import describe
 

@@ -14,16 +14,10 @@ from dnnbackend.conformance.case import FINITE, Case, Data, typical_image
 from dnnbackend.conformance.registry import Adjoint, Checks, register_checks
 from dnnbackend.conformance.scope import CHANNEL_COUNTS, SQUARE
 from dnnbackend.ops import convolution as ops
-from dnnbackend.ops.convolution import (
-    ConvolutionDescriptor,
-    ConvolutionProblem,
-    filter_reach,
-)
+from dnnbackend.ops.convolution import ConvolutionDescriptor, ConvolutionProblem, filter_reach
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.problem import Problem
-from dnnbackend.runtime.dtypes import (
-    DType,
-)
+from dnnbackend.runtime.dtypes import DType
 from dnnbackend.runtime.spec import Shape, TensorSpec
 
 if TYPE_CHECKING:
@@ -57,6 +51,7 @@ def draw_shapes(d: CaseBuilder, grouped: bool = True) -> Shapes:
     conv = ConvolutionDescriptor(padding, stride, dilation, groups, d.has(Feature.FLIP, 6))
 
     per_group = CHANNEL_COUNTS if groups == 1 else (1, 2, 4)
+    # The batch, channels and filters, then how many positions the window has along each axis.
     free = [d.batch(), d.pick(*per_group), d.pick(*per_group), *each_axis(1, 4, 5, 2, 7, 3, 6)]
     if groups == 1 and rank < 3:
         free = d.thin(free)

@@ -8,20 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy
 
-from dnnbackend.conformance.bounds.model import (
-    EXACT,
-    Context,
-    Errors,
-    sum_error,
-)
+from dnnbackend.conformance.bounds.model import EXACT, Context, Errors, sum_error
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.families.rnn import LONG_SIZES, draw_lengths
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import ctc as ops
 from dnnbackend.ops.ctc import CtcProblem
-from dnnbackend.runtime.dtypes import (
-    DType,
-)
+from dnnbackend.runtime.dtypes import DType
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.support.describing import describe
 

@@ -8,11 +8,7 @@ from typing import TYPE_CHECKING
 import attrs
 import numpy
 
-from dnnbackend.conformance.bounds.model import (
-    Context,
-    Errors,
-    rounding,
-)
+from dnnbackend.conformance.bounds.model import Context, Errors, rounding
 from dnnbackend.conformance.bounds.sums import linear
 from dnnbackend.conformance.case import Case, typical_image
 from dnnbackend.conformance.families.activation import through
@@ -25,11 +21,7 @@ from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.problem import scaled_names
 from dnnbackend.reference.formulas.batch_norm import over_batch
-from dnnbackend.runtime.dtypes import (
-    DType,
-    float32,
-    int8,
-)
+from dnnbackend.runtime.dtypes import DType, float32, int8
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.support.describing import describe
 

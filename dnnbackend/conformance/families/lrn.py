@@ -8,22 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from dnnbackend.conformance.bounds.model import (
-    Context,
-    Errors,
-    rounding,
-    roundoff,
-    sum_error,
-)
+from dnnbackend.conformance.bounds.model import Context, Errors, rounding, roundoff, sum_error
 from dnnbackend.conformance.case import FINITE, Case, typical_image
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import lrn as ops
 from dnnbackend.ops.lrn import LrnDescriptor, LrnMode, LrnProblem
 from dnnbackend.reference.formulas.lrn import backward_terms
-from dnnbackend.runtime.dtypes import (
-    DType,
-    accumulator,
-)
+from dnnbackend.runtime.dtypes import DType, accumulator
 from dnnbackend.runtime.spec import Shape
 from dnnbackend.support.describing import describe
 

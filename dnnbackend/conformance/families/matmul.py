@@ -10,9 +10,7 @@ from dnnbackend.conformance.case import FINITE, Case
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import matmul as ops
 from dnnbackend.ops.features import Feature
-from dnnbackend.runtime.dtypes import (
-    DType,
-)
+from dnnbackend.runtime.dtypes import DType
 from dnnbackend.runtime.spec import TensorSpec
 
 if TYPE_CHECKING:

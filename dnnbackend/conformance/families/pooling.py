@@ -9,12 +9,7 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from dnnbackend.conformance.bounds.model import (
-    EXACT,
-    Context,
-    Errors,
-    sum_error,
-)
+from dnnbackend.conformance.bounds.model import EXACT, Context, Errors, sum_error
 from dnnbackend.conformance.case import ANY_DATA, Case, Data, typical_image
 from dnnbackend.conformance.registry import Adjoint, Checks, register_checks
 from dnnbackend.conformance.scope import SQUARE
@@ -22,10 +17,7 @@ from dnnbackend.ops import pooling as ops
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode, PoolingProblem
 from dnnbackend.ops.problem import Problem
-from dnnbackend.runtime.dtypes import (
-    DType,
-    int32,
-)
+from dnnbackend.runtime.dtypes import DType, int32
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.support.describing import describe
 

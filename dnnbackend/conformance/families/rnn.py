@@ -11,12 +11,7 @@ import attrs
 import numpy
 
 from dnnbackend.arguments import as_instance
-from dnnbackend.conformance.bounds.model import (
-    EXACT,
-    Context,
-    Errors,
-    roundoff,
-)
+from dnnbackend.conformance.bounds.model import EXACT, Context, Errors, roundoff
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.conformance.scope import THIN_SIZES
@@ -27,20 +22,14 @@ from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.planning.runner import Trait
-from dnnbackend.runtime.dtypes import (
-    HALVES,
-    Array,
-    DType,
-    accumulator,
-    store,
-)
+from dnnbackend.runtime.dtypes import HALVES, Array, DType, accumulator, store
 from dnnbackend.runtime.spec import TensorSpec
 
 if TYPE_CHECKING:
     from dnnbackend.conformance.strategies.builder import CaseBuilder
 
 
-LONG_SIZES = THIN_SIZES[:2]  # no longer, since the oracle takes one step at a time
+LONG_SIZES = THIN_SIZES[:2]  # the longest is too slow for the oracle's step-by-step loop
 
 
 def draw_descriptor(d: CaseBuilder) -> RnnDescriptor:

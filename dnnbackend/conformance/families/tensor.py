@@ -7,22 +7,13 @@ from typing import TYPE_CHECKING
 
 import attrs
 
-from dnnbackend.conformance.bounds.model import (
-    Context,
-    Errors,
-    rounding,
-    roundoff,
-)
+from dnnbackend.conformance.bounds.model import Context, Errors, rounding, roundoff
 from dnnbackend.conformance.case import Case, typical_image
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import tensor as ops
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.problem import Problem, scaled_names
-from dnnbackend.runtime.dtypes import (
-    DTYPES,
-    DType,
-    accumulator,
-)
+from dnnbackend.runtime.dtypes import DTYPES, DType, accumulator
 from dnnbackend.runtime.spec import Layout
 from dnnbackend.support.describing import describe
 

@@ -8,12 +8,7 @@ import attrs
 from dnnbackend.ops.activation import ActivationLike, ActivationProblem, as_activation
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.problem import Problem, scaled_names
-from dnnbackend.ops.tensor import (
-    ElementwiseOperation,
-    ElementwiseProblem,
-    TransformProblem,
-    fill,
-)
+from dnnbackend.ops.tensor import ElementwiseOperation, ElementwiseProblem, TransformProblem, fill
 from dnnbackend.planning.steps import Passed, Slot, Step
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import TensorSpec

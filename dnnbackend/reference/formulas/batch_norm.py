@@ -32,7 +32,7 @@ def wider(values: Array) -> type:
 
 
 def total(problem: BatchNormProblem, values: Array) -> Array:
-    """The sum over all that shares a parameter. It is long, so it is taken in a wider type."""
+    """Sums the elements that share each parameter, in a wider type since the sum is long."""
     axes = (0, *range(1 + problem.scale.rank, values.ndim))
     return numpy.asarray(values.sum(axes, dtype=wider(values)), values.dtype)
 

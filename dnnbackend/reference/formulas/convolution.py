@@ -31,7 +31,7 @@ from dnnbackend.runtime.dtypes import Array
 
 
 def _taps(problem: ConvolutionBase) -> Iterator[tuple[tuple[Any, ...], Index]]:
-    """The index of each tap in the filter, and of what it meets in the padded input."""
+    """For each tap, its index in the filter and the index of the padded inputs that it reads."""
     conv, window = problem.conv, problem.w.shape[2:]
     for tap, met in taps(window, problem.y.shape[2:], conv.stride, conv.dilation):
         yield (..., *(-1 - at if conv.flip_filter else at for at in tap)), met
@@ -79,7 +79,7 @@ def convolve_backward_filter(
 
 
 def epilogue(problem: FusedConvolutionProblem, given: SimpleNamespace, y: Array) -> Array:
-    """All that a fused convolution does after the convolution."""
+    """The steps of a fused convolution that follow the convolution."""
     if given.conv_scale != 1:
         y = given.conv_scale * y
     if given.bias is not None:

@@ -49,7 +49,7 @@ def ctc_loss(problem: CtcProblem, given: SimpleNamespace) -> dict[str, Array]:
     # A path may jump over the blank between two different labels.
     jump_into = numpy.where(states != numpy.roll(states, 2, axis=1), 0, NEVER)
 
-    # alpha[t]: all paths that are in a state at step t. beta[t]: all ways on from there.
+    # For each state at step t, alpha sums the paths that reach it and beta those that go on.
     alpha, beta = numpy.empty_like(emitted), numpy.empty_like(emitted)
     now = numpy.where(position == 0, 0, numpy.full(states.shape, NEVER))
     for t in range(steps):

@@ -29,7 +29,7 @@ def forward(problem: LrnProblem, given: SimpleNamespace) -> dict[str, Array]:
 
 
 def backward_terms(lrn: LrnDescriptor, x: Array, dy: Array) -> tuple[Array, Array]:
-    """What reaches x directly, and through the windows that it lies in."""
+    """The two terms of dx: through the numerator, and through the windows' sums of squares."""
     bases = base(lrn, x)
     direct = dy * bases**-lrn.beta
     through_bases = window_sums(direct * x / bases, lrn.axes, lrn.reach[::-1])

@@ -13,14 +13,14 @@ from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.reference.formulas.windows import pad, taps
 from dnnbackend.runtime.dtypes import Array
 
-# The terms come one by one, so a larger window needs more digits than float32 has.
+# The terms are added one by one, so float32 would lose too much in a larger window.
 LONGEST_FLOAT32_SUM = 64
 
 
 def _window_elements(
     problem: PoolingProblem, x: Array, padding: float, beyond: float
 ) -> list[Array]:
-    """What all windows hold at each of their positions. `beyond` lies past the padding."""
+    """For each position in the window, every window's element. `beyond` fills the overhang."""
     pooling = problem.pooling
     sizes = padded_sizes(x.shape[2:], pooling.padding)
     axes = zip(problem.y.shape[2:], pooling.stride, pooling.window, sizes, strict=True)
@@ -47,7 +47,7 @@ def pool(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, Array]:
 
 
 def _window_positions(problem: PoolingProblem) -> list[Array]:
-    """Like the elements, their row-major positions in x; -1 in the padding."""
+    """The row-major position in x of each of `_window_elements`; -1 in the padding."""
     sizes = problem.x.shape[2:]
     return _window_elements(problem, numpy.arange(math.prod(sizes)).reshape(1, 1, *sizes), -1, -1)
 

@@ -124,7 +124,7 @@ def by_sweep(rnn: RnnDescriptor, flat: Array) -> list[Weights]:
 
 
 def _mask(problem: RnnProblem, given: SimpleNamespace, layer: int) -> Any:
-    """What multiplies the input of a layer."""
+    """The dropout mask that multiplies the input of a layer."""
     if not (layer and problem.dropout):
         return 1
     size = math.prod(problem.y.shape)

@@ -16,7 +16,7 @@ Index = tuple[slice, ...]
 
 
 def padded_shape(shape: Shape, pads: Pads, dtype: DType) -> Shape:
-    """That of a padded copy. NumPy would raise `ValueError` for one that it cannot even count."""
+    """The shape of a padded copy, checked first: NumPy raises `ValueError` for a huge one."""
     padded = (*shape[:2], *padded_sizes(shape[2:], pads))
     if (nbytes := math.prod(padded) * dtype.itemsize) > _FAR_BEYOND_MEMORY:
         raise OutOfMemoryError(nbytes, "the host, for a padded copy")
@@ -34,7 +34,7 @@ def pad(x: Array, pads: Pads, value: float = 0) -> Array:
 def taps(
     window: Shape, counts: Shape, stride: Shape, dilation: Shape | None = None
 ) -> Iterator[tuple[Shape, Index]]:
-    """Each position in a window, with the index of what it meets in the padded input.
+    """Each position in a window, with the index of the padded inputs that it reads.
 
     That index picks one element for each of the `counts` windows.
     """
