@@ -1,8 +1,10 @@
 """Operations from another package: the example, and the rules that keep any new one right."""
 
 import ast
+import copy
 import importlib
 import os
+import pickle
 import subprocess
 import sys
 
@@ -95,7 +97,7 @@ class TestTheExample:
 
         failure = conform(IgnoresReverse(), "cumsum", "float32", shrink=False).failure
         assert "forward_only" in failure.message
-        assert "from dnnbackend_cumsum import CumsumProblem" in failure.reproducer
+        assert "import dnnbackend_cumsum_checks" in failure.reproducer
 
     def test_a_backend_without_it_refuses(self, cumsum):
         with pytest.raises(dnn.UnsupportedError, match="cumsum_runners offers nothing"):
@@ -158,7 +160,7 @@ class TestTheExample:
         assert "cumsum_by_doubling (" in done.stdout
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class ProductProblem(dnn.Problem):
     """Of all elements, plus the launch value `offset`."""
 
@@ -202,7 +204,7 @@ def test_an_empty_problem_gives_its_own_result(support):
 
 
 def test_the_oracle_catches_a_wrong_empty_result(reference):
-    @attrs.frozen(kw_only=True)
+    @attrs.frozen(kw_only=True, slots=False)
     class Careless(ProductProblem):
         empty_result = 0.0
 
@@ -211,7 +213,7 @@ def test_the_oracle_catches_a_wrong_empty_result(reference):
         check(reference, suite_extend.Case(reference.problem("product", spec(0))))
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class Unfinished(dnn.Problem):
     x: dnn.TensorSpec
     y: dnn.TensorSpec
@@ -221,11 +223,20 @@ class Undecorated(ProductProblem):
     pass
 
 
+def variant(fields=(), slots=False, **members):
+    annotations = {"__annotations__": dict.fromkeys(fields, int), "__module__": __name__}
+    kind = type("Variant", (ProductProblem,), annotations | dict.fromkeys(fields, 0) | members)
+    return attrs.frozen(kw_only=True, slots=slots)(kind)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"kind": Unfinished}, "must define empty_result and independent_axes and FAMILY"),
         ({"kind": Undecorated}, "attrs.frozen"),
+        ({"kind": variant(slots=True)}, "slots=False"),
+        ({"kind": variant(["images"])}, "field images would hide"),
+        ({"kind": variant(FAMILY="pooling")}, "'pooling' belongs to dnnbackend"),
         ({"kind": dict}, "subclass of Problem"),
         ({"name": "convolve"}, "dnnbackend.ops.convolution has already taken"),
         ({"name": "a-b"}, "identifier"),
@@ -249,7 +260,7 @@ def test_a_describe_function_must_keep_its_inputs(reference):
 
 
 def test_a_hook_of_a_registered_family_is_not_taken_for_a_misspelling(recwarn):
-    @attrs.frozen(kw_only=True)
+    @attrs.frozen(kw_only=True, slots=False)
     class LayerNormProblem(ProductProblem):
         FAMILY = "layer_norm"
 
@@ -280,6 +291,7 @@ def test_a_new_activation_or_type_never_reaches_an_older_runner(monkeypatch):
     """Here elu and float64 play the newcomers."""
     monkeypatch.setattr(activation, "MODE_FEATURES", {"elu"})
     monkeypatch.setattr(problem, "DTYPE_FEATURES", {np.dtype("float64"): "float64"})
+    monkeypatch.setattr("dnnbackend.ops.operation._features", {*dnn.Feature, "elu", "float64"})
     x, w, norm = spec(1, 2, 3), spec(2, 2, 1), dnn.BatchNorm(*[spec(2)] * 4)
     for mode, new in ("relu", set()), ("elu", {"elu"}):
         for stated in (
@@ -290,3 +302,109 @@ def test_a_new_activation_or_type_never_reaches_an_older_runner(monkeypatch):
         ):
             assert stated.features - set(dnn.Feature) == new
     assert extend.describe("transform", x, dtype="float64").features == {"float64"}
+
+
+def test_a_copied_problem_keeps_its_launch_values(reference):
+    register_product()
+    stated = reference.problem("product", x := np.float32([2]), offset=10)
+    for copied in copy.copy(stated), pickle.loads(pickle.dumps(stated)):
+        assert get(reference.plan(copied)(x)) == 12
+
+
+def test_only_a_reload_may_register_a_name_again():
+    register_product()
+    register_product()
+    with pytest.raises(dnn.InvalidArgumentError, match="already taken that name"):
+        register_product(kinds="backward")
+
+
+@pytest.mark.parametrize(
+    ("kind", "x", "cause"),
+    [
+        (variant(own_features=lambda self: {"odd": True}), [1.0], "'odd', which the operation's"),
+        (variant(["axes"], axes=attrs.Factory(list)), [1.0], "not hashable"),
+        (variant(empty_result={"z": 0}), [], "empty_result of y"),
+        (ProductProblem, np.int8([1]), "x must have type"),
+    ],
+)
+def test_a_faulty_problem_is_named(reference, kind, x, cause):
+    with pytest.raises(dnn.InvalidArgumentError, match=cause):
+        register_product(kind)(reference, np.asarray(x))
+
+
+@pytest.mark.parametrize("results", [{}, {"y": [1, 2]}, {"y": 1, "x": [1]}, np.ones(())])
+def test_a_formula_must_give_exactly_its_outputs(reference, results):
+    product = register_product()
+    extend.register_formula(extend.operations()["product"])(lambda *_: results)
+    with pytest.raises(dnn.InvalidArgumentError, match=r"formula of product .* \{'y': \(\)\}"):
+        product(reference, np.ones(1))
+
+
+def test_a_step_takes_the_values_that_it_was_described_with(reference):
+    product = register_product()
+
+    def build(problem, recipe):
+        scaled = recipe.temporary(problem.x)
+        padding = extend.describe("pad", spec(1, 1, 2), [(0, 1)], value=7)
+        padded = recipe.temporary(padding.outputs[0])
+        recipe.run(
+            extend.describe("transform", problem.x, scale=5), {"x": recipe["x"], "y": scaled}
+        )
+        recipe.run(padding, {"x": scaled.reshape((1, 1, 2)), "y": padded})
+        last = extend.describe("product", padded.spec)
+        recipe.run(last, {"x": padded, "y": recipe["y"]}, offset=extend.Passed("offset"))
+        return True
+
+    extend.register_lowering(extend.Lowering("steps", ProductProblem, build))
+    assert get(product(reference, np.float32([1, 2]), 1, algorithm="steps")) == 5 * 10 * 7 + 1
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"),
+    [
+        (lambda problem, recipe: recipe.rerun({}), "must return True or False"),
+        (lambda problem, recipe: True, "no step of mine writes y"),
+        (lambda problem, recipe: recipe.run(problem, {"x": recipe["x"]}), "no slot for y"),
+        (lambda problem, recipe: recipe.fill(recipe["y"], extend.Passed("ofset")), "'ofset'"),
+    ],
+)
+def test_a_faulty_lowering_is_named(reference, build, cause):
+    product = register_product()
+    with pytest.raises(dnn.InvalidArgumentError, match="subclass of Problem"):
+        extend.Lowering("mine", extend.operations()["product"], build)
+    extend.register_lowering(extend.Lowering("mine", ProductProblem, build))
+    with pytest.raises(dnn.InvalidArgumentError, match=cause):
+        product(reference, np.ones(1), algorithm="mine")
+
+
+def test_a_backward_case_gets_results_of_the_forward_with_its_values():
+    @attrs.frozen(kw_only=True, slots=False)
+    class Backward(ProductProblem):
+        x: None = None
+        dx: dnn.TensorSpec
+
+    register_product()
+    operation = extend.Operation("back", Backward, None, None, inputs="y", outputs="dx")
+    forward = extend.describe("product", spec(2))
+    checks = suite_extend.Checks(None, None, None, forward=lambda _: forward, ranges={"x": (2, 2)})
+    suite_extend.register_checks(extend.register_operation(operation), checks)
+    case = suite_extend.Case(Backward(y=spec(), dx=spec(2)), {"offset": 10})
+    assert case.arrays() == {"y": 14}
+
+
+def test_options_are_not_taken_for_values(reference):
+    x, operation = np.ones(1), extend.operations()["activate"]
+    with pytest.raises(dnn.InvalidArgumentError, match="takes no value 'out'"):
+        reference.run_operation(operation, (x,), ("relu",), {"out": x})
+
+
+def test_a_subclass_may_override_run_operation():
+    seen = []
+
+    class Watching(ReferenceSupport):
+        def run_operation(self, operation, *packed, **more):
+            seen.append(operation.name)
+            return super().run_operation(operation, *packed, **more)
+
+    assert get(Watching().activate(np.float32([-1]), "abs")) == 1
+    assert seen == ["activate"]

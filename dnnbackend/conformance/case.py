@@ -59,7 +59,10 @@ class Case:
         # A backward pass gets the forward's real results. With a reserve, the backend's own
         # forward pass supplies them later.
         if (forward := forward_of(problem)) is not None and problem.op.reserve is None:
-            results = evaluate(forward, {**arrays, **forward.launch_values({})})
+            others = [name for name in forward.input_names if name not in arrays]
+            inputs = {name: self._array(name, forward.operands[name], rng) for name in others}
+            values = {n: v for n, v in self.values.items() if n in forward.SCALES + forward.VALUES}
+            results = evaluate(forward, {**arrays, **inputs, **forward.launch_values(values)})
             for name in arrays.keys() & results.keys():
                 store(arrays[name], results[name])
         return arrays

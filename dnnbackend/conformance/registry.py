@@ -61,9 +61,10 @@ class Checks:
             any that are known to be hard.
         terms: The most terms that one output element sums. By default, its share of the flops.
         forward: For a backward problem, the forward one. Inputs that the forward pass writes,
-            such as `y`, then hold its results rather than random data.
+            such as `y`, then hold its results rather than random data. It gets the case's
+            inputs and launch values of the same names, and random data for any other input.
         adjoint: Also checks the gradient against the backend's own forward pass.
-        ranges: For inputs that must not be normally distributed, their least and greatest value.
+        ranges: For each input that is drawn uniformly rather than normally, its `(low, high)`.
         adjust: Takes a case, its arrays and a random generator, and changes the arrays in place.
         infinities: Whether non-finite data may hold infinities, as well as NaN.
         has_windows: Whether to add cases with the wide, square windows that libraries tune for.

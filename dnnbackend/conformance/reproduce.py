@@ -8,6 +8,7 @@ import attrs
 
 from dnnbackend.config import Config
 from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.registry import checks_for
 from dnnbackend.ops.activation import Activation
 from dnnbackend.ops.dropout import DropoutState
 from dnnbackend.runtime.spec import TensorSpec
@@ -41,6 +42,9 @@ def _source(value: Any, imports: set[str], indent: str = "") -> str:
 def reproducer(case: Case, backend: str, settings: Config) -> str:
     imports = {"from dnnbackend.conformance.case import Case"}
     imports.add("from dnnbackend.conformance.check import check")
+    checks_module = getattr(checks_for(case.problem.op.name).bound, "__module__", "dnnbackend")
+    if checks_module.partition(".")[0] != "dnnbackend":  # importing it registers the checks
+        imports.add(f"import {checks_module}")
     problem = _source(case.problem, imports, "    ")
     rest = [
         _source(each, imports) for each in (dict(case.values), case.data, case.seed, case.reuses)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Protocol, TypedDict
+from typing import Any, TypedDict
 
 from dnnbackend.ops.operation import Operation, Result
 from dnnbackend.runtime.allocator import Allocator
@@ -34,21 +34,16 @@ def parse_options(method: str, options: Mapping[str, Any]) -> tuple[Any, ...]:
     return get("out"), get("stream"), get("scratch"), get("algorithm")
 
 
-class Interpreter(Protocol):
-    """Takes a packed call. A backend's launches it; a `Describer`'s gives its problem."""
+class Methods:
+    """Each method returns `run_operation(...)` as it is, so that any interpreter can serve it."""
 
-    def __call__(
+    def run_operation(
         self,
         operation: Operation[Result],
         inputs: Sequence[Operand],
         settings: tuple[Any, ...] = (),
         values: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] = NO_OPTIONS,
-    ) -> Result: ...
-
-
-class Methods:
-    """Each method returns `run_operation(...)` as it is, so that any interpreter can serve it."""
-
-    # An attribute rather than a method, which saves a Python frame in every call.
-    run_operation: Interpreter
+    ) -> Result:
+        """Interprets a packed call. A backend launches it, and a `Describer` gives its problem."""
+        raise NotImplementedError

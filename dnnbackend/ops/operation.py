@@ -9,11 +9,12 @@ import attrs
 
 from dnnbackend.arguments import abridged, as_instance, suggest
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.features import BASE_FEATURES, DTYPE_FEATURES
+from dnnbackend.ops.features import BASE_FEATURES, DTYPE_FEATURES, Feature
 from dnnbackend.runtime.dtypes import FLOATS, DType, as_dtype
 
 Result = TypeVar("Result")
 
+_BASE_MODULE = "dnnbackend.ops.problem"  # which imports this one
 _CALL_ATTRIBUTES = ("stream", "scratch")  # `Call` holds these beside operands and launch values
 
 
@@ -38,7 +39,7 @@ class Operation(Generic[Result]):
         describe: Takes each input's `TensorSpec` (None if absent) and then the settings. It
             validates them, and gives the problem.
         function: What users call. It takes the backend first, and returns what its
-            `run_operation` gives. None if only lowerings use the operation.
+            `run_operation` gives. Only `fill`, which users cannot call, has None.
         inputs: The names of the tensors that it reads, in the order that `describe` takes them.
         outputs: The names of the tensors that it writes.
         result: The named tuple that holds several outputs.
@@ -46,8 +47,8 @@ class Operation(Generic[Result]):
         dtypes: The types that its first operand may have. The conformance suite tests each.
         reusable: The inputs that the first output may be written over.
         features: Its problems' features that are not in `Feature`.
-        variadic: In place of `inputs`, the name of a list of tensors of any length.
-        reserve: Whether it writes or reads a reserve, as an RNN's two passes do.
+        variadic: For built-in operations only: the name of a list of inputs of any length.
+        reserve: For built-in operations only: whether it writes or reads a reserve.
     """
 
     name: str
@@ -83,6 +84,7 @@ class Operation(Generic[Result]):
 
 _by_name: dict[str, Operation[Any]] = {}
 _by_problem: dict[tuple[type, str], Operation[Any]] = {}
+_AS_MEMBERS: dict[str, str] = {each: each for each in Feature}
 _features = {*BASE_FEATURES, *DTYPE_FEATURES.values()}
 
 
@@ -107,8 +109,15 @@ def _class_fault(operation: Operation[Any]) -> str | None:
     problem = operation.problem
     if not (isinstance(problem, type) and hasattr(problem, "SCALES")):
         return f"problem must be a subclass of Problem, not {abridged(problem)}"
-    if "__attrs_attrs__" not in vars(problem) or problem.__hash__ is None:
-        return f"{problem.__name__} must be decorated with attrs.frozen"
+    own = vars(problem)
+    # A class with slots would lose its `stated_values` when it is copied or pickled.
+    if "__attrs_attrs__" not in own or "__slots__" in own or problem.__hash__ is None:
+        return f"{problem.__name__} must be decorated with attrs.frozen(kw_only=True, slots=False)"
+    members = {
+        name for base in problem.__mro__ if base.__module__ == _BASE_MODULE for name in vars(base)
+    }
+    if hidden := members & attrs.fields_dict(problem).keys():
+        return f"the field {min(hidden)} would hide a member of Problem; rename it"
     missing = sorted(problem.__abstractmethods__) if inspect.isabstract(problem) else []
     if not hasattr(problem, "FAMILY"):
         missing.append("FAMILY")
@@ -137,10 +146,23 @@ def _naming_fault(operation: Operation[Any]) -> str | None:
     return None
 
 
+def _definition(operation: Operation[Any]) -> tuple[Any, ...]:
+    """What stays the same when the operation's module is reloaded."""
+    return operation.problem.__module__, operation.problem.__qualname__, operation.kinds
+
+
+def _package(operation: Operation[Any]) -> str:
+    return operation.problem.__module__.partition(".")[0]
+
+
 def _conflict(operation: Operation[Any]) -> str | None:
     earlier = _by_name.get(operation.name)
-    if earlier and earlier.problem.__module__ != operation.problem.__module__:
+    if earlier and _definition(earlier) != _definition(operation):
         return f"{earlier.problem.__module__} has already taken that name"
+    family = operation.problem.FAMILY
+    for each in _by_name.values():
+        if family == each.problem.FAMILY and _package(each) != _package(operation):
+            return f"the family {family!r} belongs to {_package(each)}"
     for kind in operation.kinds:
         other = _by_problem.get((operation.problem, kind))
         if other and other.name != operation.name:
@@ -175,12 +197,16 @@ def as_features(name: str, values: Iterable[str]) -> frozenset[str]:
     if isinstance(values, str):
         raise InvalidArgumentError(f"{name} must be a set of names, not the string {values!r}")
     features = frozenset(values)
-    if unknown := features - _features:
+    if unknown := undeclared(features):
         first = min(unknown, key=str)
         raise InvalidArgumentError(
             f"an entry of {name} cannot be {abridged(first)}; {suggest(first, known_features())}"
         )
-    return features
+    return frozenset(_AS_MEMBERS.get(each, each) for each in features)
+
+
+def undeclared(features: frozenset[str]) -> frozenset[str]:
+    return features - _features
 
 
 def known_features() -> list[str]:

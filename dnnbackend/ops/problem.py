@@ -59,12 +59,12 @@ class Problem(abc.ABC):
 
     @abc.abstractmethod
     def independent_axes(self) -> Iterable[Axis]:
-        """The axes along which the problem may be cut into smaller ones. None is always safe."""
+        """The axes along which the problem may be cut into smaller ones. `()` is always safe."""
 
     @property
     @abc.abstractmethod
-    def empty_result(self) -> float:
-        """What fills the outputs when the problem `is_empty`, such as 0 for a sum."""
+    def empty_result(self) -> float | Mapping[str, float]:
+        """What fills the outputs, or each by name, when the problem `is_empty`: 0 for a sum."""
 
     # What a family may override
 
@@ -289,7 +289,16 @@ def scaled_names(scales: Mapping[str, float]) -> frozenset[str]:
 
 
 def required(name: str, spec: TensorSpec | None, dtypes: Collection[DType] = FLOATS) -> TensorSpec:
-    """Returns the operand `name`. Raises `InvalidArgumentError` if absent or of another type."""
+    """Checks that an operand is given, in an allowed type, and returns its spec.
+
+    Args:
+        name: The operand's name, for the error.
+        spec: What the describe function was given.
+        dtypes: A list of NumPy types; by default the four float types.
+
+    Raises:
+        InvalidArgumentError: `spec` is None, or has another type.
+    """
     if spec is None:
         raise InvalidArgumentError(f"{name} must be a tensor, not None")
     if spec.dtype not in dtypes:
@@ -301,7 +310,7 @@ def required(name: str, spec: TensorSpec | None, dtypes: Collection[DType] = FLO
 def check_operand(name: str, spec: TensorSpec | None, shape: Shape, dtype: DType) -> TensorSpec:
     """As `required`, for an operand whose shape and type follow from the others'."""
     spec = required(name, spec, [dtype])
-    if spec.shape != shape:
+    if spec.shape != tuple(shape):
         raise InvalidArgumentError(f"{name} must have shape {shape}, not {spec.shape}")
     return spec
 

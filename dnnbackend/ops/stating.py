@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.operation import Operation
-from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.operation import Operation, undeclared
+from dnnbackend.ops.problem import Problem, required
 from dnnbackend.ops.reserve import ReserveBase
 from dnnbackend.runtime.spec import TensorSpec
 
@@ -17,19 +17,29 @@ def state_problem(
     operation: Operation[Any], inputs: Specs, settings: tuple[Any, ...], out: Specs | None
 ) -> Problem:
     """Validates a call. `out` has the specs of the outputs that the caller supplies."""
-    problem = operation.describe(*inputs, *settings)
+    problem: Problem = operation.describe(*inputs, *settings)
+    if fault := _fault(operation, inputs, problem):
+        raise InvalidArgumentError(f"the describe function of {operation.name} {fault}")
+    name, first = next(iter(problem.operands.items()))
+    required(name, first, operation.dtypes)
+    return problem if out is None else problem.with_outputs(outputs_by_name(problem, out))
+
+
+def _fault(operation: Operation[Any], inputs: Specs, problem: object) -> str | None:
+    """Any mistake of the operation's author in what `describe` gave."""
+    if not (isinstance(problem, Problem) and problem.op.name == operation.name):
+        return "must give a problem of that operation"
     # Tensors are bound to operands by position, so a mismatch would give a runner the wrong ones.
     given = [(operation.input_name(at), spec) for at, spec in enumerate(inputs) if spec is not None]
-    if not (
-        isinstance(problem, Problem)
-        and problem.op.name == operation.name
-        and given == list(zip(problem.input_names, problem.inputs, strict=True))
-    ):
-        raise InvalidArgumentError(
-            f"the describe function of {operation.name} must give a problem of that operation, "
-            f"with each input's spec unchanged in the field of its name"
-        )
-    return problem if out is None else problem.with_outputs(outputs_by_name(problem, out))
+    if given != list(zip(problem.input_names, problem.inputs, strict=True)):
+        return "must keep each input's spec unchanged, in the field of its name"
+    try:
+        hash(problem)
+    except TypeError as error:
+        return f"must refuse or convert a setting that is not hashable ({error})"
+    if unknown := undeclared(problem.features):
+        return f"gave the feature {min(unknown)!r}, which the operation's `features` must list"
+    return None
 
 
 def listed_outputs(out: Any) -> list[Any]:

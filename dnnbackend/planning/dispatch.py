@@ -48,18 +48,7 @@ class Dispatcher:
         values: Mapping[str, Any] | None = None,
         options: Mapping[str, Any] = NO_OPTIONS,
     ) -> Any:
-        """Plans a call of any operation, unless its plan is cached, and enqueues it.
-
-        Args:
-            operation: A registered `Operation`.
-            inputs: A tensor, or None, for each of `operation.inputs`.
-            settings: The hashable arguments that `operation.describe` takes after the inputs.
-            values: The launch values.
-            options: The caller's `out`, `stream`, `scratch` and `algorithm`.
-
-        Returns:
-            The output, or the operation's named tuple.
-        """
+        """`run_operation`: plans the call, unless its plan is cached, and enqueues it."""
         out, stream, scratch, algorithm = (
             parse_options(operation.name, options) if options else _NO_OPTION_VALUES
         )
@@ -93,7 +82,7 @@ class Dispatcher:
         if is_usual and plan.shortcut and (result := plan.shortcut(tensors, stream)):
             return result
         problem = plan.problem
-        if problem.VALUES:  # the methods check their scales, but these need the problem
+        if problem.VALUES or (values and not problem.SCALES):  # methods check their own scales
             fields = problem.launch_values(values or {})
         else:
             fields = {**values} if values else {}

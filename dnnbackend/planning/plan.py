@@ -33,7 +33,12 @@ log = logging.getLogger("dnnbackend")
 
 class Replan(Protocol):
     def __call__(
-        self, problem: Problem, algorithm: str | None = None, scratch_limit: int | None = None
+        self,
+        problem: Problem,
+        algorithm: str | None = None,
+        *,
+        scratch_limit: int | None = None,
+        may_use_host: bool = False,
     ) -> "Plan": ...
 
 
@@ -73,6 +78,7 @@ class Plan:
         self.algorithm = compiled.algorithm
         self.scratch_bytes = compiled.scratch_bytes
         self.scratch_spec = compiled.scratch_spec
+        self.launch = compiled.launch
         self.scratch_for = compiled.scratch_for
         self.reserve_bytes = compiled.reserve_bytes
         self.deterministic = compiled.deterministic
@@ -242,7 +248,9 @@ class Plan:
         if self._choice.pinned or self._context.config.deterministic:
             return None
         try:
-            return self._context.replan(self.problem, scratch_limit=scratch_limit)
+            return self._context.replan(
+                self.problem, scratch_limit=scratch_limit, may_use_host=self.compiled.uses_host
+            )
         except UnsupportedError:
             return None
 

@@ -123,13 +123,23 @@ class Planner:
         return Request(problem, config.scratch_limit, algorithm, tunes, may_use_host=may_use_host)
 
     def plan(
-        self, problem: Problem, algorithm: str | None = None, scratch_limit: int | None = None
+        self,
+        problem: Problem,
+        algorithm: str | None = None,
+        *,
+        scratch_limit: int | None = None,
+        may_use_host: bool = False,
     ) -> Plan:
-        """A `scratch_limit` is for a call that is short of memory, and so must not start tuning."""
+        """The keywords are for a call that is short of memory, and so must not start tuning.
+
+        Such a call may move work to the host only if its first plan used the host already.
+        """
         if (origin := problem.required_origin) and origin.backend != self.backend:
             raise InvalidArgumentError(f"forward ran on {origin.backend}, not on {self.backend}")
         if scratch_limit is not None:
-            return self._plan(Request(problem, scratch_limit, short_of_memory=True))
+            return self._plan(
+                Request(problem, scratch_limit, may_use_host=may_use_host, short_of_memory=True)
+            )
         if algorithm is not None:
             as_instance("algorithm", algorithm, str)
         return self._plan(self._request(problem, algorithm))

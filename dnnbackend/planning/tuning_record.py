@@ -44,6 +44,8 @@ def _plain(value: Any) -> Any:
         return {field.name: _plain(each) for field, each in fields if each != field.default}
     if isinstance(value, tuple | frozenset):
         return [_plain(each) for each in (value if isinstance(value, tuple) else sorted(value))]
+    if isinstance(value, numpy.generic):
+        return value.item()
     return str(value) if isinstance(value, str | numpy.dtype) else value
 
 

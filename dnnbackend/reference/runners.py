@@ -9,7 +9,7 @@ from dnnbackend.errors import OutOfMemoryError
 from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch, Runner
-from dnnbackend.reference.formulas import evaluate
+from dnnbackend.reference.formulas.registry import evaluator
 from dnnbackend.runtime.dtypes import DType, ignoring_float_errors, store, uint8
 
 # NumPy copies rows that are shorter than its buffer before it broadcasts along them, so a buffer
@@ -40,9 +40,10 @@ def host_runner(name: str, compute: Launch, **declared: Any) -> Runner:
 
 def formula(problem: Problem, dtype: DType) -> Launch:
     """Evaluates the whole problem at once."""
+    evaluate = evaluator(problem, dtype)
 
     def launch(call: Call) -> None:
-        for output, values in evaluate(problem, vars(call), dtype).items():
+        for output, values in evaluate(vars(call)).items():
             store(numpy.asarray(getattr(call, output)), values)
 
     return launch

@@ -5,8 +5,8 @@ import difflib
 import functools
 import pkgutil
 import warnings
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NoReturn, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NoReturn, Self, cast
 
 import attrs
 
@@ -24,8 +24,8 @@ from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MatmulProblem
-from dnnbackend.ops.methods import Methods
-from dnnbackend.ops.operation import operations
+from dnnbackend.ops.methods import NO_OPTIONS, Methods, Operand
+from dnnbackend.ops.operation import Operation, Result, operations
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
@@ -43,7 +43,7 @@ from dnnbackend.support.pooling_cache import PoolingCache
 
 Hook = Callable[[Any, Any], Iterable[Runner]]  # of a backend and a problem
 
-_offers: dict[tuple[type, str], list[Hook]] = {}  # by backend class and family
+_offers: dict[tuple[type, str], dict[object, Hook]] = {}  # by backend class and family
 
 
 def _families() -> set[str]:
@@ -70,7 +70,7 @@ def _checked(hook: str, offered: object) -> Iterable[Runner]:
 
 
 class Backend(Methods):
-    """The life of a backend, planning ahead, and the hooks."""
+    """Opens and closes a backend, plans ahead, and declares the hooks that subclasses override."""
 
     name: ClassVar[str] = "unnamed"
     priority: ClassVar[int] = -1  # "auto" tries the highest first; the reference has 0
@@ -106,7 +106,8 @@ class Backend(Methods):
         self.device.register_cache(self.pooling_cache)
         planner = Planner(self, wrap_launch=recorded if config.log_commands else None)
         self._dispatcher: Dispatcher | None = Dispatcher(planner)
-        self.run_operation = self._dispatcher.run
+        if type(self).run_operation is Backend.run_operation:
+            vars(self)["run_operation"] = self._dispatcher.run  # saves a frame in every call
 
     def with_config(self, **changes: Any) -> Self:
         """A copy of this backend with some `Config` fields changed, and with its own plans.
@@ -132,7 +133,8 @@ class Backend(Methods):
             self.device.synchronize()
             self._dispatcher.clear()
             self.pooling_cache.clear()
-            self._dispatcher, self.run_operation = None, self._refuse
+            self._dispatcher = None
+            vars(self).pop("run_operation", None)
             self.device.quarantine.clear()
             self.device.allocator.trim()
 
@@ -145,11 +147,37 @@ class Backend(Methods):
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} on {self.device}>"
 
-    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+    def _refuse(self) -> NoReturn:
         raise InvalidArgumentError(f"the {self.name} backend is closed")
 
     def _open(self) -> Dispatcher:
         return self._dispatcher or self._refuse()
+
+    def run_operation(
+        self,
+        operation: Operation[Result],
+        inputs: Sequence[Operand],
+        settings: tuple[Any, ...] = (),
+        values: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] = NO_OPTIONS,
+    ) -> Result:
+        """Enqueues a call of any operation. Each operation's own function calls this.
+
+        Args:
+            operation: A registered `Operation`.
+            inputs: A tensor, or None, for each of `operation.inputs`.
+            settings: The hashable arguments that `operation.describe` takes after the inputs.
+            values: The launch values, by name.
+            options: The caller's `out`, `stream`, `scratch` and `algorithm`.
+
+        Returns:
+            The output, or the operation's named tuple.
+
+        Raises:
+            InvalidArgumentError: The call is wrong on every backend.
+            UnsupportedError: This backend cannot run it.
+        """
+        return cast(Result, self._open().run(operation, inputs, settings, values, options))
 
     # Planning ahead
 
@@ -253,14 +281,17 @@ class Backend(Methods):
             raise InvalidArgumentError(f"family cannot be {abridged(family)}; {choices}")
         if not callable(runners):
             raise InvalidArgumentError(f"runners must be a function, not {abridged(runners)}")
-        _offers.setdefault((cls, family), []).append(runners)
+        # A top-level function replaces its earlier self when its module is reloaded.
+        name = getattr(runners, "__qualname__", "")
+        key = (runners.__module__, name) if name.isidentifier() else runners
+        _offers.setdefault((cls, family), {})[key] = runners
 
     def offered_runners(self, problem: Problem) -> Iterable[Runner]:
         """Those from `offer`, and then from the family's hook. A closed backend has none."""
         if self._dispatcher is None:
             return
         for base in type(self).__mro__:
-            for offered in _offers.get((base, problem.FAMILY), ()):
+            for offered in _offers.get((base, problem.FAMILY), {}).values():
                 yield from _checked(f"{offered!r}", offered(self, problem))
         name = f"{problem.FAMILY}_runners"
         hook = getattr(self, name, self.default_runners)

@@ -20,14 +20,13 @@ class Describer(Operations):
 
     def __init__(self, device: Device, in_place: bool) -> None:
         self._device, self._in_place = device, as_flag("in_place", in_place)
-        self.run_operation = self._state
 
     def _spec(self, name: str, operand: Operand) -> TensorSpec | None:
         if operand is None or isinstance(operand, TensorSpec):
             return operand
         return self._device.as_tensor(operand, name).spec
 
-    def _state(
+    def run_operation(
         self,
         operation: Operation[Any],
         inputs: Sequence[Operand],

@@ -102,7 +102,7 @@ class DnnSupport(Backend, CachedPooling, Operations):
             raise _Described(describer.run_operation(*packed, **more))
 
         stand_in = copy.copy(self)
-        stand_in.run_operation = stop
+        vars(stand_in)["run_operation"] = stop
         stand_in.pooling_cache = PoolingCache(Config(pooling_cache=False))
         try:
             getattr(stand_in, operation)(*arguments, **keywords)

@@ -13,7 +13,7 @@ from dnnbackend import extend
 # The operation
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(kw_only=True, slots=False)
 class CumsumProblem(dnn.Problem):
     FAMILY = "cumsum"  # so a backend's hook is `cumsum_runners`
 

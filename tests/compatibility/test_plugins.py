@@ -116,3 +116,9 @@ def test_claiming_every_feature_brings_no_new_activation():
         plan_every_runner(support, support.problem("fused_convolve", x, w, conv, activation=mode))
     assert len(handed) >= len(released_values("ActivationMode"))
     assert_nothing_new(handed)
+
+
+def test_a_runners_handles_are_still_members_of_the_enum():
+    assert [each.name for each in dnn.Runner("mine", print, handles={"padding"}).handles] == [
+        "PADDING"
+    ]

@@ -9,7 +9,7 @@ import dnnbackend as dnn
 from dnnbackend.conformance.check import check
 from dnnbackend.conformance.deviations import algorithms
 from tests.backends import by_formula
-from tests.helpers import CASES, spec
+from tests.helpers import CASES, Ledger, spec, unit_norm
 
 CONV = dnn.ConvolutionDescriptor()
 
@@ -66,6 +66,30 @@ class TestHostFallback:
         x, w = spec(1, 1, 5, dtype="float16"), spec(1, 1, 2, dtype="float16")
         stated = partial.problem("convolve", x, w, dnn.ConvolutionDescriptor(1, dilation=2))
         assert algorithms(partial.plan(stated)) == ["host_fallback"]
+
+    def test_all_of_it_goes_when_the_split_is_short_of_scratch(self, partial):
+        x, side = np.ones((1, 1, 1, 1), np.float32), np.ones((1, 1, 1, 1), np.float32)
+        keywords = {"side_input": side, "out": side}  # in place, the convolution needs a temporary
+        ledger = Ledger(partial.device, refuses=lambda nbytes, asked: True)
+        partial.fused_convolve(x, x, CONV, scratch=ledger, **keywords)
+        with pytest.warns(RuntimeWarning, match="host_fallback, which may be much slower"):
+            partial.fused_convolve(
+                x, x, CONV, scratch=partial.device.empty((1,), "uint8"), **keywords
+            )
+        assert ledger.asked
+        assert side == 3
+
+    def test_batch_norm_stays_on_the_device_without_its_activation(self):
+        class PlainNorm(dnn.DnnSupport):
+            def batch_norm_runners(self, problem):
+                yield dnn.Runner("mine", by_formula(problem))
+
+        support, x = PlainNorm(dnn.Config(host_fallback=True)), np.float32([[-1], [3]])
+        arguments = x, unit_norm(support, (1,), epsilon=0)
+        y = support.batch_norm_training(*arguments, activation="relu").y
+        assert_array_equal(y.numpy(), [[0], [1]])
+        found = leaves(support, "batch_norm_inference", *arguments, activation="relu")
+        assert found == ["mine", "host_fallback"]
 
     def test_a_step_on_the_host_cannot_be_captured(self, partial):
         x = partial.device.to_device(np.ones((1, 1, 1, 1), np.float32))

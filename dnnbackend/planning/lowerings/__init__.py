@@ -16,6 +16,7 @@ from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.lowerings.batch_norm import unfused_batch_norm
 from dnnbackend.planning.lowerings.composite import composed
 from dnnbackend.planning.lowerings.convolution import (
     as_float64,
@@ -35,6 +36,7 @@ from dnnbackend.planning.lowerings.general import (
 )
 from dnnbackend.planning.lowerings.im2col import convolution_as_matmul
 from dnnbackend.planning.lowerings.lowering import Lowering
+from dnnbackend.planning.lowerings.recipe import Recipe
 
 EMPTY = Lowering("empty", Problem, fill_empty, None)  # the only way to run an empty problem
 
@@ -69,7 +71,12 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
             _WITH_ANY_ACTIVATION,
         ),
     ),
-    (Lowering("unfused", FusedConvolutionProblem, unfused, _WITH_ANY_ACTIVATION, splits=True),),
+    (
+        Lowering("unfused", FusedConvolutionProblem, unfused, _WITH_ANY_ACTIVATION, splits=True),
+        Lowering(
+            "unfused", BatchNormProblem, unfused_batch_norm, _WITH_ANY_ACTIVATION, splits=True
+        ),
+    ),
     (Lowering("accumulate_after", Problem, accumulate_after, None),),
     (Lowering("flip_copy", ConvolutionProblem, flip_copy),),
     (Lowering("asymmetric_pad", ConvolutionProblem, partial(padded_copy, Feature.ASYMMETRIC)),),
@@ -88,6 +95,17 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
 _registered: dict[str, Lowering] = {}
 
 
+def _checked_build(lowering: Lowering, problem: Problem, recipe: Recipe) -> bool:
+    """Catches the mistakes that would silently drop a lowering, or leave an output unwritten."""
+    applies = lowering.build(problem, recipe)
+    if not isinstance(applies, bool):
+        raise InvalidArgumentError(f"the build of {lowering.name} must return True or False")
+    written = {s.slots[name].source for s in recipe.steps for name in s.problem.output_names}
+    if applies and (unwritten := set(problem.output_names) - written):
+        raise InvalidArgumentError(f"no step of {lowering.name} writes {min(unwritten)}")
+    return applies
+
+
 def register_lowering(lowering: Lowering) -> Lowering:
     """Offers a lowering to every backend in this process, and returns it.
 
@@ -97,14 +115,16 @@ def register_lowering(lowering: Lowering) -> Lowering:
     Raises:
         InvalidArgumentError: Its name is taken.
     """
-    name = as_instance("name", as_instance("lowering", lowering, Lowering).name, str)
+    name = as_instance("lowering", lowering, Lowering).name
     taken = [EMPTY, *(each for stage in _STAGES for each in stage)]
     earlier = _registered.get(name)
     is_reload = earlier is not None and repr(earlier.problem) == repr(lowering.problem)
     if any(each.name == name for each in taken) or (earlier and not is_reload):
         raise InvalidArgumentError(f"a lowering named {name!r} already exists")
     # It belongs to no stage, so it must exclude itself for lowering to end.
-    _registered[name] = attrs.evolve(lowering, excludes=(name, *lowering.excludes))
+    _registered[name] = attrs.evolve(
+        lowering, build=partial(_checked_build, lowering), excludes=(name, *lowering.excludes)
+    )
     return lowering
 
 

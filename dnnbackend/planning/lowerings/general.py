@@ -1,7 +1,10 @@
 """Lowerings that serve several families."""
 
+from collections.abc import Mapping
+
 import attrs
 
+from dnnbackend.arguments import as_real
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionBase
@@ -18,17 +21,24 @@ _MOST_SLICES = 4096  # each slice is planned separately, and this many cover ter
 
 def fill_empty(problem: Problem, recipe: Recipe) -> bool:
     """All there is to do for an empty problem."""
+    result = problem.empty_result
     for name in problem.output_names:
         if recipe[name].spec.size and name not in problem.updated:
-            recipe.fill(recipe[name], problem.empty_result)
+            value = result.get(name) if isinstance(result, Mapping) else result
+            recipe.fill(recipe[name], as_real(f"the empty_result of {name}", value))
     return True
+
+
+def _can_accumulate(problem: Problem) -> bool:
+    """Whether it has the field `accumulate`, which adds its one output to what is there."""
+    return hasattr(problem, "accumulate") and len(problem.output_names) == 1
 
 
 def _batch_axis(problem: Problem) -> Axis | None:
     """An independent axis that is the first of each operand that has it."""
     for axis in problem.independent_axes():
         sizes = {problem.operands[name].shape[0] for name in axis.positions}
-        can_sum = not axis.summed or Feature.ACCUMULATE in problem.own_features()
+        can_sum = not axis.summed or _can_accumulate(problem)
         if set(axis.positions.values()) == {0} and sizes == {axis.count} and can_sum:
             return axis
     return None
@@ -77,7 +87,7 @@ def as_2d(problem: ConvolutionBase | PoolingProblem | BatchNormProblem, recipe: 
 
 
 def accumulate_after(problem: Problem, recipe: Recipe) -> bool:
-    if Feature.ACCUMULATE not in problem.features:
+    if Feature.ACCUMULATE not in problem.features or not _can_accumulate(problem):
         return False
     [name] = problem.output_names
     total = recipe[name]

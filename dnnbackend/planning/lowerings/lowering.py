@@ -1,13 +1,14 @@
-"""A lowering as a value, and the registry of those that other packages add."""
+"""A lowering as a value."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
 
-from dnnbackend.arguments import checked
+from dnnbackend.arguments import abridged, as_instance, checked
+from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.features import BASE_FEATURES
-from dnnbackend.ops.operation import as_features
+from dnnbackend.ops.operation import as_features, as_names
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.lowerings.recipe import Recipe
 
@@ -36,5 +37,15 @@ class Lowering:
     problem: type[Problem] | tuple[type[Problem], ...]
     build: Callable[[Any, Recipe], bool]
     handles: Iterable[str] | None = checked(_as_handles, default=BASE_FEATURES)
-    excludes: tuple[str, ...] = attrs.field(default=(), kw_only=True)
+    excludes: tuple[str, ...] = attrs.field(converter=as_names, default=(), kw_only=True)
     splits: bool = attrs.field(default=False, kw_only=True)
+
+    def __attrs_post_init__(self) -> None:
+        as_instance("name", self.name, str)
+        classes = self.problem if isinstance(self.problem, tuple) else (self.problem,)
+        if not all(isinstance(each, type) and issubclass(each, Problem) for each in classes):
+            raise InvalidArgumentError(
+                f"problem must be a subclass of Problem, not {abridged(self.problem)}"
+            )
+        if not callable(self.build):
+            raise InvalidArgumentError(f"build must be a function, not {abridged(self.build)}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import attrs
 
+from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.activation import ActivationLike, ActivationProblem, as_activation
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.problem import Problem, scaled_names
@@ -49,8 +50,20 @@ class Recipe:
         return Passed(name) if name in self.problem.scaled else 1.0
 
     def run(self, problem: Problem, slots: Mapping[str, Slot], **values: Any) -> None:
-        """Adds any problem as a step, with a slot for each operand, and its launch values."""
-        values = dict.fromkeys(problem.SCALES, 1.0) | values
+        """Adds any problem as a step.
+
+        Args:
+            problem: From `describe`. Its operands take the strides of the slots.
+            slots: One for each of its operands, by name.
+            **values: Its launch values: constants, or `Passed` ones. They default to those that
+                were given to `describe`.
+
+        Raises:
+            InvalidArgumentError: A slot is missing, or a value is unknown or invalid.
+        """
+        if missing := problem.operands.keys() - slots.keys():
+            raise InvalidArgumentError(f"the step {problem.op.name} has no slot for {min(missing)}")
+        values = self._step_values(problem, problem.stated_values | values)
         outputs = [slots[name] for name in problem.output_names]
         inputs = [slot for name, slot in slots.items() if name in problem.op.reusable]
         # If the outer call is in place, a step on the same two operands is in place too.
@@ -60,8 +73,20 @@ class Recipe:
             in_place=any(shared),
             scaled=scaled_names({name: values[name] for name in problem.SCALES}),
         )
-        # Default unused launch values to None: a nested lowering forwards all of them.
-        self.steps.append(Step(problem, slots, dict.fromkeys(problem.VALUES) | values))
+        self.steps.append(Step(problem, slots, values))
+
+    def _step_values(self, problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
+        """Every launch value of a step, with its constants checked and its defaults filled in."""
+        outer = self.problem
+        passed = {name: value for name, value in given.items() if isinstance(value, Passed)}
+        for value in passed.values():
+            if value.name not in outer.SCALES + outer.VALUES:
+                raise InvalidArgumentError(f"{outer.op.name} has no value {value.name!r} to pass")
+        scales = {name: given.get(name, 1.0) for name in problem.SCALES}
+        constants = {n: v for n, v in given.items() if n not in passed and n not in scales}
+        if constants or not passed.keys() >= set(problem.VALUES):
+            constants = problem.with_operands({}, scaled=frozenset()).launch_values(constants)
+        return constants | scales | passed
 
     def _may_share(self, output: Slot, other: Slot) -> bool:
         outer = self.problem

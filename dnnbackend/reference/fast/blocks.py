@@ -10,7 +10,7 @@ import numpy
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.reference.fast.threads import in_threads
-from dnnbackend.reference.formulas import evaluate
+from dnnbackend.reference.formulas.registry import evaluator
 from dnnbackend.runtime.dtypes import Array, accumulator, store
 from dnnbackend.runtime.spec import TensorSpec
 
@@ -78,14 +78,14 @@ def formula_in_blocks(
     problem: Problem, lead: TensorSpec, axes: Collection[int] | None = None, scale: int = 1
 ) -> Launch:
     """Evaluates the formula in blocks of `lead`, whose `axes` (default: all) are independent."""
-    dtype = accumulator(problem.dtype)
+    evaluate = evaluator(problem, accumulator(problem.dtype), in_blocks=True)
 
     def launch(call: Call) -> None:
         arrays = {name: numpy.asarray(getattr(call, name)) for name in problem.operands}
 
         def compute(block: Block) -> None:
             parts = {name: part(array, block) for name, array in arrays.items()}
-            for output, values in evaluate(problem, vars(call) | parts, dtype).items():
+            for output, values in evaluate(vars(call) | parts).items():
                 store(parts[output], values)
 
         each_block(compute, lead, axes, scale)
