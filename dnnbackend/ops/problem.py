@@ -136,11 +136,11 @@ class Problem(abc.ABC):
 
     @cached_property
     def input_names(self) -> tuple[str, ...]:
-        return tuple(name for name in self.operands if name not in self.op.outputs)
+        return tuple(name for name in self.operands if name not in self.output_names)
 
     @cached_property
     def output_names(self) -> tuple[str, ...]:
-        return tuple(name for name in self.operands if name in self.op.outputs)
+        return tuple(name for name in self.op.outputs if name in self.operands)
 
     @cached_property
     def absent_names(self) -> tuple[str, ...]:

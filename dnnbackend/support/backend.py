@@ -43,7 +43,7 @@ from dnnbackend.support.pooling_cache import PoolingCache
 
 Hook = Callable[[Any, Any], Iterable[Runner]]  # of a backend and a problem
 
-_offers: dict[tuple[type, str], dict[object, Hook]] = {}  # by backend class and family
+_offers: dict[str, dict[type, dict[object, Hook]]] = {}  # by family, and then by backend class
 
 
 def _families() -> set[str]:
@@ -284,15 +284,16 @@ class Backend(Methods):
         # A top-level function replaces its earlier self when its module is reloaded.
         name = getattr(runners, "__qualname__", "")
         key = (runners.__module__, name) if name.isidentifier() else runners
-        _offers.setdefault((cls, family), {})[key] = runners
+        _offers.setdefault(family, {}).setdefault(cls, {})[key] = runners
 
     def offered_runners(self, problem: Problem) -> Iterable[Runner]:
         """Those from `offer`, and then from the family's hook. A closed backend has none."""
         if self._dispatcher is None:
             return
-        for base in type(self).__mro__:
-            for offered in _offers.get((base, problem.FAMILY), {}).values():
-                yield from _checked(f"{offered!r}", offered(self, problem))
+        if by_class := _offers.get(problem.FAMILY):
+            for base in type(self).__mro__:
+                for offered in by_class.get(base, {}).values():
+                    yield from _checked(f"{offered!r}", offered(self, problem))
         name = f"{problem.FAMILY}_runners"
         hook = getattr(self, name, self.default_runners)
         yield from _checked(f"{type(self).__name__}.{name}", hook(problem))

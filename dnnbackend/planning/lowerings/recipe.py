@@ -65,7 +65,7 @@ class Recipe:
             raise InvalidArgumentError(f"the step {problem.op.name} has no slot for {min(missing)}")
         values = self._step_values(problem, problem.stated_values | values)
         outputs = [slots[name] for name in problem.output_names]
-        inputs = [slot for name, slot in slots.items() if name in problem.op.reusable]
+        inputs = [slots[name] for name in problem.op.reusable if name in slots]
         # If the outer call is in place, a step on the same two operands is in place too.
         shared = [self._may_share(output, slot) for output in outputs for slot in inputs]
         problem = problem.with_operands(
