@@ -54,6 +54,7 @@ class CudaDevice(GpuDevice):
     Attributes:
         capability: The compute capability as `10 * major + minor`, such as 90.
         multiprocessors: The number of streaming multiprocessors.
+        shared_bytes: The most shared memory that a block can have.
     """
 
     PLATFORM = "cuda"
@@ -67,6 +68,7 @@ class CudaDevice(GpuDevice):
         properties = self.call("GetDeviceProperties", ordinal)
         self.capability: int = 10 * properties.major + properties.minor
         self.multiprocessors: int = properties.multiProcessorCount
+        self.shared_bytes: int = properties.sharedMemPerBlockOptin
 
     @property
     def architecture(self) -> str:
@@ -117,4 +119,11 @@ class CudaDevice(GpuDevice):
         driver, cubin = _binding("driver"), compile_cubin(source, self.architecture)
         self.ensure_context()
         module = checked_call(driver, "cuModuleLoadData", cubin)
-        return int(checked_call(driver, "cuModuleGetFunction", module, name.encode()))
+        function = checked_call(driver, "cuModuleGetFunction", module, name.encode())
+        # A kernel must opt in to more than 48 KiB of shared memory. That reserves none.
+        attributes = driver.CUfunction_attribute
+        static = attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
+        room = self.shared_bytes - checked_call(driver, "cuFuncGetAttribute", static, function)
+        dynamic = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        checked_call(driver, "cuFuncSetAttribute", function, dynamic, room)
+        return int(function)

@@ -7,7 +7,7 @@ import functools
 import struct
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
 
 from dnnbackend.errors import BackendUnavailableError, LibraryError, OutOfMemoryError
 from dnnbackend.gpu.library import Library, as_pointer
@@ -38,8 +38,14 @@ extern "C" __global__ void stall(Arguments a) {
 }
 """
 
-# Enqueues a kernel: (blocks, threads per block, the bytes of its one struct argument, stream).
-KernelLaunch = Callable[[int, int, bytes, int], None]
+
+class KernelLaunch(Protocol):
+    """Enqueues a kernel. `argument` is its one struct, and `shared` its dynamic shared memory."""
+
+    def __call__(
+        self, blocks: int, threads: int, argument: bytes, stream: int, shared: int = 0
+    ) -> None: ...
+
 
 _opened: dict[tuple[type, int], Any] = {}
 _opening = new_lock()
@@ -131,11 +137,11 @@ class GpuDevice(Device):
     def _launcher(self, kernel: int) -> KernelLaunch:
         launch_kernel, function = self.driver.bare(self.LAUNCH), as_pointer(kernel)
 
-        def launch(blocks: int, threads: int, argument: bytes, stream: int) -> None:
+        def launch(blocks: int, threads: int, argument: bytes, stream: int, shared: int = 0) -> None:
             self.ensure_context()
             pointers = ctypes.byref(ctypes.c_char_p(argument))  # an array of one pointer
             if status := launch_kernel(
-                function, blocks, 1, 1, threads, 1, 1, 0, as_pointer(stream), pointers, None
+                function, blocks, 1, 1, threads, 1, 1, shared, as_pointer(stream), pointers, None
             ):
                 raise self.driver.error(self.LAUNCH, status)
 

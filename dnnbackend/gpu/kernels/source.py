@@ -73,6 +73,7 @@ class Kernel:
         blocks: int,
         threads: int = THREADS,
         package: str = __package__,  # where the files are
+        shared_bytes: int = 0,  # the size of its `extern __shared__` array
     ) -> None:
         defines = "".join(f"#define {key} {_macro_text(value)}\n" for key, value in macros.items())
         texts = [_text(stem, package) for stem in files.split()]
@@ -80,11 +81,11 @@ class Kernel:
         letters = "".join("d" if isinstance(value, float) else "q" for value in constants)
         self._constants = struct.pack(letters, *constants)
         self._pack = struct.Struct(launch_format).pack
-        self._blocks, self._threads = blocks, threads
+        self._blocks, self._threads, self._shared = blocks, threads, shared_bytes
 
     def __call__(self, stream: Stream, *values: float, blocks: int = 0) -> None:
         arguments = self._constants + self._pack(*values)
-        self._launch(blocks or self._blocks, self._threads, arguments, stream.handle)
+        self._launch(blocks or self._blocks, self._threads, arguments, stream.handle, self._shared)
 
 
 def _macro_text(value: Any) -> str:
