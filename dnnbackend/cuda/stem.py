@@ -7,14 +7,14 @@ import attrs
 
 from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.gpu.kernels.source import Kernel, common_macros
-from dnnbackend.ops.activation import IDENTITY
+from dnnbackend.ops.activation import IDENTITY, WITH_ANY_ACTIVATION
 from dnnbackend.ops.convolution import ConvolutionBase
-from dnnbackend.ops.features import BASE_FEATURES, Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.runtime.dtypes import HALVES, float16, float32
 from dnnbackend.runtime.spec import Layout
 
-_HANDLES = BASE_FEATURES - {
+_HANDLES = WITH_ANY_ACTIVATION - {
     Feature.DILATION,
     Feature.GROUPS,
     Feature.FLIP,

@@ -8,6 +8,7 @@ import attrs
 
 from dnnbackend.arguments import as_choice, as_finite
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.problem import PointwiseProblem, check_operand, required
@@ -30,6 +31,15 @@ class ActivationMode(StrEnum):
     SOFTPLUS = "softplus"
     ABS = "abs"
     POWER = "power"  # (alpha + beta * x) ** gamma
+    GELU = "gelu"
+    GELU_TANH = "gelu_tanh"
+    SILU = "silu"
+    HARD_SIGMOID = "hard_sigmoid"
+    HARD_SWISH = "hard_swish"
+    MISH = "mish"
+    EXP = "exp"
+    LOG = "log"
+    SQRT = "sqrt"
 
 
 # This list is closed. Any further mode is a feature of the problems that use it, so that it never
@@ -39,6 +49,8 @@ _BASE_MODES = frozenset(
     | {"leaky_relu", "elu", "softplus", "abs", "power"}
 )
 MODE_FEATURES: frozenset[str] = frozenset(ActivationMode) - _BASE_MODES
+# The `handles` of code that leaves activations to our kernels or formulas, which have them all.
+WITH_ANY_ACTIVATION = BASE_FEATURES | MODE_FEATURES
 
 _PARAMETERS: dict[str, dict[str, float]] = {
     ActivationMode.TANH: {"alpha": 1.0, "beta": 1.0},

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 from dnnbackend.errors import OutOfMemoryError
-from dnnbackend.ops.features import BASE_FEATURES
+from dnnbackend.ops.activation import WITH_ANY_ACTIVATION
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.reference.formulas.registry import evaluator
@@ -18,7 +18,7 @@ _BUFFER_ELEMENTS = 1024
 
 
 def host_runner(name: str, compute: Launch, **declared: Any) -> Runner:
-    """It is deterministic and handles all of `Feature`, unless `declared` says otherwise."""
+    """By default it is deterministic, and handles all of `Feature` and every activation."""
 
     def with_small_buffer(call: Call) -> None:
         numpy.setbufsize(_BUFFER_ELEMENTS)  # local to the context that ignores float errors
@@ -33,7 +33,7 @@ def host_runner(name: str, compute: Launch, **declared: Any) -> Runner:
             count, dtype = math.prod(getattr(error, "shape", (0,))), getattr(error, "dtype", uint8)
             raise OutOfMemoryError(count * dtype.itemsize, "the host") from None
 
-    declared.setdefault("handles", BASE_FEATURES)
+    declared.setdefault("handles", WITH_ANY_ACTIVATION)
     declared.setdefault("deterministic", True)
     return Runner(name, launch, **declared)
 

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 
 import dnnbackend as dnn
+from dnnbackend.ops.activation import WITH_ANY_ACTIVATION
 from dnnbackend.reference import ReferenceSupport
 from dnnbackend.reference.formulas import evaluate
 from dnnbackend.reference.formulas.batch_norm import statistics
@@ -49,9 +50,9 @@ def wrong(operation, **properties):
 
                 yield from super().offered_runners(problem)
                 if (operation, problem.kind) == ("rnn_backward", "training"):  # writes its reserve
-                    yield dnn.Runner("faulty", by_formula(problem), handles=set(dnn.Feature))
+                    yield dnn.Runner("faulty", by_formula(problem), handles=WITH_ANY_ACTIVATION)
                 elif problem.op.name == operation:
-                    yield dnn.Runner("faulty", launch, handles=set(dnn.Feature), **properties)
+                    yield dnn.Runner("faulty", launch, handles=WITH_ANY_ACTIVATION, **properties)
 
         WRONG[fault.__name__] = operation, Backend
         return fault

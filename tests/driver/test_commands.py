@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import dnnbackend as dnn
 from dnnbackend.driver import format_command, parse_command
 from dnnbackend.driver.parsing import BASES, FAMILIES
+from dnnbackend.ops.activation import MODE_FEATURES
 
 SMALL = st.integers(1, 4)
 LAYOUT = st.sampled_from(["channels_first", "channels_last"])
@@ -23,7 +24,9 @@ def problems_of(command, **options):
 
 @st.composite
 def activations(draw):
-    mode = draw(st.sampled_from(sorted(set(dnn.ActivationMode) - {"relu6", "band_pass"})))
+    mode = draw(
+        st.sampled_from(sorted(set(dnn.ActivationMode) - {"relu6", "band_pass"} - MODE_FEATURES))
+    )
     count = {"tanh": 2, "power": 3, "clipped_relu": 1, "leaky_relu": 1, "elu": 1}.get(mode, 0)
     return dnn.Activation(mode, *(draw(st.floats(0, 1e9)) for _ in range(count)))
 

@@ -45,6 +45,15 @@ def activate(f, x):
         "softplus": lambda: F.softplus(x, threshold=700),
         "abs": x.abs,
         "power": lambda: (f.alpha + f.beta * x) ** f.gamma,
+        "gelu": lambda: F.gelu(x),
+        "gelu_tanh": lambda: F.gelu(x, approximate="tanh"),
+        "silu": lambda: F.silu(x),
+        "hard_sigmoid": lambda: F.relu6(x + 3) / 6,  # F.hardsigmoid's slope is only a float32
+        "hard_swish": lambda: F.hardswish(x),
+        "mish": lambda: F.mish(x),
+        "exp": x.exp,
+        "log": x.log,
+        "sqrt": x.sqrt,
     }[f.mode]()
 
 

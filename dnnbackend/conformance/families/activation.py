@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import attrs
+import ml_dtypes
 import numpy
 
 from dnnbackend.conformance.bounds.model import Context, Errors, roundoff
-from dnnbackend.conformance.case import Case, Data, typical_image
+from dnnbackend.conformance.case import ANY_DATA, Case, Data, typical_image
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import activation as ops
 from dnnbackend.ops.activation import Activation, ActivationProblem
@@ -20,6 +22,24 @@ from dnnbackend.support.describing import describe
 
 if TYPE_CHECKING:
     from dnnbackend.conformance.strategies.builder import CaseBuilder
+
+# These are x times a gate. Kernels may compute the gate as (1 + erf) / 2 or the like, whose error
+# is relative to 1. Each is listed with the points where it or its slope turns back.
+_GATED = {
+    "gelu": (-1.41421, -0.75179, 1.41421),
+    "gelu_tanh": (-1.41850, -0.75246, 1.41850),
+    "silu": (-2.39936, -1.27846, 2.39936),
+    "mish": (-2.25638, -1.19243, 1.49057),
+    "hard_swish": (math.nextafter(-3, 0), -1.5, math.nextafter(3, 0)),
+}
+# For data of 16 bits or fewer, these may use a GPU's approximate exponential, or a fit.
+_APPROXIMATED = "gelu", "gelu_tanh", "silu", "mish", "exp"
+_APPROXIMATION = 2**-16  # a thirty-second of float16's roundoff
+
+
+def data_for(activation: Activation) -> tuple[Data, ...]:
+    """For a fusion. Integers can cancel to 0 in the oracle alone, and log has no bound there."""
+    return tuple(each for each in ANY_DATA if each != Data.INTEGERS or activation.mode != "log")
 
 
 def _draw(d: CaseBuilder) -> Case:
@@ -48,13 +68,23 @@ def _movement(
     if activation.mode == "power":
         error = error + 4 * unit * (abs(x) + abs(activation.alpha / (activation.beta or 1)))
     exact = function(activation, x)
-    moved = numpy.maximum(
-        *(abs(function(activation, x + side * error) - exact) for side in (-1, 1))
-    )
+    low, high = x - error, x + error
+    turns = (numpy.clip(turn, low, high) for turn in _GATED.get(activation.mode, ()))
+    moves = [abs(function(activation, point) - exact) for point in (low, high, *turns)]
+    moved = numpy.max(moves, axis=0)
     if activation.mode == "power":  # near a base of 0, the side decides between NaN and a number
         base = activation.alpha + activation.beta * x
         moved = numpy.where(abs(base) <= abs(activation.beta) * error, numpy.inf, moved)
+    if activation.mode in ("log", "sqrt"):  # likewise
+        moved = numpy.where((low < 0) & (high >= 0), numpy.inf, moved)
     return moved
+
+
+def _approximation(activation: Activation, exact: Any, dtype: DType) -> Any:
+    """The further error that narrow data allows. Those instructions also flush subnormals."""
+    if dtype.itemsize > 2 or activation.mode not in _APPROXIMATED:
+        return 0
+    return _APPROXIMATION * abs(exact) + float(ml_dtypes.finfo("float32").smallest_normal)
 
 
 def through(activation: Activation, x: Array, error: Any, dtype: DType) -> Any:
@@ -64,8 +94,10 @@ def through(activation: Activation, x: Array, error: Any, dtype: DType) -> Any:
     if activation.mode in ("identity", "relu", "relu6", "abs"):
         return moved
     # Kernels compute these as exp(x) - 1 and log(1 + exp(x)), whose error is relative to 1.
-    floor = {"elu": abs(activation.alpha), "softplus": 1, "sigmoid": 1}.get(activation.mode, 0)
-    return moved + 8 * unit * (abs(apply(activation, x)) + floor)
+    floors = {"elu": abs(activation.alpha), "softplus": 1, "sigmoid": 1, "hard_sigmoid": 1}
+    floor = abs(x) if activation.mode in _GATED else floors.get(activation.mode, 0)
+    exact = apply(activation, x)
+    return moved + 8 * unit * (abs(exact) + floor) + _approximation(activation, exact, dtype)
 
 
 def slope_error(activation: Activation, x: Array, error: Any, dtype: DType) -> Any:
@@ -75,7 +107,9 @@ def slope_error(activation: Activation, x: Array, error: Any, dtype: DType) -> A
     # These slopes may be worked out from y, which is rounded to the operands' type.
     from_y = {"sigmoid": 1, "tanh": activation.alpha * activation.beta, "elu": activation.alpha}
     floor = 4 * roundoff(dtype) * abs(from_y.get(activation.mode, 0))
-    return moved + 16 * unit * abs(exact) + floor
+    if activation.mode in _GATED:  # the slope is gate + x * gate', and the two terms can cancel
+        floor = 4 * unit * (2 + abs(x)) + _approximation(activation, 0.25, dtype)
+    return moved + 16 * unit * abs(exact) + floor + _approximation(activation, exact, dtype)
 
 
 def _bound(problem: ActivationProblem, given: Context) -> Errors:

@@ -11,7 +11,7 @@ import numpy
 
 from dnnbackend.conformance.bounds.model import Context, Errors, rounding, roundoff, sum_error
 from dnnbackend.conformance.case import FINITE, Case, Data, typical_image
-from dnnbackend.conformance.families.activation import slope_error, through
+from dnnbackend.conformance.families.activation import data_for, slope_error, through
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import batch_norm as ops
 from dnnbackend.ops.activation import Activation
@@ -51,6 +51,8 @@ def _operands(d: CaseBuilder) -> tuple[TensorSpec, TensorSpec | None, list[Tenso
 def _total_activation(d: CaseBuilder) -> Activation | None:
     """One that is defined everywhere: a root's NaN would spread over the whole channel."""
     activation = d.activation()
+    if activation and activation.mode in ("log", "sqrt", "exp"):  # so would exp's overflow
+        return Activation("silu")
     return (
         attrs.evolve(activation, gamma=2.0) if activation and activation.gamma % 1 else activation
     )
@@ -59,7 +61,8 @@ def _total_activation(d: CaseBuilder) -> Activation | None:
 def _draw_inference(d: CaseBuilder) -> Case:
     x, side, (scale, offset, mean, variance) = _operands(d)
     settings = d.epsilon(), d.activation()
-    return d.case(ops.batch_norm_inference(x, scale, offset, mean, variance, side, *settings))
+    problem = ops.batch_norm_inference(x, scale, offset, mean, variance, side, *settings)
+    return d.case(problem, data_for(problem.activation))
 
 
 def _draw_training(d: CaseBuilder) -> Case:

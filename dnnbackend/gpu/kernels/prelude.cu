@@ -46,8 +46,12 @@ DEVICE void narrow(uint8& to, Real x) { to = uint8(saturated(x, 0, 255)); }
 DEVICE void narrow(int16& to, Real x) { to = int16(saturated(x, -32768, 32767)); }
 DEVICE void narrow(int32& to, Real x) { to = int32(saturated(x, -2147483648.0, 2147483647.0)); }
 DEVICE void narrow(bfloat16& to, Real x) {
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(float(x)));
+#else
   unsigned bits = __float_as_uint(float(x));
   to.bits = x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+#endif
 }
 DEVICE void narrow(float16& to, Real x) {
 #ifdef __CUDA_ARCH__
@@ -88,61 +92,23 @@ template <int OPERAND_COUNT> struct Axes {
 constexpr int MAX_SCALARS = 4;
 
 // Maximum and minimum that propagate NaN, which fmin and fmax would drop.
-DEVICE Real larger(Real a, Real b) { return a > b || a != a ? a : b; }
-DEVICE Real smaller(Real a, Real b) { return a < b || a != a ? a : b; }
-
-struct ActivationParameters { double alpha, beta, gamma; };
-
-struct Activation {
-  enum Mode {
-    IDENTITY, SIGMOID, TANH, RELU, RELU6, CLIPPED_RELU, BAND_PASS, LEAKY_RELU, ELU, SOFTPLUS, ABS,
-    POWER
-  };
-  Mode mode;  // always a constant, so that the switches fold away
-  Real alpha, beta, gamma;
-
-  DEVICE Activation(Mode mode, const ActivationParameters& given)
-      : mode(mode), alpha(given.alpha), beta(given.beta), gamma(given.gamma) {}
-
-  DEVICE Real operator()(Real x) const {
-    const Real zero = 0, one = 1;
-    switch (mode) {
-      case SIGMOID: return one / (one + exp(-x));
-      case TANH: return beta * tanh(alpha * x);
-      case RELU: return larger(x, zero);
-      case RELU6: return smaller(larger(x, zero), 6);
-      case CLIPPED_RELU: return smaller(larger(x, zero), alpha);
-      case BAND_PASS: return smaller(larger(x, -alpha), alpha);
-      case LEAKY_RELU: return x > zero ? x : alpha * x;
-      case ELU: return x > zero ? x : alpha * expm1(x);
-      case SOFTPLUS: return larger(x, zero) + log1p(exp(-fabs(x)));
-      case ABS: return fabs(x);
-      case POWER: return pow(alpha + beta * x, gamma);
-      default: return x;
-    }
+DEVICE Real larger(Real a, Real b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(Real) == 4) {
+    float result;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(float(a)), "f"(float(b)));
+    return result;
   }
-
-  DEVICE Real slope(Real x) const {
-    const Real zero = 0, one = 1;
-    if (x != x) return x;
-    switch (mode) {
-      case SIGMOID: return sigmoid_slope(x);
-      case TANH: return 4 * alpha * beta * sigmoid_slope(2 * alpha * x);
-      case RELU: return x > zero;
-      case RELU6: return x > zero && x < 6;
-      case CLIPPED_RELU: return x > zero && x < alpha;
-      case BAND_PASS: return fabs(x) < alpha;
-      case LEAKY_RELU: return x > zero ? one : alpha;
-      case ELU: return x > zero ? one : alpha * exp(x);
-      case SOFTPLUS: return one / (one + exp(-x));
-      case ABS: return (x > zero) - (x < zero);
-      case POWER: return gamma == zero ? zero : beta * gamma * pow(alpha + beta * x, gamma - one);
-      default: return one;
-    }
+#endif
+  return a > b || a != a ? a : b;
+}
+DEVICE Real smaller(Real a, Real b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(Real) == 4) {
+    float result;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(float(a)), "f"(float(b)));
+    return result;
   }
-
-  static DEVICE Real sigmoid_slope(Real x) {
-    const Real small = exp(-fabs(x));
-    return small / ((1 + small) * (1 + small));
-  }
-};
+#endif
+  return a < b || a != a ? a : b;
+}

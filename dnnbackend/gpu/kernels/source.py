@@ -10,15 +10,16 @@ import numpy
 
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.ops.features import BASE_FEATURES
+from dnnbackend.ops.activation import WITH_ANY_ACTIVATION
 from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.planning.runner import Launch, Runner
-from dnnbackend.runtime.dtypes import accumulator
+from dnnbackend.runtime.dtypes import HALVES, accumulator, float32, int8
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
 
 THREADS = 256
 VECTOR_BYTES = 16
+_PRELUDE = "prelude", "activation"
 _MAX_BLOCKS = 1 << 16  # kernels cover the rest with a grid-stride loop
 
 
@@ -28,7 +29,7 @@ def runner(prepare: Callable[[], Launch], scratch_bytes: int = 0) -> Runner:
         "kernel",
         prepare=prepare,
         scratch_bytes=scratch_bytes,
-        handles=BASE_FEATURES,
+        handles=WITH_ANY_ACTIVATION,
         deterministic=True,
     )
 
@@ -45,8 +46,10 @@ def common_macros(specs: Iterable[TensorSpec], *distances: int) -> dict[str, Any
         raise UnsupportedError("an operand is too large for any memory")
     # 32-bit division is several times faster. Half the range leaves room to step past the end.
     small = max(spec.span for spec in specs) + sum(distances) < INDEX_LIMIT // 2
+    real = accumulator(*(spec.dtype for spec in specs))
     return {
-        "REAL": accumulator(*(spec.dtype for spec in specs)),
+        "REAL": real,
+        "NARROW_DATA": real == float32 and any(spec.dtype in (*HALVES, int8) for spec in specs),
         "INDEX": "int" if small else "int64",
     }
 
@@ -77,7 +80,7 @@ class Kernel:
     ) -> None:
         defines = "".join(f"#define {key} {_macro_text(value)}\n" for key, value in macros.items())
         texts = [_text(stem, package) for stem in files.split()]
-        self._launch = device.kernel("".join([defines, _text("prelude"), *texts]), name)
+        self._launch = device.kernel("".join([defines, *map(_text, _PRELUDE), *texts]), name)
         letters = "".join("d" if isinstance(value, float) else "q" for value in constants)
         self._constants = struct.pack(letters, *constants)
         self._pack = struct.Struct(launch_format).pack

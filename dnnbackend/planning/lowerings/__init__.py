@@ -7,11 +7,11 @@ import attrs
 
 from dnnbackend.arguments import as_instance
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.activation import MODE_FEATURES
+from dnnbackend.ops.activation import WITH_ANY_ACTIVATION
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
-from dnnbackend.ops.features import BASE_FEATURES, Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
@@ -40,7 +40,6 @@ from dnnbackend.planning.lowerings.recipe import Recipe
 
 EMPTY = Lowering("empty", Problem, fill_empty, None)  # the only way to run an empty problem
 
-_WITH_ANY_ACTIVATION = BASE_FEATURES | MODE_FEATURES
 _TO_CONVOLUTION = "as_convolution", "as_forward_convolution"
 
 
@@ -68,14 +67,12 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
             "as_2d",
             (ConvolutionBase, PoolingProblem, BatchNormProblem),
             as_2d,
-            _WITH_ANY_ACTIVATION,
+            WITH_ANY_ACTIVATION,
         ),
     ),
     (
-        Lowering("unfused", FusedConvolutionProblem, unfused, _WITH_ANY_ACTIVATION, splits=True),
-        Lowering(
-            "unfused", BatchNormProblem, unfused_batch_norm, _WITH_ANY_ACTIVATION, splits=True
-        ),
+        Lowering("unfused", FusedConvolutionProblem, unfused, WITH_ANY_ACTIVATION, splits=True),
+        Lowering("unfused", BatchNormProblem, unfused_batch_norm, WITH_ANY_ACTIVATION, splits=True),
     ),
     (Lowering("accumulate_after", Problem, accumulate_after, None),),
     (Lowering("flip_copy", ConvolutionProblem, flip_copy),),
