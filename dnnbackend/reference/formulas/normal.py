@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy
 
@@ -20,7 +21,7 @@ def cdf(x: Array) -> Array:
     if x.dtype == float32:
         return _fitted_cdf(x)
     doubled = map(math.erfc, (x.ravel() / -math.sqrt(2)).tolist())
-    return numpy.fromiter(doubled, float64, x.size).reshape(x.shape) / 2
+    return numpy.asarray(numpy.fromiter(doubled, float64, x.size).reshape(x.shape) / 2)
 
 
 @functools.cache
