@@ -23,9 +23,11 @@ def _copy_owner_and_mode(descriptor: int, old: os.stat_result) -> None:
     os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
 
 
-def write_whole(path: Path, data: bytes, *, like: os.stat_result | None = None) -> None:
+def write_whole(
+    path: Path, data: bytes, *, mode: int = 0o666, like: os.stat_result | None = None
+) -> None:
     """Atomically replaces `path` with a new file, with the owner and mode of `like` if given."""
-    private, mode = private_path(path), 0o600 if like else 0o666
+    private, mode = private_path(path), 0o600 if like else mode
     try:
         with open(private, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             if like:

@@ -160,6 +160,9 @@ class Config:
         pooling_cache_bytes: That cache's limit in bytes. Default: 256 MiB.
         pooling_cache_entries: That cache's limit in entries. Default: 1000.
         tuning_dir: The tuning store's folder. Default: None, for one in the user's cache folder.
+        kernel_cache: Keep the GPU kernels that planning compiles on disk. Default: True.
+        kernel_cache_dir: That cache's folder. Default: None, for one in the user's cache folder.
+        kernel_cache_bytes: That cache's limit in bytes. Default: 256 MiB.
         host_fallback: Run a call on the host if the device cannot. Default: False.
         log_commands: Print each call's MIOpenDriver command on standard error. Default: False.
 
@@ -182,6 +185,9 @@ class Config:
     pooling_cache_bytes: int = _setting(_size, 256 << 20)
     pooling_cache_entries: int = _setting(_count, 1000)
     tuning_dir: Path | None = _setting(_optional(_folder), None)  # None is the user's cache folder
+    kernel_cache: bool = _setting(_flag, True)
+    kernel_cache_dir: Path | None = _setting(_optional(_folder), None)
+    kernel_cache_bytes: int = _setting(_size, 256 << 20)
     host_fallback: bool = _setting(_flag, False)
     log_commands: bool = _setting(_flag, False)
 
@@ -191,6 +197,14 @@ class Config:
             key = min(unknown)
             raise ConfigError(f"unknown setting {abridged(key)}; {suggest(key, fields)}")
         self.__attrs_init__(**settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Gives their defaults to the fields that an older release's pickle lacks."""
+        for field in attrs.fields(Config):
+            object.__setattr__(self, field.name, state.get(field.name, field.default))
 
     @classmethod
     def load(cls, **overrides: Any) -> Self:
@@ -274,7 +288,7 @@ def _from_file() -> Iterator[tuple[str, Any, str]]:
         origin = f" (named by {PREFIX}CONFIG)" if named else ""
         raise ConfigError(f"cannot read {path}{origin}: {error}") from None
     for key, value in table.items():
-        if key == "tuning_dir" and isinstance(value, str) and _word(value) != "none":
+        if key.endswith("_dir") and isinstance(value, str) and _word(value) != "none":
             with contextlib.suppress(ValueError):  # reported with the other bad values
                 value = path.absolute().parent / _folder(value)  # relative to the file
         yield key, value, str(path.absolute())

@@ -81,6 +81,24 @@ def _private_tuning_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _private_kernel_cache(request, tmp_path_factory):
+    """A run's workers and their children share one kernel cache, which is not the user's.
+
+    This moves the default, because a plain `Config()` reads no DNNBACKEND_ variable.
+    """
+    own = tmp_path_factory.getbasetemp()
+    whole_run = own.parent if hasattr(request.config, "workerinput") else own
+    users = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(whole_run / "cache"))
+        patch.delenv("DNNBACKEND_KERNEL_CACHE_DIR", raising=False)
+        patch.setenv(
+            "HF_HOME", os.environ.get("HF_HOME", f"{users}/huggingface")
+        )  # large downloads
+        yield
+
+
 @functools.cache
 def _open(name):
     try:

@@ -17,6 +17,7 @@ from dnnbackend.cli.backends import Target
 from dnnbackend.cli.terminal import say, table
 from dnnbackend.config import Config, read_settings
 from dnnbackend.errors import BackendUnavailableError, DnnError
+from dnnbackend.gpu import kernel_cache
 from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.registry import get_backend, list_backends
 from dnnbackend.runtime.device import names_a_simulator
@@ -92,12 +93,14 @@ def run(arguments: argparse.Namespace) -> int:
     except DnnError as error:
         chosen, problem = None, str(error).partition("\n")[0]
     store = TuningStore(config.tuning_dir).folder
+    kernels = cache.folder if (cache := kernel_cache.configured(config)) else None
     if arguments.json:
         document = {
             "version": dnnbackend.__version__,
             "backends": backends,
             "chosen_backend": chosen,
             "tuning_store": store,
+            "kernel_cache": kernels,
             "configuration": settings,
         }
         print(json.dumps(document, indent=1, default=str))
@@ -105,6 +108,7 @@ def run(arguments: argparse.Namespace) -> int:
         rows = [(name, _value_text(s["value"]), s["source"]) for name, s in settings.items()]
         say(f"dnnbackend {dnnbackend.__version__} on Python {platform.python_version()}\n")
         say("\n".join(map(_backend_text, backends)))
-        say(f"\nchosen backend: {chosen or f'none ({problem})'}\ntuning store: {store}\n")
+        say(f"\nchosen backend: {chosen or f'none ({problem})'}\ntuning store: {store}")
+        say(f"kernel cache: {kernels or 'off'}\n")
         say(table([("setting", "value", "source"), *rows]))
     return int(chosen is None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from dnnbackend.cuda.loader import INSTALL_ADVICE
 from dnnbackend.errors import BackendUnavailableError, LibraryError
-from dnnbackend.gpu.compiler import checked_call, compile_source
+from dnnbackend.gpu.compiler import Compiler, checked_call
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.library import Library
 from dnnbackend.locks import cached_property
@@ -24,10 +24,20 @@ def _binding(name: str) -> Any:
     return importlib.import_module(f"cuda.bindings.{name}")
 
 
-def compile_cubin(source: str, architecture: str) -> bytes:
+def nvrtc_compiler(architecture: str) -> Compiler:
     """Compiles to machine code, which unlike PTX loads on a driver that is older than NVRTC."""
-    options = [f"--gpu-architecture={architecture}", "--std=c++17"]
-    return bytes(compile_source(_binding("nvrtc"), "nvrtc", source, "kernel.cu", options, "CUBIN"))
+    return Compiler(
+        binding=_binding("nvrtc"),
+        prefix="nvrtc",
+        file_name="kernel.cu",
+        options=(f"--gpu-architecture={architecture}", "--std=c++17"),
+        product="CUBIN",
+        libraries=("libnvrtc.so",),
+    )
+
+
+def compile_cubin(source: str, architecture: str) -> bytes:
+    return nvrtc_compiler(architecture).compile(source)
 
 
 def _require_driver() -> None:
@@ -115,10 +125,17 @@ class CudaDevice(GpuDevice):
     def driver(self) -> Library:
         return Library(ctypes.CDLL(_DRIVER), {}, _driver_error)
 
-    def compile(self, source: str, name: str) -> int:
-        driver, cubin = _binding("driver"), compile_cubin(source, self.architecture)
+    @cached_property
+    def _compiler(self) -> Compiler:
+        return nvrtc_compiler(self.architecture)
+
+    def _load_module(self, code: bytes) -> Any:
         self.ensure_context()
-        module = checked_call(driver, "cuModuleLoadData", cubin)
+        return checked_call(_binding("driver"), "cuModuleLoadData", code)
+
+    def _function(self, module: Any, name: str) -> int:
+        self.ensure_context()
+        driver = _binding("driver")
         function = checked_call(driver, "cuModuleGetFunction", module, name.encode())
         # A kernel must opt in to more than 48 KiB of shared memory. That reserves none.
         attributes = driver.CUfunction_attribute

@@ -1,9 +1,14 @@
 """Compiles a kernel with hipRTC or NVRTC, whose functions differ only in their prefix."""
 
-from collections.abc import Callable, Sequence
+import functools
+import os
+from collections.abc import Callable
 from typing import Any
 
+import attrs
+
 from dnnbackend.errors import LibraryError
+from dnnbackend.gpu.loading import loaded_path
 
 
 def checked_call(binding: Any, name: str, *arguments: Any) -> Any:
@@ -14,35 +19,53 @@ def checked_call(binding: Any, name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
-def compile_source(
-    binding: Any,
-    prefix: str,
-    source: str,
-    file_name: str,
-    options: Sequence[str],
-    product: str,
-    reference_to: Callable[[Any], Any] = lambda program: program,
-) -> bytearray:
-    """Compiles `source`, and returns the output of `Get<product>`, such as `GetCUBIN`.
-
-    `reference_to` converts the program to the argument that `DestroyProgram` takes.
-    """
-
-    def call(name: str, *arguments: Any) -> Any:
-        return checked_call(binding, prefix + name, *arguments)
-
-    def read(part: str) -> bytearray:
-        size = call(f"Get{part}Size", program)
-        buffer = bytearray(size + 1)  # a log's size may exclude its terminating NUL
-        call(f"Get{part}", program, buffer)
-        return buffer[:size]
-
-    program = call("CreateProgram", source.encode(), file_name.encode(), 0, [], [])
+@functools.cache
+def _path_and_size(library: str) -> tuple[str, int] | None:
     try:
-        call("CompileProgram", program, len(options), [option.encode() for option in options])
-        return read(product)
-    except LibraryError as error:
-        log = read("ProgramLog").partition(b"\0")[0].decode(errors="replace")
-        raise LibraryError(error.function, error.status, f"{error.detail}: {log}") from None
-    finally:
-        call("DestroyProgram", reference_to(program))
+        return (path := loaded_path(library)), os.path.getsize(path)
+    except OSError:
+        return None
+
+
+@attrs.frozen(kw_only=True)
+class Compiler:
+    """hipRTC or NVRTC, with the options for one architecture."""
+
+    binding: Any
+    prefix: str
+    file_name: str
+    options: tuple[str, ...]
+    product: str  # as in `Get<product>`
+    libraries: tuple[str, ...]  # how the names of the compiler's files start
+    variables: tuple[str, ...] = ()  # environment variables through which it takes more options
+    reference_to: Callable[[Any], Any] = lambda program: program  # for `DestroyProgram`
+
+    def identity(self) -> tuple[object, ...]:
+        """All that decides the code, apart from the source."""
+        _, *version = getattr(self.binding, f"{self.prefix}Version")()
+        files = [_path_and_size(name) for name in self.libraries]  # the version omits the patch
+        appended = [os.environ.get(name) for name in self.variables]
+        return self.prefix, version, files, self.options, appended
+
+    def compile(self, source: str) -> bytes:
+        """Returns machine code, or raises `LibraryError` with the compiler's log."""
+
+        def call(name: str, *arguments: Any) -> Any:
+            return checked_call(self.binding, self.prefix + name, *arguments)
+
+        def read(part: str) -> bytes:
+            size = call(f"Get{part}Size", program)
+            buffer = bytearray(size + 1)  # a log's size may exclude its terminating NUL
+            call(f"Get{part}", program, buffer)
+            return bytes(buffer[:size])
+
+        options = [option.encode() for option in self.options]
+        program = call("CreateProgram", source.encode(), self.file_name.encode(), 0, [], [])
+        try:
+            call("CompileProgram", program, len(options), options)
+            return read(self.product)
+        except LibraryError as error:
+            log = read("ProgramLog").partition(b"\0")[0].decode(errors="replace")
+            raise LibraryError(error.function, error.status, f"{error.detail}: {log}") from None
+        finally:
+            call("DestroyProgram", self.reference_to(program))

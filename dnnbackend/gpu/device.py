@@ -7,9 +7,11 @@ import functools
 import struct
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Protocol, Self, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast
 
 from dnnbackend.errors import BackendUnavailableError, LibraryError, OutOfMemoryError
+from dnnbackend.gpu import kernel_cache
+from dnnbackend.gpu.compiler import Compiler
 from dnnbackend.gpu.library import Library, as_pointer
 from dnnbackend.interrupts import always
 from dnnbackend.locks import cached_property, new_lock
@@ -47,6 +49,11 @@ class KernelLaunch(Protocol):
     ) -> None: ...
 
 
+class _Module(NamedTuple):
+    code: bytes  # kept, because HIP may read it as late as a launch
+    handle: Any
+
+
 _opened: dict[tuple[type, int], Any] = {}
 _opening = new_lock()
 
@@ -74,7 +81,8 @@ class GpuDevice(Device):
             )
         self.call = self.bound(self._call)
         self._copy_kinds = getattr(runtime, f"{self.PREFIX}MemcpyKind")
-        self._kernels: dict[str, KernelLaunch] = {}
+        self._modules: dict[str, _Module] = {}  # by source
+        self._kernels: dict[tuple[object, ...], KernelLaunch] = {}
         self._compiling = new_lock()
         self._capture_modes = getattr(runtime, f"{self.PREFIX}StreamCaptureMode")
         self._building = new_lock()  # synchronizing the device would invalidate a capture
@@ -128,16 +136,41 @@ class GpuDevice(Device):
             self.exchange_capture_mode(mode)
 
     def kernel(self, source: str, name: str) -> KernelLaunch:
-        """Returns a launcher for the kernel `name` in `source`, compiled once per process."""
+        """Returns a launcher for the kernel `name` in `source`.
+
+        A source is compiled at most once per process. While a backend is planning, its kernel
+        cache is read and filled too.
+        """
+        key = source, name, kernel_cache.active()  # so that every backend's cache gets the code
         with self._compiling:
-            if (key := name + source) not in self._kernels:
+            if key not in self._kernels:
                 self._kernels[key] = self._launcher(self.bound(self.compile)(source, name))
             return self._kernels[key]
+
+    def compile(self, source: str, name: str) -> int:
+        """Compiles and loads a kernel, and returns its handle. It is never unloaded."""
+        with self._compiling:
+            code = self._code(source)
+            if source not in self._modules:
+                self._modules[source] = _Module(code, self._load_module(code))
+            return self._function(self._modules[source].handle, name)
+
+    def _code(self, source: str) -> bytes:
+        def compile_code() -> bytes:
+            loaded = self._modules.get(source)
+            return loaded.code if loaded else self._compiler.compile(source)
+
+        if cache := kernel_cache.active():
+            key = self.is_simulated, self._compiler.identity(), source
+            return cache.get_or_compile(key, compile_code)
+        return compile_code()
 
     def _launcher(self, kernel: int) -> KernelLaunch:
         launch_kernel, function = self.driver.bare(self.LAUNCH), as_pointer(kernel)
 
-        def launch(blocks: int, threads: int, argument: bytes, stream: int, shared: int = 0) -> None:
+        def launch(
+            blocks: int, threads: int, argument: bytes, stream: int, shared: int = 0
+        ) -> None:
             self.ensure_context()
             pointers = ctypes.byref(ctypes.c_char_p(argument))  # an array of one pointer
             if status := launch_kernel(
@@ -166,9 +199,16 @@ class GpuDevice(Device):
     def driver(self) -> Library:
         """The C library that launches kernels. The Python binding is too slow for that."""
 
+    @property
     @abc.abstractmethod
-    def compile(self, source: str, name: str) -> int:
-        """Compiles and loads a kernel, and returns its handle. It is never unloaded."""
+    def _compiler(self) -> Compiler: ...
+
+    @abc.abstractmethod
+    def _load_module(self, code: bytes) -> Any: ...
+
+    @abc.abstractmethod
+    def _function(self, module: Any, name: str) -> int:
+        """The handle of a kernel in a loaded module."""
 
     def ensure_context(self) -> None:
         """Gives this thread a current context, for calls that bypass the runtime API."""

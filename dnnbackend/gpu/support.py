@@ -1,10 +1,13 @@
 """The base class of both GPU backends, with the operations that our own kernels implement."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
+from typing import TypeVar
 
 import attrs
 
+from dnnbackend.config import Config
+from dnnbackend.gpu import kernel_cache
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.batch_norm import batch_norm_runner, over_batch
 from dnnbackend.gpu.kernels.ctc import ctc_runner
@@ -24,6 +27,8 @@ from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProb
 from dnnbackend.planning.runner import Runner
 from dnnbackend.support import DnnSupport
 
+_Result = TypeVar("_Result")
+
 _OPERATIONS = {
     "add": "a_scale * a + b_scale * b",
     "multiply": "(a_scale * a) * (b_scale * b)",
@@ -36,6 +41,13 @@ class GpuSupport(DnnSupport):
     """Offers our kernels. A subclass yields its library's runners before or after these."""
 
     device: GpuDevice
+
+    def _configure(self, config: Config) -> None:
+        self._kernel_cache = kernel_cache.configured(config)
+        super()._configure(config)
+
+    def _for_planning(self, function: Callable[..., _Result]) -> Callable[..., _Result]:
+        return kernel_cache.using(self._kernel_cache, super()._for_planning(function))
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:
         yield batch_norm_runner(self.device, problem)

@@ -7,7 +7,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import attrs
 
@@ -29,6 +29,8 @@ from dnnbackend.planning.tuning_record import TuningRecord, tuning_key
 from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
+
+_Result = TypeVar("_Result")
 
 PLAN_CACHE_ENTRIES = 1024
 
@@ -52,6 +54,8 @@ class Source(Protocol):
 
     @property
     def version(self) -> str: ...
+
+    def _for_planning(self, function: Callable[..., _Result]) -> Callable[..., _Result]: ...
 
     def offered_runners(self, problem: Problem) -> Iterable[Runner]: ...
 
@@ -115,7 +119,7 @@ class Planner:
             self.device,
             self.config,
         )
-        self._cached = functools.lru_cache(PLAN_CACHE_ENTRIES)(self.device.bound(self._choose))
+        self._cached = functools.lru_cache(PLAN_CACHE_ENTRIES)(source._for_planning(self._choose))
 
     def _request(self, problem: Problem, algorithm: str | None = None) -> Request:
         config = self.config
@@ -157,13 +161,13 @@ class Planner:
             ranked = self._rank(attrs.evolve(request, tunes=False)).candidates
             return allowed(ranked) or allowed(self._candidates.using_host(request))
 
-        return self.device.bound(listed)()
+        return self._source._for_planning(listed)()
 
     def find(self, problem: Problem, values: Mapping[str, Any]) -> list[ProfileResult]:
         capturing.refuse_planning(problem)
         request = attrs.evolve(self._request(problem), tunes=True)
         with _tuning:
-            results = self.device.bound(self._find)(request, values)
+            results = self._source._for_planning(self._find)(request, values)
         if not results:
             results = [self._plan(self._request(problem)).profile(**values)]
         return results[:1] if self.config.best_algorithm_only else results
@@ -284,7 +288,8 @@ class Planner:
         """Why each other candidate was passed over. This lists those after the winner too."""
         reasons = dict(refused)
         if request.algorithm is None and not request.is_step:
-            for candidate in self.device.bound(list)(self._candidates.all(request)):
+            listed = self._source._for_planning(lambda: list(self._candidates.all(request)))
+            for candidate in listed():
                 name = candidate.runner.name
                 if isinstance(candidate.estimate, Refusal):
                     reason = candidate.estimate.reason

@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 from dnnbackend.errors import LibraryError
-from dnnbackend.gpu.compiler import compile_source
+from dnnbackend.gpu.compiler import Compiler
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.library import Library
 from dnnbackend.locks import cached_property
@@ -16,9 +16,6 @@ DRIVER_FILE = "/dev/kfd"
 
 _SIGNATURES = {"hipThreadExchangeStreamCaptureMode": [ctypes.POINTER(ctypes.c_int)]}
 
-# Kernels last as long as the process, and HIP may read their code as late as a launch.
-_loaded_code: list[bytearray] = []
-
 
 def _text(value: Any) -> str:
     """A C string, from any of the forms in which hip-python gives one."""
@@ -26,10 +23,17 @@ def _text(value: Any) -> str:
     return raw.partition(b"\0")[0].decode(errors="replace")
 
 
-def code_object(hiprtc: Any, source: str, name: str, architecture: str) -> bytearray:
-    options = [f"--offload-arch={architecture}", "-std=c++17", "-O3"]
-    reference_to = operator.methodcaller("createRef")
-    return compile_source(hiprtc, "hiprtc", source, f"{name}.hip", options, "Code", reference_to)
+def hiprtc_compiler(binding: Any, architecture: str) -> Compiler:
+    return Compiler(
+        binding=binding,
+        prefix="hiprtc",
+        file_name="kernel.hip",
+        options=(f"--offload-arch={architecture}", "-std=c++17", "-O3"),
+        product="Code",
+        libraries=("libhiprtc.so", "libamdhip64.so"),
+        variables=("HIPRTC_COMPILE_OPTIONS_APPEND", "AMD_COMGR_DRIVER_OPTIONS_APPEND"),
+        reference_to=operator.methodcaller("createRef"),
+    )
 
 
 class HipDevice(GpuDevice):
@@ -83,7 +87,12 @@ class HipDevice(GpuDevice):
         self.driver.hipThreadExchangeStreamCaptureMode(value)
         return value.value
 
-    def compile(self, source: str, name: str) -> int:
-        code = code_object(install.load().hiprtc, source, name, self.architecture)
-        _loaded_code.append(code)
-        return int(self.call("ModuleGetFunction", self.call("ModuleLoadData", code), name.encode()))
+    @cached_property
+    def _compiler(self) -> Compiler:
+        return hiprtc_compiler(install.load().hiprtc, self.architecture)
+
+    def _load_module(self, code: bytes) -> Any:
+        return self.call("ModuleLoadData", code)
+
+    def _function(self, module: Any, name: str) -> int:
+        return int(self.call("ModuleGetFunction", module, name.encode()))

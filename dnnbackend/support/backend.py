@@ -6,7 +6,7 @@ import functools
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NoReturn, Self, cast
+from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 import attrs
 
@@ -40,6 +40,8 @@ from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.host import HOST
 from dnnbackend.support.pooling_cache import PoolingCache
+
+_Result = TypeVar("_Result")
 
 Hook = Callable[[Any, Any], Iterable[Runner]]  # of a backend and a problem
 
@@ -108,6 +110,10 @@ class Backend(Methods):
         self._dispatcher: Dispatcher | None = Dispatcher(planner)
         if type(self).run_operation is Backend.run_operation:
             vars(self)["run_operation"] = self._dispatcher.run  # saves a frame in every call
+
+    def _for_planning(self, function: Callable[..., _Result]) -> Callable[..., _Result]:
+        """Wraps a function that runs this backend's hooks, or prepares their runners."""
+        return self.device.bound(function)
 
     def with_config(self, **changes: Any) -> Self:
         """A copy of this backend with some `Config` fields changed, and with its own plans.

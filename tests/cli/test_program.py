@@ -64,6 +64,15 @@ def test_info_gives_each_settings_source(cli, tmp_path):
     assert settings["device"] == {"value": 0, "source": "default"}
 
 
+def test_info_shows_the_kernel_cache(cli, tmp_path, monkeypatch):
+    (file := tmp_path / "etc/site.toml").parent.mkdir()
+    file.write_text("kernel_cache_dir = kernels\n")
+    monkeypatch.setenv("DNNBACKEND_CONFIG", str(file))
+    assert cli("info --json").json["kernel_cache"] == str(tmp_path / "etc/kernels")
+    monkeypatch.setenv("DNNBACKEND_KERNEL_CACHE", "off")
+    assert "kernel cache: off" in cli("info").out
+
+
 def test_info_describes_each_backend(support, cli):
     backends = {each["name"]: each for each in cli("info --json").json["backends"]}
     assert backends[support.name]["library"] == support.version
