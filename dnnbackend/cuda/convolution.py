@@ -86,6 +86,7 @@ def runners(selector: EngineSelector, problem: ConvolutionProblem) -> Iterator[R
         return
     precompiled = selector.precompiled(_build, problem)
     if first := next(precompiled, None):
+        yield from selector.favourite_compiled_at_run_time(_build, problem)
         yield first
         yield from precompiled
     else:

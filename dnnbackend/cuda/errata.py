@@ -4,6 +4,8 @@ Another version or GPU may number its engines differently. There, rules that nee
 exclude the same faults.
 """
 
+from collections.abc import Iterator
+
 from dnnbackend.cuda.engines import Engine
 from dnnbackend.cuda.enums import KnobType, NumericalNote
 from dnnbackend.cuda.handle import Handle
@@ -53,9 +55,9 @@ def is_faulty(handle: Handle, engine: Engine, problem: Problem) -> bool:
             return problem.dtype in HALVES
         case "convolve_backward_filter", 47:
             return problem.dtype in HALVES and dict(engine.knobs).get(KnobType.SPLIT_K) != 1
-        # Rounds like Winograd without declaring it. With 5x5 filters only two digits are right.
+        # Winograd's transforms for a window over 3 x 3 leave only two digits right.
         case "convolve_backward_filter", 17:
-            return True
+            return max(problem.operands["dw"].shape[2:]) > 3
         # Changes the side input in its eleventh bit.
         case "fused_convolve", index if index == 26 or not is_surveyed(handle):
             sound = problem.dtype in HALVES and Feature.CHANNELS_LAST in problem.features
@@ -63,7 +65,10 @@ def is_faulty(handle: Handle, engine: Engine, problem: Problem) -> bool:
     return False
 
 
-def deviations(engine: Engine, problem: Problem) -> frozenset[Trait]:
-    """NON_FINITE for groups on tensor cores, which batch groups and so spread a NaN among them."""
-    bundles = NumericalNote.TENSOR_CORE in engine.numerical_notes
-    return frozenset({Trait.NON_FINITE} if bundles and Feature.GROUPS in problem.features else ())
+def undeclared_traits(handle: Handle, engine: Engine, problem: Problem) -> Iterator[Trait]:
+    """The traits that the engine's notes leave out."""
+    # Tensor cores take several groups at once, and so spread a NaN among them.
+    if NumericalNote.TENSOR_CORE in engine.numerical_notes and Feature.GROUPS in problem.features:
+        yield Trait.NON_FINITE
+    if is_surveyed(handle) and (problem.op.name, engine.index) == ("convolve_backward_filter", 17):
+        yield Trait.WINOGRAD

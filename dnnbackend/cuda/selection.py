@@ -15,7 +15,7 @@ from dnnbackend.cuda.handle import Handle
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES
-from dnnbackend.planning.runner import Runner
+from dnnbackend.planning.runner import Runner, Trait
 
 # How many engines to keep in each class that a setting can select: by scratch or none, determinism
 # and traits. The fastest is nearly always among the heuristic's first few.
@@ -41,6 +41,15 @@ class EngineSelector:
         # Cached, because the planner asks again for each lowering, pinned name and scratch limit.
         self._proposals = functools.lru_cache(PLAN_CACHE_ENTRIES)(partial(_proposals, handle))
 
+    def favourite_compiled_at_run_time(self, build: Build, problem: Problem) -> Iterator[Runner]:
+        """Yields mode A's first engine, if it is one that compiles at run time.
+
+        It takes about a second to build, but the next engine is then often ten times slower.
+        """
+        for engine in self._proposals(build, problem, HeuristicMode.A)[:1]:
+            if not engine.is_precompiled:
+                yield self._runner(build, problem, engine)
+
     def precompiled(self, build: Build, problem: Problem) -> Iterator[Runner]:
         """Yields mode A's engines. The fallback heuristic is queried only if those run out."""
         offered = set()
@@ -50,7 +59,7 @@ class EngineSelector:
                 if not engine.is_precompiled or engine.name in offered:
                     continue
                 category = (
-                    engine.traits(problem.dtype),
+                    self._traits(engine, problem),
                     engine.is_deterministic,
                     not engine.workspace_bytes,
                 )
@@ -70,13 +79,17 @@ class EngineSelector:
         for engine in list(engines.values())[:_COMPILED_QUOTA]:
             yield attrs.evolve(self._runner(build, problem, engine), last_resort=True)
 
+    def _traits(self, engine: Engine, problem: Problem) -> frozenset[Trait]:
+        undeclared = errata.undeclared_traits(self.handle, engine, problem)
+        return engine.traits(problem.dtype).union(undeclared)
+
     def _runner(self, build: Build, problem: Problem, engine: Engine) -> Runner:
         runner = partial(
             Runner,
             engine.name,
             handles=problem.features,
             deterministic=engine.is_deterministic,
-            traits=engine.traits(problem.dtype) | errata.deviations(engine, problem),
+            traits=self._traits(engine, problem),
         )
 
         def prepare() -> Runner:

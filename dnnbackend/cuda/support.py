@@ -16,6 +16,7 @@ from dnnbackend.cuda import (
     pooling,
     rnn,
     stem,
+    tensor_cores,
 )
 from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.handle import Handle
@@ -99,10 +100,12 @@ class CudnnSupport(GpuSupport):
             yield runner
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
+        yield from tensor_cores.runners(self.device, problem)
         yield from self._with_stem_and_gemm(self._engines(problem), problem)
         yield from super().convolution_runners(problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
+        yield from tensor_cores.runners(self.device, problem)
         yield from self._with_stem_and_gemm(
             fused_convolution.runners(self._selector, problem), problem
         )

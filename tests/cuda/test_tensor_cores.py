@@ -1,0 +1,108 @@
+"""Our tensor-core convolutions, with sizes and tiles that small drawn cases do not reach."""
+
+import numpy
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dnnbackend as dnn
+from dnnbackend import ConvolutionDescriptor as Conv
+from dnnbackend.conformance.case import Case, Data
+from dnnbackend.conformance.check import check
+from dnnbackend.cuda.tensor_cores import grouped, implicit_gemm
+from tests.cuda.helpers import HALVES, NOT_OURS, last
+
+pytestmark = pytest.mark.backend("cuda")
+
+SCALES = {"conv_scale": 0.002, "side_scale": -2}
+
+
+@pytest.fixture
+def only_ours(support):
+    return support.with_config(denied_algorithms=[*NOT_OURS, "gemm*", "im2col", "*_copies"])
+
+
+def layer(x, w, conv, dtype, layout="channels_last"):
+    return (dnn.TensorSpec.packed(s, dtype, layout) for s in (x, w, conv.output_shape(x, w)))
+
+
+def fused(support, x, w, y, conv, activation="silu"):
+    """A case with every part of the epilogue, in place."""
+    bias = dnn.TensorSpec(w.shape[:1], "float32" if x.dtype == "int8" else x.dtype)
+    parts = {"bias": bias, "side_input": y, "activation": activation, "in_place": True}
+    problem = support.problem("fused_convolve", x, w, conv, **parts, **SCALES)
+    return Case(problem, SCALES, reuses="side_input")
+
+
+def is_checked(support, case, kernel):
+    return any(name.startswith(kernel) for name in check(support, case))
+
+
+@pytest.mark.parametrize("tile", implicit_gemm._TILES, ids=lambda tile: tile.name)
+@pytest.mark.parametrize("layout", dnn.Layout)
+def test_every_tile_is_right(only_ours, monkeypatch, tile, layout):
+    monkeypatch.setattr(implicit_gemm, "_TILES", [tile])
+    conv = Conv(1)
+    x, w, y = layer((3, 80, 9, 11), (136, 80, 3, 3), conv, "float16", layout)
+    assert tile.name in check(only_ours, fused(only_ours, x, w, y, conv))
+    x, w, _ = layer((3, 400, 9, 11), (136, 400, 1, 1), Conv(), "int8", layout)
+    assert tile.name in check(only_ours, Case(only_ours.problem("convolve", x, w, Conv())))
+
+
+@pytest.mark.parametrize(("width", "stride"), [(8, 1), (16, 2), (24, 2), (48, 1)])
+def test_every_tiling_of_groups_is_right(only_ours, monkeypatch, width, stride):
+    monkeypatch.setattr(grouped, "_OFFERED", None)
+    support, conv = only_ours, Conv(1, stride, groups=5)
+    x, w, y = layer((5, 5 * width, 13, 37), (5 * width, width, 3, 3), conv, "bfloat16")
+    backward = support.problem("convolve_backward_data", y, w, conv, x.shape)
+    assert is_checked(support, Case(backward, data=Data.INTEGERS), "grouped")
+    assert is_checked(support, fused(support, x, w, y, conv), "grouped")
+
+
+@pytest.mark.parametrize("kind", ["forward", "fused", "backward"])
+@settings(max_examples=settings().max_examples // 10)  # each compiles several kernels
+@given(data=st.data())
+def test_drawn_groups_are_right(support, kind, data):
+    def integers(count, low, high):
+        return data.draw(st.tuples(*[st.integers(low, high)] * count))
+
+    (batch, groups), (channels, filters) = integers(2, 1, 5), integers(2, 1, 8)
+    padding, flip = (integers(2, 0, 4), integers(2, 0, 4)), data.draw(st.booleans())
+    conv = Conv(padding, integers(2, 1, 3), integers(2, 1, 2), groups, flip)
+    x = batch, 8 * channels * groups, *integers(2, 7, 30)
+    w = 8 * filters * groups, 8 * channels, *integers(2, 1, 3)
+    x, w, y = layer(x, w, conv, data.draw(HALVES), data.draw(st.sampled_from(dnn.Layout)))
+    support = support.with_config(denied_algorithms=[*NOT_OURS, "im2col"])
+    case = {
+        "forward": Case(support.problem("convolve", x, w, conv), data=Data.NON_FINITE),
+        "fused": fused(support, x, w, y, conv, "gelu"),
+        "backward": Case(support.problem("convolve_backward_data", y, w, conv, x.shape)),
+    }[kind]
+    assert is_checked(support, case, "grouped")
+
+
+def test_a_nan_stays_in_its_group(support):
+    x, w = numpy.ones((2, 72, 9, 9)), numpy.ones((72, 24, 3, 3))
+    x[:, 24] = numpy.nan
+    x, w = (support.device.to_device(a, dtype="float16", layout="channels_last") for a in (x, w))
+    y = support.convolve(x, w, Conv(groups=3)).numpy()
+    assert numpy.isnan(y[:, 24:48]).all()
+    assert (y[:, :24] == 216).all()
+    assert (y[:, 48:] == 216).all()
+
+
+@pytest.mark.parametrize("layout", dnn.Layout)
+def test_int8_runs_on_int8_hardware(support, layout):
+    x, w, y = layer((2, 64, 14, 14), (64, 64, 3, 3), Conv(1), "int8", layout)
+    for problem in (
+        support.problem("convolve", x, w, Conv(1)),
+        fused(support, x, w, y, Conv(1)).problem,
+    ):
+        assert support.plan(problem).algorithm.startswith("implicit_gemm")
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "hard_swish", "relu6"])
+def test_any_activation_is_fused_into_a_1_by_1(support, activation):
+    x, w = last((32, 40, 28, 28), "float16"), last((240, 40, 1, 1), "float16")
+    parts = {"bias": dnn.TensorSpec((240,), "float16"), "activation": activation}
+    assert not support.plan(support.problem("fused_convolve", x, w, Conv(), **parts)).steps
