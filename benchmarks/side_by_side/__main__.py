@@ -17,23 +17,10 @@ import threadpoolctl
 import torch
 
 import dnnbackend as dnn
-from benchmarks.side_by_side import report
+from benchmarks.side_by_side import options, report
 from benchmarks.side_by_side.arena import Arena
 from benchmarks.side_by_side.measure import measure
 from benchmarks.side_by_side.rows import Outcome, Row, cpu_rows, gpu_rows
-
-
-def _positive(text: str) -> int:
-    if not text.isdigit() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a positive integer, not {text!r}")
-    return int(text)
-
-
-def _pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(text, re.IGNORECASE)
-    except re.error as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
 
 
 def _keep_freed_memory() -> None:
@@ -50,10 +37,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--backend", help="default: from the configuration")
-    add("-k", default="", type=_pattern, metavar="REGEX", help="only the rows that match")
+    add("-k", default="", type=options.pattern, metavar="REGEX", help="only the rows that match")
     add("--layout", choices=list(map(str, dnn.Layout)), help="default: last on a GPU, else first")
-    add("--threads", type=_positive, help="of both libraries; default: one for each core")
-    add("--rounds", type=_positive, default=5, help="turns that each library gets; default: 5")
+    add("--threads", type=options.positive, help="of both libraries; default: one for each core")
+    add(
+        "--rounds",
+        type=options.positive,
+        default=5,
+        help="turns that each library gets; default: 5",
+    )
     add("--out", type=Path, metavar="FOLDER", help="write the table and the chart there too")
     return parser
 
@@ -91,12 +83,7 @@ def run(arena: Arena, row: Row, rounds: int) -> Outcome:
 def main(arguments: list[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(arguments)
-    try:
-        support = dnn.get_backend(args.backend)
-        if args.out:
-            args.out.mkdir(parents=True, exist_ok=True)
-    except (dnn.DnnError, OSError) as error:
-        parser.error(str(error))
+    support = options.backend_to_time(parser, args)
     if support.device.is_host:
         arena = Arena(support, "cpu", "float32", args.layout or "channels_first")
         threads = args.threads or len(os.sched_getaffinity(0))
@@ -106,16 +93,9 @@ def main(arguments: list[str] | None = None) -> int:
             threads
         )  # also limits our own threads, outside BLAS
         _keep_freed_memory()
-    elif support.device.is_simulated:
-        parser.error("the device is simulated, so its times would mean nothing")
-    elif not torch.cuda.is_available():
-        parser.error(f"this PyTorch has no GPU; install its build for {support.name}")
     elif args.threads:
         parser.error("--threads is for the CPU")
     else:
-        # Without these, PyTorch copies tensors to channels-first before it calls MIOpen.
-        os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC", "1")
-        os.environ.setdefault("PYTORCH_MIOPEN_SUGGEST_NHWC_BATCHNORM", "1")
         torch.cuda.set_device(support.config.device)
         torch.backends.cudnn.benchmark = True
         arena = Arena(support, "cuda", "float16", args.layout or "channels_last")

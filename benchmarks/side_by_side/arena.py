@@ -1,8 +1,9 @@
 """The set-up that dnnbackend ("ours") and PyTorch ("the peer") share in a comparison."""
 
+import abc
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import attrs
 import numpy as np
@@ -28,6 +29,7 @@ class Contest:
     ours: Contender
     peers: tuple[Contender, ...]
     oracle: Contender | None = None  # gives the expected answer, if the peers' cannot be used
+    problem: dnn.Problem | None = None  # what ours solves, if it is not a method's `partial`
 
 
 @attrs.frozen
@@ -66,6 +68,10 @@ class Arena:
     def random(self, *shape: int, scale: float = 1.0, dtype: str | None = None) -> Pair:
         values = np.random.default_rng(torch.randint(2**31, ()).item()).random(shape, np.float32)
         return self.put((values - 0.5) * (2 * scale), dtype)
+
+    def image(self, *shape: int, scale: float = 1.0) -> Pair:
+        """A random `(N, C, *spatial)` tensor, in the arena's layout."""
+        return self.random(*shape, scale=scale)
 
     def wait(self) -> None:
         self.support.device.synchronize()  # this waits for the whole device, including the peer
@@ -108,6 +114,34 @@ class Arena:
         return tuple(_cudnn_benchmark(is_on)(function) for is_on in (True, False))
 
 
+class Layer(abc.ABC):
+    """A layer of a network, without its batch size, type and layout. It prints as its sizes."""
+
+    directions: ClassVar[tuple[str, ...]] = "forward", "backward"
+    dtypes: ClassVar[tuple[str, ...]] = "float16", "bfloat16", "float32"
+    is_captured: ClassVar[bool] = True  # or else it is timed by the wall clock
+    is_chaotic: ClassVar[bool] = False  # whether rounding errors grow beyond any fixed tolerance
+
+    @property
+    @abc.abstractmethod
+    def family(self) -> str: ...
+
+    @abc.abstractmethod
+    def contest(self, arena: Arena, direction: str, batch: int) -> Contest: ...
+
+    def target(self, direction: str) -> str | None:
+        """The name of a target that it counts for, besides its family's."""
+        return None
+
+
+def by(sizes: tuple[int, ...]) -> str:
+    return "x".join(map(str, sizes))
+
+
+def square(size: int | tuple[int, ...]) -> tuple[int, ...]:
+    return size if isinstance(size, tuple) else (size, size)
+
+
 @contextlib.contextmanager
 def _cudnn_benchmark(is_on: bool) -> Iterator[None]:
     # PyTorch's algorithm cache is keyed by allow_tf32 but not by benchmark, so the first setting
@@ -132,6 +166,16 @@ def backward_of(forward: Callable[[], torch.Tensor], dy: torch.Tensor) -> Conten
         return tuple(each for each in listed if each is not None)
 
     return backward
+
+
+def backward_through(
+    forward: Callable[..., torch.Tensor], inputs: tuple[torch.Tensor, ...], dy: torch.Tensor
+) -> Contender:
+    """The backward pass of several operations. It can be captured only on the forward's stream."""
+    leaves = tuple(map(leaf, inputs))
+    with torch.enable_grad():
+        y = forward(*leaves)
+    return lambda: torch.autograd.grad(y, leaves, dy, retain_graph=True)
 
 
 def leaf(tensor: torch.Tensor) -> torch.Tensor:

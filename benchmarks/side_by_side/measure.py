@@ -13,7 +13,8 @@ from numpy.linalg import norm
 
 from benchmarks.side_by_side.arena import Arena, Contender, Contest
 
-TOLERANCES = {"float32": 1e-3, "float16": 1e-2}  # of the difference, relative to the answer's norm
+# Of the difference, relative to the answer's norm.
+TOLERANCES = {"float32": 1e-3, "float16": 1e-2, "bfloat16": 2e-2, "int8": 0.0}
 
 _CALLS_PER_GRAPH = 20
 _SECONDS_PER_TURN = 0.02
@@ -43,17 +44,21 @@ class WrongAnswerError(Exception):
     pass
 
 
-def _arrays(results: Any) -> list[np.ndarray]:
-    listed = results if isinstance(results, tuple) else (results,)
-    on_host = (r.detach().cpu() if isinstance(r, torch.Tensor) else r for r in listed)
+def listed(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
+
+
+def _arrays(results: tuple[Any, ...]) -> list[np.ndarray]:
+    on_host = (r.detach().cpu() if isinstance(r, torch.Tensor) else r for r in results)
     return [each.numpy().astype(np.float32).squeeze() for each in on_host]
 
 
 def checked_error(arena: Arena, contest: Contest) -> float:
     """Our answer's relative error. Raises `WrongAnswerError` if it is over the tolerance."""
-    got, errors = _arrays(contest.ours()), []
+    ours, errors = listed(contest.ours()), []
     for peer in [contest.oracle] if contest.oracle else contest.peers:
-        want = _arrays(peer())
+        want = _arrays(listed(peer()))
+        got = _arrays(ours[: len(want)])  # the rest, such as saved statistics, is ours alone
         if [each.shape for each in got] != [each.shape for each in want]:
             raise WrongAnswerError(f"{contest.label}: the answers differ in shape")
         errors += (norm(a - b) / norm(b) for a, b in zip(got, want, strict=True))

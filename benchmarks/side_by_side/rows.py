@@ -11,7 +11,6 @@ from benchmarks.side_by_side.arena import Arena, Contest
 from benchmarks.side_by_side.measure import Clock, Result
 
 BATCHES = 1, 32
-DIRECTIONS = "forward", "backward data", "backward filter"
 
 
 @attrs.frozen
@@ -49,7 +48,7 @@ class Outcome:
 
 
 def _convolutions(peer: str, clock: Clock, target: float, floor: float | None) -> Iterator[Row]:
-    for direction in DIRECTIONS:
+    for direction in convolutions.Convolution.directions:
         for batch in BATCHES:
             contests = partial(convolutions.plain, direction, batch)
             title = f"Convolutions, {direction}, batch {batch}"

@@ -44,13 +44,13 @@ def test_the_layers_are_resnets(reference):
 
     def note(conv, inputs):
         sizes = *inputs[0].shape[1:3], conv.out_channels, conv.kernel_size[0], conv.stride[0]
-        met.add(convolutions.Layer(*sizes))
+        met.add(convolutions.Convolution(*sizes))
 
     for module in model.modules():
         if isinstance(module, torch.nn.Conv2d):
             module.register_forward_pre_hook(note)
     model(torch.zeros(1, 3, 224, 224))
-    assert sorted(convolutions.layers(Arena(reference, "cpu", "float32", ""))) == sorted(met)
+    assert set(convolutions.layers(Arena(reference, "cpu", "float32", ""))) == met
 
 
 def test_one_slow_layer_shows_as_a_miss_whatever_the_mean():
