@@ -9,13 +9,29 @@ from typing import Any
 
 from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.gpu.library import Library, Owned
-from dnnbackend.runtime.dtypes import bfloat16, float16, float32
+from dnnbackend.runtime.dtypes import bfloat16, float16, float32, float64
 
 
 class Compute(IntEnum):
     """CUBLAS_*"""
 
     COMPUTE_32F = 68
+    COMPUTE_64F = 70
+    COMPUTE_32F_FAST_TF32 = 77
+
+
+class MatrixLayout(IntEnum):
+    """CUBLASLT_MATRIX_LAYOUT_*"""
+
+    BATCH_COUNT = 5
+    STRIDED_BATCH_OFFSET = 6
+    BATCH_MODE = 8
+
+
+class BatchMode(IntEnum):
+    """CUBLASLT_BATCH_MODE_*"""
+
+    POINTER_ARRAY = 1
 
 
 class MatmulDesc(IntEnum):
@@ -50,9 +66,10 @@ class ReductionScheme(IntEnum):
     """CUBLASLT_REDUCTION_SCHEME_*"""
 
     COMPUTE_TYPE = 2
+    MASK = 7
 
 
-DATA_TYPES = {float32: 0, float16: 2, bfloat16: 14}  # cudaDataType
+DATA_TYPES = {float32: 0, float64: 1, float16: 2, bfloat16: 14}  # cudaDataType
 
 
 class Proposal(ctypes.Structure):
@@ -73,6 +90,7 @@ SIGNATURES: dict[str, list[Any]] = {
     "cublasLtCreate": [_OUT],
     "cublasLtDestroy": [c_void_p],
     "cublasLtMatrixLayoutCreate": [_OUT, c_int, c_uint64, c_uint64, c_int64],
+    "cublasLtMatrixLayoutSetAttribute": _SETTING,
     "cublasLtMatrixLayoutDestroy": [c_void_p],
     "cublasLtMatmulDescCreate": [_OUT, c_int, c_int],
     "cublasLtMatmulDescSetAttribute": _SETTING,
@@ -104,7 +122,9 @@ class CublasLt(Library):
         return result
 
 
-_ATTRIBUTES: dict[str, Any] = {each.__name__: each for each in (MatmulDesc, MatmulPreference)}
+_ATTRIBUTES: dict[str, Any] = {
+    each.__name__: each for each in (MatrixLayout, MatmulDesc, MatmulPreference)
+}
 
 
 @functools.cache

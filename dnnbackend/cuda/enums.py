@@ -110,6 +110,7 @@ class RnnAlgorithm(IntEnum):
 
     STANDARD = 0
     PERSIST_STATIC = 1
+    PERSIST_STATIC_SMALL_H = 3
 
 
 class RnnMode(IntEnum):

@@ -13,6 +13,7 @@ from dnnbackend.cuda import (
     errata,
     fused_convolution,
     gemm,
+    one_by_one,
     pooling,
     rnn,
     stem,
@@ -29,6 +30,7 @@ from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning.runner import Runner
@@ -89,9 +91,9 @@ class CudnnSupport(GpuSupport):
         self, cudnns: Iterable[Runner], problem: ConvolutionBase
     ) -> Iterator[Runner]:
         """Puts our stem kernel before cuDNN's runners, and cuBLASLt's before or after them."""
-        products = (self._gemm or self._refuse()).runners(problem)
+        products = one_by_one.runners(self._gemm or self._refuse(), problem)
         yield from stem.runners(self.device, problem)
-        yield from _ranked(products, cudnns, cudnn_wins=not gemm.beats_cudnn(problem))
+        yield from _ranked(products, cudnns, cudnn_wins=not one_by_one.beats_cudnn(problem))
 
     def _engines(self, problem: ConvolutionProblem) -> Iterator[Runner]:
         for runner in convolution.runners(self._selector, problem):
@@ -110,6 +112,10 @@ class CudnnSupport(GpuSupport):
             fused_convolution.runners(self._selector, problem), problem
         )
         yield from super().fused_convolution_runners(problem)
+
+    def matmul_runners(self, problem: MatmulProblem) -> Iterator[Runner]:
+        yield from (self._gemm or self._refuse()).matmul_runners(problem)
+        yield from super().matmul_runners(problem)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterator[Runner]:
         ours = super().batch_norm_runners(problem)

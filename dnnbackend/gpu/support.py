@@ -21,7 +21,7 @@ from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.lrn import LrnProblem
-from dnnbackend.ops.matmul import WIDE_RESULT, MatmulProblem
+from dnnbackend.ops.matmul import MATMUL, MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
 from dnnbackend.planning.runner import Runner
@@ -63,9 +63,9 @@ class GpuSupport(DnnSupport):
         yield ctc_runner(self.device, problem)
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
-        # A last resort, because the lowering to a convolution reaches the vendor's tuned kernels.
+        # A last resort, because a lowering's copies let the vendor's tuned kernels run.
         kernel = runner(partial(matmul, self.device, problem))
-        yield attrs.evolve(kernel, handles={*kernel.handles, WIDE_RESULT}, last_resort=True)
+        yield attrs.evolve(kernel, handles={*kernel.handles, *MATMUL.features}, last_resort=True)
 
     def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
         db = {"db": over_batch(problem.db, problem.dy)}

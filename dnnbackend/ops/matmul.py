@@ -6,6 +6,7 @@ from typing import Unpack
 import attrs
 import numpy
 
+from dnnbackend.arguments import as_flag
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.methods import Methods, Operand, Options
@@ -16,6 +17,8 @@ from dnnbackend.runtime.tensor import Tensor
 
 # A feature of im2col's steps: 16-bit matrices whose product is left in float32.
 WIDE_RESULT = "wide_result"
+# Not `Feature.ACCUMULATE`: runners claimed that one before a matmul could accumulate.
+ACCUMULATE_PRODUCT = "accumulate_product"
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
@@ -27,8 +30,13 @@ class MatmulProblem(Problem):
     a: TensorSpec
     b: TensorSpec
     y: TensorSpec
+    accumulate: bool = False
 
     empty_result = 0.0
+
+    @property
+    def updated(self) -> tuple[str, ...]:
+        return ("y",) if self.accumulate else ()
 
     def independent_axes(self) -> Iterable[Axis]:
         return ()
@@ -37,6 +45,7 @@ class MatmulProblem(Problem):
         return {
             Feature.BROADCAST: self.a.shape[:-2] != self.b.shape[:-2],
             WIDE_RESULT: self.y.dtype != self.a.dtype,
+            ACCUMULATE_PRODUCT: self.accumulate,
         }
 
     @property
@@ -44,7 +53,7 @@ class MatmulProblem(Problem):
         return 2 * self.y.size * self.a.shape[-1]
 
 
-def matmul(a: TensorSpec | None, b: TensorSpec | None) -> MatmulProblem:
+def matmul(a: TensorSpec | None, b: TensorSpec | None, accumulate: bool = False) -> MatmulProblem:
     a = required("a", a)
     b = required("b", b, [a.dtype])
     if min(a.rank, b.rank) < 2 or a.shape[-1] != b.shape[-2]:
@@ -55,16 +64,20 @@ def matmul(a: TensorSpec | None, b: TensorSpec | None) -> MatmulProblem:
         batch = numpy.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise InvalidArgumentError(f"a {a.shape} and b {b.shape} do not broadcast") from None
-    return MatmulProblem(a=a, b=b, y=TensorSpec((*batch, a.shape[-2], b.shape[-1]), a.dtype))
+    y = TensorSpec((*batch, a.shape[-2], b.shape[-1]), a.dtype)
+    return MatmulProblem(a=a, b=b, y=y, accumulate=as_flag("accumulate", accumulate))
 
 
 class MatmulMethods(Methods):
-    def matmul(self, a: Operand, b: Operand, **options: Unpack[Options]) -> Tensor:
+    def matmul(
+        self, a: Operand, b: Operand, *, accumulate: bool = False, **options: Unpack[Options]
+    ) -> Tensor:
         """`a @ b` in the last two axes. Any others broadcast.
 
         Args:
             a: `(..., M, K)`. For a transpose, pass a permuted view.
             b: `(..., K, N)`, in the same float type.
+            accumulate: Whether to add the result to `out`, which must then be given.
             **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
 
         Returns:
@@ -74,7 +87,7 @@ class MatmulMethods(Methods):
             InvalidArgumentError: The shapes or types do not fit each other.
             UnsupportedError: This backend cannot run the call.
         """
-        return self.run_operation(MATMUL, (a, b), (), None, options)
+        return self.run_operation(MATMUL, (a, b), (accumulate,), None, options)
 
 
 MATMUL = register_operation(
@@ -85,6 +98,6 @@ MATMUL = register_operation(
         MatmulMethods.matmul,
         inputs="a b",
         outputs="y",
-        features=WIDE_RESULT,
+        features=(WIDE_RESULT, ACCUMULATE_PRODUCT),
     )
 )

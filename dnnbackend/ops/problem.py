@@ -222,6 +222,12 @@ class Problem(abc.ABC):
         }
         return frozenset(feature for feature, on in present.items() if on)
 
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """A field that is newer than the pickle takes its default."""
+        fields = attrs.fields(type(self))
+        defaults = {each.name: each.default for each in fields if each.default is not attrs.NOTHING}
+        vars(self).update(defaults, **state)
+
     def _settings(self) -> Iterator[str]:
         """The fields that neither the operation's name nor its operands show."""
         for field in attrs.fields(type(self)):

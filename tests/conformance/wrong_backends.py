@@ -32,7 +32,7 @@ class Inputs(SimpleNamespace):
         return self.right(attrs.evolve(self.problem, **{field: descriptor}))
 
 
-def wrong(operation, **properties):
+def wrong(operation, handles=WITH_ANY_ACTIVATION, **properties):
     """The faulty runner comes second, where only a suite that tests every runner finds it."""
 
     def register(fault):
@@ -52,7 +52,7 @@ def wrong(operation, **properties):
                 if (operation, problem.kind) == ("rnn_backward", "training"):  # writes its reserve
                     yield dnn.Runner("faulty", by_formula(problem), handles=WITH_ANY_ACTIVATION)
                 elif problem.op.name == operation:
-                    yield dnn.Runner("faulty", launch, handles=WITH_ANY_ACTIVATION, **properties)
+                    yield dnn.Runner("faulty", launch, handles=handles, **properties)
 
         WRONG[fault.__name__] = operation, Backend
         return fault
@@ -410,6 +410,11 @@ def clears_its_output_before_reading(t):
 def drops_the_last_partial_tile(t):
     whole = max(t.a.shape[-1] // 16 * 16, 16)
     return {"y": t.a[..., :whole] @ t.b[..., :whole, :]}
+
+
+@wrong("matmul", handles={*dnn.Feature, "accumulate_product"})
+def overwrites_instead_of_adding(t):
+    return {"y": t.a @ t.b}
 
 
 @wrong("transform")

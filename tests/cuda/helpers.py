@@ -6,16 +6,18 @@ from dnnbackend.conformance.case import Data
 DIRECTIONS = range(6)  # indices into `directions`
 HALVES = st.sampled_from(["float16", "bfloat16"])
 KINDS_OF_DATA = st.sampled_from([Data.NORMAL, Data.INTEGERS, Data.NON_FINITE])
-NOT_OURS = "eng*", "*_layout", "as_*", "*_pad", "unfused", "accumulate_after"
+NOT_OURS = "eng*", "*_layout", "as_*", "*_pad", "unfused", "accumulate_after", "im2col"
 
 
 def last(shape, dtype):
     return dnn.TensorSpec.packed(shape, dtype, "channels_last")
 
 
-def directions(support, x, w, conv, dtype):
-    """A channels-last layer's problems: plain, accumulating and fused."""
-    x, w, y = (last(shape, dtype) for shape in (x, w, conv.output_shape(x, w)))
+def directions(support, x, w, conv, dtype, layout="channels_last"):
+    """A layer's problems: plain, accumulating and fused."""
+    x, w, y = (
+        dnn.TensorSpec.packed(each, dtype, layout) for each in (x, w, conv.output_shape(x, w))
+    )
     bias = dnn.TensorSpec(w.shape[:1], dtype)
     residual = {"side_input": y, "activation": "relu"}
     return [

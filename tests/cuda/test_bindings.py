@@ -86,7 +86,9 @@ def test_signature_matches_the_header(header, name):
 
 @pytest.mark.parametrize("enum", ENUMS, ids=lambda enum: enum.__name__)
 def test_enum_matches_the_header(header, enum):
-    values = {name: int(value) for name, value in re.findall(r"(CU\w+)\s*=\s*(\d+)", header)}
+    values = {
+        name: int(value, 0) for name, value in re.findall(r"(CU\w+)\s*=\s*(\d[\dx]*)", header)
+    }
     for name, member in enum.__members__.items():
         assert values[enum.__doc__.replace("*", name)] == member
 

@@ -20,18 +20,29 @@ LAYERS = {
     "classifier": ((1, 2048, 1, 1), (1000, 2048, 1, 1)),
     "odd_pixels": ((3, 24, 5, 7), (40, 24, 1, 1)),
     "many_pixels": ((4, 16, 64, 64), (8, 16, 1, 1)),  # the filter's gradient is split
+    "odd_channels": ((3, 5, 4, 4), (7, 5, 1, 1)),
+    "one_channel": ((3, 1, 4, 4), (8, 1, 1, 1)),
+    "one_filter": ((1, 8, 4, 4), (1, 8, 1, 1)),
     "1d": ((2, 16, 9), (8, 16, 1)),
     "3d": ((2, 8, 3, 4, 5), (16, 8, 1, 1, 1)),
 }
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("layer", LAYERS)
 def test_every_direction_is_right(support, layer, dtype):
     support = support.with_config(denied_algorithms=NOT_OURS)
     for problem in directions(support, *LAYERS[layer], Conv(), dtype):
         for data in Data.NORMAL, Data.NON_FINITE:
             assert "gemm0" in check(support, Case(problem, data=data))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_channels_first_is_a_batch_of_products(support, layer, dtype):
+    support = support.with_config(denied_algorithms=NOT_OURS)
+    for problem in directions(support, *LAYERS[layer], Conv(), dtype, "channels_first")[:4]:
+        assert "gemm0" in check(support, Case(problem))
 
 
 @pytest.mark.parametrize("activation", [None, "relu"])
@@ -43,10 +54,11 @@ def test_the_side_input_may_be_written_over(support, activation):
 
 
 @pytest.mark.parametrize("pixels", [2**9, 2**13, 2**17])
-def test_partial_sums_are_never_rounded(support, pixels):
-    rng, shape = numpy.random.default_rng(0), (1, 16, pixels, 1)
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_partial_sums_are_never_rounded(support, pixels, layout):
+    rng, shape = numpy.random.default_rng(0), (2, 16, pixels // 2, 1)
     arrays = [rng.integers(-8, 9, shape) for _ in range(2)]
-    x, dy = (support.device.to_device(a, dtype="bfloat16", layout="channels_last") for a in arrays)
+    x, dy = (support.device.to_device(a, dtype="bfloat16", layout=layout) for a in arrays)
     exact = numpy.einsum("nchw,nkhw->kc", *arrays).astype(x.dtype)
     arguments = x, dy, Conv(), (16, 16, 1, 1)
     runners = support.runners(support.problem("convolve_backward_filter", *arguments))

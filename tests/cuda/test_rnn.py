@@ -17,7 +17,7 @@ pytestmark = pytest.mark.backend("cuda")
 STEPS, BATCH = 6, 8
 LENGTHS = {"whole": None, "ragged": [2, 6, 0, 5, 1, 6, 3, 3], "short": [4] * BATCH}
 ALGORITHMS = {
-    "float16": {"persistent", "standard"},
+    "float16": {"persistent_small", "persistent", "standard"},
     "bfloat16": {"standard"},
     "float32": {"standard", "standard_tf32"},
     "float64": {"standard"},

@@ -139,6 +139,17 @@ def test_unpadded_windows_move_in_one_copy_and_pointwise_ones_in_none(reference)
     assert steps((8, 3, 1, 1)) == ["matmul"]
 
 
+@pytest.mark.parametrize(("size", "fills"), [(32, []), (33, ["fill"])])
+def test_a_patch_embeddings_gradient_needs_no_sum(reference, size, fills):
+    shapes = (2, 3, size, size), (8, 3, 16, 16)
+    problem = convolution(
+        reference, "convolve_backward_data", *shapes, stride=16, layout="channels_last"
+    )
+    steps = reference.plan(problem, algorithm="im2col").steps
+    assert [step.problem.FAMILY for step in steps] == [*fills, "matmul", "transform"]
+    assert_right(reference, Case(problem))
+
+
 def test_neither_lowering_uses_the_other():
     strided = convolution(Narrow(), "convolve", (1, 2, 4, 4), (2, 2, 3, 3), padding=1)
     with pytest.raises(dnn.UnsupportedError, match="nothing runs its step matmul"):

@@ -38,6 +38,16 @@ def test_a_plain_matmul_runs_as_a_forward_convolution(transposes):
     assert leaves(ForwardOnly(), "matmul", a, b) == ["mine"]
 
 
+def test_a_matmul_accumulates_on_a_backend_that_only_overwrites():
+    class Adds(ForwardOnly):
+        def elementwise_runners(self, problem):
+            yield dnn.Runner("add", by_formula(problem), handles=set(dnn.Feature))
+
+    a, b, y = np.arange(12.0).reshape(3, 4), np.arange(20.0).reshape(4, 5), np.ones((3, 5))
+    Adds().matmul(a, b, out=y, accumulate=True)
+    assert_array_equal(y, 1 + a @ b)
+
+
 class TestHostFallback:
     @pytest.fixture
     def partial(self):

@@ -103,7 +103,7 @@ def _fixed(kind: str, dtype: DType) -> Iterator[Case]:
         w = 4, 4 // groups, window, window
         yield case((1, 4, 12, 12), w, padding=window // 2, stride=stride, groups=groups)
     # A short sum reveals TF32, and a long one reveals a narrow accumulator.
-    yield case((1, 8, 4, 4), (8, 8, 1, 1))
+    yield case((2, 8, 4, 4), (8, 8, 1, 1))
     yield case((4, 64, 6, 6), (64, 64, 3, 3), padding=1)
 
 

@@ -33,11 +33,19 @@ def _draw(d: CaseBuilder) -> Case:
     batch, rows, depth, columns = draw_sizes(d)
     other = [d.pick(n, 1) for n in batch[d.pick(0, 1, 2) :]] if d.has(Feature.BROADCAST) else batch
     a, b = draw_matrix(d, [*batch, rows, depth]), draw_matrix(d, [*other, depth, columns])
-    return d.case(ops.matmul(a, b), FINITE)
+    return d.case(ops.matmul(a, b, d.has(ops.ACCUMULATE_PRODUCT, 3)), FINITE)
 
 
 def _fixed(dtype: DType) -> Iterator[Case]:
     yield Case(ops.matmul(TensorSpec((8, 8), dtype), TensorSpec((8, 8), dtype)))
+    # Attention's heads are two batch axes that do not merge into one.
+    queries = TensorSpec((2, 3, 5, 8), dtype, (120, 8, 24, 1))
+    keys = TensorSpec((2, 3, 8, 5), dtype, (120, 8, 1, 24))
+    yield Case(ops.matmul(queries, keys, accumulate=True))
 
 
-register_checks(ops.MATMUL, Checks(_draw, linear, _fixed))
+def _terms(problem: ops.MatmulProblem) -> int:
+    return max(problem.a.shape[-1] + problem.accumulate, 1)
+
+
+register_checks(ops.MATMUL, Checks(_draw, linear, _fixed, terms=_terms))

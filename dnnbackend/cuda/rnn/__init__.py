@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from dnnbackend.cuda.enums import MathType
+from dnnbackend.cuda.enums import MathType, RnnAlgorithm
 from dnnbackend.cuda.handle import Handle
+from dnnbackend.cuda.rnn import persistent
 from dnnbackend.cuda.rnn.network import Network
-from dnnbackend.cuda.rnn.persistent import Persistent
 from dnnbackend.gpu.rnn import VendorRnn, rnn_runner
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.rnn import RnnProblem
@@ -15,7 +15,6 @@ from dnnbackend.planning.runner import Runner, Trait
 from dnnbackend.runtime.dtypes import HALVES, float16, float32
 
 _HANDLES = frozenset({Feature.BIDIRECTIONAL, Feature.SKIP_INPUT, Feature.PROJECTION})
-_LARGEST_PERSISTENT_BATCH = 128  # at twice this, the standard algorithm is faster
 
 
 def runners(handle: Handle, problem: RnnProblem) -> Iterator[Runner]:
@@ -33,8 +32,12 @@ def runners(handle: Handle, problem: RnnProblem) -> Iterator[Runner]:
     choices = [runner("standard", Network, math)]
     if problem.dtype == float32:
         choices.insert(0, runner("standard_tf32", Network, MathType.DEFAULT))
-    # The persistent algorithm gains nothing in bfloat16, and its tanh is too coarse for float32.
+    # The persistent algorithms gain nothing in bfloat16, and their tanh is too coarse for float32.
     if problem.dtype == float16:
-        is_faster = problem.x.shape[1] <= _LARGEST_PERSISTENT_BATCH
-        choices.insert(0 if is_faster else 1, runner("persistent", Persistent, math))
+        across_chip = partial(persistent.Persistent, algorithm=RnnAlgorithm.PERSIST_STATIC)
+        rank = 0 if persistent.beats_standard(problem) else 1
+        choices.insert(rank, runner("persistent", across_chip, math))
+        if persistent.fits_one_block(problem):
+            small = partial(persistent.Persistent, algorithm=RnnAlgorithm.PERSIST_STATIC_SMALL_H)
+            choices.insert(0, runner("persistent_small", small, math))
     return iter(choices)

@@ -1,4 +1,4 @@
-"""The persistent algorithm, which keeps the recurrent weights on the chip."""
+"""The persistent algorithms, which keep the recurrent weights on the chip."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,22 @@ from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.rnn_descriptor import RnnDescriptor
 from dnnbackend.runtime.stream import Stream
 
+_LARGEST_BATCH = 128  # at twice this, the standard algorithm is faster
+_LARGEST_STATE = 1024
+
+
+def beats_standard(problem: RnnProblem) -> bool:
+    return problem.x.shape[1] <= _LARGEST_BATCH and problem.rnn.hidden_size <= _LARGEST_STATE
+
+
+def fits_one_block(problem: RnnProblem) -> bool:
+    """Whether cuDNN has a kernel that holds all the recurrent weights in one block's registers.
+
+    Its backward kernels hold fewer, and a training pass must suit them.
+    """
+    rnn, largest = problem.rnn, 192 if problem.kind == "inference" else 128
+    return not rnn.projection_size and rnn.hidden_size <= largest * (2 if rnn.gates == 1 else 1)
+
 
 class Persistent:
     """A `VendorRnn`. It needs full-length sequences, so other batches use the standard algorithm.
@@ -19,10 +35,15 @@ class Persistent:
     """
 
     def __init__(
-        self, handle: Handle, problem: RnnProblem, math: MathType, rnn: RnnDescriptor
+        self,
+        handle: Handle,
+        problem: RnnProblem,
+        math: MathType,
+        rnn: RnnDescriptor,
+        algorithm: RnnAlgorithm = RnnAlgorithm.PERSIST_STATIC,
     ) -> None:
         self._steps, self._batch, _ = problem.x.shape
-        self._whole = whole = Network(handle, problem, math, rnn, RnnAlgorithm.PERSIST_STATIC)
+        self._whole = whole = Network(handle, problem, math, rnn, algorithm)
         self._ragged = ragged = Network(handle, problem, math, rnn)
         if whole.parameter_count != ragged.parameter_count:
             raise UnsupportedError("the two algorithms lay their parameters out differently")

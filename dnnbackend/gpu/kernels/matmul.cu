@@ -1,4 +1,4 @@
-// y = a @ b with any strides. Each block computes a square tile of y.
+// y = a @ b, or y += a @ b, with any strides. Each block computes a square tile of y.
 // Macros: FACTOR is the element type of a and b, and RESULT that of y.
 
 constexpr int TILE = 16;
@@ -7,7 +7,7 @@ struct Matrix { int64 row_stride, column_stride; };
 
 struct Arguments {
   Axes<3> batch;  // of y, a and b
-  int64 rows, columns, depth;
+  int64 rows, columns, depth, accumulate;
   Matrix y, a, b;
   void *y_data, *a_data, *b_data;
 };
@@ -34,7 +34,9 @@ KERNEL matmul(Arguments p) {
       for (int at = 0; at < TILE; ++at) sum += a_tile[i][at] * b_tile[at][j];
       __syncthreads();
     }
-    if (row < p.rows && column < p.columns)
-      element<RESULT>(p.y_data, starts[0], p.y, row, column).set(0, sum);
+    if (row < p.rows && column < p.columns) {
+      auto& y = element<RESULT>(p.y_data, starts[0], p.y, row, column);
+      y.set(0, p.accumulate ? y[0] + sum : sum);
+    }
   }
 }

@@ -51,15 +51,6 @@ def _conversion(name: str, *, other_layout: bool = False, widen: bool = False) -
 # always ends.
 _STAGES: tuple[tuple[Lowering, ...], ...] = (
     (Lowering("composed", CompositeProblem, composed, splits=True),),
-    (
-        Lowering("as_convolution", MatmulProblem, matmul_as_convolution, excludes=("im2col",)),
-        Lowering(
-            "as_forward_convolution",
-            MatmulProblem,
-            matmul_as_forward_convolution,
-            excludes=("im2col",),
-        ),
-    ),
     (Lowering("recomputed_indices", PoolingProblem, recomputed_indices),),
     (Lowering("batch_slices", Problem, batch_slices, None),),
     (
@@ -75,6 +66,15 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
         Lowering("unfused", BatchNormProblem, unfused_batch_norm, WITH_ANY_ACTIVATION, splits=True),
     ),
     (Lowering("accumulate_after", Problem, accumulate_after, None),),
+    (
+        Lowering("as_convolution", MatmulProblem, matmul_as_convolution, excludes=("im2col",)),
+        Lowering(
+            "as_forward_convolution",
+            MatmulProblem,
+            matmul_as_forward_convolution,
+            excludes=("im2col",),
+        ),
+    ),
     (Lowering("flip_copy", ConvolutionProblem, flip_copy),),
     (Lowering("asymmetric_pad", ConvolutionProblem, partial(padded_copy, Feature.ASYMMETRIC)),),
     (

@@ -87,7 +87,7 @@ def as_2d(problem: ConvolutionBase | PoolingProblem | BatchNormProblem, recipe: 
 
 
 def accumulate_after(problem: Problem, recipe: Recipe) -> bool:
-    if Feature.ACCUMULATE not in problem.features or not _can_accumulate(problem):
+    if not (_can_accumulate(problem) and getattr(problem, "accumulate", False)):
         return False
     [name] = problem.output_names
     total = recipe[name]

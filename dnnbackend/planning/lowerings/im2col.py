@@ -71,8 +71,8 @@ class _Builder:
         self.dtype = float64 if problem.dtype == int8 else problem.dtype
         reach = filter_reach(self.window, problem.conv.dilation)
         overlaps = any(map(operator.gt, reach, problem.conv.stride))
-        is_summed = problem.kind == "backward_data" and overlaps
-        self.column_dtype = accumulator(self.dtype) if is_summed else self.dtype
+        self.is_summed = problem.kind == "backward_data" and overlaps
+        self.column_dtype = accumulator(self.dtype) if self.is_summed else self.dtype
         is_dense = problem.features.isdisjoint({Feature.PADDING, Feature.STRIDE})
         self.is_pointwise = is_dense and math.prod(self.window) == 1  # x is its own columns
         is_written = problem.kind == "backward_data"
@@ -101,41 +101,51 @@ class _Builder:
             dx = total = self.recipe["dx"][samples.start : samples.stop]
             if dx.dtype != self.column_dtype:
                 total = self._buffer("total", self._packed(dx, self.column_dtype))
-            self.recipe.fill(total)
+            if not self._covers_x_once():
+                self.recipe.fill(total)
             for tile in its_tiles:
                 self._multiply(self._dy(tile), w, columns := self._columns(tile))
                 for windows, part in self._windows(total, columns, tile):
-                    self.recipe.elementwise("add", windows, part, windows)
+                    if self.is_summed:
+                        self.recipe.elementwise("add", windows, part, windows)
+                    else:
+                        self.recipe.copy(part, windows)
             if total is not dx:
                 self.recipe.copy(total, dx)
 
     def backward_filter(self) -> None:
-        recipe, dw, (first, *others) = self.recipe, self.w, self.tiles
+        recipe, dw, accumulates = self.recipe, self.w, self.problem.accumulate
 
-        def product(tile: Tile, result: Slot) -> None:
-            self._multiply(_transposed(self._dy(tile)), self._im2col(tile), result)
+        def product(tile: Tile, result: Slot, accumulate: bool = False) -> None:
+            self._multiply(_transposed(self._dy(tile)), self._im2col(tile), result, accumulate)
 
-        if not (others or self.problem.accumulate):
+        if len(self.tiles) == 1 and not accumulates:
             with self._written("w", dw, self._filter_rows) as result:
-                product(first, result)
+                product(self.tiles[0], result)
             return
-        total, part = (recipe.temporary(self._packed(dw, accumulator(dw.dtype))) for _ in range(2))
-        if self.problem.accumulate:
+        total = recipe.temporary(self._packed(dw, accumulator(dw.dtype)))
+        if accumulates:
             recipe.copy(dw, total)
-        else:
-            product(first, self._filter_rows(total))
-        for tile in self.tiles if self.problem.accumulate else others:
-            product(tile, self._filter_rows(part))
-            recipe.elementwise("add", total, part, total)
+        for index, tile in enumerate(self.tiles):
+            product(tile, self._filter_rows(total), accumulates or index > 0)
         recipe.copy(total, dw)
 
-    def _multiply(self, a: Slot, b: Slot, y: Slot) -> None:
-        self.recipe.matmul(*((a, b, y) if self.groups > 1 else (a[0], b[0], y[0])))
+    def _multiply(self, a: Slot, b: Slot, y: Slot, accumulate: bool = False) -> None:
+        if self.groups == 1:
+            a, b, y = a[0], b[0], y[0]
+        self.recipe.matmul(a, b, y, accumulate)
 
     def _dy(self, tile: Tile) -> Slot:
         return self._read("y", _part(self.recipe["dy"], tile), self._position_rows)
 
     # Tiles, and the windows in them
+
+    def _covers_x_once(self) -> bool:
+        """Whether the windows partition x, as in a patch embedding."""
+        problem = self.problem
+        covered = tuple(map(operator.mul, self.window, problem.y.shape[2:]))
+        is_inside = not self.is_summed and Feature.PADDING not in problem.features
+        return is_inside and covered == problem.x.shape[2:]
 
     def _tiles(self) -> list[Tile]:
         x, (batch, filters, *sizes) = self.problem.x, self.problem.y.shape

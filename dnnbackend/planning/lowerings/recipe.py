@@ -119,9 +119,10 @@ class Recipe:
         self.run(problem, {"a": a, "b": b, "y": y}, a_scale=a_scale, b_scale=b_scale)
         return y
 
-    def matmul(self, a: Slot, b: Slot, y: Slot) -> Slot:
-        """`y = a @ b`."""
-        self.run(MatmulProblem(a=a.spec, b=b.spec, y=y.spec), {"a": a, "b": b, "y": y})
+    def matmul(self, a: Slot, b: Slot, y: Slot, accumulate: bool = False) -> Slot:
+        """`y = a @ b`, or with `accumulate`, `y += a @ b`."""
+        problem = MatmulProblem(a=a.spec, b=b.spec, y=y.spec, accumulate=accumulate)
+        self.run(problem, {"a": a, "b": b, "y": y})
         return y
 
     def activate(self, x: Slot, y: Slot, activation: ActivationLike) -> Slot:

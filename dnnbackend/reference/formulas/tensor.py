@@ -67,7 +67,8 @@ def bias_gradient(problem: BiasGradientProblem, given: SimpleNamespace) -> dict[
 
 @register_formula(MATMUL)
 def matmul(problem: MatmulProblem, given: SimpleNamespace) -> dict[str, Array]:
-    return {"y": given.a @ given.b}
+    y = given.a @ given.b
+    return {"y": given.y + y if problem.accumulate else y}
 
 
 @register_formula(CONCATENATE)

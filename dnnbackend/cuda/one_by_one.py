@@ -1,0 +1,153 @@
+"""1 x 1 convolutions as matrix products. With a row for each channel and a column for each pixel,
+
+    y = w @ x        dx = w.T @ dy        dw = dy @ x.T
+
+cuDNN's best engines for them also call cuBLAS, but offer only one kernel, which may round partial
+sums.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from types import SimpleNamespace
+
+import attrs
+
+from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.gemm import Gemm
+from dnnbackend.gpu.kernels.reduction import Reduction
+from dnnbackend.gpu.products import as_product
+from dnnbackend.ops.activation import IDENTITY
+from dnnbackend.ops.convolution import ConvolutionBase
+from dnnbackend.ops.features import Feature
+from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.runtime.dtypes import HALVES, accumulator
+from dnnbackend.runtime.regions import Regions
+from dnnbackend.runtime.spec import Layout, TensorSpec
+
+_PLAIN = frozenset(
+    {
+        Feature.CHANNELS_LAST,
+        Feature.DILATION,  # these two mean nothing to a 1 x 1 filter
+        Feature.FLIP,
+        Feature.ACCUMULATE,
+    }
+)
+_FUSED = frozenset({Feature.BIAS, Feature.SIDE_INPUT, Feature.ACTIVATION, Feature.IN_PLACE})
+_LONG_PRODUCT_FLOPS = 1 << 29
+_HOPPER = 90
+_TILE = 128  # about how many rows and columns of a result one block computes
+_SHORTEST_PIECE = 512  # pixels
+
+
+def _is_one_matrix(problem: ConvolutionBase) -> bool:
+    """Whether the pixels of all samples lie along one axis."""
+    return all(spec.is_packed(Layout.CHANNELS_LAST) for spec in problem.images.values())
+
+
+def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
+    # cuBLAS does not document whether its ReLU propagates NaN. On Hopper it was seen to.
+    activations = ("identity", "relu") if device.capability == _HOPPER else ("identity",)
+    # Its bias varies along the result's innermost axis, so that must be the channels.
+    handles = _PLAIN | _FUSED if _is_one_matrix(problem) else _PLAIN
+    return (
+        math.prod(problem.w.shape[2:]) == 1
+        and problem.features <= handles
+        and getattr(problem, "activation", IDENTITY).mode in activations
+    )
+
+
+def beats_cudnn(problem: ConvolutionBase) -> bool:
+    """Whether to rank cuBLASLt first: for a filter's gradient, and for short products.
+
+    It has less host overhead, but cuDNN's heuristic picks better kernels for long products.
+    """
+    rows = problem.w.shape[:2] if _is_one_matrix(problem) else [math.prod(problem.x.shape[2:])]
+    return (
+        problem.dtype in HALVES
+        and all(size % 8 == 0 for size in rows)
+        and (problem.kind == "backward_filter" or problem.flops < _LONG_PRODUCT_FLOPS)
+    )
+
+
+def _transposed(spec: TensorSpec) -> TensorSpec:
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (spec.shape, spec.strides))
+    return TensorSpec(shape, spec.dtype, strides)
+
+
+def _matrices(image: TensorSpec, is_one_matrix: bool, pieces: int = 1) -> TensorSpec:
+    """A matrix for the whole image, or else one for each piece of each sample's pixels."""
+    samples, channels, *sizes = image.shape
+    pixels = math.prod(sizes)
+    if is_one_matrix:
+        return TensorSpec((channels, samples * pixels), image.dtype, (1, channels))
+    piece = pixels // pieces
+    strides = channels * pixels, piece, pixels, 1
+    return TensorSpec((samples, pieces, channels, piece), image.dtype, strides)
+
+
+def _pieces(problem: ConvolutionBase, device: CudaDevice) -> int:
+    """Into how many pieces to cut each sample, so that a small gradient occupies the whole GPU."""
+    samples, pixels = problem.x.shape[0], math.prod(problem.x.shape[2:])
+    if samples == 1:  # cuBLAS splits a single product by itself
+        return 1
+    blocks = samples * math.prod(-(-size // _TILE) for size in problem.w.shape[:2])
+    most = min(device.multiprocessors // blocks, pixels // _SHORTEST_PIECE)
+    vector = device.alignment // problem.dtype.itemsize
+    return next((count for count in range(most, 1, -1) if pixels % (count * vector) == 0), 1)
+
+
+def _summed(
+    device: CudaDevice, problem: ConvolutionBase, parts: TensorSpec, each: Runner
+) -> Runner:
+    """Makes a runner for dw from one that writes each sample's part of it."""
+    dw = {"dw": TensorSpec(problem.w.shape[:2], problem.dtype)}
+    finish, old = ("dw += sums[0];", dw) if problem.updated else ("dw = sums[0];", {})
+    reduction = Reduction(["parts"], finish, dw, {"parts": parts, **old})
+    scratch = Regions()
+    scratch.add(max(each.scratch_bytes, reduction.scratch_bytes))
+    offset = scratch.add(parts).offset
+
+    def prepare() -> Launch:
+        multiply, add_up = each.prepared().launch, reduction.prepare(device)
+        assert multiply is not None
+
+        def launch(call: Call) -> None:
+            given, place = vars(call), SimpleNamespace(pointer=call.scratch.pointer + offset)
+            multiply(Call(**{**given, "dw": place}))
+            add_up(Call(**given, parts=place))
+
+        return launch
+
+    return attrs.evolve(
+        each, prepare=prepare, scratch_bytes=scratch.nbytes, handles=problem.features
+    )
+
+
+def _filter_gradient(gemm: Gemm, problem: ConvolutionBase) -> Iterator[Runner]:
+    is_one_matrix, shape = _is_one_matrix(problem), problem.w.shape[:2]
+    pieces = _pieces(problem, gemm.device)
+    x, dy = (_matrices(each, is_one_matrix, pieces) for each in (problem.x, problem.y))
+    is_whole = math.prod(x.shape[:-2]) == 1
+    dw = TensorSpec(x.shape[:-2] + shape, x.dtype if is_whole else accumulator(x.dtype))
+    product = as_product({"dy": dy, "x": _transposed(x), "dw": dw})
+    assert product is not None
+    if is_whole:
+        return gemm.runners(problem, product)
+    runners = gemm.runners(problem.with_operands({}, accumulate=False), product)
+    return map(partial(_summed, gemm.device, problem, dw), runners)
+
+
+def runners(gemm: Gemm, problem: ConvolutionBase) -> Iterator[Runner]:
+    if not _is_product(problem, gemm.device):
+        return iter(())
+    if problem.kind == "backward_filter":
+        return _filter_gradient(gemm, problem)
+    w = TensorSpec(problem.w.shape[:2], problem.dtype)
+    x, y = (_matrices(each, _is_one_matrix(problem)) for each in (problem.x, problem.y))
+    is_forward = problem.kind == "forward"
+    product = as_product(
+        {"w": w, "x": x, "y": y} if is_forward else {"w": _transposed(w), "dy": y, "dx": x}
+    )
+    assert product is not None
+    return gemm.runners(problem, product)
