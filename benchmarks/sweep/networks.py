@@ -182,7 +182,7 @@ NETWORKS: dict[str, list[Layer]] = {
         Pooling(64, (8, 16, 16), "max"),
     ],
     "Conformer": [  # on 10 s of speech
-        Convolution(256, (500, 40), 256, 3, 2),  # subsampling
+        Convolution(144, (500, 40), 144, 3, 2),  # the small model's subsampling
         pointwise(256, (250,), 512),
         depthwise(256, (250,), 31),
         depthwise(512, (250,), 31),
