@@ -103,15 +103,15 @@ class CudnnSupport(GpuSupport):
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
         yield from tensor_cores.runners(self.device, problem)
-        yield from self._with_stem_and_gemm(self._engines(problem), problem)
         yield from super().convolution_runners(problem)
+        yield from self._with_stem_and_gemm(self._engines(problem), problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
         yield from tensor_cores.runners(self.device, problem)
+        yield from super().fused_convolution_runners(problem)
         yield from self._with_stem_and_gemm(
             fused_convolution.runners(self._selector, problem), problem
         )
-        yield from super().fused_convolution_runners(problem)
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterator[Runner]:
         yield from (self._gemm or self._refuse()).matmul_runners(problem)

@@ -65,6 +65,8 @@ class GpuDevice(Device):
     PREFIX: ClassVar[str]
     LAUNCH: ClassVar[str]  # the function of `driver` that launches a kernel
 
+    multiprocessors: int  # or compute units
+
     def __init__(self, runtime: Any, ordinal: int) -> None:
         self.runtime = runtime
         self.ordinal = ordinal

@@ -11,6 +11,7 @@ from dnnbackend.gpu import kernel_cache
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.batch_norm import batch_norm_runner, over_batch
 from dnnbackend.gpu.kernels.ctc import ctc_runner
+from dnnbackend.gpu.kernels.depthwise import depthwise_runners
 from dnnbackend.gpu.kernels.matmul import matmul
 from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.reduction import Reduction
@@ -19,7 +20,9 @@ from dnnbackend.gpu.kernels.windows import lrn_runner, pooling_runner
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
+from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
+from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MATMUL, MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
@@ -48,6 +51,12 @@ class GpuSupport(DnnSupport):
 
     def _for_planning(self, function: Callable[..., _Result]) -> Callable[..., _Result]:
         return kernel_cache.using(self._kernel_cache, super()._for_planning(function))
+
+    def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
+        return depthwise_runners(self.device, problem)
+
+    def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterable[Runner]:
+        return depthwise_runners(self.device, problem)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:
         yield batch_norm_runner(self.device, problem)

@@ -170,7 +170,7 @@ def _runner(
         handles=_HANDLES,
         deterministic=handle.is_repeatable or algorithm in _ALWAYS_DETERMINISTIC,
         traits=traits,
-        last_resort=is_naive and not solvers.has_small_groups(problem),
+        last_resort=is_naive,
         warning=_NAIVE_WARNING if is_naive and problem.flops >= _LARGE_FLOPS else None,
     )
 

@@ -44,6 +44,10 @@ class HipDevice(GpuDevice):
     LAUNCH = "hipModuleLaunchKernel"
     dlpack_types = (DeviceType.ROCM,)
 
+    def __init__(self, runtime: Any, ordinal: int) -> None:
+        super().__init__(runtime, ordinal)
+        self.multiprocessors = self._properties.multiProcessorCount
+
     @classmethod
     def load_runtime(cls) -> Any:
         return install.load().hip

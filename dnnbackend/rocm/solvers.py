@@ -33,8 +33,6 @@ _MATRIX_CORE = {
 }
 _HAVE_MATRIX_CORES = ("gfx908", "gfx90a", "gfx94", "gfx95")
 
-_SMALL_GROUP = 4  # channels
-
 
 def unlisted_candidates(problem: ConvolutionProblem, architecture: str) -> Iterator[ConvSolution]:
     """The solvers that may apply although MIOpen does not list them, unless the user disabled them.
@@ -48,8 +46,3 @@ def unlisted_candidates(problem: ConvolutionProblem, architecture: str) -> Itera
     switches = "CONV_DIRECT", f"CONV_DIRECT_NAIVE_CONV_{_NAIVE_SWITCHES[problem.kind]}"
     if not any(variables.is_off(f"MIOPEN_DEBUG_{name}") for name in (*switches, "HIP_KERNELS")):
         yield ConvSolution(solution_id=_NAIVE[problem.kind], algorithm=ConvAlgorithm.DIRECT)
-
-
-def has_small_groups(problem: ConvolutionProblem) -> bool:
-    """Whether the groups' matrices are so thin that im2col is no faster than the naive solver."""
-    return problem.conv.groups > 1 and problem.w.shape[1] <= _SMALL_GROUP

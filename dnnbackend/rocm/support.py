@@ -95,8 +95,9 @@ class MIOpenSupport(GpuSupport):
                 self._handle = self.handle.renewed()
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
-        yield from convolution.runners(self.handle, problem, self)
+        # Ours is for small groups, where MIOpen has little but its naive solver and im2col.
         yield from super().convolution_runners(problem)
+        yield from convolution.runners(self.handle, problem, self)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterable[Runner]:
         yield from fused_convolution.runners(self.handle, problem)

@@ -30,6 +30,8 @@ def problems(support):
     yield support.problem("transform", spec(2**16, 2**16, dtype="int8"), dtype="bfloat16")
     yield from (support.problem("activate_backward", *[image] * 3, mode) for mode in ActivationMode)
     yield convolution(support, KINDS[1], (2, 8, 9, 9), (8, 8, 3, 3), "bfloat16")
+    for kind, layout in zip(KINDS, (*dnn.Layout, "channels_last"), strict=True):
+        yield convolution(support, kind, (8, 8, 64, 64), (8, 1, 3, 3), "float16", layout, groups=8)
 
 
 @pytest.fixture(scope="module")
@@ -48,12 +50,13 @@ def kernels(tmp_path_factory):
         for problem in problems(support):
             for runner in support.runners(problem):
                 if (
-                    runner.name in ("kernel", "im2col", "recomputed_indices")
+                    runner.name in ("kernel", "depthwise", "im2col", "recomputed_indices")
                     or problem.FAMILY == "rnn"
                 ):
                     support.plan(problem, algorithm=runner.name)
     files = Path(dnn.__file__).parent.glob("gpu/**/*.cu")
-    defined = {name for file in files for name in re.findall(r"KERNEL (\w+)\(", file.read_text())}
+    pattern = re.compile(r"KERNEL (?:__launch_bounds__\(.*?\)\s)?(\w+)\(")
+    defined = {name for file in files for name in pattern.findall(file.read_text())}
     assert {name for names in asked.values() for name in names} == {*defined, "stall"}
     path = tmp_path_factory.mktemp("kernels") / "kernels.json"
     path.write_text(json.dumps([(source, names[0]) for source, names in asked.items()]))

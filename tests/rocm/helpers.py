@@ -113,4 +113,5 @@ def miopen_problems(support):
 
 def solutions(support, problem):
     """MIOpen's own runners for a convolution, without the lowerings."""
-    return [runner.name for runner in support.convolution_runners(problem)]
+    offered = (runner.name for runner in support.convolution_runners(problem))
+    return [name for name in offered if not name.startswith("depthwise")]

@@ -10,7 +10,7 @@ import os
 import dnnbackend as dnn
 from tests.helpers import KINDS, convolution
 
-# Input channels, size, filters, window and stride. Depthwise layers are left out.
+# Input channels, size, filters, window and stride.
 RESNET = [
     *[(3, 224, 64, 7, 2), (64, 56, 64, 1, 1), (64, 56, 64, 3, 1), (256, 56, 64, 1, 1)],
     *[(128, 56, 128, 3, 2), (256, 56, 512, 1, 2), (128, 28, 128, 3, 1), (256, 14, 1024, 1, 1)],
@@ -29,6 +29,13 @@ UNET_3D = [
     *[(320, 8, 320, 3, 1), (32, 128, 64, 2, 2), (32, 128, 3, 1, 1)],
 ]
 NETWORKS = [(RESNET + MOBILENET + CONVNEXT, 2, [1, 32]), (UNET_3D, 3, [2])]
+# Channels, spatial sizes, channels in a group, window, stride and dilation.
+SMALL_GROUPS = [
+    *[(32, (112, 112), 1, 3, 1, 1), (144, (56, 56), 1, 5, 2, 1), (960, (33, 33), 1, 3, 1, 2)],
+    *[(96, (56, 56), 1, 7, 1, 1), (768, (7, 7), 1, 7, 1, 1), (128, (56, 56), 1, 31, 1, 1)],
+    *[(256, (250,), 1, 31, 1, 1), (512, (400,), 1, 87, 1, 2), (32, (32, 32, 32), 1, 5, 2, 1)],
+    *[(128, (56, 56), 4, 3, 1, 1), (256, (56, 56), 8, 3, 2, 1)],
+]
 TYPES = ["float32", "float16", "bfloat16", "float64", "int8"]
 
 
@@ -42,6 +49,19 @@ def problems(support):
             options = {"padding": window // 2 if window % 2 else 0, "stride": stride}
             if dtype != "int8" or kind == "convolve":
                 yield convolution(support, kind, *shapes, dtype, layout, **options)
+
+
+def grouped_problems(support):
+    for layer, dtype, layout, kind in itertools.product(SMALL_GROUPS, TYPES, dnn.Layout, KINDS):
+        channels, sizes, width, window, stride, dilation = layer
+        shapes = (8, channels, *sizes), (channels, width, *[window] * len(sizes))
+        options = {"stride": stride, "dilation": dilation, "groups": channels // width}
+        options["padding"] = "same"
+        if dtype != "int8" or kind == "convolve":
+            yield (p := convolution(support, kind, *shapes, dtype, layout, **options))
+        if kind == "convolve":
+            bias = dnn.TensorSpec([channels], "float32" if dtype == "int8" else dtype)
+            yield support.problem("fused_convolve", p.x, p.w, p.conv, bias=bias, activation="silu")
 
 
 def first_choice(support, problem):
@@ -60,4 +80,5 @@ if __name__ == "__main__":
     for switch in "GCN_ASM_KERNELS", "AMD_WINOGRAD_RXS_F2X3_G1":
         os.environ.pop(f"MIOPEN_DEBUG_{switch}", None)
     rocm = dnn.get_backend("rocm", config=dnn.Config())
-    print(json.dumps({str(each): first_choice(rocm, each) for each in problems(rocm)}))
+    listed = *problems(rocm), *grouped_problems(rocm)
+    print(json.dumps({str(each): first_choice(rocm, each) for each in listed}))

@@ -47,7 +47,7 @@ for _ in range(2):  # MIOpen has no fusion with groups
     y = support.fused_convolve(x, w, dnn.ConvolutionDescriptor(groups=2), activation="relu")
 result = y.numpy().mean().item()
 """
-    job = jobs.logged(tmp_path, algorithm_mode="find", then=then)
+    job = jobs.logged(tmp_path, algorithm_mode="find", denied_algorithms=["depthwise*"], then=then)
     assert (job.finds, job.result) == (3 + 1, 18)
 
 

@@ -44,6 +44,9 @@ def test_no_layer_of_real_networks_gets_the_naive_solver_first(architecture):
     choices = json.loads(listed.stdout)
     assert len(choices) > 1300
     assert {problem: chain for problem, chain in choices.items() if chain[-1] in NAIVE} == {}
+    grouped = [chain for problem, chain in choices.items() if "groups=1," not in problem]
+    assert len(grouped) > 350
+    assert all(chain == ["depthwise"] for chain in grouped)
     families = {chain[-1].rpartition("_")[0] or chain[-1] for chain in choices.values()}
     assembly = "implicit_gemm" if architecture.startswith("gfx9") else "winograd"
     assert {"gemm", "im2col", assembly} <= families
@@ -68,14 +71,6 @@ def test_16_bit_gradients_go_through_im2col_without_widened_factors(support, kin
     plan = support.plan(problem)
     assert set(algorithms(plan)) <= {"im2col", "rocblas", "kernel"}
     assert "im2col" in right_runners(support, problem)
-
-
-@needs_simulator
-def test_depthwise_layers_are_left_to_miopens_order(support):
-    problem = convolution(
-        support, "convolve", (2, 8, 7, 7), (8, 1, 3, 3), layout="channels_last", groups=8
-    )
-    assert names(support, problem)[0] == "direct_85"
 
 
 def test_a_large_problem_on_the_naive_solver_warns_once(support, monkeypatch):
