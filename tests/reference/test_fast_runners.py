@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import attrs
 import numpy as np
 import pytest
 import threadpoolctl
@@ -17,7 +18,16 @@ import dnnbackend as dnn
 from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.check import check
 from dnnbackend.conformance.strategies import cases
-from dnnbackend.reference.fast import batch_norm, blas, blocks, gemm, shares, threads, winograd
+from dnnbackend.reference.fast import (
+    batch_norm,
+    blas,
+    blocks,
+    depthwise,
+    gemm,
+    shares,
+    threads,
+    winograd,
+)
 from tests.helpers import get, randn, spec
 
 CONVOLUTIONS = "convolve", "convolve_backward_data", "convolve_backward_filter"
@@ -42,6 +52,7 @@ def cut_small(patch, case, pieces):
         (shares, "FEWEST_FLOPS", 0),
         (shares, "FEWEST_SAMPLES", 1),
         (batch_norm, "_LONG_RUN", 4),
+        (depthwise, "TILE_BYTES", 4 * size),
         (gemm, "CACHED_TILE_BYTES", 4 * size),
         (gemm, "LARGE_TILE_BYTES", 32 * size),
         (gemm, "_POSITIONS_PER_FILTER", 0),
@@ -91,6 +102,31 @@ def test_winograd_and_the_transposed_filter_conform(method, data):
         right = check(cut_small(patch, case, draw(1, 3, 9)), case)
     assert "winograd" in right
     assert ("gemm_transposed" in right) == (method == "convolve_backward_data")
+
+
+@pytest.mark.parametrize("method", CONVOLUTIONS)
+@settings(max_examples=settings().max_examples // 2)
+@given(data=st.data())
+def test_depthwise_conforms(method, data):
+    def draw(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    dtype, axes = draw("float32", "float64", "float16", "bfloat16"), range(draw(2, 1, 3))
+    shapes = (draw(1, 3), 17, *(draw(5, 6) for _ in axes)), (17, 1, *(draw(3, 1, 2) for _ in axes))
+    x, w = (dnn.TensorSpec.packed(shape, dtype, draw(*dnn.Layout)) for shape in shapes)
+    conv = dnn.ConvolutionDescriptor(
+        [(draw(1, 0, 3), draw(1, 0)) for _ in axes],
+        stride=[draw(1, 1, 2) for _ in axes],
+        dilation=draw(1, 2),
+        groups=17,
+        flip_filter=draw(False, True),
+    )
+    problem = convolution_problem(dnn.get_backend("reference"), method, x, w, conv)
+    if method == "convolve_backward_filter":
+        problem = attrs.evolve(problem, accumulate=draw(False, True))
+    case = Case(problem, data=draw("normal", "integers", "non_finite"))
+    with pytest.MonkeyPatch.context() as patch:
+        assert "depthwise" in check(cut_small(patch, case, draw(1, 3, 9)), case)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

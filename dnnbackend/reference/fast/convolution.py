@@ -8,7 +8,8 @@ import numpy
 from dnnbackend.config import Config
 from dnnbackend.ops.convolution import ConvolutionProblem, filter_reach
 from dnnbackend.planning.runner import Call, Runner, Trait
-from dnnbackend.reference.fast import gemm, winograd
+from dnnbackend.reference.fast import depthwise, gemm, winograd
+from dnnbackend.reference.fast.depthwise import Depthwise
 from dnnbackend.reference.fast.gemm import Gemm
 from dnnbackend.reference.fast.shares import Algorithm, in_shares
 from dnnbackend.reference.fast.tiles import by_channel
@@ -19,6 +20,8 @@ from dnnbackend.runtime.dtypes import Array
 # With fewer channels or outputs than these, rearranging the problem costs more than it saves.
 _FEWEST_CHANNELS = 16
 _FEWEST_POSITIONS = 32
+
+_Kernel = Gemm | Winograd | Depthwise
 
 
 def _runner(problem: ConvolutionProblem, algorithm: Algorithm) -> Runner:
@@ -57,7 +60,7 @@ def _as_forward(problem: ConvolutionProblem) -> ConvolutionProblem | None:
 
 
 def _with_non_finite_fallback(
-    name: str, problem: ConvolutionProblem, fast: Gemm | Winograd, plain: Gemm, *traits: Trait
+    name: str, problem: ConvolutionProblem, fast: _Kernel, plain: _Kernel, *traits: Trait
 ) -> Algorithm:
     """`fast` spreads a NaN or an infinity too far, so `plain` recomputes a result that has one."""
 
@@ -73,6 +76,13 @@ def _with_non_finite_fallback(
     return Algorithm(name, compute, max(fast.buffers.nbytes, plain.buffers.nbytes), traits)
 
 
+def _depthwise(problem: ConvolutionProblem) -> Algorithm:
+    plain = Depthwise(problem)
+    if problem.kind == "backward_data" and (restated := _as_forward(problem)):
+        return _with_non_finite_fallback("depthwise", problem, Depthwise(restated), plain)
+    return Algorithm("depthwise", getattr(plain, problem.kind), plain.buffers.nbytes)
+
+
 def _algorithms(problem: ConvolutionProblem) -> list[Algorithm]:
     """The algorithms that run the whole batch from the calling thread, best first."""
 
@@ -85,6 +95,8 @@ def _algorithms(problem: ConvolutionProblem) -> list[Algorithm]:
         large = Gemm(problem, gemm.LARGE_TILE_BYTES)
         if len(large.tiles) < len(plain.tiles):
             algorithms.append(tiled("gemm_large_tiles", large))
+    if depthwise.applies(problem):
+        algorithms.insert(0 if depthwise.beats_gemm(problem) else 1, _depthwise(problem))
 
     filters, channels = problem.w.shape[0] // problem.conv.groups, problem.w.shape[1]
     positions = problem.y.size // problem.y.shape[1]
