@@ -24,6 +24,7 @@ class Data(StrEnum):
     INTEGERS = "integers"  # so small that sums are exact in any order, and full of ties
     NON_FINITE = "non_finite"  # normal, with NaN and infinities in the first operand
     LARGE_MEAN = "large_mean"  # the first operand lies far from zero, with a small spread
+    WIDE = "wide"  # the first operand has halves, where the kinks are, and sizes up to thousands
 
 
 FINITE = (Data.NORMAL, Data.INTEGERS, Data.NORMAL)  # to draw from, so a repeat is a weight
@@ -98,6 +99,9 @@ class Case:
             values = numpy.where(rng.random(shape) < share, rng.choice(odd, shape), values)
         if self.data == Data.LARGE_MEAN and name == self.problem.input_names[0]:
             values += 1000 if spec.dtype.itemsize > 2 else 50
+        if self.data == Data.WIDE and name == self.problem.input_names[0]:
+            spread = values * 2 ** rng.uniform(-8, 9, shape)
+            values = numpy.where(rng.random(shape) < 0.5, numpy.round(2 * values) / 2, spread)
         array = numpy.empty(spec.shape, spec.dtype)
         store(array, numpy.asarray(values))
         return array

@@ -380,6 +380,59 @@ def relu_drops_nan(t):
     return {"y": np.fmax(t.x, 0)} if t.problem.activation.mode == "relu" else t.right()
 
 
+def mistaken(t, mode, other):
+    """The results of the activation `other`, where `mode` was asked for."""
+    asked = t.problem.activation
+    return t.right(
+        attrs.evolve(t.problem, activation=dnn.Activation(other) if asked.mode == mode else asked)
+    )
+
+
+@wrong("activate")
+def tanh_gelu_passed_off_as_exact(t):
+    return mistaken(t, "gelu", "gelu_tanh")
+
+
+@wrong("activate_backward")
+def slope_of_exact_gelu_for_the_tanh_form(t):
+    return mistaken(t, "gelu_tanh", "gelu")
+
+
+@wrong("activate")
+def silu_overflows(t):
+    grown = np.exp(t.x.astype(np.float32))
+    return {"y": t.x * grown / (1 + grown)} if t.problem.activation.mode == "silu" else t.right()
+
+
+@wrong("activate")
+def mish_overflows(t):
+    grown = np.exp(t.x.astype(np.float32))
+    gate = grown * (grown + 2) / (grown * (grown + 2) + 2)
+    return {"y": t.x * gate} if t.problem.activation.mode == "mish" else t.right()
+
+
+@wrong("activate")
+def hard_sigmoid_with_a_slope_of_a_fifth(t):
+    is_hard = t.problem.activation.mode == "hard_sigmoid"
+    return {"y": np.clip(t.x / 5 + 0.5, 0, 1)} if is_hard else t.right()
+
+
+@wrong("activate_backward")
+def hard_swish_takes_the_inner_slope_at_its_kinks(t):
+    at_kink = (abs(t.x) == 3) & (t.problem.activation.mode == "hard_swish")
+    return {"dx": np.where(at_kink, t.dy * (t.x / 3 + 0.5), t.right()["dx"])}
+
+
+@wrong("activate")
+def log_and_sqrt_drop_the_sign(t):
+    return t.right(x=abs(t.x)) if t.problem.activation.mode in ("log", "sqrt") else t.right()
+
+
+@wrong("activate")
+def exp_is_clamped(t):
+    return t.right(x=t.x.clip(-30, 30)) if t.problem.activation.mode == "exp" else t.right()
+
+
 @wrong("activate")
 def output_overrun(t):
     if t.problem.y.is_plain:

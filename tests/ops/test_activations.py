@@ -33,7 +33,7 @@ def assert_rounded_from(got, expected, absolute):
 
 @pytest.mark.parametrize(
     ("mode", "dtype"),
-    [(mode, "float16") for mode in ["relu", "sigmoid", *MODES]]
+    [(mode, "float16") for mode in ["relu", "sigmoid", "elu", "softplus", *MODES]]
     + [(mode, "bfloat16") for mode in ("gelu", "gelu_tanh", "mish")],
 )
 def test_every_16_bit_value_is_rounded_from_a_far_better_answer(support, mode, dtype):

@@ -15,9 +15,9 @@ from dnnbackend.conformance.bounds.model import Context, Errors, roundoff
 from dnnbackend.conformance.case import ANY_DATA, Case, Data, typical_image
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import activation as ops
-from dnnbackend.ops.activation import Activation, ActivationProblem
+from dnnbackend.ops.activation import MODE_FEATURES, Activation, ActivationProblem
 from dnnbackend.reference.formulas.activation import apply, slope
-from dnnbackend.runtime.dtypes import Array, DType, accumulator
+from dnnbackend.runtime.dtypes import Array, DType, accumulator, float32
 from dnnbackend.support.describing import describe
 
 if TYPE_CHECKING:
@@ -32,8 +32,8 @@ _GATED = {
     "mish": (-2.25638, -1.19243, 1.49057),
     "hard_swish": (math.nextafter(-3, 0), -1.5, math.nextafter(3, 0)),
 }
-# For data of 16 bits or fewer, these may use a GPU's approximate exponential, or a fit.
-_APPROXIMATED = "gelu", "gelu_tanh", "silu", "mish", "exp"
+# For data of 16 bits or fewer, these may use a GPU's approximate instructions, or a fit.
+_APPROXIMATED = "gelu", "gelu_tanh", "silu", "mish", "exp", "log"
 _APPROXIMATION = 2**-16  # a thirty-second of float16's roundoff
 
 
@@ -53,8 +53,11 @@ def _draw_backward(d: CaseBuilder) -> Case:
 
 
 def _fixed(operation: str, operands: int, dtype: DType) -> Iterator[Case]:
-    problem = describe(operation, *[typical_image(dtype)] * operands, "relu")
-    return (Case(problem, data=data) for data in (Data.NORMAL, Data.INTEGERS, Data.NON_FINITE))
+    stated = partial(describe, operation, *[typical_image(dtype)] * operands)
+    for data in Data.NORMAL, Data.INTEGERS, Data.NON_FINITE:
+        yield Case(stated("relu"), data=data)
+    if dtype == float32:  # the type in which a wrong formula shows best
+        yield from (Case(stated(mode), data=Data.WIDE) for mode in sorted(MODE_FEATURES))
 
 
 def _movement(

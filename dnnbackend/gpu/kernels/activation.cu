@@ -7,11 +7,16 @@ namespace special {
 #if NARROW_DATA && defined(__CUDA_ARCH__)
 DEVICE Real power_of_two(Real x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE Real reciprocal(Real x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE Real square_root(Real x) { asm("sqrt.approx.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE Real binary_log(Real x) { return __log2f(x); }
 #elif NARROW_DATA
 DEVICE Real power_of_two(Real x) { return __builtin_amdgcn_exp2f(x); }
 DEVICE Real reciprocal(Real x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE Real square_root(Real x) { return sqrt(x); }
+DEVICE Real binary_log(Real x) { return log2(x); }
 #else
 DEVICE Real reciprocal(Real x) { return 1 / x; }
+DEVICE Real square_root(Real x) { return sqrt(x); }
 #endif
 
 // exp(factor * x). The factor is a constant, so it merges with the change of base.
@@ -22,6 +27,24 @@ DEVICE Real exponential(Real x, double factor = 1) {
   return exp(Real(factor) * x);
 #endif
 }
+
+#if NARROW_DATA
+// Where these results are near 0, the instructions' error is too large a part, so a series serves.
+DEVICE Real exp_minus_one(Real x) {
+  const Real series = x * (1 + x * (1 / 2.f + x * (1 / 6.f + x * (1 / 24.f))));
+  return fabs(x) < 0.125f ? series : exponential(x) - 1;
+}
+DEVICE Real logarithm(Real x, Real x_minus_one) {
+  const Real u = x_minus_one, series = u * (1 - u * (1 / 2.f - u * (1 / 3.f - u * (1 / 4.f))));
+  return fabs(u) < 0.0625f ? series : 0.6931471806f * binary_log(x);
+}
+DEVICE Real logarithm(Real x) { return logarithm(x, x - 1); }
+DEVICE Real log_one_plus(Real x) { return logarithm(1 + x, x); }
+#else
+DEVICE Real exp_minus_one(Real x) { return expm1(x); }
+DEVICE Real logarithm(Real x) { return log(x); }
+DEVICE Real log_one_plus(Real x) { return log1p(x); }
+#endif
 
 DEVICE Real sigmoid(Real x) { return reciprocal(1 + exponential(x, -1)); }
 
@@ -103,8 +126,8 @@ struct Activation {
       case CLIPPED_RELU: return smaller(larger(x, zero), alpha);
       case BAND_PASS: return smaller(larger(x, -alpha), alpha);
       case LEAKY_RELU: return x > zero ? x : alpha * x;
-      case ELU: return x > zero ? x : alpha * expm1(x);
-      case SOFTPLUS: return larger(x, zero) + log1p(exponential(fabs(x), -1));
+      case ELU: return x > zero ? x : alpha * exp_minus_one(x);
+      case SOFTPLUS: return larger(x, zero) + log_one_plus(exponential(fabs(x), -1));
       case ABS: return fabs(x);
       case POWER: return pow(alpha + beta * x, gamma);
       case GELU: return x * normal_cdf(x);
@@ -114,8 +137,8 @@ struct Activation {
       case HARD_SWISH: return x * hard_sigmoid(x);
       case MISH: return x * MishGate(x).value;
       case EXP: return exponential(x);
-      case LOG: return log(x);
-      case SQRT: return sqrt(x);
+      case LOG: return logarithm(x);
+      case SQRT: return square_root(x);
       default: return x;
     }
   }
