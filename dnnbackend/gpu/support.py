@@ -22,6 +22,7 @@ from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
+from dnnbackend.ops.epilogue import EpilogueProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MATMUL, MatmulProblem
@@ -89,6 +90,14 @@ class GpuSupport(DnnSupport):
             inputs["dy"] = problem.dy
         activation = problem.activation
         yield runner(partial(pointwise, self.device, body, outputs, inputs, activation=activation))
+
+    def epilogue_runners(self, problem: EpilogueProblem) -> Iterable[Runner]:
+        terms = {"x": "x_scale * x", "bias": "bias", "side_input": "side_scale * side_input"}
+        inputs = {name: problem.operands[name] for name in problem.input_names}
+        body = f"y = activation({' + '.join(terms[name] for name in inputs)});"
+        arguments = body, {"y": problem.y}, inputs, problem.SCALES
+        kernel = runner(partial(pointwise, self.device, *arguments, activation=problem.activation))
+        yield attrs.evolve(kernel, handles={*kernel.handles, problem.FAMILY})
 
     def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
         operands = {"y": problem.y}, {"a": problem.a, "b": problem.b}

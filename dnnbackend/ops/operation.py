@@ -39,7 +39,7 @@ class Operation(Generic[Result]):
         describe: Takes each input's `TensorSpec` (None if absent) and then the settings. It
             validates them, and gives the problem.
         function: What users call. It takes the backend first, and returns what its
-            `run_operation` gives. Only `fill`, which users cannot call, has None.
+            `run_operation` gives. It is None for the steps that only lowerings use.
         inputs: The names of the tensors that it reads, in the order that `describe` takes them.
         outputs: The names of the tensors that it writes.
         result: The named tuple that holds several outputs.

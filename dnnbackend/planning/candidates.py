@@ -184,7 +184,10 @@ class Candidates:
     # Lowerings
 
     def _blank(self, request: Request) -> Recipe:
-        return Recipe(request.problem, self.device.alignment, request.scratch_limit)
+        return Recipe(request.problem, self.device.alignment, request.scratch_limit, self._offers)
+
+    def _offers(self, problem: Problem) -> bool:
+        return any(each.is_feasible for each in self._offered(Request(problem, None)))
 
     def _recipes(
         self, request: Request, only_splits: bool = False

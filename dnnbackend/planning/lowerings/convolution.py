@@ -4,6 +4,7 @@ import attrs
 
 from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem, parameter_shape
 from dnnbackend.ops.convolution import ConvolutionDescriptor, ConvolutionProblem, convolve
+from dnnbackend.ops.epilogue import EpilogueProblem
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.matmul import MatmulProblem
@@ -15,21 +16,47 @@ from dnnbackend.runtime.spec import TensorSpec
 
 
 def unfused(problem: FusedConvolutionProblem, recipe: Recipe) -> bool:
-    y, side = recipe["y"], recipe.operands.get("side_input")
     plain = convolve(problem.x, problem.w, problem.conv)
     integer = problem.dtype == int8
     # y holds the running result, unless it is also the side input or would round too early.
-    total = recipe.temporary(plain.y) if integer or problem.in_place else y
+    total = recipe.temporary(plain.y) if integer or problem.in_place else recipe["y"]
     recipe.run(plain, {"x": recipe["x"], "w": recipe["w"], "y": total})
     if integer:
-        wide = plain.y.like(dtype=float32)
-        total = recipe.copy(total, recipe.temporary(wide))
-        side = None if side is None else recipe.copy(side, recipe.temporary(wide))
+        total = recipe.copy(total, recipe.temporary(plain.y.like(dtype=float32)))
+    if bias := recipe.operands.get("bias"):
+        bias = bias.reshape(parameter_shape(bias.spec, problem.y))
+    if not _finish_in_one_pass(problem, recipe, total, bias):
+        _finish_in_steps(problem, recipe, total, bias)
+    return True
+
+
+def _finish_in_one_pass(
+    problem: FusedConvolutionProblem, recipe: Recipe, total: Slot, bias: Slot | None
+) -> bool:
+    """Adds the rest of the fusion as one step, if the backend has a runner for that."""
+    addends = {"bias": bias, "side_input": recipe.operands.get("side_input")}
+    slots = {"x": total, "y": recipe["y"], **{name: at for name, at in addends.items() if at}}
+    epilogue = EpilogueProblem(x=total.spec, y=problem.y, activation=problem.activation)
+    epilogue = epilogue.with_operands({name: slot.spec for name, slot in slots.items()})
+    has_work = any(addends.values()) or problem.activation or problem.scaled
+    if problem.scale is not None or not has_work or not recipe.is_offered(epilogue):
+        return False
+    scales = {"x_scale": recipe.scale("conv_scale"), "side_scale": recipe.scale("side_scale")}
+    recipe.run(epilogue, slots, **scales)
+    return True
+
+
+def _finish_in_steps(
+    problem: FusedConvolutionProblem, recipe: Recipe, total: Slot, bias: Slot | None
+) -> None:
+    y, side = recipe["y"], recipe.operands.get("side_input")
+    integer = problem.dtype == int8
+    if integer and side is not None:
+        side = recipe.copy(side, recipe.temporary(total.spec))
     result = total if integer else y
 
     conv_scale, side_scale = recipe.scale("conv_scale"), recipe.scale("side_scale")
-    if problem.bias is not None:
-        bias = recipe["bias"].reshape(parameter_shape(problem.bias, problem.y))
+    if bias is not None:
         recipe.elementwise("add", total, bias, total, a_scale=conv_scale)
     elif conv_scale != 1:
         recipe.copy(total, total, conv_scale)
@@ -57,7 +84,6 @@ def unfused(problem: FusedConvolutionProblem, recipe: Recipe) -> bool:
             recipe.activate(result, result, problem.activation)
     if integer:
         recipe.copy(result, y)
-    return True
 
 
 def flip_copy(problem: ConvolutionProblem, recipe: Recipe) -> bool:

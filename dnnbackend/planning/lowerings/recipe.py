@@ -1,6 +1,6 @@
 """How a lowering writes down its steps."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
@@ -24,9 +24,16 @@ class Recipe:
     return its output slot. They do not validate it, so the lowering must get its shapes right.
     """
 
-    def __init__(self, problem: Problem, alignment: int, scratch_limit: int | None = None) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        alignment: int,
+        scratch_limit: int | None = None,
+        is_offered: Callable[[Problem], bool] = lambda step: False,
+    ) -> None:
         self.problem = problem
         self.scratch_limit = scratch_limit  # for a lowering that can trade speed for scratch
+        self.is_offered = is_offered  # whether the backend has its own runner for a step
         self.operands = {
             name: Slot(name, 0, spec, alignment) for name, spec in problem.operands.items()
         }
