@@ -9,7 +9,13 @@ from dnnbackend.driver.command import Job
 from dnnbackend.driver.flags import Family, Flag, Given, Values, shown
 from dnnbackend.driver.tensors import read_image, write_image
 from dnnbackend.errors import UnsupportedError
-from dnnbackend.ops.activation import Activation, ActivationProblem, activate, activate_backward
+from dnnbackend.ops.activation import (
+    MODE_FEATURES,
+    Activation,
+    ActivationProblem,
+    activate,
+    activate_backward,
+)
 from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32
 from dnnbackend.runtime.spec import TensorSpec
 
@@ -27,6 +33,14 @@ _MODES = {
     "elu": 1,
     "clamp": 2,
 }
+_NAMED = sorted(map(str, MODE_FEATURES))  # MIOpen has no number for these
+
+
+def _number_or_name(text: str) -> int | str:
+    if not text[:1].isalpha():
+        return int(flags.integer(0, len(_MODES) - 1)(text))
+    name: str = flags.choice(*_MODES, *_NAMED)(text)
+    return name if name in _NAMED else list(_MODES).index(name)
 
 
 @attrs.frozen
@@ -40,13 +54,16 @@ class ActivationFlags:
     @property
     def flags(self) -> list[Flag]:
         modes = ", ".join(f"{number} {mode}" for number, mode in enumerate(_MODES))
+        modes += f"; or by name {', '.join(_NAMED)}"
         helps = modes, *(f"the activation's {name}" for name in ("alpha", "beta", "gamma"))
-        parsers = flags.integer(0, len(_MODES) - 1), flags.real, flags.real, flags.real
+        parsers = _number_or_name, flags.real, flags.real, flags.real
         rows = zip(self.shorts, self.longs, map(str, self.defaults), parsers, helps, strict=True)
         return [Flag(*row) for row in rows]
 
     def read(self, given: Given) -> Activation:
-        mode = list(_MODES)[given[self.longs[0]]]
+        if (chosen := given[self.longs[0]]) in _NAMED:
+            return Activation(chosen)
+        mode = list(_MODES)[chosen]
         parameters = [given[long] for long in self.longs[1 : 1 + _MODES[mode]]]
         if mode != "clamp":
             return Activation(mode, *parameters)

@@ -187,6 +187,7 @@ def test_the_loggers_dialect(logged, meant):
         ("pool -W 2x3x8x8,0x0x0x0", "overlap"),
         ("pool -W 1x1x4x4x4 -Z 0", "-Z/--win_d"),
         ("pool -O 1x1x1x1", "-O/--output"),
+        ("activ -m gleu", "-m/--mode"),
         ("activ -m 2 -A nan", "-A/--alpha"),
         ("rnn -n 1,2 -k 2", "-n/--batchsize"),
         ("rnn -k 2000000000", "more than"),
@@ -254,6 +255,13 @@ def test_log_commands_records_each_call_for_replay(support, cli, capsys, tmp_pat
 )
 def test_other_releases_spellings(command, same):
     assert parse_command(command).jobs == parse_command(same).jobs
+
+
+def test_an_activation_that_miopen_lacks_is_read_by_name_but_never_printed():
+    [job] = parse_command("activ -m gelu_tanh -F 1").jobs
+    assert job.problem.activation == dnn.Activation("gelu_tanh")
+    with pytest.raises(dnn.UnsupportedError, match="MIOpenDriver has no activation gelu_tanh"):
+        format_command(job)
 
 
 def test_a_clamp_is_read_where_we_have_its_activation():

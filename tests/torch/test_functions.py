@@ -148,6 +148,7 @@ def test_compiles_without_a_graph_break(place, name):
 @pytest.mark.parametrize("activation", list(map(str, dnn.ActivationMode)))
 def test_a_fusion_has_each_activations_slope(place, activation):
     x = torch.linspace(-7.1, 7.2, 9, dtype=torch.float64, device=place).view(1, 1, 9)
+    x = x.abs() if activation in ("log", "sqrt") else x
     w = torch.ones_like(x[..., :1])
     assert torch.autograd.gradcheck(
         lambda x: ours.fused_convolve(x, w, activation=activation), x.requires_grad_()
