@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy
 
-from dnnbackend.conformance.bounds.model import roundoff
+from dnnbackend.conformance.bounds.model import UNDECIDED, roundoff
 from dnnbackend.runtime.dtypes import FLOATS, Array, float64, store
 
 
@@ -34,7 +34,7 @@ def compare(name: str, got: Array, expected: Array, bound: Array) -> float:
         same = (wide == _rounded(expected, got)) | (numpy.isnan(wide) & numpy.isnan(expected))
         ratio = numpy.where(same, 0, abs(wide - expected) / bound)
         reachable = (low <= wide) & (wide <= high) & ((got.dtype not in FLOATS) | numpy.isinf(wide))
-        undecided = numpy.isinf(bound) & ~numpy.isinf(expected)
+        undecided = (bound == UNDECIDED) | (numpy.isinf(bound) & ~numpy.isinf(expected))
         ratio = numpy.where(
             reachable | undecided, 0, numpy.where(numpy.isnan(ratio), numpy.inf, ratio)
         )

@@ -6,8 +6,11 @@ import pytest
 from numpy.testing import assert_allclose
 
 import dnnbackend as dnn
+from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.check import check
 from dnnbackend.ops.activation import MODE_FEATURES
 from dnnbackend.reference.formulas.activation import apply, slope
+from tests.helpers import spec
 
 MODES = sorted(map(str, MODE_FEATURES))
 
@@ -70,3 +73,12 @@ def test_the_oracle_is_pytorchs_at_kinks_and_infinities(mode):
     y = function(leaf, **{"approximate": "tanh"} if mode == "gelu_tanh" else {})
     assert_allclose(exact(apply, mode, x), y.detach(), rtol=1e-12)
     assert_allclose(exact(slope, mode, x), torch.autograd.grad(y.sum(), leaf)[0], rtol=1e-7)
+
+
+@pytest.mark.parametrize("activation", ["log", "sqrt", dnn.Activation("power", gamma=0.5)])
+def test_the_suite_lets_rounding_decide_the_sign_under_a_root(reference, activation):
+    """In bfloat16, some of these sums round to 0 from below, where the oracle has NaN."""
+    x, w, bias = (spec(*shape, dtype="bfloat16") for shape in [(1, 1, 4096), (8, 1, 1), (8,)])
+    conv = dnn.ConvolutionDescriptor()
+    problem = reference.problem("fused_convolve", x, w, conv, bias=bias, activation=activation)
+    assert "unfused" in check(reference, Case(problem))

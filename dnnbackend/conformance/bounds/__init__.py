@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy
 
-from dnnbackend.conformance.bounds.model import Context, rounding
+from dnnbackend.conformance.bounds.model import UNDECIDED, Context, rounding
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.registry import checks_for
 from dnnbackend.planning.runner import Trait
@@ -33,5 +33,7 @@ def allowed(
         for name, values in expected.items():
             dtype = problem.operands[name].dtype
             last = rounding(values, dtype) if dtype in FLOATS else 0
-            bounds[name] = numpy.broadcast_to(numpy.maximum(errors[name] + last, 0), values.shape)
+            error = errors[name]
+            bound = numpy.where(error == UNDECIDED, error, numpy.maximum(error + last, 0))
+            bounds[name] = numpy.broadcast_to(bound, values.shape)
     return bounds

@@ -14,6 +14,8 @@ from dnnbackend.runtime.dtypes import FLOATS, Array, DType, accumulator
 
 Errors = dict[str, Any]
 EXACT = -numpy.inf  # as a bound, it allows no error at all, not even the output's rounding
+# As a bound, it allows anything, even a number for a NaN. Infinity cannot: sums reach it too.
+UNDECIDED = float(numpy.finfo(float).max)
 
 
 def roundoff(dtype: DType) -> float:

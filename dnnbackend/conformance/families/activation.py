@@ -11,8 +11,8 @@ import attrs
 import ml_dtypes
 import numpy
 
-from dnnbackend.conformance.bounds.model import Context, Errors, roundoff
-from dnnbackend.conformance.case import ANY_DATA, Case, Data, typical_image
+from dnnbackend.conformance.bounds.model import UNDECIDED, Context, Errors, roundoff
+from dnnbackend.conformance.case import Case, Data, typical_image
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import activation as ops
 from dnnbackend.ops.activation import MODE_FEATURES, Activation, ActivationProblem
@@ -35,11 +35,6 @@ _GATED = {
 # For data of 16 bits or fewer, these may use a GPU's approximate instructions, or a fit.
 _APPROXIMATED = "gelu", "gelu_tanh", "silu", "mish", "exp", "log"
 _APPROXIMATION = 2**-16  # a thirty-second of float16's roundoff
-
-
-def data_for(activation: Activation) -> tuple[Data, ...]:
-    """For a fusion. Integers can cancel to 0 in the oracle alone, and log has no bound there."""
-    return tuple(each for each in ANY_DATA if each != Data.INTEGERS or activation.mode != "log")
 
 
 def _draw(d: CaseBuilder) -> Case:
@@ -78,9 +73,16 @@ def _movement(
     if activation.mode == "power":  # near a base of 0, the side decides between NaN and a number
         base = activation.alpha + activation.beta * x
         moved = numpy.where(abs(base) <= abs(activation.beta) * error, numpy.inf, moved)
-    if activation.mode in ("log", "sqrt"):  # likewise
-        moved = numpy.where((low < 0) & (high >= 0), numpy.inf, moved)
     return moved
+
+
+def _may_leave_domain(activation: Activation, x: Array, error: Any) -> Any:
+    """Where the error of `x` decides between NaN, an infinity and a number."""
+    if activation.mode == "power" and activation.beta and activation.gamma % 1:
+        x = x + activation.alpha / activation.beta
+    elif activation.mode not in ("log", "sqrt"):
+        return False
+    return (abs(x) < error) & numpy.isfinite(error)
 
 
 def _approximation(activation: Activation, exact: Any, dtype: DType) -> Any:
@@ -100,7 +102,8 @@ def through(activation: Activation, x: Array, error: Any, dtype: DType) -> Any:
     floors = {"elu": abs(activation.alpha), "softplus": 1, "sigmoid": 1, "hard_sigmoid": 1}
     floor = abs(x) if activation.mode in _GATED else floors.get(activation.mode, 0)
     exact = apply(activation, x)
-    return moved + 8 * unit * (abs(exact) + floor) + _approximation(activation, exact, dtype)
+    total = moved + 8 * unit * (abs(exact) + floor) + _approximation(activation, exact, dtype)
+    return numpy.where(_may_leave_domain(activation, x, error), UNDECIDED, total)
 
 
 def slope_error(activation: Activation, x: Array, error: Any, dtype: DType) -> Any:

@@ -11,7 +11,7 @@ import numpy
 
 from dnnbackend.conformance.bounds.model import Context, Errors, rounding, roundoff, sum_error
 from dnnbackend.conformance.case import FINITE, Case, Data, typical_image
-from dnnbackend.conformance.families.activation import data_for, slope_error, through
+from dnnbackend.conformance.families.activation import slope_error, through
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import batch_norm as ops
 from dnnbackend.ops.activation import Activation
@@ -61,8 +61,7 @@ def _total_activation(d: CaseBuilder) -> Activation | None:
 def _draw_inference(d: CaseBuilder) -> Case:
     x, side, (scale, offset, mean, variance) = _operands(d)
     settings = d.epsilon(), d.activation()
-    problem = ops.batch_norm_inference(x, scale, offset, mean, variance, side, *settings)
-    return d.case(problem, data_for(problem.activation))
+    return d.case(ops.batch_norm_inference(x, scale, offset, mean, variance, side, *settings))
 
 
 def _draw_training(d: CaseBuilder) -> Case:

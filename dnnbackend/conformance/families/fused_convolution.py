@@ -11,7 +11,7 @@ import numpy
 from dnnbackend.conformance.bounds.model import Context, Errors, rounding
 from dnnbackend.conformance.bounds.sums import linear
 from dnnbackend.conformance.case import Case, typical_image
-from dnnbackend.conformance.families.activation import data_for, through
+from dnnbackend.conformance.families.activation import through
 from dnnbackend.conformance.families.batch_norm import VARIANCES, normalised
 from dnnbackend.conformance.families.convolution import convolution_checks, draw_shapes
 from dnnbackend.conformance.registry import register_checks
@@ -43,7 +43,7 @@ def _draw(d: CaseBuilder) -> Case:
     operands = d.tensor(x), d.tensor(w), bias, scale, offset, mean, variance, side
     settings = conv, epsilon, d.activation(), scaled_names(values)
     problem = ops.fused_convolve(*operands, *settings)
-    return attrs.evolve(d.case(problem, data_for(problem.activation)), values=values)
+    return attrs.evolve(d.case(problem), values=values)
 
 
 def _fixed(dtype: DType) -> Iterator[Case]:
