@@ -109,6 +109,14 @@ def _backward_filter(
     return dw
 
 
+@torch.library.custom_op("dnnbackend::convolve_backward_bias", mutates_args=())
+def _backward_bias(dy: Tensor) -> Tensor:
+    bridge = Bridge(dy)
+    db = dy.new_empty(dy.shape[1])
+    bridge.support.convolve_backward_bias(bridge.wrap(dy), **bridge.into(db))
+    return db
+
+
 @torch.library.custom_op("dnnbackend::activate_backward", mutates_args=())
 def _activate_backward(z: Tensor, y: Tensor, dy: Tensor, activation: str) -> Tensor:
     bridge = Bridge(y)
@@ -141,7 +149,7 @@ def _forward_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         dy = _activate_backward(z, y, dy, ctx.activation)
     dx = _backward_data(dy, w, x.shape, *ctx.settings) if needs_x else None
     dw = _backward_filter(x, dy, w.shape, *ctx.settings) if needs_w else None
-    dbias = dy.sum([0, *range(2, dy.dim())]) if needs_bias else None
+    dbias = _backward_bias(dy) if needs_bias else None
     dside = dy if needs_side_input else None
     return dx, dw, None, None, dbias, dside, None
 
@@ -167,13 +175,23 @@ def _filter_gradients(ctx: Any, ddw: Tensor) -> tuple[Tensor | None, ...]:
     return dx, ddy, None, None, None
 
 
+def _save_shape(ctx: Any, inputs: Any, output: Tensor) -> None:
+    ctx.shape = inputs[0].shape
+
+
+def _bias_gradients(ctx: Any, ddb: Tensor) -> Tensor:
+    return ddb.view(-1, *[1] * (len(ctx.shape) - 2)).expand(ctx.shape)
+
+
 _forward.register_fake(_empty_y)
 _backward_data.register_fake(_empty_gradient)
 _backward_filter.register_fake(_empty_gradient)
+_backward_bias.register_fake(lambda dy: dy.new_empty(dy.shape[1]))
 _activate_backward.register_fake(lambda z, y, dy, activation: torch.empty_like(y))
 _forward.register_autograd(_forward_gradients, setup_context=_save_forward)
 _backward_data.register_autograd(_data_gradients, setup_context=_save_pair)
 _backward_filter.register_autograd(_filter_gradients, setup_context=_save_pair)
+_backward_bias.register_autograd(_bias_gradients, setup_context=_save_shape)
 _activate_backward.register_autograd(no_second_derivative("a fused activation"))
 
 

@@ -7,11 +7,35 @@ from torch import Tensor
 
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import Bridge, no_second_derivative
-from dnnbackend.torch.tensors import empty_image, wide_dtype
+from dnnbackend.torch.tensors import empty_image, is_eager, wide_dtype
 
 
-def _empty_forward(x: Tensor, scale: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return empty_image(x.shape, x), scale.new_empty((4, *scale.shape))
+def _empty_forward(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    side_input: Tensor | None,
+    training: bool,
+    *_: Any,
+) -> tuple[Tensor, Tensor]:
+    rows = 0 if not training else 2 if mean is None or variance is None else 4
+    return empty_image(x.shape, x), scale.new_empty((rows, *scale.shape))
+
+
+def _normalise(y: Tensor, saved: Tensor, x: Tensor, *arguments: Any) -> None:
+    """Takes `_forward`'s arguments, and updates the running statistics in place."""
+    *parameters, side_input, training, factor, epsilon, activation = arguments
+    bridge = Bridge(x)
+    scale, offset, mean, variance = map(bridge.wrap, parameters)
+    norm = dnn.BatchNorm(scale, offset, mean, variance, epsilon)
+    fused = {"side_input": bridge.wrap(side_input), "activation": activation}
+    if training:
+        into = bridge.into(y, saved[0], saved[1])
+        bridge.support.batch_norm_training(bridge.wrap(x), norm, factor=factor, **fused, **into)
+    else:
+        bridge.support.batch_norm_inference(bridge.wrap(x), norm, **fused, **bridge.into(y))
 
 
 @torch.library.custom_op("dnnbackend::batch_norm", mutates_args=())
@@ -27,24 +51,15 @@ def _forward(
     epsilon: float,
     activation: str | None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `y` and four rows: saved mean, saved inverse std, new running mean and variance.
+    """Returns `y`, and in training the saved mean and inverse std and any new running statistics.
 
     The running statistics are results because an operator that mutates its inputs has no gradient.
     """
-    bridge = Bridge(x)
-    y, statistics = _empty_forward(x, scale)
-    statistics.zero_()  # some rows may stay unwritten
+    y, statistics = _empty_forward(x, scale, offset, mean, variance, side_input, training)
     if training and mean is not None and variance is not None:
         mean, variance = torch.stack((mean, variance), out=statistics[2:])
-    norm = dnn.BatchNorm(
-        bridge.wrap(scale), bridge.wrap(offset), bridge.wrap(mean), bridge.wrap(variance), epsilon
-    )
-    fused = {"side_input": bridge.wrap(side_input), "activation": activation}
-    if training:
-        into = bridge.into(y, statistics[0], statistics[1])
-        bridge.support.batch_norm_training(bridge.wrap(x), norm, factor=factor, **fused, **into)
-    else:
-        bridge.support.batch_norm_inference(bridge.wrap(x), norm, **fused, **bridge.into(y))
+    settings = training, factor, epsilon, activation
+    _normalise(y, statistics, x, scale, offset, mean, variance, side_input, *settings)
     return y, statistics
 
 
@@ -95,12 +110,15 @@ def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     x, scale, offset, mean, variance, side_input, training, _, epsilon, activation = inputs
     ctx.settings = training, epsilon, activation
     ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)  # or a kernel would fill the statistics' gradient with zeros
     # A copy, since a training call may update the running statistics before the backward pass.
     used = output[1] if training else torch.stack((mean, variance))
     ctx.save_for_backward(x, scale, side_input, offset, used)
 
 
-def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if dy is None:
+        return (None,) * len(ctx.needs_input_grad)
     x, scale, side_input, offset, used = ctx.saved_tensors
     mean, spread = used[:2]
     operands = x, dy, scale, side_input, offset, mean, spread
@@ -113,6 +131,19 @@ _forward.register_fake(_empty_forward)
 _backward.register_fake(_empty_backward)
 _forward.register_autograd(_gradients, setup_context=_save)
 _backward.register_autograd(no_second_derivative("batch norm"))
+
+
+class _TrainInPlace(torch.autograd.Function):
+    """`_forward` for eager training. It spares three copies of the running statistics."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scale: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+        y, saved = empty_image(x.shape, x), scale.new_empty((2, *scale.shape))
+        _normalise(y, saved, x, scale, *others)
+        _save(ctx, (x, scale, *others), (y, saved))
+        return y, saved
+
+    backward = staticmethod(_gradients)
 
 
 def batch_norm(
@@ -155,10 +186,16 @@ def batch_norm(
     scale = x.new_ones(x.shape[1:2], dtype=dtype) if weight is None else weight.to(dtype)
     offset = torch.zeros_like(scale) if bias is None else bias.to(dtype)
     running = [None if each is None else each.to(dtype) for each in (running_mean, running_var)]
-    settings = training, momentum, eps, activation
+    operands = x, scale, offset, *running, side_input
+    arguments = *operands, training, momentum, eps, activation
     y: Tensor
-    y, statistics = _forward(x, scale, offset, *running, side_input, *settings)
-    if training and running_mean is not None and running_var is not None:
+    if not training or running_mean is None or running_var is None:
+        y, _ = _forward(*arguments)
+    elif is_eager(*operands) and running_mean.dtype == running_var.dtype == dtype:
+        y, _ = _TrainInPlace.apply(*arguments)  # type: ignore[no-untyped-call]
+        torch.autograd.graph.increment_version((running_mean, running_var))
+    else:
+        y, statistics = _forward(*arguments)
         running_mean.copy_(statistics[2])
         running_var.copy_(statistics[3])
     return y

@@ -63,11 +63,13 @@ def _backward(
 def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     x, *ctx.settings, _ = inputs
     ctx.save_for_backward(x, output[1])
+    ctx.set_materialize_grads(False)  # or a kernel would fill the reserve's gradient with zeros
 
 
-def _gradients(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     x, reserve = ctx.saved_tensors
-    return _backward(x, dy, reserve, *ctx.settings), None, None, None, None
+    dx = None if dy is None else _backward(x, dy, reserve, *ctx.settings)
+    return dx, None, None, None, None
 
 
 _forward.register_fake(_empty_forward)

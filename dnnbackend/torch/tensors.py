@@ -19,6 +19,16 @@ def is_jit_tracing() -> bool:
     return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
+def is_eager(*operands: Tensor | None) -> bool:
+    """Whether nothing traces or intercepts this call, so that it need not be an operator."""
+    if torch.compiler.is_compiling() or is_jit_tracing():
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return False
+    plain = Tensor, torch.nn.Parameter
+    return all(each is None or (type(each) in plain and not each.is_meta) for each in operands)
+
+
 def sizes_of(tensor: Tensor) -> Sequence[int]:
     """`torch.jit.trace` gives sizes as tensors, which an operator's list of ints rejects."""
     return [int(size) for size in tensor.shape] if is_jit_tracing() else tensor.shape
