@@ -16,8 +16,6 @@ from dnnbackend.runtime.dtypes import bfloat16, float16, float32
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
-_CHANNELS_TO_FILL_A_GPU = 128  # the spatial mode does not parallelise a channel across the GPU
-
 
 def _mode(problem: BatchNormProblem) -> BatchNormMode:
     if Feature.PER_ACTIVATION in problem.features:
@@ -118,17 +116,6 @@ def _handles(problem: BatchNormProblem) -> set[Feature]:
         return {Feature.PER_ACTIVATION}
     fusions = {Feature.ACTIVATION, Feature.SIDE_INPUT} if _can_fuse(problem) else set()
     return {Feature.CHANNELS_LAST, *fusions}
-
-
-def beats_our_kernel(problem: BatchNormProblem) -> bool:
-    """Whether to rank cuDNN first: it is then about 3 times faster, else up to 20 times slower."""
-    match _mode(problem):
-        case BatchNormMode.SPATIAL_PERSISTENT:
-            return problem.saved_mean is not None
-        case BatchNormMode.SPATIAL:
-            return problem.x.shape[1] >= _CHANNELS_TO_FILL_A_GPU
-        case _:
-            return False
 
 
 def runners(handle: Handle, problem: BatchNormProblem) -> Iterator[Runner]:

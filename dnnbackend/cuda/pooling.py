@@ -42,11 +42,6 @@ def _prepare(handle: Handle, problem: PoolingProblem) -> Launch:
     return backward if problem.kind == "backward" else forward
 
 
-def beats_our_kernel(problem: PoolingProblem) -> bool:
-    """Whether to rank cuDNN first. It wins channels-first averages, and at best ties elsewhere."""
-    return problem.pooling.mode != PoolingMode.MAX and Feature.CHANNELS_LAST not in problem.features
-
-
 def runners(handle: Handle, problem: PoolingProblem) -> Iterator[Runner]:
     if problem.x.rank > 3 and problem.features <= _HANDLES:
         prepare = partial(_prepare, handle, problem)

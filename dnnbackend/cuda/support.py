@@ -118,16 +118,13 @@ class CudnnSupport(GpuSupport):
         yield from super().matmul_runners(problem)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterator[Runner]:
-        ours = super().batch_norm_runners(problem)
-        if problem.kind == "inference":  # ours is faster in both layouts
-            return chain(ours, batch_norm.runners(self._selector.handle, problem))
-        cudnns = batch_norm_training.runners(self._selector.handle, problem)
-        return _ranked(ours, cudnns, batch_norm_training.beats_our_kernel(problem))
+        yield from super().batch_norm_runners(problem)
+        cudnns = batch_norm if problem.kind == "inference" else batch_norm_training
+        yield from cudnns.runners(self._selector.handle, problem)
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterator[Runner]:
-        ours = super().pooling_runners(problem)
-        cudnns = pooling.runners(self._selector.handle, problem)
-        return _ranked(ours, cudnns, pooling.beats_our_kernel(problem))
+        yield from super().pooling_runners(problem)
+        yield from pooling.runners(self._selector.handle, problem)
 
     def ctc_runners(self, problem: CtcProblem) -> Iterator[Runner]:
         yield from super().ctc_runners(problem)  # faster than cuDNN

@@ -14,8 +14,9 @@ from dnnbackend.gpu.kernels.ctc import ctc_runner
 from dnnbackend.gpu.kernels.depthwise import depthwise_runners
 from dnnbackend.gpu.kernels.matmul import matmul
 from dnnbackend.gpu.kernels.pointwise import pointwise
-from dnnbackend.gpu.kernels.reduction import Reduction
+from dnnbackend.gpu.kernels.reduction import Operands, Reduction
 from dnnbackend.gpu.kernels.source import runner
+from dnnbackend.gpu.kernels.transpose import transform
 from dnnbackend.gpu.kernels.windows import lrn_runner, pooling_runner
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
@@ -80,7 +81,12 @@ class GpuSupport(DnnSupport):
     def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
         db = {"db": over_batch(problem.db, problem.dy)}
         finish, old = ("db += sums[0];", db) if problem.accumulate else ("db = sums[0];", {})
-        reduction = Reduction(["dy"], finish, db, {"dy": problem.dy, **old})
+        reduction = Reduction(
+            elements=Operands({"dy": problem.dy}),
+            results=Operands(old, db),
+            terms=["dy"],
+            finish=finish,
+        )
         yield runner(partial(reduction.prepare, self.device), reduction.scratch_bytes)
 
     def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
@@ -105,8 +111,7 @@ class GpuSupport(DnnSupport):
         yield runner(partial(pointwise, self.device, body, *operands, problem.SCALES))
 
     def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
-        operands = {"y": problem.y}, {"x": problem.x}
-        yield runner(partial(pointwise, self.device, "y = scale * x;", *operands, ["scale"]))
+        yield runner(partial(transform, self.device, problem))
 
     def fill_runners(self, problem: FillProblem) -> Iterable[Runner]:
         yield runner(partial(pointwise, self.device, "y = value;", {"y": problem.y}, {}, ["value"]))

@@ -1,9 +1,9 @@
 """Builds `Axes` of prelude.cu, with which a kernel iterates over several strided operands."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from dnnbackend.runtime.spec import MAX_RANK, Shape
+from dnnbackend.runtime.spec import MAX_RANK, Shape, TensorSpec
 
 Axis = tuple[int, Shape]  # a size, and each operand's stride
 
@@ -24,10 +24,38 @@ def item_count(axes: Sequence[Axis]) -> int:
     return math.prod(size for size, _ in axes)
 
 
-def axes_fields(axes: Sequence[Axis]) -> list[int]:
-    """The fields of the C struct `Axes`, in order."""
-    unused = [0] * (MAX_RANK - len(axes))
-    fields = [item_count(axes), len(axes), *[size for size, _ in axes], *unused]
-    for strides in zip(*(steps for _, steps in axes), strict=True):
-        fields += [*strides, *unused]
+def power_of_two(count: int) -> int:
+    """The least power of two that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+def widest_vector(limit: int, axes: Sequence[Axis], specs: Mapping[int, TensorSpec]) -> int:
+    """How many elements along the first axis, up to `limit`, one access can move.
+
+    `specs` has the operands that are accessed so, by their position in the axes' strides.
+    """
+    (size, inner), *outer = axes
+    if not all(spec.aligned and inner[at] == 1 for at, spec in specs.items()):
+        return 1
+    return math.gcd(limit, size, *(steps[at] for _, steps in outer for at in specs))
+
+
+def in_vectors(axes: Sequence[Axis], lanes: int) -> list[Axis]:
+    """The same axes, with the first one counted in vectors of `lanes` elements."""
+    (size, inner), *outer = axes
+    return [(size // lanes, tuple(step * lanes for step in inner)), *outer]
+
+
+def divisor_fields(size: int) -> list[int]:
+    """The fields of the C struct `Divisor`. Its quotients are exact for items under 2**31."""
+    shift = 31 + (size - 1).bit_length()
+    return [size, shift << 32 | -(-(1 << shift) // size)]
+
+
+def axes_fields(axes: Sequence[Axis], room: int = MAX_RANK) -> list[int]:
+    """The fields of the C struct `Axes`, in order. `room` is its FIXED_RANK, if it has one."""
+    unused = [(1, (0,) * len(axes[0][1]))] * (room - len(axes))
+    fields = [item_count(axes), len(axes)]
+    for size, steps in [*axes, *unused]:
+        fields += [*divisor_fields(size), *steps]
     return fields

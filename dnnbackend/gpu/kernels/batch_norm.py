@@ -1,17 +1,31 @@
-"""Batch norm by our own kernels: any strides and type, with a two-pass variance."""
+"""Batch norm by our own kernels, for any strides and type."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+
+import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.pointwise import pointwise
-from dnnbackend.gpu.kernels.reduction import Reduction
+from dnnbackend.gpu.kernels.reduction import Operands, Reduction
 from dnnbackend.gpu.kernels.source import runner
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.runtime.dtypes import float64
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import TensorSpec
 
-_SAVED = ("saved_mean", "saved_inv_std")
+_SAVED = "saved_mean saved_inv_std"
+
+_FINISH_STATISTICS = """
+    const double shift = sums[0] * share, difference = sums[1] * share - shift * shift;
+    const double biased = difference < 0 ? 0 : difference;
+    saved_mean = centre + shift;
+    saved_inv_std = rsqrt(biased + epsilon);
+"""
+_UPDATE_RUNNING = """
+    mean = (1 - factor) * mean + factor * saved_mean;
+    variance = (1 - factor) * variance + factor * biased * correction;
+"""
+_USE_RUNNING = "saved_mean = mean; saved_inv_std = rsqrt(variance + epsilon);"
 
 
 def over_batch(parameter: TensorSpec, data: TensorSpec) -> TensorSpec:
@@ -22,107 +36,116 @@ def over_batch(parameter: TensorSpec, data: TensorSpec) -> TensorSpec:
 
 
 class _Passes:
-    """The launches that make up one problem."""
+    """The reductions that make up one problem."""
 
     def __init__(self, problem: BatchNormProblem) -> None:
         self.problem = problem
-        self.uses_running = problem.kind == "inference" or problem.frozen
-        self.computes_statistics = problem.kind == "training" or not (
-            self.uses_running or problem.saved_mean
-        )
+        self.recomputes = problem.kind == "backward" and not (problem.frozen or problem.saved_mean)
         self.parameter = TensorSpec(problem.scale.shape, problem.scale.dtype)
-        specs = {**dict.fromkeys(_SAVED, self.parameter), **problem.operands}
+        specs = {**dict.fromkeys(_SAVED.split(), self.parameter), **problem.operands}
         self.specs = {
             name: over_batch(spec, problem.x) if name in problem.PARAMETERS else spec
             for name, spec in specs.items()
         }
-        self.constants = {"epsilon": problem.epsilon, "share": 1 / problem.count}
-        self.reductions = [*self._statistics(), *self._parameter_gradients()]
-
-    def pick(self, names: str | Sequence[str]) -> Mapping[str, TensorSpec]:
-        names = names.split() if isinstance(names, str) else names
-        return {name: self.specs[name] for name in names if name in self.specs}
-
-    def _statistics(self) -> list[Reduction]:
-        if not self.computes_statistics:
-            return []
-        count, running = self.problem.count, self.problem.updated
-        # Divide by the integer count, in double: the constant `share` could be only a float32.
-        mean = Reduction(
-            ["x"],
-            "saved_mean = sums[0] / arguments.summed.count;",
-            self.pick("saved_mean"),
-            self.pick("x"),
-        )
-        update = """
-            mean = (1 - factor) * mean + factor * saved_mean;
-            variance = (1 - factor) * variance + factor * sums[0] * unbiased_share;
+        side = " + side_input" if problem.side_input else ""
+        self.normalise = f"""
+            const Real centred = x - saved_mean;
+            const Real z = centred * (scale * saved_inv_std) + offset{side};
         """
-        finish = "saved_inv_std = 1 / sqrt(sums[0] * share + epsilon);"
-        if running:
-            finish += update
-        # Square in double: a square overflows float32 long before the normalised value does.
-        spread = Reduction(
-            ["double(x - saved_mean) * double(x - saved_mean)"],
-            finish,
-            self.pick(["saved_inv_std", *running]),
-            self.pick(["x", "saved_mean", *running]),
+
+    def __iter__(self) -> Iterator[Reduction]:
+        if self.problem.kind == "training" or self.recomputes:
+            yield from self._statistics()
+        if self.problem.kind != "training":
+            yield self._backward() if self.problem.kind == "backward" else self._inference()
+
+    def _pick(self, names: str) -> Mapping[str, TensorSpec]:
+        return {name: self.specs[name] for name in names.split() if name in self.specs}
+
+    def _operands(self, inputs: str, outputs: str = "") -> Operands:
+        """Those of the named operands that the problem has."""
+        return Operands(self._pick(inputs), self._pick(outputs))
+
+    def _statistics(self) -> Iterator[Reduction]:
+        """Finds the mean and variance in one read, and in training goes on to write y.
+
+        The moments are taken about one of the values, so that a large mean does not cancel them.
+        They are in double, which has the range for any square of a float32, and the digits for
+        when that value is an outlier. float64 has no digits to spare, so its mean is found first.
+        """
+        problem, start, known = self.problem, "centre = isfinite(first) ? first : 0;", ""
+        if problem.dtype == float64:
+            start, known = "centre = saved_mean;", "saved_mean"
+            yield Reduction(
+                elements=self._operands("x"),
+                results=self._operands("", known),
+                terms=["x"],
+                finish="saved_mean = sums[0] * share;",
+            )
+        running, count = " ".join(problem.updated), problem.count
+        statistics = Reduction(
+            elements=self._operands("x"),
+            results=self._operands(f"{known} scale offset {running}", f"{_SAVED} {running}"),
+            variables=["centre"],
+            start=start,
+            setup="const double deviation = double(x) - centre;",
+            terms=["deviation", "deviation * deviation"],
+            wide=True,
+            finish=_FINISH_STATISTICS + (_UPDATE_RUNNING if running else ""),
             scalars=["factor"],
-            constants={**self.constants, "unbiased_share": 1 / max(count - 1, 1)},
+            constants={"epsilon": problem.epsilon, "correction": count / max(count - 1, 1)},
+            activation=problem.activation,
         )
-        return [mean, spread]
+        if problem.kind == "training":
+            elements, spread = self._operands("x side_input", "y"), "y = activation(z);"
+            statistics = attrs.evolve(statistics, elements=elements, spread=self.normalise + spread)
+        yield statistics
 
-    def _normalised(self) -> tuple[str, Mapping[str, TensorSpec]]:
-        """Statements that define `z`, the activation's input, and the operands that they read."""
-        if self.uses_running:
-            names, centre, inverse = "mean variance", "mean", "rsqrt(variance + epsilon)"
-        else:
-            names, centre, inverse = " ".join(_SAVED), *_SAVED
-        side = " + side_input" if self.problem.side_input else ""
-        statements = f"""
-            const Real centred = x - {centre}, inv_std = {inverse};
-            const Real z = centred * (scale * inv_std) + offset{side};
-        """
-        return statements, self.pick(f"x scale offset side_input {names}")
+    def _inference(self) -> Reduction:
+        return Reduction(
+            elements=self._operands("x side_input", "y"),
+            results=self._operands("scale offset mean variance"),
+            variables=_SAVED.split(),
+            start=_USE_RUNNING,
+            spread=self.normalise + "y = activation(z);",
+            constants={"epsilon": self.problem.epsilon},
+            activation=self.problem.activation,
+        )
 
-    def _through_activation(self) -> tuple[str, Mapping[str, TensorSpec]]:
-        """Like `_normalised`, and also defines `dz`, the gradient at the activation's input."""
-        statements, inputs = self._normalised()
-        dz = "dy * activation.slope(z)" if self.problem.activation else "dy"
-        return f"{statements} const Real dz = {dz};", {**inputs, **self.pick("dy")}
-
-    def _parameter_gradients(self) -> list[Reduction]:
-        if self.problem.kind != "backward":
-            return []
-        setup, inputs = self._through_activation()
-        terms, finish = ["dz * (centred * inv_std)", "dz"], "dscale = sums[0]; doffset = sums[1];"
-        outputs, activation = self.pick("dscale doffset"), self.problem.activation
-        return [Reduction(terms, finish, outputs, inputs, setup, (), self.constants, activation)]
-
-    def last(self, device: GpuDevice) -> Launch:
-        """The pointwise launch that follows the reductions, and writes y or dx."""
-        problem = self.problem
-        if problem.kind == "backward":
-            body, inputs = self._through_activation()
-            statistics = "0" if problem.frozen else "(doffset + centred * inv_std * dscale) * share"
-            body += f"dx = scale * inv_std * (dz - {statistics});"
-            if problem.dside:
-                body += "dside = dz;"
-            outputs, inputs = self.pick("dx dside"), {**inputs, **self.pick("dscale doffset")}
-        else:
-            body, inputs = self._normalised()
-            body, outputs = body + "y = activation(z);", self.pick("y")
-        return pointwise(device, body, outputs, inputs, (), self.constants, problem.activation)
+    def _backward(self) -> Reduction:
+        problem, frozen = self.problem, self.problem.frozen
+        dz = "dy * activation.slope(z)" if problem.activation else "dy"
+        through_statistics = "" if frozen else "- mean_dz - unit * mean_product"
+        return Reduction(
+            elements=self._operands("x dy side_input", "dx dside"),
+            results=self._operands(
+                f"scale offset {'mean variance' if frozen else _SAVED}", "dscale doffset"
+            ),
+            variables=["mean_dz", "mean_product", *(_SAVED.split() if frozen else ())],
+            start=_USE_RUNNING if frozen else "",
+            setup=f"{self.normalise} const Real unit = centred * saved_inv_std, dz = {dz};",
+            terms=["dz * unit", "dz"],
+            finish="""
+                dscale = sums[0]; mean_product = sums[0] * share;
+                doffset = sums[1]; mean_dz = sums[1] * share;
+            """,
+            spread=f"""
+                dx = scale * saved_inv_std * (dz {through_statistics});
+                {"dside = dz;" if problem.dside else ""}
+            """,
+            constants={"epsilon": problem.epsilon},
+            activation=problem.activation,
+        )
 
 
 def batch_norm_runner(device: GpuDevice, problem: BatchNormProblem) -> Runner:
     passes, regions = _Passes(problem), Regions()
-    regions.add(max((each.scratch_bytes for each in passes.reductions), default=0))
-    saves_in_scratch = passes.computes_statistics and problem.kind == "backward"
-    saved = {name: regions.add(passes.parameter) for name in _SAVED if saves_in_scratch}
+    reductions = list(passes)
+    regions.add(max(each.scratch_bytes for each in reductions))
+    saved = {name: regions.add(passes.parameter) for name in _SAVED.split() if passes.recomputes}
 
     def prepare() -> Launch:
-        launches = [*(each.prepare(device) for each in passes.reductions), passes.last(device)]
+        launches = [each.prepare(device) for each in reductions]
 
         def launch(call: Call) -> None:
             vars(call).update((name, each.within(call.scratch)) for name, each in saved.items())

@@ -1,41 +1,48 @@
 // Tensors of shape (N, C, D, H, W) with any strides.
 // Macros: T is the element type, and LANES the number of channels per thread. With CHANNELS_LAST,
-// adjacent threads take adjacent channels instead of adjacent positions.
+// adjacent threads take adjacent channels instead of adjacent positions. Only the last SPATIAL of
+// the three spatial axes are in use.
 
 using Values = Lanes<T, LANES>;
 
 struct Position { Index n, c, at[3]; };
 
 struct Image {
-  int64 sizes[5], strides[5];
+  int64 items;  // the sizes' product
+  Divisor sizes[5];  // with the channels counted in vectors
+  int64 strides[5];
 
-  DEVICE Index count() const {
-    return sizes[0] * (sizes[1] / LANES) * sizes[2] * sizes[3] * sizes[4];
-  }
+  DEVICE Index count() const { return items; }
+  DEVICE Index size(int axis) const { return axis >= 2 && axis < 5 - SPATIAL ? 1 : sizes[axis].value; }
   DEVICE Index offset(const Position& p) const {
     return p.n * Index(strides[0]) + p.c * Index(strides[1]) + p.at[0] * Index(strides[2]) +
            p.at[1] * Index(strides[3]) + p.at[2] * Index(strides[4]);
   }
   DEVICE int32 spatial_index(const Position& p) const {
-    return (p.at[0] * Index(sizes[3]) + p.at[1]) * Index(sizes[4]) + p.at[2];
+    return (p.at[0] * size(3) + p.at[1]) * size(4) + p.at[2];
   }
   DEVICE Position position(Index item) const {
     Position p;
-    if (CHANNELS_LAST) p.c = take(item, sizes[1] / LANES) * LANES;
-    for (int axis = 2; axis >= 0; --axis) p.at[axis] = take(item, sizes[2 + axis]);
-    if (!CHANNELS_LAST) p.c = take(item, sizes[1]);
+    if (CHANNELS_LAST) p.c = sizes[1].take(item) * LANES;
+    for (int axis = 2; axis >= 0; --axis)
+      p.at[axis] = axis < 3 - SPATIAL ? 0 : sizes[2 + axis].take(item);
+    if (!CHANNELS_LAST) p.c = sizes[1].take(item);
     p.n = item;
     return p;
-  }
-  static DEVICE Index take(Index& item, Index size) {
-    const Index digit = item % size;
-    item /= size;
-    return digit;
   }
 };
 
 // A range of spatial positions. FOR_EACH moves a Position through it in row-major order.
-struct Box { Index low[3], high[3]; };
+struct Box {
+  Index low[3], high[3];
+
+  DEVICE bool contains(const Position& p) const {
+    bool inside = true;
+    for (int axis = 3 - SPATIAL; axis < 3; ++axis)
+      inside &= p.at[axis] >= low[axis] && p.at[axis] < high[axis];
+    return inside;
+  }
+};
 
 #define FOR_EACH(p, box)                                              \
   for (p.at[0] = box.low[0]; p.at[0] < box.high[0]; ++p.at[0])        \

@@ -13,13 +13,13 @@ DEVICE Real window_sum(const Image& x, Position centre, const int64 (&behind)[4]
                        const int64 (&ahead)[4], Term term) {
   Box box;
   for (int axis = 0; axis < 3; ++axis) {
-    box.low[axis] = clamped(centre.at[axis] - behind[1 + axis], 0, x.sizes[2 + axis]);
-    box.high[axis] = clamped(centre.at[axis] + ahead[1 + axis] + 1, 0, x.sizes[2 + axis]);
+    box.low[axis] = clamped(centre.at[axis] - behind[1 + axis], 0, x.size(2 + axis));
+    box.high[axis] = clamped(centre.at[axis] + ahead[1 + axis] + 1, 0, x.size(2 + axis));
   }
-  const Index end = clamped(centre.c + ahead[0] + 1, 0, x.sizes[1]);
+  const Index end = clamped(centre.c + ahead[0] + 1, 0, x.size(1));
   Position p = centre;
   Real sum = 0;
-  for (p.c = clamped(centre.c - behind[0], 0, x.sizes[1]); p.c < end; ++p.c)
+  for (p.c = clamped(centre.c - behind[0], 0, x.size(1)); p.c < end; ++p.c)
     FOR_EACH(p, box) sum += term(p);
   return sum;
 }

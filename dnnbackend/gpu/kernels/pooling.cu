@@ -1,45 +1,90 @@
 // Pooling. Macros: MODE is a Mode, and INDICES says whether the forward pass saves indices.
-// In pool_in_teams a block has TEAMS teams, each of MEMBERS threads that share one window.
+// WHOLE_WINDOWS says that every average divides by the window's size.
+// WINDOW and STRIDE have three sizes each. They are constants, so that loops unroll and a thread's
+// loads are all in flight at once.
 
 enum Mode { MAX, AVERAGE, AVERAGE_INCLUSIVE };
+constexpr int MOST_UNROLLED = 27, BATCH = 9;
 using Indices = Lanes<int32, LANES>;
 
 // The backward pass has dx and dy in the places of x and y.
 struct Arguments {
-  int64 window[3], stride[3], before[3], after[3];
+  int64 before[3], after[3];
   Image x, y, indices;
   void *x_data, *y_data, *index_data;
 };
 
-// The part of x that one output covers, and what an average divides by.
-struct Window : Box {
-  Real divisor = 1;
+DEVICE constexpr Index pick(int axis, Index d, Index h, Index w) {
+  return axis == 0 ? d : axis == 1 ? h : w;
+}
+DEVICE constexpr Index window(int axis) { return pick(axis, WINDOW); }
+DEVICE constexpr Index stride(int axis) { return pick(axis, STRIDE); }
+// The most windows that cover one position.
+DEVICE constexpr Index overlap(int axis) { return (window(axis) - 1) / stride(axis) + 1; }
 
-  DEVICE Window(const Arguments& a, const Position& output) {
-    for (int axis = 0; axis < 3; ++axis) {
-      const int64 size = a.x.sizes[2 + axis];
-      const int64 start = output.at[axis] * a.stride[axis] - a.before[axis];
-      const int64 end = clamped(start + a.window[axis], 0, size + a.after[axis]);
-      low[axis] = clamped(start, 0, size);
-      high[axis] = clamped(end, 0, size);
-      divisor *= MODE == AVERAGE_INCLUSIVE ? end - start : high[axis] - low[axis];
+// Calls `visit(p, load(p))` for each position in `box`, in row-major order. The box lies within
+// the D x H x W positions from `corner`. If those are few, a batch of them is loaded at once.
+template <Index D, Index H, Index W, class Load, class Visit>
+DEVICE void each_in_box(const Box& box, const Position& corner, Load load, Visit visit) {
+  Position p = corner;
+  if constexpr (D * double(H) * W <= MOST_UNROLLED) {
+    constexpr int COUNT = D * H * W;
+    const auto move_to = [&](int at) {
+      p.at[0] = corner.at[0] + at / (H * W);
+      p.at[1] = corner.at[1] + at / W % H;
+      p.at[2] = corner.at[2] + at % W;
+      return at < COUNT && box.contains(p);
+    };
+#pragma unroll
+    for (int first = 0; first < COUNT; first += BATCH) {
+      decltype(load(p)) held[BATCH];
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) if (move_to(first + i)) held[i] = load(p);
+#pragma unroll
+      for (int i = 0; i < BATCH; ++i) if (move_to(first + i)) visit(p, held[i]);
     }
+  } else {
+    FOR_EACH(p, box) visit(p, load(p));
   }
-};
+}
 
-KERNEL pool_forward(Arguments a) {
+// Where an output's window starts in x. That may be in the padding.
+DEVICE Position window_start(const Arguments& a, Position output) {
+  for (int axis = 3 - SPATIAL; axis < 3; ++axis)
+    output.at[axis] = output.at[axis] * stride(axis) - Index(a.before[axis]);
+  return output;
+}
+
+// One over what an average divides by.
+DEVICE Real share_of(const Arguments& a, const Position& output) {
+  const Position start = window_start(a, output);
+  Real divisor = 1;
+  for (int axis = 0; axis < 3; ++axis) {
+    const Index low = start.at[axis], high = low + window(axis), size = a.x.size(2 + axis);
+    if (WHOLE_WINDOWS || window(axis) == 1) divisor *= window(axis);
+    else if (MODE == AVERAGE_INCLUSIVE) divisor *= min(high, size + Index(a.after[axis])) - low;
+    else divisor *= min(high, size) - max(low, Index(0));
+  }
+  return 1 / divisor;
+}
+
+KERNEL pool_forward(const Arguments a) {
   for (Index item = first_item(); item < a.y.count(); item += item_step()) {
-    const Position output = a.y.position(item);
-    const Window window(a, output);
-    Position input = {output.n, output.c, {window.low[0], window.low[1], window.low[2]}};
+    const Position output = a.y.position(item), start = window_start(a, output);
+    Position first = start;
+    Box covered;
+    for (int axis = 0; axis < 3; ++axis) {
+      covered.low[axis] = first.at[axis] = max(start.at[axis], Index(0));
+      covered.high[axis] = min(start.at[axis] + window(axis), a.x.size(2 + axis));
+    }
     Real result[LANES];
     Indices indices;
     FOR_LANES {
       result[lane] = MODE == MAX ? -infinity() : 0;
-      indices.lane[lane] = a.x.spatial_index(input);
+      indices.lane[lane] = a.x.spatial_index(first);
     }
-    FOR_EACH(input, window) {
-      const Values x = Values::at(a.x_data, a.x.offset(input));
+    const auto load = [&](const Position& input) { return Values::at(a.x_data, a.x.offset(input)); };
+    each_in_box<WINDOW>(covered, start, load, [&](const Position& input, const Values& x) {
       FOR_LANES {
         if (MODE != MAX) {
           result[lane] += x[lane];
@@ -48,66 +93,47 @@ KERNEL pool_forward(Arguments a) {
           indices.lane[lane] = a.x.spatial_index(input);
         }
       }
-    }
+    });
+    const Real share = MODE == MAX ? 1 : share_of(a, output);
     Values y;
-    FOR_LANES y.set(lane, MODE == MAX ? result[lane] : result[lane] / window.divisor);
+    FOR_LANES y.set(lane, result[lane] * share);
     Values::at(a.y_data, a.y.offset(output)) = y;
     if (INDICES) Indices::at(a.index_data, a.indices.offset(output)) = indices;
   }
 }
 
-// Average pooling for few outputs with large windows. A team of threads sums each window, because
-// a single thread would mostly wait for memory.
-KERNEL pool_in_teams(Arguments a) {
-  __shared__ Real sums[MEMBERS][LANES][TEAMS];
-  const int team = threadIdx.x % TEAMS, member = threadIdx.x / TEAMS;
-  const Index item = Index(blockIdx.x) * TEAMS + team;
-  const Position output = a.y.position(item < a.y.count() ? item : 0);
-  const Window window(a, output);
-  Index sizes[3];
-  for (int axis = 0; axis < 3; ++axis) sizes[axis] = window.high[axis] - window.low[axis];
-  Real sum[LANES] = {};
-#pragma unroll 4
-  for (Index at = member; at < sizes[0] * sizes[1] * sizes[2]; at += MEMBERS) {
-    Position input = output;
-    Index rest = at;
-    for (int axis = 2; axis >= 0; --axis)
-      input.at[axis] = window.low[axis] + Image::take(rest, sizes[axis]);
-    const Values x = Values::at(a.x_data, a.x.offset(input));
-    FOR_LANES sum[lane] += x[lane];
-  }
-  FOR_LANES sums[member][lane][team] = sum[lane];
-  __syncthreads();
-  if (member > 0 || item >= a.y.count()) return;
-  for (int other = 1; other < MEMBERS; ++other) FOR_LANES sum[lane] += sums[other][lane][team];
-  Values y;
-  FOR_LANES y.set(lane, sum[lane] / window.divisor);
-  Values::at(a.y_data, a.y.offset(output)) = y;
-}
-
 // Each element of dx gathers from the windows that cover it, so no atomics are needed.
-KERNEL pool_backward(Arguments a) {
+KERNEL pool_backward(const Arguments a) {
+  struct Source { Values dy; Indices indices; };
   for (Index item = first_item(); item < a.x.count(); item += item_step()) {
     const Position input = a.x.position(item);
+    Position corner = input;
+    for (int axis = 3 - SPATIAL; axis < 3; ++axis)
+      corner.at[axis] = (input.at[axis] + Index(a.before[axis])) / stride(axis) + 1 - overlap(axis);
+    Real result[LANES] = {};
+    const auto load = [&](const Position& output) {
+      Source source = {Values::at(a.y_data, a.y.offset(output))};
+      if (MODE == MAX) source.indices = Indices::at(a.index_data, a.indices.offset(output));
+      return source;
+    };
+    const auto gather = [&](const Position& output, const Source& from) {
+      if (MODE == MAX) {
+        const int32 here = a.x.spatial_index(input);
+        FOR_LANES if (from.indices.lane[lane] == here) result[lane] += from.dy[lane];
+      } else {
+        const Real share = share_of(a, output);
+        FOR_LANES result[lane] += from.dy[lane] * share;
+      }
+    };
+    // The first of these windows may end before this element.
+    const Position first = window_start(a, corner);
     Box covering;
     for (int axis = 0; axis < 3; ++axis) {
-      const Index padded = input.at[axis] + Index(a.before[axis]);
-      const Index window = a.window[axis], stride = a.stride[axis];
-      covering.low[axis] = padded < window ? 0 : (padded - window) / stride + 1;
-      covering.high[axis] = clamped(padded / stride + 1, 0, a.y.sizes[2 + axis]);
+      const bool misses = first.at[axis] + window(axis) <= input.at[axis];
+      covering.low[axis] = max(corner.at[axis] + misses, Index(0));
+      covering.high[axis] = min(corner.at[axis] + overlap(axis), a.y.size(2 + axis));
     }
-    Real result[LANES] = {};
-    Position output = input;
-    FOR_EACH(output, covering) {
-      const Values dy = Values::at(a.y_data, a.y.offset(output));
-      if (MODE == MAX) {
-        const Indices indices = Indices::at(a.index_data, a.indices.offset(output));
-        FOR_LANES if (indices.lane[lane] == a.x.spatial_index(input)) result[lane] += dy[lane];
-      } else {
-        const Real divisor = Window(a, output).divisor;
-        FOR_LANES result[lane] += dy[lane] / divisor;
-      }
-    }
+    each_in_box<overlap(0), overlap(1), overlap(2)>(covering, corner, load, gather);
     Values dx;
     FOR_LANES dx.set(lane, result[lane]);
     Values::at(a.x_data, a.x.offset(input)) = dx;

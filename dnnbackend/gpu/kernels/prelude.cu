@@ -69,21 +69,35 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
   static DEVICE Lanes& at(const void* data, Index offset) { return *(Lanes*)((T*)data + offset); }
 };
 
+// A size that is fixed with the plan, so that dividing by it takes only a product and a shift.
+struct Divisor {
+  int64 value;
+  unsigned multiplier, shift;
+
+  // Removes the lowest digit from `item`, in this base, and returns it.
+  DEVICE Index take(Index& item) const {
+    const unsigned long long product = (unsigned long long)unsigned(item) * multiplier;
+    const Index whole = item;
+    item = sizeof(Index) == 4 ? Index(product >> shift) : item / Index(value);
+    return whole - item * Index(value);
+  }
+};
+
 // The sizes of some axes, innermost first, and each operand's strides along them.
-template <int OPERAND_COUNT> struct Axes {
-  static constexpr int MAX_RANK = 8;
-  int64 count, rank, sizes[MAX_RANK], strides[OPERAND_COUNT][MAX_RANK];
+// With a FIXED_RANK of 0, one compiled kernel serves every rank.
+template <int OPERAND_COUNT, int FIXED_RANK = 0> struct Axes {
+  static constexpr int ROOM = FIXED_RANK ? FIXED_RANK : 8;
+  int64 count, rank;
+  struct { Divisor size; int64 strides[OPERAND_COUNT]; } axes[ROOM];
 
   // Adds the offset of the flat index `item` to each operand's offset.
   DEVICE void advance(Index (&offsets)[OPERAND_COUNT], Index item) const {
 #pragma unroll
-    for (int axis = 0; axis < MAX_RANK; ++axis) {
-      const bool last = axis + 1 >= rank;
-      const Index outer = last ? 0 : item / Index(sizes[axis]);
-      const Index position = item - outer * Index(sizes[axis]);
+    for (int at = 0; at < ROOM; ++at) {
+      const bool last = at + 1 >= (FIXED_RANK ? FIXED_RANK : rank);
+      const Index position = last ? item : axes[at].size.take(item);
 #pragma unroll
-      for (int i = 0; i < OPERAND_COUNT; ++i) offsets[i] += position * Index(strides[i][axis]);
-      item = outer;
+      for (int i = 0; i < OPERAND_COUNT; ++i) offsets[i] += position * Index(axes[at].strides[i]);
       if (last) break;
     }
   }

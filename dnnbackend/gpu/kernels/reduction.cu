@@ -1,68 +1,212 @@
-// Sums TERMS expressions over some axes, in double and in a fixed order, in two launches.
-// Macros: OPERANDS and TERMS are counts; LOADS, BODY (which adds to `sums`) and FINISH are
-// statements.
+// Sums expressions over some axes in a fixed order, and can then pass over the elements again.
+//
+// A block takes a tile of WIDTH results. Its threads form COLUMNS across the tile, and ROWS along
+// the summed axes. Each loads a batch of UNROLL vectors at once, so as to wait for memory once.
+// When several blocks split a tile, one launch SUMS and a second FINISHES. Otherwise one does both.
+//
+// Macros, apart from those:
+//   COLUMNS_ADJOIN  whether adjacent threads, and a vector's LANES, run across results
+//   TERMS, WIDE     the number of sums, and whether even a batch is summed in double
+//   SPREADS         whether there is a second pass
+//   the others      counts of operands and axes, and the statements of `Reduction` in reduction.py
 
-constexpr int THREADS = 256;
+#define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+constexpr int THREADS = COLUMNS * ROWS;
+constexpr int OWNED = COLUMNS_ADJOIN ? LANES : 1;  // results for each thread
+constexpr int WIDTH = COLUMNS * OWNED;
+constexpr int SLOTS = TERMS ? TERMS : 1;  // an array cannot be empty
+constexpr int FAN_IN = 8;
+
+struct Result;
 
 struct Arguments {
-  Axes<OPERANDS> kept, summed;
-  // A block is `columns` results wide and `rows` terms deep, and `splits` blocks share a result.
-  int64 columns, rows, columns_adjoin, splits;
+  Axes<OPERANDS, KEPT_RANK> kept;
+  Axes<ELEMENT_OPERANDS, SUMMED_RANK> summed;  // the operands with the full shape come first
+  Divisor tiles;
+  int64 tasks, splits, batches;
+  double share;
   ActivationParameters activation;
   void* data[OPERANDS];
   double scalars[MAX_SCALARS];
+  // What the first launch hands to the second, which may overwrite the inputs as it goes.
   double* partial;  // [splits][TERMS][kept.count]
+  Result* started;  // [kept.count]
 };
 
-KERNEL partial_sums(Arguments arguments) {
-  __shared__ double shared[TERMS][THREADS];
-  const Activation activation(Activation::ACTIVATION, arguments.activation);
-  const int columns = arguments.columns, rows = arguments.rows, thread = threadIdx.x;
-  const int column = arguments.columns_adjoin ? thread % columns : thread / rows;
-  const int row = arguments.columns_adjoin ? thread / columns : thread % rows;
-  const int row_step = arguments.columns_adjoin ? columns : 1;
-  const Index results = arguments.kept.count, splits = arguments.splits;
-  const Index tasks = (results + columns - 1) / columns * splits;
+struct Vectors { VECTORS };
 
-  for (Index task = blockIdx.x; task < tasks; task += gridDim.x) {
-    const Index result = task / splits * columns + column, split = task % splits;
-    double sums[TERMS] = {};
-    if (result < results) {
-      Index start[OPERANDS] = {};
-      arguments.kept.advance(start, result);
-      for (Index item = split * rows + row; item < arguments.summed.count; item += splits * rows) {
-        Index offsets[OPERANDS];
-#pragma unroll
-        for (int i = 0; i < OPERANDS; ++i) offsets[i] = start[i];
+#define NAMES                                                                \
+  const Activation activation(Activation::ACTIVATION, arguments.activation); \
+  SCALARS
+
+// The variables of one result, and the statements that can see them.
+struct Result {
+  Real VARIABLES;
+
+  DEVICE void start(const Arguments& arguments, const Index (&offsets)[OPERANDS]) {
+    NAMES
+    START
+  }
+  template <class Sum>
+  DEVICE void add(const Arguments& arguments, const Vectors& in, int lane, Sum* sums) const {
+    NAMES
+    ADD
+  }
+  DEVICE void finish(const Arguments& arguments, const double* sums) {
+    const double share = arguments.share;
+    NAMES
+    FINISH
+  }
+  DEVICE void store(const Arguments& arguments, const Index (&offsets)[OPERANDS]) const { STORE }
+  DEVICE void spread(const Arguments& arguments, const Vectors& in, int lane, Vectors& out) const {
+    NAMES
+    SPREAD
+  }
+};
+
+// One thread's elements: every ROWS-th vector of a column, a batch at a time.
+struct Strand {
+  const Arguments& arguments;
+  Index origin[OPERANDS], row, depth;
+  Vectors held[UNROLL];
+
+  DEVICE Strand(const Arguments& arguments, Index result, Index row)
+      : arguments(arguments), origin(), row(row) {
+    const bool exists = result < Index(arguments.kept.count);
+    depth = exists ? arguments.summed.count : 0;
+    arguments.kept.advance(origin, exists ? result : 0);
+  }
+
+  template <class Visit> DEVICE void each(Index batch, Visit visit) {
+    FOR(step, UNROLL) {
+      const Index item = (batch * UNROLL + step) * ROWS + row;
+      Index offsets[ELEMENT_OPERANDS];
+      FOR(i, ELEMENT_OPERANDS) offsets[i] = origin[i];
+      if (item < depth) {
         arguments.summed.advance(offsets, item);
-        LOADS
-        BODY
+        visit(held[step], offsets);
       }
     }
-    for (int term = 0; term < TERMS; ++term) shared[term][thread] = sums[term];
-    for (int half = rows / 2; half > 0; half /= 2) {
-      __syncthreads();
-      if (row < half)
-        for (int term = 0; term < TERMS; ++term)
-          shared[term][thread] += shared[term][thread + half * row_step];
-    }
-    if (row == 0 && result < results)
-      for (int term = 0; term < TERMS; ++term)
-        arguments.partial[(int64(split) * TERMS + term) * results + result] = shared[term][thread];
+  }
+
+  DEVICE void load(Index batch) {
+    each(batch, [&](Vectors& in, const Index* offsets) { LOAD_VECTORS });
+  }
+
+  template <class Sum> DEVICE void add(Index batch, const Result* results, Sum (*sums)[SLOTS]) {
+    each(batch, [&](const Vectors& in, const Index*) {
+      FOR(lane, LANES) results[lane % OWNED].add(arguments, in, lane, sums[lane % OWNED]);
+    });
+  }
+
+  DEVICE void spread(Index batch, const Result* results) {
+    each(batch, [&](const Vectors& in, const Index* offsets) {
+      Vectors out;
+      FOR(lane, LANES) results[lane % OWNED].spread(arguments, in, lane, out);
+      STORE_VECTORS
+    });
+  }
+};
+
+// Adds up COUNT shared values for each term, so that thread i of the first WIDTH can read the
+// total of those whose index is i modulo WIDTH.
+template <int COUNT, class Table> DEVICE void fold(Table& table) {
+  if constexpr (COUNT > WIDTH) {
+    constexpr int LEFT = COUNT / FAN_IN > WIDTH ? COUNT / FAN_IN : WIDTH;
     __syncthreads();
+    if (threadIdx.x < LEFT) FOR(term, TERMS) {
+      double sum = table[term][threadIdx.x];
+      FOR(i, COUNT / LEFT - 1) sum += table[term][threadIdx.x + (i + 1) * LEFT];
+      table[term][threadIdx.x] = sum;
+    }
+    fold<LEFT>(table);
   }
 }
 
-KERNEL finish_sums(Arguments arguments) {
-  const Index results = arguments.kept.count;
-  for (Index result = first_item(); result < results; result += item_step()) {
-    double sums[TERMS] = {};
-    for (int64 split = 0; split < arguments.splits; ++split)
-      for (int term = 0; term < TERMS; ++term)
-        sums[term] += arguments.partial[(split * TERMS + term) * results + result];
+DEVICE double& partial(const Arguments& arguments, Index split, int term, Index result) {
+  return arguments.partial[(int64(split) * TERMS + term) * arguments.kept.count + result];
+}
+
+KERNEL __launch_bounds__(THREADS) reduce(const Arguments arguments) {
+  constexpr int ENTRIES = !TERMS ? 1 : SUMS ? THREADS * OWNED : THREADS;
+  __shared__ double table[SLOTS][ENTRIES];
+  __shared__ Result tile[WIDTH];
+  const int thread = threadIdx.x;
+  const int column = COLUMNS_ADJOIN ? thread % COLUMNS : thread / ROWS;
+  const int row = COLUMNS_ADJOIN ? thread / COLUMNS : thread % ROWS;
+  const Index splits = arguments.splits, batches = arguments.batches;
+
+  for (Index task = blockIdx.x; task < Index(arguments.tasks); task += gridDim.x) {
+    Index split = task;
+    const Index corner = arguments.tiles.take(split) * WIDTH;
+    Strand strand(arguments, corner + column * OWNED, row);
+    Result owned[OWNED];
+    const auto share_tile = [&] {
+      __syncthreads();
+      FOR(i, OWNED) owned[i] = tile[column * OWNED + i];
+    };
+
+    // The second pass runs backwards, since the last elements are still in registers or a cache.
+    Index batch = SUMS ? split : batches - 1 - split;
+    if (SUMS || SPREADS) strand.load(batch);
+
+    // One thread looks after each result.
+    const Index index = corner + thread % WIDTH;
+    const bool exists = index < Index(arguments.kept.count), leads = exists && thread < WIDTH;
     Index offsets[OPERANDS] = {};
-    arguments.kept.advance(offsets, result);
-    LOADS
-    FINISH
+    Result result = {};
+    if (leads) {
+      arguments.kept.advance(offsets, index);
+      if (SUMS || !TERMS) result.start(arguments, offsets);
+      else result = arguments.started[index];
+    }
+
+    if constexpr (SUMS) {
+      if (thread < WIDTH) tile[thread] = result;
+      share_tile();
+      double sums[OWNED][SLOTS] = {};
+      for (;; strand.load(batch += splits)) {
+        if (WIDE) {
+          strand.add(batch, owned, sums);
+        } else {
+          Real few[OWNED][SLOTS] = {};
+          strand.add(batch, owned, few);
+          FOR(i, OWNED) FOR(term, TERMS) sums[i][term] += few[i][term];
+        }
+        if (batch + splits >= batches) break;
+      }
+      FOR(term, TERMS) FOR(i, OWNED) table[term][row * WIDTH + column * OWNED + i] = sums[i][term];
+      fold<ENTRIES>(table);
+    } else if constexpr (TERMS > 0) {
+      double sums[SLOTS] = {};
+#pragma unroll 4
+      for (Index other = thread / WIDTH; exists && other < splits; other += THREADS / WIDTH)
+        FOR(term, TERMS) sums[term] += partial(arguments, other, term, index);
+      FOR(term, TERMS) table[term][thread] = sums[term];
+      fold<ENTRIES>(table);
+    }
+
+    if (leads) {
+      double sums[SLOTS];
+      FOR(term, TERMS) sums[term] = table[term][thread];
+      if (FINISHES) {
+        result.finish(arguments, sums);
+        if (split == 0) result.store(arguments, offsets);
+        if (SPREADS) tile[thread] = result;
+      } else {
+        FOR(term, TERMS) partial(arguments, split, term, index) = sums[term];
+        if (split == 0) arguments.started[index] = result;
+      }
+    }
+
+    if (FINISHES && SPREADS) {
+      share_tile();
+      for (;; strand.load(batch -= splits)) {
+        strand.spread(batch, owned);
+        if (batch < splits) break;
+      }
+    }
+    __syncthreads();
   }
 }

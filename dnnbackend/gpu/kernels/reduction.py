@@ -1,106 +1,186 @@
-"""Builds kernels that sum C expressions over some axes of broadcast operands."""
+"""Builds kernels that sum C expressions over some axes, and pass the results back over them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.axes import axes_fields, item_count, merged_axes
+from dnnbackend.gpu.kernels.axes import axes_fields, divisor_fields, item_count, merged_axes
 from dnnbackend.gpu.kernels.pointwise import NamedArguments
-from dnnbackend.gpu.kernels.source import THREADS, Kernel, blocks_for, common_macros
+from dnnbackend.gpu.kernels.source import Kernel, blocks_for, common_macros
+from dnnbackend.gpu.kernels.tiling import Tiling, choose_tiling
 from dnnbackend.ops.activation import IDENTITY, Activation
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.views import broadcast_strides
 
-_BLOCKS_WANTED = 1024
-_TERMS_PER_THREAD = 8  # the least that makes another block worthwhile
-_MAX_SPLITS = 256
+_DOUBLE_BYTES = 8
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
+@attrs.frozen
+class Operands:
+    """Operands of one shape, by their names on the call. One may be both read and written."""
+
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec] = attrs.field(factory=dict)
+
+    @property
+    def all(self) -> dict[str, TensorSpec]:
+        return {**self.inputs, **self.outputs}
 
 
-@attrs.define
+def _one_line(statements: Iterable[str]) -> str:
+    return " ".join(" ".join(statements).split())
+
+
+@attrs.define(kw_only=True)
 class Reduction:
-    """Sums each of `terms`, after `setup`, over the axes where the outputs have size 1.
+    """Sums `terms` over the axes where the results have size 1. Names work as in `pointwise`.
 
-    The first input has the full shape. `finish` sets the outputs from the doubles `sums[i]`, and
-    can read those inputs that have the outputs' shape. Names work as in `pointwise`; one may be
-    both an input and an output. The launch uses the first `scratch_bytes` of the call's scratch.
+    The statements run in the order of the attributes. All can read the results' operands and
+    `variables`. The launch uses the first `scratch_bytes` of the call's scratch.
+
+    Attributes:
+        elements: The operands with the full shape.
+        results: The operands with one value for each sum.
+        variables: More names that have a value for each result.
+        start: Runs for each result. `first` is the first input's first element for that result.
+        setup: Runs for each element, before the terms and again before `spread`.
+        terms: What to sum. A few at a time are summed as `Real`, unless `wide`, and all else in
+            double. With none, `spread` is a pointwise pass that runs `start` only once.
+        finish: Sets a result's outputs from the doubles `sums[i]`, and `share`, which is one over
+            the number of elements in a sum.
+        spread: Sets an element's outputs.
     """
 
-    terms: Sequence[str]
-    finish: str
-    outputs: Mapping[str, TensorSpec]
-    inputs: Mapping[str, TensorSpec]
+    elements: Operands
+    results: Operands
+    variables: Sequence[str] = ()
+    start: str = ""
     setup: str = ""
+    terms: Sequence[str] = ()
+    wide: bool = False
+    finish: str = ""
+    spread: str = ""
     scalars: Sequence[str] = ()
     constants: Mapping[str, float] = attrs.field(factory=dict)
     activation: Activation = IDENTITY
+    _tiling: Tiling = attrs.field(init=False)
 
-    def _geometry(self) -> tuple[list[int], int, int, int]:
-        """The kernel's first fields, and how many results, splits and blocks there are."""
-        specs = list({**self.inputs, **self.outputs}.values())
-        shape, result = specs[0].shape, next(iter(self.outputs.values())).shape
+    def __attrs_post_init__(self) -> None:
+        full = list(self.elements.all.values())
+        shape, result = full[0].shape, next(iter(self.results.all.values())).shape
         kept_shape = (1,) * (len(shape) - len(result)) + result
         summed_shape = tuple(n if k == 1 else 1 for n, k in zip(shape, kept_shape, strict=True))
-        strides = [broadcast_strides(spec, shape) for spec in specs]
-        kept, summed = merged_axes(kept_shape, strides), merged_axes(summed_shape, strides)
-        results, depth = item_count(kept), item_count(summed)
-        # Coalesce loads: adjacent threads move along the innermost axis, whether kept or summed.
-        columns_adjoin = results > 1 and abs(kept[0][1][0]) < abs(summed[0][1][0])
-        rows = min(_power_of_two(depth), THREADS)
-        if columns_adjoin:
-            rows = max(min(rows, THREADS // 32), THREADS // _power_of_two(results))
-        tiles = -(-results // (THREADS // rows))
-        splits = max(
-            min(_BLOCKS_WANTED // tiles, depth // (rows * _TERMS_PER_THREAD), _MAX_SPLITS), 1
+        strides = [broadcast_strides(spec, shape) for spec in self._operands.values()]
+        kept = merged_axes(kept_shape, strides)
+        summed = merged_axes(summed_shape, strides[: len(full)])
+        self._tiling = choose_tiling(
+            kept, summed, full, len(self.elements.inputs), bool(self.terms)
         )
-        fields = [
-            *axes_fields(kept),
-            *axes_fields(summed),
-            THREADS // rows,
-            rows,
-            columns_adjoin,
-            splits,
-        ]
-        return fields, results, splits, blocks_for(tiles * splits, 1)
+
+    @property
+    def _operands(self) -> dict[str, TensorSpec]:
+        return {**self.elements.all, **self.results.all}
+
+    @property
+    def _variables(self) -> list[str]:
+        return [*self.results.all, *self.variables]
+
+    @property
+    def _takes_two_launches(self) -> bool:
+        return bool(self.terms) and self._tiling.splits > 1
+
+    @property
+    def _partial_bytes(self) -> int:
+        return _DOUBLE_BYTES * self._tiling.splits * len(self.terms) * item_count(self._tiling.kept)
 
     @property
     def scratch_bytes(self) -> int:
-        _, results, splits, _ = self._geometry()
-        return 8 * splits * len(self.terms) * results
+        started = _DOUBLE_BYTES * len(self._variables) * item_count(self._tiling.kept)
+        return self._partial_bytes + started if self._takes_two_launches else 0
+
+    def _statements(self, named: NamedArguments) -> dict[str, str]:
+        """The macros that hold C source."""
+        elements, results, operands = self.elements, self.results, self._operands
+
+        def place(name: str, lanes: int | str = 1) -> str:
+            at = list(operands).index(name)
+            return (
+                f"Lanes<{operands[name].dtype}, {lanes}>::at(arguments.data[{at}], offsets[{at}])"
+            )
+
+        reads = [*(f"const Real {name} = in.{name}[lane];" for name in elements.inputs), self.setup]
+        statements = {
+            "SCALARS": named.scalar_loads(),
+            "VARIABLES": [", ".join(self._variables)],
+            "VECTORS": [f"Lanes<{s.dtype}, LANES> {name};" for name, s in elements.all.items()],
+            "LOAD_VECTORS": [f"in.{name} = {place(name, 'LANES')};" for name in elements.inputs],
+            "STORE_VECTORS": [f"{place(name, 'LANES')} = out.{name};" for name in elements.outputs],
+            "START": [
+                f"const Real first = {place(next(iter(operands)))}[0];",
+                *(f"{name} = {place(name)}[0];" for name in results.inputs),
+                self.start,
+            ],
+            "ADD": [*reads, *(f"sums[{at}] += {term};" for at, term in enumerate(self.terms))],
+            "FINISH": [self.finish],
+            "STORE": [f"{place(name)}.set(0, {name});" for name in results.outputs],
+            "SPREAD": [
+                *reads,
+                *(f"Real {name};" for name in elements.outputs),
+                self.spread,
+                *(f"out.{name}.set(lane, {name});" for name in elements.outputs),
+            ],
+        }
+        return {macro: _one_line(each) for macro, each in statements.items()}
+
+    def _macros(self, named: NamedArguments) -> dict[str, Any]:
+        tiling, size = self._tiling, next(iter(self._operands.values())).size
+        return {
+            **common_macros(self._operands.values(), items=size),
+            **named.macros(),
+            **self._statements(named),
+            "ELEMENT_OPERANDS": len(self.elements.all),
+            "KEPT_RANK": len(tiling.kept),
+            "SUMMED_RANK": len(tiling.summed),
+            "COLUMNS_ADJOIN": tiling.columns_adjoin,
+            "LANES": tiling.lanes,
+            "COLUMNS": tiling.columns,
+            "ROWS": tiling.rows,
+            "UNROLL": tiling.unroll,
+            "TERMS": len(self.terms),
+            "WIDE": self.wide,
+            "SPREADS": bool(self.elements.outputs),
+        }
 
     def prepare(self, device: GpuDevice) -> Launch:
-        operands = {**self.inputs, **self.outputs}
-        named = NamedArguments(list(operands), self.scalars, self.constants, self.activation)
-        loads, stores = named.scalar_loads(), []
-        for at, (name, spec) in enumerate(operands.items()):
-            element = f"Lanes<{spec.dtype}, 1>::at(arguments.data[{at}], offsets[{at}])"
-            loads.append(f"Real {name} = {element}[0];" if name in self.inputs else f"Real {name};")
-            if name in self.outputs:
-                stores.append(f"{element}.set(0, {name});")
-        additions = [f"sums[{at}] += {term};" for at, term in enumerate(self.terms)]
-        macros = {
-            **common_macros(operands.values()),
-            **named.macros(),
-            "TERMS": len(self.terms),
-            "LOADS": " ".join(loads),
-            "BODY": " ".join([*self.setup.split(), *additions]),
-            "FINISH": " ".join([*self.finish.split(), *stores]),
-        }
-        geometry, results, _, blocks = self._geometry()
-        fields, letters = [*geometry, *named.fields()], named.launch_format + "Q"
-        kernels = [
-            Kernel(device, "reduction", name, macros, fields, letters, count)
-            for name, count in (("partial_sums", blocks), ("finish_sums", blocks_for(results)))
-        ]
+        named = NamedArguments(list(self._operands), self.scalars, self.constants, self.activation)
+        tiling, macros, partial_bytes = self._tiling, self._macros(named), self._partial_bytes
+        count = next(iter(self._operands.values())).size // item_count(tiling.kept)
+
+        def kernel(sums: bool, finishes: bool) -> Kernel:
+            tasks = tiling.tiles * (tiling.splits if sums or self.elements.outputs else 1)
+            fields: list[float] = [
+                *axes_fields(tiling.kept, len(tiling.kept)),
+                *axes_fields(tiling.summed, len(tiling.summed)),
+                *divisor_fields(tiling.tiles),
+                *(tasks, tiling.splits, tiling.batches, 1 / count),
+                *named.fields(),
+            ]
+            phase = {**macros, "SUMS": sums, "FINISHES": finishes}
+            grid = blocks_for(tasks, 1), tiling.columns * tiling.rows
+            letters = named.launch_format + "QQ"
+            return Kernel(device, "reduction", "reduce", phase, fields, letters, *grid)
+
+        if self._takes_two_launches:
+            kernels = [kernel(sums=True, finishes=False), kernel(sums=False, finishes=True)]
+        else:
+            kernels = [kernel(sums=bool(self.terms), finishes=True)]
 
         def launch(call: Call) -> None:
-            values = named.values(call)
-            for kernel in kernels:
-                kernel(call.stream, *values, call.scratch.pointer)
+            values, scratch = named.values(call), call.scratch.pointer if kernels[1:] else 0
+            for each in kernels:
+                each(call.stream, *values, scratch, scratch + partial_bytes)
 
         return launch

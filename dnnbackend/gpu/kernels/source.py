@@ -39,13 +39,13 @@ def _text(stem: str, package: str = __package__) -> str:
     return importlib.resources.files(package).joinpath(f"{stem}.cu").read_text()
 
 
-def common_macros(specs: Iterable[TensorSpec], *distances: int) -> dict[str, Any]:
-    """The prelude's macros. INDEX must cover the operands, plus the sum of `distances`."""
+def common_macros(specs: Iterable[TensorSpec], *distances: int, items: int = 0) -> dict[str, Any]:
+    """The prelude's macros. INDEX covers the operands or `items`, plus the sum of `distances`."""
     specs = list(specs)
     if max(spec.span for spec in specs) >= 2**59:
         raise UnsupportedError("an operand is too large for any memory")
     # 32-bit division is several times faster. Half the range leaves room to step past the end.
-    small = max(spec.span for spec in specs) + sum(distances) < INDEX_LIMIT // 2
+    small = max(items, *(spec.span for spec in specs)) + sum(distances) < INDEX_LIMIT // 2
     real = accumulator(*(spec.dtype for spec in specs))
     return {
         "REAL": real,

@@ -1,11 +1,14 @@
 """Pooling and LRN by our own kernels, for what the vendors' libraries refuse or get wrong."""
 
 import math
+from functools import partial
 from typing import Any
 
 from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.kernels.axes import divisor_fields
+from dnnbackend.gpu.kernels.pointwise import pointwise
+from dnnbackend.gpu.kernels.reduction import Operands, Reduction
 from dnnbackend.gpu.kernels.source import (
-    THREADS,
     VECTOR_BYTES,
     Kernel,
     blocks_for,
@@ -14,75 +17,102 @@ from dnnbackend.gpu.kernels.source import (
 )
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.pooling import PoolingProblem
-from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
 _LONG_SUM = 4096  # a float32 sum of more terms loses too much accuracy
-_FEW_ITEMS = 1 << 15  # this few threads leave most of a GPU idle
-_TEAM_MEMBERS = 16  # threads that share one window in `pool_in_teams`
+_WIDE_WINDOW = 32  # threads share an average of this many values, as one would mostly wait
 
 
-def _images(*specs: TensorSpec) -> list[int]:
-    """The fields of an `Image` (image.cu) for each spec: five sizes, then five strides."""
+def _images(*specs: TensorSpec, lanes: int = 1) -> list[int]:
+    """The fields of an `Image` (image.cu) for each spec."""
     fields = []
     for spec in specs:
         missing = 5 - spec.rank
-        fields += [*spec.shape[:2], *[1] * missing, *spec.shape[2:]]
+        sizes = [spec.shape[0], spec.shape[1] // lanes, *[1] * missing, *spec.shape[2:]]
+        fields += [math.prod(sizes), *(field for size in sizes for field in divisor_fields(size))]
         fields += [*spec.strides[:2], *[0] * missing, *spec.strides[2:]]
     return fields
 
 
-def _macros(problem: Problem, lanes: int, *reach: int) -> dict[str, Any]:
+def _macros(problem: PoolingProblem | LrnProblem, lanes: int, *reach: int) -> dict[str, Any]:
     """image.cu's macros. `reach` widens INDEX, as the padded input may far exceed any operand."""
     return {
         **common_macros(problem.operands.values(), *reach),
         "REAL": accumulator(problem.dtype),
         "T": problem.dtype,
         "LANES": lanes,
+        "SPATIAL": problem.x.rank - 2,
         "CHANNELS_LAST": lanes > 1 or problem.layout == Layout.CHANNELS_LAST,
     }
 
 
-def _pooling_kernel(problem: PoolingProblem, items: int) -> tuple[str, int]:
-    """Chooses the kernel, and returns its name and number of blocks."""
-    if problem.kind == "backward":
-        return "pool_backward", blocks_for(items)
-    is_wide = math.prod(problem.pooling.window) >= 2 * _TEAM_MEMBERS
-    if problem.pooling.mode != "max" and is_wide and items <= _FEW_ITEMS:
-        return "pool_in_teams", blocks_for(items * _TEAM_MEMBERS)
-    return "pool_forward", blocks_for(items)
+def _by_windows(device: GpuDevice, problem: PoolingProblem) -> Launch:
+    """Any pooling, with a thread for each vector of the result."""
+    pooling, specs, backward = problem.pooling, problem.operands, problem.kind == "backward"
+    x, y = ("dx", "dy") if backward else ("x", "y")
+    whole = all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in specs.values())
+    lanes = math.gcd(VECTOR_BYTES // problem.dtype.itemsize, problem.x.shape[1]) if whole else 1
+    ones = [1] * (5 - problem.x.rank)
+    counts_padding = pooling.mode == "average_inclusive" and not pooling.ceil_mode
+    macros = {
+        **_macros(problem, lanes, *pooling.window, *pooling.stride),
+        "MODE": pooling.mode.name,
+        "INDICES": problem.indices is not None,
+        "WINDOW": ", ".join(map(str, [*ones, *pooling.window])),
+        "STRIDE": ", ".join(map(str, [*ones, *pooling.stride])),
+        "WHOLE_WINDOWS": counts_padding or _stays_inside(problem),
+    }
+    if pooling.mode != "max" and math.prod(pooling.window) > _LONG_SUM:
+        macros["REAL"] = "float64"
+    before, after = zip(*[(0, 0)] * len(ones), *pooling.padding, strict=True)
+    images = _images(specs[x], specs[y], problem.indices or specs[y], lanes=lanes)
+    name = "pool_backward" if backward else "pool_forward"
+    fields, blocks = [*before, *after, *images], blocks_for(problem.outputs[0].size // lanes)
+    kernel = Kernel(device, "image pooling", name, macros, fields, "QQQ", blocks)
+
+    def launch(call: Call) -> None:
+        indices = call.indices.pointer if problem.indices else 0
+        kernel(call.stream, getattr(call, x).pointer, getattr(call, y).pointer, indices)
+
+    return launch
+
+
+def _stays_inside(problem: PoolingProblem) -> bool:
+    """Whether every window lies wholly within x."""
+    return not (problem.pooling.ceil_mode or any(map(any, problem.pooling.padding)))
+
+
+def _as_reduction(problem: PoolingProblem) -> Reduction:
+    """An average whose windows stay inside. It sums a view of x that has the window's axes too."""
+    x, y, window = problem.x, problem.y, problem.pooling.window
+    moves = zip(y.shape[2:], problem.pooling.stride, x.strides[2:], strict=True)
+    between = [stride * step if count > 1 else 0 for count, stride, step in moves]
+    strides = (*x.strides[:2], *between, *x.strides[2:])
+    ones = (1,) * len(window)
+    return Reduction(
+        elements=Operands({"x": TensorSpec(y.shape + window, x.dtype, strides, x.aligned)}),
+        results=Operands({}, {"y": TensorSpec(y.shape + ones, y.dtype, y.strides + ones)}),
+        terms=["x"],
+        finish="y = sums[0] * share;",
+    )
 
 
 def pooling_runner(device: GpuDevice, problem: PoolingProblem) -> Runner:
-    pooling, specs, backward = problem.pooling, problem.operands, problem.kind == "backward"
-    x, y = ("dx", "dy") if backward else ("x", "y")
-    lanes = VECTOR_BYTES // problem.dtype.itemsize
-    whole = all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in specs.values())
-    lanes = lanes if whole and problem.x.shape[1] % lanes == 0 else 1
-
-    def prepare() -> Launch:
-        macros = _macros(problem, lanes, *pooling.window, *pooling.stride)
-        macros |= {"MODE": pooling.mode.name, "INDICES": problem.indices is not None}
-        macros |= {"TEAMS": THREADS // _TEAM_MEMBERS, "MEMBERS": _TEAM_MEMBERS}
-        if pooling.mode != "max" and math.prod(pooling.window) > _LONG_SUM:
-            macros["REAL"] = "float64"
-        ones = [1] * (5 - problem.x.rank)
-        before, after = zip(*[(0, 0)] * len(ones), *pooling.padding, strict=True)
-        fields = [*ones, *pooling.window, *ones, *pooling.stride, *before, *after]
-        fields += _images(specs[x], specs[y], problem.indices or specs[y])
-        name, blocks = _pooling_kernel(problem, problem.outputs[0].size // lanes)
-        kernel = Kernel(device, "image pooling", name, macros, fields, "QQQ", blocks)
-
-        def launch(call: Call) -> None:
-            indices = call.indices.pointer if problem.indices else 0
-            kernel(call.stream, getattr(call, x).pointer, getattr(call, y).pointer, indices)
-
-        return launch
-
-    return runner(prepare)
+    window = problem.pooling.window
+    if problem.pooling.mode != "max" and _stays_inside(problem):
+        is_global = window == problem.x.shape[2:]
+        if problem.dx and problem.dy:
+            if is_global:
+                operands = {"dx": problem.dx}, {"dy": problem.dy}
+                share = {"share": 1 / math.prod(window)}
+                return runner(partial(pointwise, device, "dx = dy * share;", *operands, (), share))
+        elif is_global or math.prod(window) >= _WIDE_WINDOW:
+            reduction = _as_reduction(problem)
+            return runner(partial(reduction.prepare, device), reduction.scratch_bytes)
+    return runner(partial(_by_windows, device, problem))
 
 
 def lrn_runner(device: GpuDevice, problem: LrnProblem) -> Runner:
