@@ -15,7 +15,7 @@ import attrs
 
 from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.gemm import Gemm
-from dnnbackend.gpu.kernels.reduction import Reduction
+from dnnbackend.gpu.kernels.reduction import Operands, Reduction
 from dnnbackend.gpu.products import as_product
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.convolution import ConvolutionBase
@@ -103,7 +103,12 @@ def _summed(
     """Makes a runner for dw from one that writes each sample's part of it."""
     dw = {"dw": TensorSpec(problem.w.shape[:2], problem.dtype)}
     finish, old = ("dw += sums[0];", dw) if problem.updated else ("dw = sums[0];", {})
-    reduction = Reduction(["parts"], finish, dw, {"parts": parts, **old})
+    reduction = Reduction(
+        elements=Operands({"parts": parts}),
+        results=Operands(old, dw),
+        terms=["parts"],
+        finish=finish,
+    )
     scratch = Regions()
     scratch.add(max(each.scratch_bytes, reduction.scratch_bytes))
     offset = scratch.add(parts).offset
