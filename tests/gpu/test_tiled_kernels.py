@@ -8,7 +8,7 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
-from dnnbackend.gpu.kernels.axes import divisor_fields
+from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.ops.batch_norm import batch_norm_backward, batch_norm_inference, batch_norm_training
 from tests.helpers import spec
 
@@ -110,10 +110,10 @@ def test_a_copy_to_the_other_layout(ours, shape, layout, dtypes):
     assert "kernel" in check(ours, Case(problem))
 
 
-def test_a_divisor_is_exact_up_to_the_largest_item():
+def test_a_radix_is_exact_up_to_the_largest_item():
     rng, limit = random.Random(0), 2**31 - 1
     for size in [*range(1, 300), *(rng.randrange(1, limit) for _ in range(300)), 2**30, limit]:
-        shift, multiplier = divmod(divisor_fields(size)[1], 2**32)
+        shift, multiplier = divmod(radix_fields(size)[1], 2**32)
         last_multiple = limit // size * size
         for item in 0, size - 1, size, last_multiple - 1, last_multiple, limit:
             assert item * multiplier >> shift == item // size

@@ -46,8 +46,8 @@ def in_vectors(axes: Sequence[Axis], lanes: int) -> list[Axis]:
     return [(size // lanes, tuple(step * lanes for step in inner)), *outer]
 
 
-def divisor_fields(size: int) -> list[int]:
-    """The fields of the C struct `Divisor`. Its quotients are exact for items under 2**31."""
+def radix_fields(size: int) -> list[int]:
+    """The fields of the C struct `Radix`. Its quotients are exact for items under 2**31."""
     shift = 31 + (size - 1).bit_length()
     return [size, shift << 32 | -(-(1 << shift) // size)]
 
@@ -57,5 +57,5 @@ def axes_fields(axes: Sequence[Axis], room: int = MAX_RANK) -> list[int]:
     unused = [(1, (0,) * len(axes[0][1]))] * (room - len(axes))
     fields = [item_count(axes), len(axes)]
     for size, steps in [*axes, *unused]:
-        fields += [*divisor_fields(size), *steps]
+        fields += [*radix_fields(size), *steps]
     return fields

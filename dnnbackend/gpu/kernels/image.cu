@@ -9,7 +9,7 @@ struct Position { Index n, c, at[3]; };
 
 struct Image {
   int64 items;  // the sizes' product
-  Divisor sizes[5];  // with the channels counted in vectors
+  Radix sizes[5];  // with the channels counted in vectors
   int64 strides[5];
 
   DEVICE Index count() const { return items; }

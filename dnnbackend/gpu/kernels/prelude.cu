@@ -70,7 +70,7 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
 };
 
 // A size that is fixed with the plan, so that dividing by it takes only a product and a shift.
-struct Divisor {
+struct Radix {
   int64 value;
   unsigned multiplier, shift;
 
@@ -88,7 +88,7 @@ struct Divisor {
 template <int OPERAND_COUNT, int FIXED_RANK = 0> struct Axes {
   static constexpr int ROOM = FIXED_RANK ? FIXED_RANK : 8;
   int64 count, rank;
-  struct { Divisor size; int64 strides[OPERAND_COUNT]; } axes[ROOM];
+  struct { Radix size; int64 strides[OPERAND_COUNT]; } axes[ROOM];
 
   // Adds the offset of the flat index `item` to each operand's offset.
   DEVICE void advance(Index (&offsets)[OPERAND_COUNT], Index item) const {

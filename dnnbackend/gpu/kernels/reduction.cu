@@ -23,7 +23,7 @@ struct Result;
 struct Arguments {
   Axes<OPERANDS, KEPT_RANK> kept;
   Axes<ELEMENT_OPERANDS, SUMMED_RANK> summed;  // the operands with the full shape come first
-  Divisor tiles;
+  Radix tiles;
   int64 tasks, splits, batches;
   double share;
   ActivationParameters activation;

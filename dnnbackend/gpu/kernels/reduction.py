@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.axes import axes_fields, divisor_fields, item_count, merged_axes
+from dnnbackend.gpu.kernels.axes import axes_fields, item_count, merged_axes, radix_fields
 from dnnbackend.gpu.kernels.pointwise import NamedArguments
 from dnnbackend.gpu.kernels.source import Kernel, blocks_for, common_macros
 from dnnbackend.gpu.kernels.tiling import Tiling, choose_tiling
@@ -164,7 +164,7 @@ class Reduction:
             fields: list[float] = [
                 *axes_fields(tiling.kept, len(tiling.kept)),
                 *axes_fields(tiling.summed, len(tiling.summed)),
-                *divisor_fields(tiling.tiles),
+                *radix_fields(tiling.tiles),
                 *(tasks, tiling.splits, tiling.batches, 1 / count),
                 *named.fields(),
             ]

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.axes import divisor_fields
+from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.reduction import Operands, Reduction
 from dnnbackend.gpu.kernels.source import (
@@ -32,7 +32,7 @@ def _images(*specs: TensorSpec, lanes: int = 1) -> list[int]:
     for spec in specs:
         missing = 5 - spec.rank
         sizes = [spec.shape[0], spec.shape[1] // lanes, *[1] * missing, *spec.shape[2:]]
-        fields += [math.prod(sizes), *(field for size in sizes for field in divisor_fields(size))]
+        fields += [math.prod(sizes), *(field for size in sizes for field in radix_fields(size))]
         fields += [*spec.strides[:2], *[0] * missing, *spec.strides[2:]]
     return fields
 
