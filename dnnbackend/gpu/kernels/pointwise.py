@@ -1,5 +1,7 @@
 """Builds a kernel that evaluates C statements at each position of broadcast operands."""
 
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,11 +12,15 @@ from dnnbackend.gpu.kernels.axes import Axis, axes_fields, item_count, merged_ax
 from dnnbackend.gpu.kernels.source import VECTOR_BYTES, Kernel, blocks_for, common_macros
 from dnnbackend.ops.activation import IDENTITY, Activation
 from dnnbackend.planning.runner import Call, Launch
-from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.spec import MAX_RANK, TensorSpec
 from dnnbackend.runtime.views import broadcast_strides
 
 _MAX_SCALARS = 4
 _UNUSED = [0.0] * _MAX_SCALARS
+_USUAL_RANK = 3  # a plane, the channels and the batch; kernels for up to this many have no branches
+_FEWEST_FOR_GATHERS = 1 << 16  # a GPU runs this many threads at once, so each may take one position
+_MOST_SCATTERED_LANES = 4  # enough loads in flight; each lane costs registers
+_WIDEST_WARP = 64
 
 
 @attrs.frozen
@@ -46,15 +52,48 @@ class NamedArguments:
         return [given[name].pointer for name in self.operands] + scalars[:_MAX_SCALARS]
 
 
-def _lane_count(axes: list[Axis], specs: Sequence[TensorSpec]) -> int:
-    """Elements per thread: a whole vector if each operand is broadcast or can load one, else 1."""
-    lanes = VECTOR_BYTES // specs[0].dtype.itemsize
-    (size, inner), *outer = axes
-    for at, spec in enumerate(specs):
-        whole = spec.aligned and all(steps[at] % lanes == 0 for _, steps in outer)
-        if inner[at] != 0 and not (inner[at] == 1 and whole):
-            return 1
-    return 1 if size % lanes else lanes
+@attrs.frozen
+class _Walk:
+    """How threads share the positions, and how they reach each operand. See pointwise.cu."""
+
+    lanes: int
+    lane_step: int
+    accesses: Sequence[str]
+    has_tail: bool
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis], specs: Sequence[TensorSpec]) -> "_Walk":
+        lanes = VECTOR_BYTES // specs[0].dtype.itemsize
+        accesses = [_access(axes, at, spec.aligned, lanes) for at, spec in enumerate(specs)]
+        if not {"TWO_ROWS", "SCATTERED"}.isdisjoint(accesses):
+            scattered = ["SCATTERED"] * len(specs)
+            if item_count(axes) < _FEWEST_FOR_GATHERS or len(axes) > _USUAL_RANK:
+                return cls(1, 1, scattered, has_tail=False)
+            if accesses[0] == "SCATTERED":  # then only neighbouring threads' stores can coalesce
+                return cls(min(lanes, _MOST_SCATTERED_LANES), _WIDEST_WARP, scattered, True)
+        # One axis always gets a tail, so that one compiled kernel serves every size.
+        return cls(lanes, 1, accesses, has_tail=len(axes) == 1 or axes[0][0] % lanes != 0)
+
+    def threads(self, count: int) -> int:
+        """A tail gets warps of its own, so that it does not wait behind other work."""
+        tail = count % (self.lanes * self.lane_step)
+        return (count - tail) // self.lanes + (tail and tail + _WIDEST_WARP)
+
+
+def _access(axes: Sequence[Axis], at: int, aligned: bool, lanes: int) -> str:
+    """The cheapest `Access` to the operand `at`, for `lanes` positions side by side."""
+    (row, *sizes), (step, *strides) = zip(*((size, steps[at]) for size, steps in axes), strict=True)
+    stays_in_row = not sizes or row % lanes == 0
+    if step == 0 and stays_in_row:
+        return "ONE_ROW"
+    if step == 0 and row >= lanes:
+        return "TWO_ROWS"
+    if step == 1 and aligned:
+        if strides == list(itertools.accumulate([row, *sizes], operator.mul))[:-1]:
+            return "DENSE"
+        if stays_in_row and all(stride % lanes == 0 for stride in strides):
+            return "VECTOR"
+    return "SCATTERED"
 
 
 def pointwise(
@@ -73,30 +112,32 @@ def pointwise(
     """
     names, specs = [*outputs, *inputs], [*outputs.values(), *inputs.values()]
     axes = merged_axes(specs[0].shape, [broadcast_strides(s, specs[0].shape) for s in specs])
-    lanes, inner = _lane_count(axes, specs), axes[0][1]
-    axes[0] = (axes[0][0] // lanes, tuple(step * lanes for step in inner))
+    walk, rank = _Walk.of(axes, specs), _USUAL_RANK if len(axes) <= _USUAL_RANK else MAX_RANK
 
     named = NamedArguments(names, scalars, constants or {}, activation)
     loads, reads, writes, stores = named.scalar_loads(), [], [], []
-    for at, (name, spec) in enumerate(zip(names, specs, strict=True)):
-        vector = f"Lanes<{spec.dtype}, {lanes if inner[at] else 1}>"
-        place = f"{vector}::at(arguments.data[{at}], offsets[{at}])"
+    for at, (name, spec, access) in enumerate(zip(names, specs, walk.accesses, strict=True)):
         if at < len(outputs):
-            loads.append(f"{vector} {name}_lanes;")
+            loads.append(f"Lanes<{spec.dtype}, N> {name}_lanes;")
             reads.append(f"Real {name};")
             writes.append(f"{name}_lanes.set(lane, {name});")
-            stores.append(f"{place} = {name}_lanes;")
+            stores.append(f"positions.template store<{spec.dtype}, {access}>({at}, {name}_lanes);")
         else:
-            loads.append(f"const auto {name}_lanes = {place};")
+            load = f"positions.template load<{spec.dtype}, {access}>({at})"
+            loads.append(f"const auto {name}_lanes = {load};")
             reads.append(f"const Real {name} = {name}_lanes[lane];")
     macros = {
         **common_macros(specs),
         **named.macros(),
-        "LANES": lanes,
+        "RANK": rank if rank == _USUAL_RANK else 0,
+        "LANES": walk.lanes,
+        "LANE_STEP": walk.lane_step,
+        "HAS_TAIL": walk.has_tail,
         "LOADS": " ".join(loads),
         "BODY": " ".join([*reads, *body.split(), *writes]),
         "STORES": " ".join(stores),
     }
-    fields, blocks = [*axes_fields(axes), *named.fields()], blocks_for(item_count(axes))
+    fields = [*axes_fields(axes, rank), *named.fields()]
+    blocks = blocks_for(walk.threads(item_count(axes)))
     kernel = Kernel(device, "pointwise", "pointwise", macros, fields, named.launch_format, blocks)
     return lambda call: kernel(call.stream, *named.values(call))
