@@ -37,7 +37,7 @@ template <int N> struct Positions {
   }
 
   DEVICE Index left_in_row() const {
-    const Divisor& row = arguments.axes.axes[0].size;
+    const auto& row = arguments.axes.axes[0].size;
     Index position = first;
     return Index(row.value) - row.take(position);
   }
