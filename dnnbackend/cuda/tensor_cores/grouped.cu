@@ -16,8 +16,8 @@ struct Axis { Int x_size, stride, dilation, padding; };
 
 struct Arguments {
   Int batch, groups, y_width, tile_height, patch_pixels;
-  Divisor group_blocks, tiles_across, tile_width, patch_width, y_height;
-  Divisor stacked_height;  // the rows that one image takes in the stack, with its padding
+  Radix group_blocks, tiles_across, tile_width, patch_width, y_height;
+  Radix stacked_height;  // the rows that one image takes in the stack, with its padding
   Axis vertical, horizontal;
   Operands operands;
 };
@@ -35,7 +35,7 @@ struct Tile {
   DEVICE Tile(const Arguments& a, int block) {
     first_group = a.group_blocks.take(block) * BLOCK_GROUPS;
     groups = min(BLOCK_GROUPS, a.groups - first_group);
-    left = a.tiles_across.take(block) * a.tile_width.value;
+    left = a.tiles_across.take(block) * int(a.tile_width.value);
     top = block * a.tile_height;
     patch_top = stacked_row(a, top);
   }
@@ -43,13 +43,13 @@ struct Tile {
   // Where in the stack the windows of one of y's rows start.
   static DEVICE int stacked_row(const Arguments& a, int row) {
     const int h = a.y_height.take(row);
-    return row * a.stacked_height.value + h * a.vertical.stride;
+    return row * int(a.stacked_height.value) + h * a.vertical.stride;
   }
 
   // The index in the patch of a pixel's first tap. The pixels left over repeat the last row.
   DEVICE int corner(const Arguments& a, int pixel) const {
     const int column = a.tile_width.take(pixel), row = top + min(pixel, a.tile_height - 1);
-    return (stacked_row(a, row) - patch_top) * a.patch_width.value + column * a.horizontal.stride;
+    return (stacked_row(a, row) - patch_top) * int(a.patch_width.value) + column * a.horizontal.stride;
   }
 
   DEVICE int y_offset(const Arguments& a, int pixel) const {
@@ -104,7 +104,7 @@ DEVICE void load_patch(const Arguments& a, const Tile& tile, Piece (*patch)[PIXE
 // How many pieces on from a window's corner a piece of the depth is.
 DEVICE int shift_of(const Arguments& a, int piece) {
   const int tap = piece / GROUP_PIECES;
-  const int pixels = tap / WINDOW_W * a.vertical.dilation * a.patch_width.value +
+  const int pixels = tap / WINDOW_W * a.vertical.dilation * int(a.patch_width.value) +
                      tap % WINDOW_W * a.horizontal.dilation;
   return pixels * (PIXEL_PIECES | 1) + piece % GROUP_PIECES;
 }

@@ -12,9 +12,9 @@ from dnnbackend.cuda.tensor_cores.operands import (
     PIECE_BYTES,
     Operands,
     can_run,
-    divisor_fields,
     tile_sums_bytes,
 )
+from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.ops.convolution import ConvolutionBase, filter_reach
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.runtime.dtypes import HALVES
@@ -135,8 +135,8 @@ class _Tiling:
         fields = [batch, groups, horizontal.y_size, self.height, self.patch_pixels]
         widths = self.width, horizontal.under(self.width)
         heights = vertical.y_size, vertical.under(vertical.y_size)
-        for divisor in *self.grid[:2], *widths, *heights:
-            fields += divisor_fields(divisor)
+        for size in *self.grid[:2], *widths, *heights:
+            fields += radix_fields(size)
         fields += *vertical.fields, *horizontal.fields
         sizes = math.prod(self.grid), 32 * self.warps, self.shared_bytes
         return operands.launch(device, "grouped", macros, fields, *sizes)

@@ -7,9 +7,9 @@
 
 struct Arguments {
   Int pixels, channels, filters, pieces;  // channels and filters of one group; pieces of the depth
-  Divisor filter_tiles, groups, pieces_per_tap;
+  Radix filter_tiles, groups, pieces_per_tap;
   struct {
-    Divisor y_size, window;
+    Radix y_size, window;
     Int x_size, stride, dilation, padding;
   } axes[AXES];
   Operands operands;

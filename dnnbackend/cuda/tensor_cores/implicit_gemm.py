@@ -12,9 +12,9 @@ from dnnbackend.cuda.tensor_cores.operands import (
     PIECE_BYTES,
     Operands,
     can_run,
-    divisor_fields,
     tile_sums_bytes,
 )
+from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.features import Feature
@@ -107,10 +107,10 @@ class _Product:
             "STAGES": tile.stages,
         }
         fields = [self.pixels, operands.channels, operands.filters, self.pieces]
-        for divisor in self.filter_tiles(tile), conv.groups, self.pieces_per_tap:
-            fields += divisor_fields(divisor)
+        for size in self.filter_tiles(tile), conv.groups, self.pieces_per_tap:
+            fields += radix_fields(size)
         for axis, (before, _) in enumerate(conv.padding):
-            fields += *divisor_fields(problem.y.shape[2 + axis]), *divisor_fields(window[axis])
+            fields += *radix_fields(problem.y.shape[2 + axis]), *radix_fields(window[axis])
             fields += problem.x.shape[2 + axis], conv.stride[axis], conv.dilation[axis], before
         sizes = self.blocks(tile), tile.threads, self.shared_bytes(tile)
         return operands.launch(device, "implicit_gemm", macros, fields, *sizes)

@@ -8,19 +8,6 @@ struct Int {
   DEVICE operator int() const { return int(field); }
 };
 
-// Divides numbers from 0 to 2^31 by a multiplication and a shift.
-struct Divisor {
-  Int value, multiplier, shift;
-
-  DEVICE int quotient(int n) const { return (__umulhi(n, multiplier) + n) >> shift; }
-  // Divides n in place, and returns the remainder.
-  DEVICE int take(int& n) const {
-    const int whole = n;
-    n = quotient(whole);
-    return whole - n * value;
-  }
-};
-
 struct Strides { Int outer, channel, spatial[3]; };
 
 // The kernels read x and write y. For backward data, those stand for dy and dx.

@@ -49,12 +49,6 @@ def can_run(device: CudaDevice, problem: ConvolutionBase) -> bool:
     )
 
 
-def divisor_fields(value: int) -> list[int]:
-    """The fields of a `Divisor`."""
-    shift = (value - 1).bit_length()
-    return [value, (((1 << shift) - value) << 32) // value + 1, shift]
-
-
 def tile_sums_bytes(pixels: int, filters: int, shares: int = 1) -> int:
     """The size of `TileSums`."""
     return 4 * (shares * pixels * (filters | 8) + filters + pixels)
