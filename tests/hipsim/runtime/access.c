@@ -11,14 +11,15 @@ static bool contains(Range range, const void *pointer) {
 
 // Local variables, shared memory, constants and arguments have plain host addresses.
 static bool belongs_to_launch(const void *pointer) {
-  return is_thread_stack(pointer) || contains(place.launch->function->module->image, pointer) ||
-         contains(place.launch->argument_bytes, pointer);
+  return contains(place.arguments, pointer) || contains(place.stacks, pointer) ||
+         contains(place.image, pointer);
 }
 
+// This one calls ordinary functions, so it has to save every register. Keep common cases out.
 KEEPS_REGISTERS __attribute__((noinline)) static void *outside_allocations(void *pointer,
                                                                           size_t bytes,
                                                                           const char *verb) {
-  if (bytes == 0 || belongs_to_launch(pointer) || is_pinned(pointer, bytes)) return pointer;
+  if (bytes == 0 || is_pinned(pointer, bytes)) return pointer;
   raise_fault(hipErrorIllegalAddress, "kernel %s %s %s, in block (%u, %u, %u), thread (%u, %u, %u)",
               place.launch->function->name, verb, describe_bad_range(pointer, bytes),
               place.block[0], place.block[1], place.block[2], place.thread[0], place.thread[1],
@@ -26,10 +27,17 @@ KEEPS_REGISTERS __attribute__((noinline)) static void *outside_allocations(void 
   abandon_launch();
 }
 
+__attribute__((always_inline)) static void *translate(void *pointer, size_t bytes,
+                                                      const char *verb) {
+  void *storage = device_storage_of(pointer, bytes);
+  if (storage) return storage;
+  return belongs_to_launch(pointer) ? pointer : outside_allocations(pointer, bytes, verb);
+}
+
 KEEPS_REGISTERS void *hipsim_read(void *pointer, size_t bytes) {
-  return device_storage_of(pointer, bytes) ?: outside_allocations(pointer, bytes, "reads");
+  return translate(pointer, bytes, "reads");
 }
 
 KEEPS_REGISTERS void *hipsim_write(void *pointer, size_t bytes) {
-  return device_storage_of(pointer, bytes) ?: outside_allocations(pointer, bytes, "writes");
+  return translate(pointer, bytes, "writes");
 }

@@ -62,10 +62,6 @@ void abandon_launch(void) {
   leave_stack();
 }
 
-bool is_thread_stack(const void *pointer) {
-  return (uintptr_t)pointer - (uintptr_t)stacks < ALL_STACKS_BYTES;
-}
-
 static _Noreturn void start_threads(void) {
   void (*entry)(void **) = place.launch->function->kernel->entry;
   while (started_count < thread_count) {
@@ -136,9 +132,9 @@ void execute(const Launch *launch) {
     raise_fault(hipErrorOutOfMemory, "the host has no room for the threads' stacks");
     return;
   }
-  Range shared = launch->function->module->shared_memory;
-  memset(shared.start, POISON, shared.size);
-  place = (Place){launch};
+  const Module *module = launch->function->module;
+  memset(module->shared_memory.start, POISON, module->shared_memory.size);
+  place = (Place){launch, {stacks, ALL_STACKS_BYTES}, module->image, launch->argument_bytes};
   abandoned = false;
 
   uint32_t listed_shape[3] = {0};

@@ -45,6 +45,7 @@ typedef struct {
 // The running thread's place in its launch.
 typedef struct {
   const Launch *launch;
+  Range stacks, image, arguments;  // the host memory that a kernel may touch
   uint32_t block[3];
   const uint32_t *thread;
   unsigned index_in_block;
@@ -61,7 +62,6 @@ void unmap_if_unused(Module *module);
 void execute(const Launch *launch);
 void wait_for_block(void);
 void wait_for_warp(void);
-bool is_thread_stack(const void *pointer);
 _Noreturn void abandon_launch(void);
 
 #pragma GCC visibility pop
