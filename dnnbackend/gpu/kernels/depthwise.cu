@@ -78,18 +78,6 @@ constexpr int INS = ceil_div(OUTS, GROUP_OUTS) * GROUP_INS;  // the channels tha
 // The source channel, among a thread's, of one term of one of its results.
 DEVICE int channel_in(int out, int term) { return out / GROUP_OUTS * GROUP_INS + term; }
 
-// Divides by a number that is fixed with the plan, with a multiplication and a shift.
-struct Radix {
-  int64 value, multiplier, shift;
-
-  // Returns the remainder, and leaves the quotient in `index`.
-  DEVICE int split(int& index) const {
-    const int whole = index;
-    index = (__umulhi(unsigned(whole), unsigned(multiplier)) + unsigned(whole)) >> int(shift);
-    return whole - index * int(value);
-  }
-};
-
 // A block is some lanes, each with its own OUTS channels, by some workers, each with its own tiles.
 struct Grid {
   int64 lane_count, tile_count;  // of the whole problem
@@ -97,13 +85,14 @@ struct Grid {
 };
 
 struct Place {
-  int lane, worker, first_lane, lanes_used, block;  // `block` counts those with the same lanes
+  Index lane, worker, block;  // `block` counts those with the same lanes
+  int first_lane, lanes_used;
 
   // Neighbouring threads take what is adjacent in memory.
   DEVICE Place(const Grid& grid) : lane(threadIdx.x), worker(threadIdx.x), block(blockIdx.x) {
-    if (ADJACENT_COLUMNS) worker = grid.workers.split(lane);
-    else lane = grid.lanes.split(worker);
-    first_lane = grid.lane_blocks.split(block) * int(grid.lanes.value);
+    if (ADJACENT_COLUMNS) worker = grid.workers.take(lane);
+    else lane = grid.lanes.take(worker);
+    first_lane = grid.lane_blocks.take(block) * int(grid.lanes.value);
     lanes_used = min(int(grid.lanes.value), int(grid.lane_count) - first_lane);
   }
 
@@ -112,14 +101,14 @@ struct Place {
 };
 
 struct Tile {
-  int sample;
+  Index sample;
   Columns columns;
   Rows rows;
   Depth depth;
 
   DEVICE Tile(const Grid& grid, int index)
-      : sample(index), columns(grid.tiles_across.split(sample)),
-        rows(grid.tiles_down.split(sample)), depth(grid.tiles_deep.split(sample)) {}
+      : sample(index), columns(grid.tiles_across.take(sample)),
+        rows(grid.tiles_down.take(sample)), depth(grid.tiles_deep.take(sample)) {}
 };
 
 struct Image {
@@ -140,7 +129,8 @@ struct Filter {
 
 // Where a tile's row starts in an image.
 struct RowStart {
-  int sample, channel, depth, row, column;
+  Index sample;
+  int channel, depth, row, column;
   DEVICE bool is_in(const Image& image) const {
     return within(depth, image.depth) && within(row, image.height);
   }

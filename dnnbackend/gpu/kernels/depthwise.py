@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.axes import axes_fields, merged_axes
+from dnnbackend.gpu.kernels.axes import axes_fields, merged_axes, radix_fields
 from dnnbackend.gpu.kernels.depthwise_tiling import Layer, Tile, Tiling, ceil_div, in_3d, tilings
 from dnnbackend.gpu.kernels.source import THREADS, Kernel, common_macros
 from dnnbackend.ops.activation import IDENTITY, WITH_ANY_ACTIVATION
@@ -27,16 +27,14 @@ _MAX_PADDED = 1 << 29
 _MAX_TILE_SIDE = 8  # cells
 
 
-def _divisor(value: int) -> list[int]:
-    """The fields of the C struct `Radix`."""
-    shift = (value - 1).bit_length()
-    return [value, (((1 << shift) - value) << 32) // value + 1, shift]
-
-
 def _grid(tiling: Tiling) -> list[int]:
     tile = tiling.tile
-    divisors = tiling.lanes, tiling.workers, tiling.lane_blocks, *reversed(tile.counts)
-    return [tile.lane_count, tile.count, *(field for each in divisors for field in _divisor(each))]
+    radices = tiling.lanes, tiling.workers, tiling.lane_blocks, *reversed(tile.counts)
+    return [
+        tile.lane_count,
+        tile.count,
+        *(field for each in radices for field in radix_fields(each)),
+    ]
 
 
 def _image(spec: TensorSpec) -> list[int]:

@@ -102,7 +102,7 @@ KERNEL __launch_bounds__(THREADS, RESIDENT_BLOCKS) convolve(const Arguments argu
   const int index = place.block * int(grid.workers.value) + place.worker;
   const bool has_work = place.lane < place.lanes_used && index < int(grid.tile_count);
   // A spare thread helps to stage the filters. Until then it repeats another's loads.
-  place.lane = min(place.lane, place.lanes_used - 1);
+  place.lane = min(int(place.lane), place.lanes_used - 1);
   const Tile tile(grid, min(index, int(grid.tile_count) - 1));
 
   // These loads are in flight while the filters are staged.

@@ -89,8 +89,8 @@ KERNEL __launch_bounds__(THREADS, RESIDENT_BLOCKS) filter_gradient(const Argumen
     __syncthreads();
 #pragma unroll 1
     for (unsigned job = threadIdx.x; job < count * lanes * teams; job += blockDim.x) {
-      int team = job / count;
-      const int at = job % count, lane = grid.lanes.split(team);
+      Index team = job / count;
+      const int at = job % count, lane = grid.lanes.take(team);
       const int leader = lane * workers + team * TEAM;
       Sum total = 0;
       UNROLLED(member, TEAM) if (team * TEAM + member < workers) total += shared[leader + member][at];
