@@ -8,6 +8,7 @@ import itertools
 import numpy as np
 
 import dnnbackend as dnn
+from dnnbackend.ops.activation import WITH_ANY_ACTIVATION
 from dnnbackend.reference.formulas import evaluate
 from dnnbackend.runtime.dtypes import store
 from dnnbackend.runtime.tensor import array_at
@@ -109,4 +110,4 @@ class QueuedSupport(dnn.DnnSupport):
             if self.makes_caller_wait:
                 call.stream.wait(side)
 
-        yield dnn.Runner("side_stream", launch, handles=set(dnn.Feature), deterministic=True)
+        yield dnn.Runner("side_stream", launch, handles=WITH_ANY_ACTIVATION, deterministic=True)

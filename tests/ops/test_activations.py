@@ -10,7 +10,7 @@ from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.check import check
 from dnnbackend.ops.activation import MODE_FEATURES
 from dnnbackend.reference.formulas.activation import apply, slope
-from tests.helpers import spec
+from tests.helpers import put, randn, spec
 
 MODES = sorted(map(str, MODE_FEATURES))
 
@@ -82,3 +82,14 @@ def test_the_suite_lets_rounding_decide_the_sign_under_a_root(reference, activat
     conv = dnn.ConvolutionDescriptor()
     problem = reference.problem("fused_convolve", x, w, conv, bias=bias, activation=activation)
     assert "unfused" in check(reference, Case(problem))
+
+
+def test_batch_norms_gradient_passes_through_a_logarithm(support):
+    """The suite leaves this out, since its data would put a NaN in every channel."""
+    x, dy = (put(support, randn(3, 4, 5, 5, seed=seed)) for seed in (1, 2))
+    norm = dnn.BatchNorm(put(support, 1, (4,)), put(support, 9, (4,)))
+    z = support.batch_norm_training(x, norm).y
+    apart = support.batch_norm_backward(x, put(support, dy.numpy() / z.numpy()), norm)
+    fused = support.batch_norm_backward(x, dy, norm, activation="log")
+    for got, expected in zip(fused[:3], apart[:3], strict=True):
+        assert_allclose(got.numpy(), expected.numpy(), atol=1e-5)
