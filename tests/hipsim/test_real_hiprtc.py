@@ -19,6 +19,8 @@ from .install import build, targets
 
 pytestmark = pytest.mark.skipif(control.release() != "7.2", reason="needs the simulated ROCm 7.2")
 
+ARCHITECTURES = (*targets.ARCHITECTURES, "gfx950")
+
 
 def problems(support):
     for operation in support.OPERATIONS:
@@ -64,12 +66,14 @@ def kernels(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("architecture", [*targets.ARCHITECTURES, "gfx950"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles(kernels, architecture):
+    """Each source is compiled alone for one architecture, and in a batch for the others."""
     libraries = build.ensure_real_hiprtc(Path(os.environ["HIPSIM_HOME"]), targets.chosen_release())
     # It needs a newer C library than this machine may have, so Python runs on the one beside it.
     python = libraries / "ld-linux-x86-64.so.2", "--library-path", libraries, sys.executable
-    arguments = libraries / "libhiprtc.so.7", kernels, architecture
+    share = ARCHITECTURES.index(architecture), len(ARCHITECTURES)
+    arguments = libraries / "libhiprtc.so.7", kernels, architecture, *map(str, share)
     outside = {name: value for name, value in os.environ.items() if name != "ROCM_PATH"}
     done = subprocess.run(
         [*python, Path(__file__).with_name("compile_for_real.py"), *arguments],
@@ -78,4 +82,4 @@ def test_every_kernel_compiles(kernels, architecture):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert done.stdout.split() == [name for _, name in json.loads(kernels.read_text())]
+    assert sorted(done.stdout.split()) == sorted(n for _, n in json.loads(kernels.read_text()))
