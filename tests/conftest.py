@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import dnnbackend as dnn
 from dnnbackend.conformance.registry import checked_operations
 from dnnbackend.planning import tuning_store
-from tests import skip_summary
+from tests import economy, skip_summary
 from tests.backends import CLOCK
 
 BACKENDS = ("reference", "rocm", "cuda")
@@ -42,6 +42,7 @@ def pytest_cmdline_main(config):
 
 
 def pytest_configure(config):
+    config.pluginmanager.register(economy)
     config.pluginmanager.register(skip_summary)
     config.addinivalue_line("markers", "backend(name): the test is about this backend alone")
     settings.register_profile(

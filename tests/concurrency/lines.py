@@ -22,14 +22,14 @@ _TRACED = (
 )
 
 
-def trace(call, at_line):
+def trace(call, at_line, files=_TRACED):
     """Runs `call`, and `at_line((file, number))` before each line at which a signal can land.
 
     Python reports a `with` line again just before it leaves the block. No signal lands there.
     """
 
     def enter(frame, event, argument):
-        if not frame.f_code.co_filename.startswith(_TRACED):
+        if not frame.f_code.co_filename.startswith(files):
             return None
         entered = set()
 
@@ -70,4 +70,4 @@ def at_visit(visit, call, action):
             if len(seen) == nth:
                 action()
 
-    return trace(call, at_line)
+    return trace(call, at_line, files=wanted[0])  # tracing the other files would only take time

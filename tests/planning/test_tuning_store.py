@@ -1,13 +1,12 @@
 """Find results that outlast a process, on disks that cannot be trusted."""
 
+import contextlib
 import errno
 import json
+import multiprocessing.connection
 import os
-import select
 import shutil
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -250,38 +249,34 @@ def test_keys_are_distinct_and_do_not_drift(reference):
     assert (len(keys), digest(sorted(keys))) == (len(problems), "6215d1a2797b6bb1093ffc869e8244bd")
 
 
-TUNER = """
-import itertools, sys
-import numpy as np
-from tests.backends import scripted
-
-support, first = scripted(algorithm_mode="find", tuning_dir=sys.argv[1]), int(sys.argv[2])
-print("ready", flush=True)
-sys.stdin.readline()
-for size in range(first, first + 30):
-    support.find(support.problem("activate", np.ones(size), "abs"))
-    print(size, flush=True)
-"""
+def tune_sizes(folder, first, start, pipe):
+    support = scripted(algorithm_mode="find", tuning_dir=folder)
+    start.wait()
+    for size in range(first, first + 30):
+        support.find(support.problem("activate", np.ones(size), "abs"))
+        pipe.send(size)
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_sixteen_processes_share_a_folder_while_some_are_killed(tmp_path):
-    def start(index):
-        command = [sys.executable, "-W", "error", "-c", TUNER, tmp_path, str(1 + 10 * index)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        return subprocess.Popen(command, **pipes, bufsize=0, cwd=DATA.parents[1])
-
-    processes, finished = [start(index) for index in range(16)], set()
-    assert [each.stdout.readline() for each in processes] == [b"ready\n"] * 16
-    for process in processes:
-        process.stdin.write(b"go\n")
-    victims = {each.stdout: each for each in processes[::3]}
+    forking = multiprocessing.get_context("fork")  # sixteen new interpreters would take seconds
+    start, processes, finished = forking.Barrier(16, timeout=60), {}, set()
+    for index in range(16):
+        ours, theirs = forking.Pipe(duplex=False)
+        arguments = tmp_path, 1 + 10 * index, start, theirs
+        processes[ours] = forking.Process(target=tune_sizes, args=arguments)
+        processes[ours].start()
+        theirs.close()
+    victims = dict(list(processes.items())[::3])
     while victims:  # each dies at its first word, in the middle of its next record
-        for stdout in select.select(list(victims), [], [])[0]:
-            victims.pop(stdout).kill()
-    for process in processes:
-        finished.update(map(int, process.communicate()[0].split()))
-    codes = {process.returncode for process in processes}
-    assert codes == {0, -signal.SIGKILL}
+        for pipe in multiprocessing.connection.wait(victims):
+            victims.pop(pipe).kill()
+    for pipe, process in processes.items():
+        with pipe, contextlib.suppress(EOFError):
+            while True:
+                finished.add(pipe.recv())
+        process.join()
+    assert {process.exitcode for process in processes.values()} == {0, -signal.SIGKILL}
 
     records = dnn.TuningStore(tmp_path).records()  # a damaged one would warn, which fails here
     assert {record.key["problem"]["x"] for record in records} >= {f"float64[{n}]" for n in finished}

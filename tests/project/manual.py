@@ -39,10 +39,14 @@ def _after(prompt, lines):
 
 
 @functools.cache
+def _tokens(page):
+    return MarkdownIt().parse(page.read_text())
+
+
 def samples(page, language=None):
     """The blocks that are code, without the prompts and the output of a transcript."""
     found = []
-    for token in MarkdownIt().parse(page.read_text()):
+    for token in _tokens(page):
         if token.type not in ("fence", "code_block"):
             continue
         kind, code = token.info, token.content
