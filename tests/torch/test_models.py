@@ -193,6 +193,22 @@ def test_a_training_call_leaves_an_earlier_frozen_calls_gradient_alone(place):
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, stock(x))))
 
 
+@pytest.mark.parametrize("training", [True, False])
+def test_a_step_adds_no_fills_or_copies(training):
+    layers = nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2)
+    model = ours.convert(nn.Sequential(*layers)).train(training)
+    x, dy = torch.randn(2, 2, 6, 6), torch.randn(2, 4, 2, 2)
+    version = model[1].running_mean._version
+    with torch.profiler.profile() as profile, torch.set_grad_enabled(training):
+        y = model(x)
+        if training:
+            torch.autograd.grad(y, list(model.parameters()), dy)
+    called = {event.name.partition("::")[2] for event in profile.events()}
+    assert "pool" in called
+    assert not called & {"zero_", "fill_", "copy_", "cat", "sum"}
+    assert (model[1].running_mean._version > version) == training
+
+
 def test_a_recurrent_result_may_be_overwritten_on_the_cpu():
     x = torch.randn(3, 2, 2, dtype=torch.float64, requires_grad=True)
     results = [model(x)[0].relu_() for model in both(nn.GRU(2, 3).double())]
