@@ -17,7 +17,7 @@ def ours(support):
     return support.with_config(denied_algorithms=["miopen", "as_*", "*_copies", "*_layout"])
 
 
-@pytest.mark.parametrize("size", [1, 7, 8, 2041, 2055])
+@pytest.mark.parametrize("size", [1, 7, 2**16, 2**16 + 7, 2**16 + 2041])
 def test_a_tail_that_fills_no_vector(ours, size):
     assert "kernel" in check(ours, Case(activate(spec(size, dtype="float16"), "silu")))
 

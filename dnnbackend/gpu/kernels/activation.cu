@@ -145,7 +145,7 @@ struct Activation {
 
   DEVICE Real slope(Real x) const {
     using namespace special;
-    const Real zero = 0, half = 0.5, one = 1;
+    const Real half = 0.5, one = 1;
     // The smooth functions propagate NaN by themselves.
     switch (mode) {
       case SIGMOID: return sigmoid_slope(x);

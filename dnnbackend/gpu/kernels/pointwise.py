@@ -18,7 +18,7 @@ from dnnbackend.runtime.views import broadcast_strides
 _MAX_SCALARS = 4
 _UNUSED = [0.0] * _MAX_SCALARS
 _USUAL_RANK = 3  # a plane, the channels and the batch; kernels for up to this many have no branches
-_FEWEST_FOR_GATHERS = 1 << 16  # a GPU runs this many threads at once, so each may take one position
+_THREADS_AT_ONCE = 1 << 16  # a large GPU runs at least this many
 _MOST_SCATTERED_LANES = 4  # enough loads in flight; each lane costs registers
 _WIDEST_WARP = 64
 
@@ -62,12 +62,15 @@ class _Walk:
     has_tail: bool
 
     @classmethod
-    def of(cls, axes: Sequence[Axis], specs: Sequence[TensorSpec]) -> "_Walk":
+    def of(cls, axes: Sequence[Axis], specs: Sequence[TensorSpec], activates: bool) -> "_Walk":
         lanes = VECTOR_BYTES // specs[0].dtype.itemsize
+        is_small = item_count(axes) < _THREADS_AT_ONCE
+        if is_small and activates:  # the time is then one thread's arithmetic, not the memory's
+            lanes = 2
         accesses = [_access(axes, at, spec.aligned, lanes) for at, spec in enumerate(specs)]
         if not {"TWO_ROWS", "SCATTERED"}.isdisjoint(accesses):
             scattered = ["SCATTERED"] * len(specs)
-            if item_count(axes) < _FEWEST_FOR_GATHERS or len(axes) > _USUAL_RANK:
+            if is_small or len(axes) > _USUAL_RANK:
                 return cls(1, 1, scattered, has_tail=False)
             if accesses[0] == "SCATTERED":  # then only neighbouring threads' stores can coalesce
                 return cls(min(lanes, _MOST_SCATTERED_LANES), _WIDEST_WARP, scattered, True)
@@ -112,7 +115,8 @@ def pointwise(
     """
     names, specs = [*outputs, *inputs], [*outputs.values(), *inputs.values()]
     axes = merged_axes(specs[0].shape, [broadcast_strides(s, specs[0].shape) for s in specs])
-    walk, rank = _Walk.of(axes, specs), _USUAL_RANK if len(axes) <= _USUAL_RANK else MAX_RANK
+    walk = _Walk.of(axes, specs, bool(activation))
+    rank = next(room for room in (1, _USUAL_RANK, MAX_RANK) if room >= len(axes))
 
     named = NamedArguments(names, scalars, constants or {}, activation)
     loads, reads, writes, stores = named.scalar_loads(), [], [], []
@@ -129,7 +133,7 @@ def pointwise(
     macros = {
         **common_macros(specs),
         **named.macros(),
-        "RANK": rank if rank == _USUAL_RANK else 0,
+        "RANK": 0 if rank == MAX_RANK else rank,
         "LANES": walk.lanes,
         "LANE_STEP": walk.lane_step,
         "HAS_TAIL": walk.has_tail,
