@@ -54,10 +54,11 @@ def ours(support):
 
 
 def force_tile(monkeypatch, *shape):
-    def only(layer):
-        return [depthwise_tiling.Tile(layer, *shape, band=layer.axes[1].window)]
+    def tile(layer, processors):
+        return depthwise_tiling.Tile(layer, *shape, band=layer.axes[1].window)
 
-    monkeypatch.setattr(depthwise_tiling, "tiles", only)
+    for rule in "_data_tile", "_filter_tile":
+        monkeypatch.setattr(depthwise_tiling, rule, tile)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -200,7 +200,9 @@ struct Strip {
   // What is outside the image is zero.
   DEVICE void load(const Element* data, const Image& image, RowStart start) {
     *this = {};
-    each(data, image, start, [&](int piece, int part, auto* at) { vectors[piece][part].load(at); });
+    each(data, image, start, [&](int piece, int part, const Element* at) {
+      vectors[piece][part].load(at);
+    });
   }
 
   DEVICE void unpack(Values& values) const {

@@ -7,7 +7,14 @@ from typing import Any
 
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.axes import axes_fields, merged_axes, radix_fields
-from dnnbackend.gpu.kernels.depthwise_tiling import Layer, Tile, Tiling, ceil_div, in_3d, tilings
+from dnnbackend.gpu.kernels.depthwise_tiling import (
+    Layer,
+    Tile,
+    Tiling,
+    ceil_div,
+    choose_tiling,
+    in_3d,
+)
 from dnnbackend.gpu.kernels.source import THREADS, Kernel, common_macros
 from dnnbackend.ops.activation import IDENTITY, WITH_ANY_ACTIVATION
 from dnnbackend.ops.batch_norm import NORM_OPERANDS
@@ -24,7 +31,7 @@ _HANDLES = WITH_ANY_ACTIVATION - {Feature.PER_ACTIVATION, Feature.LARGE}
 _SMALL_GROUP = 8  # channels
 _MAX_STEP = 1 << 14  # of a stride or a dilation, so that positions fit in 32 bits
 _MAX_PADDED = 1 << 29
-_MAX_TILE_SIDE = 8  # cells
+_MAX_TILE_SIDE = 16  # cells
 
 
 def _grid(tiling: Tiling) -> list[int]:
@@ -189,6 +196,6 @@ def tiled_runner(device: GpuDevice, tiling: Tiling, name: str) -> Runner:
 
 
 def depthwise_runners(device: GpuDevice, problem: ConvolutionBase) -> Iterator[Runner]:
-    if _has_small_groups(problem) and _is_countable(problem):
-        for rank, tiling in enumerate(tilings(Layer(problem), device.multiprocessors)):
-            yield tiled_runner(device, tiling, "depthwise" + f"_{tiling.tile.name}" * bool(rank))
+    is_ours = _has_small_groups(problem) and _is_countable(problem)
+    if is_ours and (tiling := choose_tiling(Layer(problem), device.multiprocessors)):
+        yield tiled_runner(device, tiling, "depthwise")

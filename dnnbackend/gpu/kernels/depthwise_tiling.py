@@ -1,11 +1,11 @@
 """Divides a convolution of small groups among threads and blocks."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
+from dnnbackend.gpu.kernels.axes import power_of_two
 from dnnbackend.gpu.kernels.source import THREADS, VECTOR_BYTES
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.convolution import ConvolutionBase
@@ -14,6 +14,9 @@ from dnnbackend.runtime.spec import Shape, TensorSpec
 
 _WARP = 32
 _STAGED_BYTES = 20 << 10  # of filters in a block's shared memory
+_REGISTERS = 256  # of a thread, at most
+_MAX_UNROLLED = 1024  # products
+_LAUNCH_TURNS = 4  # a thread sums so many tiles in the time that a second launch costs
 _MAX_SUMS = 256  # of one thread; with more, the kernel would be slow to compile and to run
 
 
@@ -138,11 +141,6 @@ class Tile:
     band: int  # how many rows of the window; only the filter gradient takes fewer than all
 
     @property
-    def name(self) -> str:
-        band = f"_band{self.band}" if self.band < self.layer.axes[1].window else ""
-        return f"{self.outs}x{self.rows}x{self.columns}{band}"
-
-    @property
     def cells(self) -> Shape:
         return 1, self.rows, self.columns
 
@@ -174,6 +172,11 @@ class Tile:
     @property
     def bands(self) -> int:
         return math.prod(self.layer.problem.w.shape[2:]) // self.taps
+
+    @property
+    def threads(self) -> int:
+        """How many there are if each takes one tile."""
+        return self.count * self.lane_count * self.bands
 
     @property
     def ins(self) -> int:
@@ -223,16 +226,28 @@ class Tile:
         return ceil_div(self.source_columns * self.ins, length) * words
 
     @property
+    def unrolls(self) -> bool:
+        """Unrolling keeps weights for later rows, which a large tile has no room for."""
+        return self.layer.sums_filter or self.products <= _MAX_UNROLLED
+
+    @property
     def rows_ahead(self) -> int:
-        return max(1, min(self.source_rows, 48 // self.row_registers)) if self.unrolls else 1
+        """The less arithmetic there is to hide a load behind, the earlier it must start."""
+        registers = 48 if self.products <= _MAX_UNROLLED // 2 else 26
+        return max(1, min(self.source_rows, registers // self.row_registers)) if self.unrolls else 1
+
+    @property
+    def registers(self) -> int:
+        """An estimate of the least that a thread needs."""
+        values = self.sums + self.source_columns * self.ins
+        if self.layer.sums_filter:
+            values += self.results + self.weights // 2 * (self.rows > 1)
+        return values * self.layer.sum_type.itemsize // 4 + self.row_registers + 24
 
     @property
     def resident_blocks(self) -> int:
-        return 1
-
-    @property
-    def unrolls(self) -> bool:
-        return self.layer.sums_filter or self.products <= 1600
+        """How many full blocks the compiler must leave registers for, in a multiprocessor."""
+        return 2 if self.registers <= _REGISTERS // 2 else 1
 
     @property
     def max_lanes(self) -> int:
@@ -244,7 +259,7 @@ class Tile:
     @property
     def is_feasible(self) -> bool:
         is_small = max(self.sums, self.source_columns * self.ins) <= _MAX_SUMS
-        return is_small and self.max_lanes > 0 and self.count * self.lane_count * self.bands < 2**30
+        return is_small and self.max_lanes > 0 and self.threads < 2**30
 
 
 @attrs.frozen
@@ -265,56 +280,127 @@ class Tiling:
         return self.lane_blocks * self.tile.bands * self.shares
 
 
-def _tiling(tile: Tile, processors: int) -> Tiling:
-    layer = tile.layer
-    threads = THREADS if layer.sums_filter else THREADS // 2
+def _adjacent_outs(layer: Layer, most: int) -> int:
+    """Up to `most` channels, which are whole groups or a part of one."""
+    # In channels-first, a thread gains only from channels that share their inputs.
+    spans_groups = not layer.has_adjacent_columns and most % layer.group_outs == 0
+    return math.gcd(most, layer.result.shape[1] if spans_groups else layer.group_outs)
+
+
+def _sides(axis: Axis, most: int) -> list[int]:
+    """A tile's lengths along an axis, from `most` cells down to one."""
+    most = min(most, power_of_two(axis.tiles(1)))
+    sides = [most >> shift for shift in range(most.bit_length())]
+    # Most networks' sizes are multiples of 7.
+    return [7 if n == 8 and 7 * axis.tiles(7) <= 8 * axis.tiles(8) else n for n in sides]
+
+
+def _shrinking(layer: Layer, outs: int, band: int) -> Iterator[Tile]:
+    """The tiles that fit in registers, from the one with the most reuse down to a single cell."""
+    _, rows, columns = layer.axes
     if layer.has_adjacent_columns:
-        workers = min(threads, tile.count)
-        lanes = min(threads // workers, tile.max_lanes, tile.lane_count)
+        # A warp's accesses have no gaps if each thread has one vector. Only a long window, whose
+        # loads dominate, is worth several.
+        vector = max(layer.vector(layer.result, 1, 8 * columns.cell)[1] // columns.cell, 1)
+        widest = min(vector * power_of_two(ceil_div(columns.window, 8)), 8 if outs == 1 else 4)
+        is_light = layer.problem.w.size <= 9 * layer.result.shape[1]
+        downs, most_results = _sides(rows, 8), 16 if is_light and not layer.sums_filter else 32
+        acrosses = [widest >> shift for shift in range(widest.bit_length())]
     else:
-        most = min(tile.max_lanes, 8 if layer.sums_filter else 16)
-        lanes = ceil_div(tile.lane_count, ceil_div(tile.lane_count, most))
-        workers = min(threads // lanes, tile.count)
-    shares = ceil_div(tile.count, workers)
-    if layer.sums_filter:
-        others = ceil_div(tile.lane_count, lanes) * tile.bands
-        shares = 1 if shares <= 3 else max(1, min(shares, 2 * processors // others))
-    return Tiling(tile, lanes, workers, shares)
-
-
-def _cost(tiling: Tiling, processors: int) -> float:
-    tile = tiling.tile
-    elements = tile.source_rows * tile.source_columns * tile.ins
-    loads = elements / math.prod(tile.source_vector) + tile.results / math.prod(tile.result_vector)
-    work = tile.products + elements + tile.results + 6 * loads + 40
-    turns = ceil_div(tile.count, tiling.shares * tiling.workers)
-    work = work * turns + 100 + 4 * tile.weights
-    warps = tiling.blocks * ceil_div(tiling.lanes * tiling.workers, _WARP) / (4 * processors)
-    return work * (warps + 3)
-
-
-def tiles(layer: Layer) -> Iterator[Tile]:
-    """The tiles that fit in a thread's registers, and always the smallest."""
-    channels, group, (_, rows, columns) = layer.result.shape[1], layer.group_outs, layer.axes
-    bands = {rows.window, 1} if layer.sums_filter else {rows.window}
-    for outs, down, across, band in itertools.product(
-        (1, 2, 4, 8), (1, 2, 4, 7), (1, 2, 4, 7, 8), bands
-    ):
+        is_deep = rows.count_in(2) > rows.count_in(1) + 1
+        downs, most_results = _sides(rows, 1 if layer.group_ins > 1 else 2 if is_deep else 4), 64
+        acrosses = _sides(columns, 8 if rows.size > 1 else 16)
+    if band < rows.window:  # its rows would share nothing
+        downs = [1]
+    shapes = [(down, acrosses[0]) for down in downs] + [(1, across) for across in acrosses[1:]]
+    for down, across in shapes:
         tile = Tile(layer, outs, down, across, band)
-        if channels % outs or (outs % group and group % outs):
-            continue
-        if layer.has_adjacent_columns and outs > group:
-            continue
-        if (down > 1 and down > rows.size) or (across > 1 and across > columns.size):
-            continue
-        live = tile.sums + tile.source_columns * tile.ins
-        live += tile.results if layer.sums_filter else 0
-        fits = live * layer.sum_type.itemsize <= 4 * 160 and tile.results <= 64
-        if (fits or (outs, down, across) == (1, 1, 1)) and tile.is_feasible:
+        if tile.results <= most_results and tile.registers <= _REGISTERS - 48 and tile.is_feasible:
             yield tile
 
 
-def tilings(layer: Layer, processors: int) -> list[Tiling]:
-    """The ways to run the layer, best first."""
-    found = [_tiling(tile, processors) for tile in tiles(layer)]
-    return sorted(found, key=lambda tiling: _cost(tiling, processors))[:1]
+def _first_to_fill(tiles: Iterable[Tile], threads: int) -> Tile | None:
+    """The first that gives so many threads. Below two cells, more threads no longer help."""
+    chosen = None
+    for chosen in tiles:
+        if chosen.threads >= threads or chosen.rows * chosen.columns <= 2:
+            break
+    return chosen
+
+
+def _data_tile(layer: Layer, processors: int) -> Tile | None:
+    most = 2 if layer.group_ins == 1 else 8 if layer.has_adjacent_columns else 4
+    tiles = _shrinking(layer, _adjacent_outs(layer, most), layer.axes[1].window)
+    return _first_to_fill(tiles, processors * THREADS)
+
+
+def _filter_tile(layer: Layer, processors: int) -> Tile | None:
+    """The whole window loads least. Bands of one row give more threads, with fewer sums each."""
+    window, full = layer.axes[1].window, processors * THREADS
+    if layer.group_ins == 1:
+        whole = _shrinking(layer, _adjacent_outs(layer, 2), window)
+        if layer.has_adjacent_columns:
+            tile = _first_to_fill(whole, full // 4)
+        else:  # adding up a block's sums pays only after several tiles
+            tile = next((t for t in whole if t.threads >= 4 * full and t.columns > 4), None)
+        if tile:
+            return tile
+    tile = next(_shrinking(layer, _adjacent_outs(layer, 4), 1), None)
+    if tile and tile.threads >= full:
+        return tile
+    most = 2 if layer.axes[2].window <= 16 else 1
+    tiles = _shrinking(layer, _adjacent_outs(layer, most), 1)
+    return next((tile for tile in tiles if tile.columns <= 4), None)
+
+
+def _block(tile: Tile, threads: int, most_lanes: int) -> tuple[int, int]:
+    """Lanes and workers. What is adjacent in memory gets its threads first."""
+    if tile.layer.has_adjacent_columns:
+        workers = min(threads, tile.count)
+        return min(threads // workers, tile.max_lanes, tile.lane_count), workers
+    lanes = _evened(tile.lane_count, min(most_lanes, tile.max_lanes))
+    return lanes, min(threads // lanes, tile.count)
+
+
+def _evened(count: int, most: int) -> int:
+    """The least part, up to `most`, that divides `count` into as few parts."""
+    return ceil_div(count, ceil_div(count, most))
+
+
+def _data_tiling(tile: Tile) -> Tiling:
+    lanes, workers = _block(tile, THREADS // 2, 32 // tile.outs)
+    return Tiling(tile, lanes, workers, ceil_div(tile.count, workers))
+
+
+def _filter_tiling(tile: Tile, processors: int) -> Tiling:
+    # In one launch, narrow blocks spread the lanes over the GPU.
+    each = tile.lane_count * tile.bands // processors
+    if tile.layer.has_adjacent_columns:
+        threads = THREADS // 2 if each else THREADS
+        workers = min(threads // min(power_of_two(each // 4 + 1), 4), tile.count)
+        lanes = max(min(threads // workers, each), 1)
+    else:
+        lanes, workers = _block(tile, THREADS, min(max(power_of_two(each), 4), 16))
+    alone = Tiling(tile, lanes, workers, 1)
+    turns, full = ceil_div(tile.count, workers), processors * THREADS
+    threads = alone.blocks * lanes * workers
+    if turns <= _LAUNCH_TURNS or threads >= 2 * full or (turns <= 8 and 4 * threads >= 3 * full):
+        return alone
+    lanes = _evened(tile.lane_count, 4 if tile.layer.has_adjacent_columns else 16)
+    shared = Tiling(tile, lanes, min(THREADS // 2 // lanes, tile.count), 1)
+    wanted = processors * 2 * tile.resident_blocks // shared.blocks
+    shares = _evened(ceil_div(tile.count, shared.workers), max(wanted, 1))
+    return attrs.evolve(shared, shares=shares)
+
+
+def choose_tiling(layer: Layer, processors: int) -> Tiling | None:
+    """None if even the smallest tile is too large, as under a window hundreds of taps wide."""
+    tile = (_filter_tile if layer.sums_filter else _data_tile)(layer, processors)
+    tile = tile or Tile(layer, 1, 1, 1, 1 if layer.sums_filter else layer.axes[1].window)
+    if not tile.is_feasible:
+        return None
+    return tiling_of(tile, processors)
+
+
+def tiling_of(tile: Tile, processors: int) -> Tiling:
+    return _filter_tiling(tile, processors) if tile.layer.sums_filter else _data_tiling(tile)
