@@ -1,5 +1,6 @@
 """Batch norm and local response normalisation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import Bridge, no_second_derivative
-from dnnbackend.torch.tensors import empty_image, is_eager, wide_dtype
+from dnnbackend.torch.tensors import empty_image, is_eager, may_be_differentiated, wide_dtype
 
 
 def _empty_forward(
@@ -146,6 +147,17 @@ class _TrainInPlace(torch.autograd.Function):
     backward = staticmethod(_gradients)
 
 
+def _cast_together(dtype: torch.dtype, *parameters: Any) -> Sequence[Tensor | None]:
+    """Casts a 16-bit model's parameters in two launches, if they are alike and need it."""
+    first = parameters[0]
+    if any(each is None for each in parameters) or first.dtype == dtype:
+        return parameters
+    kind = first.shape, first.dtype, first.device
+    if any((each.shape, each.dtype, each.device) != kind for each in parameters):
+        return parameters
+    return torch.stack(parameters).to(dtype).unbind()
+
+
 def batch_norm(
     x: Tensor,
     running_mean: Tensor | None,
@@ -183,6 +195,10 @@ def batch_norm(
         UnsupportedError: The backend cannot run this problem.
     """
     dtype = wide_dtype(x)
+    if not (training or may_be_differentiated(x, weight, bias, side_input)):
+        weight, bias, running_mean, running_var = _cast_together(
+            dtype, weight, bias, running_mean, running_var
+        )
     scale = x.new_ones(x.shape[1:2], dtype=dtype) if weight is None else weight.to(dtype)
     offset = torch.zeros_like(scale) if bias is None else bias.to(dtype)
     running = [None if each is None else each.to(dtype) for each in (running_mean, running_var)]

@@ -209,6 +209,15 @@ def test_a_step_adds_no_fills_or_copies(training):
     assert (model[1].running_mean._version > version) == training
 
 
+def test_a_16_bit_batch_norm_infers_like_pytorchs(place):
+    stock = nn.BatchNorm2d(6).eval()
+    for each in stock.weight, stock.bias, stock.running_mean, stock.running_var:
+        nn.init.uniform_(each, 0.5, 2)
+    stock, x = stock.to(place, torch.float16), torch.randn(2, 6, 3, 3).to(place, torch.float16)
+    with torch.no_grad():
+        torch.testing.assert_close(ours.convert(copy.deepcopy(stock))(x), stock(x))
+
+
 def test_a_recurrent_result_may_be_overwritten_on_the_cpu():
     x = torch.randn(3, 2, 2, dtype=torch.float64, requires_grad=True)
     results = [model(x)[0].relu_() for model in both(nn.GRU(2, 3).double())]
