@@ -87,6 +87,15 @@ def test_wide_averages(ours, shape, layout, window, stride):
 
 
 @on_gpus
+def test_large_channels_first_pooling(ours):
+    x, pooling = spec(2, 12, 80, 71, dtype="float16"), dnn.PoolingDescriptor("max", 3, 1, 1)
+    forward = ours.problem("pool_training", x, pooling)
+    backward = ours.problem("pool_backward", x, x, x, pooling, reserve=forward.indices)
+    for problem in forward, backward:
+        assert "kernel" in check(ours, Case(problem, data=Data.INTEGERS))
+
+
+@on_gpus
 def test_a_split_bias_gradient_accumulates_once(ours):
     problem = ours.problem("convolve_backward_bias", spec(4, 12, 33, 33, layout=LAST))
     problem = problem.with_operands({}, accumulate=True)

@@ -1,7 +1,9 @@
 // Tensors of shape (N, C, D, H, W) with any strides.
-// Macros: T is the element type, and LANES the number of channels per thread. With CHANNELS_LAST,
-// adjacent threads take adjacent channels instead of adjacent positions. Only the last SPATIAL of
-// the three spatial axes are in use.
+// Macros: T is the element type, and LANES the number of channels per thread. With CHANNELS_LAST
+// those are one vector, and adjacent threads take adjacent channels instead of adjacent positions.
+// Only the last SPATIAL of the three spatial axes are in use.
+
+#define FOR_LANES _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
 
 using Values = Lanes<T, LANES>;
 
@@ -18,6 +20,16 @@ struct Image {
     return p.n * Index(strides[0]) + p.c * Index(strides[1]) + p.at[0] * Index(strides[2]) +
            p.at[1] * Index(strides[3]) + p.at[2] * Index(strides[4]);
   }
+  template <class E> DEVICE Lanes<E, LANES> load(const E* data, const Position& p) const {
+    if (CHANNELS_LAST) return Lanes<E, LANES>::at(data, offset(p));
+    Lanes<E, LANES> values;
+    FOR_LANES values.lane[lane] = data[offset(p) + lane * Index(strides[1])];
+    return values;
+  }
+  template <class E> DEVICE void store(E* data, const Position& p, Lanes<E, LANES> values) const {
+    if (CHANNELS_LAST) Lanes<E, LANES>::at(data, offset(p)) = values;
+    else FOR_LANES data[offset(p) + lane * Index(strides[1])] = values.lane[lane];
+  }
   DEVICE int32 spatial_index(const Position& p) const {
     return (p.at[0] * size(3) + p.at[1]) * size(4) + p.at[2];
   }
@@ -26,7 +38,7 @@ struct Image {
     if (CHANNELS_LAST) p.c = sizes[1].take(item) * LANES;
     for (int axis = 2; axis >= 0; --axis)
       p.at[axis] = axis < 3 - SPATIAL ? 0 : sizes[2 + axis].take(item);
-    if (!CHANNELS_LAST) p.c = sizes[1].take(item);
+    if (!CHANNELS_LAST) p.c = sizes[1].take(item) * LANES;
     p.n = item;
     return p;
   }
@@ -48,7 +60,5 @@ struct Box {
   for (p.at[0] = box.low[0]; p.at[0] < box.high[0]; ++p.at[0])        \
     for (p.at[1] = box.low[1]; p.at[1] < box.high[1]; ++p.at[1])      \
       for (p.at[2] = box.low[2]; p.at[2] < box.high[2]; ++p.at[2])
-
-#define FOR_LANES _Pragma("unroll") for (int lane = 0; lane < LANES; ++lane)
 
 DEVICE int64 clamped(int64 x, int64 low, int64 high) { return x < low ? low : x > high ? high : x; }

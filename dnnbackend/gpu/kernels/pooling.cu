@@ -11,7 +11,8 @@ using Indices = Lanes<int32, LANES>;
 struct Arguments {
   int64 before[3], after[3];
   Image x, y, indices;
-  void *x_data, *y_data, *index_data;
+  T *x_data, *y_data;
+  int32* index_data;
 };
 
 DEVICE constexpr Index pick(int axis, Index d, Index h, Index w) {
@@ -83,7 +84,7 @@ KERNEL pool_forward(const Arguments a) {
       result[lane] = MODE == MAX ? -infinity() : 0;
       indices.lane[lane] = a.x.spatial_index(first);
     }
-    const auto load = [&](const Position& input) { return Values::at(a.x_data, a.x.offset(input)); };
+    const auto load = [&](const Position& input) { return a.x.load(a.x_data, input); };
     each_in_box<WINDOW>(covered, start, load, [&](const Position& input, const Values& x) {
       FOR_LANES {
         if (MODE != MAX) {
@@ -97,8 +98,8 @@ KERNEL pool_forward(const Arguments a) {
     const Real share = MODE == MAX ? 1 : share_of(a, output);
     Values y;
     FOR_LANES y.set(lane, result[lane] * share);
-    Values::at(a.y_data, a.y.offset(output)) = y;
-    if (INDICES) Indices::at(a.index_data, a.indices.offset(output)) = indices;
+    a.y.store(a.y_data, output, y);
+    if (INDICES) a.indices.store(a.index_data, output, indices);
   }
 }
 
@@ -112,8 +113,8 @@ KERNEL pool_backward(const Arguments a) {
       corner.at[axis] = (input.at[axis] + Index(a.before[axis])) / stride(axis) + 1 - overlap(axis);
     Real result[LANES] = {};
     const auto load = [&](const Position& output) {
-      Source source = {Values::at(a.y_data, a.y.offset(output))};
-      if (MODE == MAX) source.indices = Indices::at(a.index_data, a.indices.offset(output));
+      Source source = {a.y.load(a.y_data, output)};
+      if (MODE == MAX) source.indices = a.indices.load(a.index_data, output);
       return source;
     };
     const auto gather = [&](const Position& output, const Source& from) {
@@ -136,6 +137,6 @@ KERNEL pool_backward(const Arguments a) {
     each_in_box<overlap(0), overlap(1), overlap(2)>(covering, corner, load, gather);
     Values dx;
     FOR_LANES dx.set(lane, result[lane]);
-    Values::at(a.x_data, a.x.offset(input)) = dx;
+    a.x.store(a.x_data, input, dx);
   }
 }

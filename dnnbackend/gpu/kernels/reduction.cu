@@ -34,6 +34,18 @@ struct Arguments {
   Result* started;  // [kept.count]
 };
 
+// An input's vector. 16-bit values stay in pairs, or the compiler would give each a register.
+template <class T, bool PAIRED = sizeof(T) == 2 && LANES != 1> struct Loaded {
+  Lanes<T, LANES> values;
+  DEVICE Real operator[](int lane) const { return values[lane]; }
+};
+template <class T> struct Loaded<T, true> {
+  Lanes<unsigned, (LANES + 1) / 2> values;
+  DEVICE Real operator[](int lane) const {
+    return widen(T{(unsigned short)(values.lane[lane / 2] >> lane % 2 * 16)});
+  }
+};
+
 struct Vectors { VECTORS };
 
 #define NAMES                                                                \
@@ -44,7 +56,9 @@ struct Vectors { VECTORS };
 struct Result {
   Real VARIABLES;
 
-  DEVICE void start(const Arguments& arguments, const Index (&offsets)[OPERANDS]) {
+  DEVICE void start(const Arguments& arguments, Index index) {
+    Index offsets[OPERANDS] = {};
+    arguments.kept.advance(offsets, index);
     NAMES
     START
   }
@@ -58,7 +72,11 @@ struct Result {
     NAMES
     FINISH
   }
-  DEVICE void store(const Arguments& arguments, const Index (&offsets)[OPERANDS]) const { STORE }
+  DEVICE void store(const Arguments& arguments, Index index) const {
+    Index offsets[OPERANDS] = {};
+    arguments.kept.advance(offsets, index);
+    STORE
+  }
   DEVICE void spread(const Arguments& arguments, const Vectors& in, int lane, Vectors& out) const {
     NAMES
     SPREAD
@@ -109,29 +127,43 @@ struct Strand {
   }
 };
 
-// Adds up COUNT shared values for each term, so that thread i of the first WIDTH can read the
-// total of those whose index is i modulo WIDTH.
-template <int COUNT, class Table> DEVICE void fold(Table& table) {
-  if constexpr (COUNT > WIDTH) {
-    constexpr int LEFT = COUNT / FAN_IN > WIDTH ? COUNT / FAN_IN : WIDTH;
-    __syncthreads();
-    if (threadIdx.x < LEFT) FOR(term, TERMS) {
-      double sum = table[term][threadIdx.x];
-      FOR(i, COUNT / LEFT - 1) sum += table[term][threadIdx.x + (i + 1) * LEFT];
-      table[term][threadIdx.x] = sum;
+// A block's sums in shared memory. The value at index i belongs to the result i modulo WIDTH.
+template <int ENTRIES> struct Table {
+  static constexpr int BANKS = 16;  // a gap after each such run keeps strided writes conflict-free
+  double values[SLOTS][ENTRIES + ENTRIES / BANKS];
+
+  DEVICE double& operator()(int term, unsigned at) { return values[term][at + at / BANKS]; }
+
+  // Adds them up, so that each of the first WIDTH threads can read its own index.
+  template <int COUNT = ENTRIES> DEVICE void fold() {
+    if constexpr (COUNT > WIDTH) {
+      constexpr int LEFT = COUNT / FAN_IN > WIDTH ? COUNT / FAN_IN : WIDTH;
+      __syncthreads();
+      if (threadIdx.x < LEFT) FOR(term, TERMS) {
+        double& sum = (*this)(term, threadIdx.x);
+        double others = 0;
+        FOR(i, COUNT / LEFT - 1) others += (*this)(term, threadIdx.x + (i + 1) * LEFT);
+        sum += others;
+      }
+      fold<LEFT>();
     }
-    fold<LEFT>(table);
   }
-}
+};
 
 DEVICE double& partial(const Arguments& arguments, Index split, int term, Index result) {
   return arguments.partial[(int64(split) * TERMS + term) * arguments.kept.count + result];
 }
 
-KERNEL __launch_bounds__(THREADS) reduce(const Arguments arguments) {
-  constexpr int ENTRIES = !TERMS ? 1 : SUMS ? THREADS * OWNED : THREADS;
-  __shared__ double table[SLOTS][ENTRIES];
-  __shared__ Result tile[WIDTH];
+// The blocks that split a tile are counted so that a multiprocessor runs two at once.
+#if defined(__CUDA_ARCH__) && TERMS && SUMS != FINISHES
+#define BOUNDS __launch_bounds__(THREADS, 2)
+#else
+#define BOUNDS __launch_bounds__(THREADS)
+#endif
+
+KERNEL BOUNDS reduce(const Arguments arguments) {
+  __shared__ Table<!TERMS ? 1 : SUMS ? THREADS * OWNED : THREADS> table;
+  __shared__ Result tile[OWNED][COLUMNS];
   const int thread = threadIdx.x;
   const int column = COLUMNS_ADJOIN ? thread % COLUMNS : thread / ROWS;
   const int row = COLUMNS_ADJOIN ? thread / COLUMNS : thread % ROWS;
@@ -144,7 +176,7 @@ KERNEL __launch_bounds__(THREADS) reduce(const Arguments arguments) {
     Result owned[OWNED];
     const auto share_tile = [&] {
       __syncthreads();
-      FOR(i, OWNED) owned[i] = tile[column * OWNED + i];
+      FOR(i, OWNED) owned[i] = tile[i][column];
     };
 
     // The second pass runs backwards, since the last elements are still in registers or a cache.
@@ -154,16 +186,15 @@ KERNEL __launch_bounds__(THREADS) reduce(const Arguments arguments) {
     // One thread looks after each result.
     const Index index = corner + thread % WIDTH;
     const bool exists = index < Index(arguments.kept.count), leads = exists && thread < WIDTH;
-    Index offsets[OPERANDS] = {};
-    Result result = {};
+    Result& slot = tile[thread % OWNED][thread % WIDTH / OWNED];
     if (leads) {
-      arguments.kept.advance(offsets, index);
-      if (SUMS || !TERMS) result.start(arguments, offsets);
+      Result result = {};
+      if (SUMS || !TERMS) result.start(arguments, index);
       else result = arguments.started[index];
+      slot = result;
     }
 
     if constexpr (SUMS) {
-      if (thread < WIDTH) tile[thread] = result;
       share_tile();
       double sums[OWNED][SLOTS] = {};
       for (;; strand.load(batch += splits)) {
@@ -176,24 +207,29 @@ KERNEL __launch_bounds__(THREADS) reduce(const Arguments arguments) {
         }
         if (batch + splits >= batches) break;
       }
-      FOR(term, TERMS) FOR(i, OWNED) table[term][row * WIDTH + column * OWNED + i] = sums[i][term];
-      fold<ENTRIES>(table);
+      FOR(term, TERMS) FOR(i, OWNED) table(term, row * WIDTH + column * OWNED + i) = sums[i][term];
+      table.fold();
     } else if constexpr (TERMS > 0) {
       double sums[SLOTS] = {};
-#pragma unroll 4
-      for (Index other = thread / WIDTH; exists && other < splits; other += THREADS / WIDTH)
-        FOR(term, TERMS) sums[term] += partial(arguments, other, term, index);
-      FOR(term, TERMS) table[term][thread] = sums[term];
-      fold<ENTRIES>(table);
+      constexpr int STEP = THREADS / WIDTH;
+      for (Index first = thread / WIDTH; exists && first < splits; first += FAN_IN * STEP) {
+        double loaded[FAN_IN][SLOTS] = {};
+        FOR(i, FAN_IN) if (first + i * STEP < splits)
+          FOR(term, TERMS) loaded[i][term] = partial(arguments, first + i * STEP, term, index);
+        FOR(i, FAN_IN) FOR(term, TERMS) sums[term] += loaded[i][term];
+      }
+      FOR(term, TERMS) table(term, thread) = sums[term];
+      table.fold();
     }
 
     if (leads) {
+      Result result = slot;
       double sums[SLOTS];
-      FOR(term, TERMS) sums[term] = table[term][thread];
+      FOR(term, TERMS) sums[term] = table(term, thread);
       if (FINISHES) {
         result.finish(arguments, sums);
-        if (split == 0) result.store(arguments, offsets);
-        if (SPREADS) tile[thread] = result;
+        if (split == 0) result.store(arguments, index);
+        if (SPREADS) slot = result;
       } else {
         FOR(term, TERMS) partial(arguments, split, term, index) = sums[term];
         if (split == 0) arguments.started[index] = result;

@@ -20,7 +20,7 @@ _DOUBLE_BYTES = 8
 
 @attrs.frozen
 class Operands:
-    """Operands of one shape, by their names on the call. One may be both read and written."""
+    """Operands of one shape, by their names on the call. A result may be read and written."""
 
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec] = attrs.field(factory=dict)
@@ -115,8 +115,14 @@ class Reduction:
         statements = {
             "SCALARS": named.scalar_loads(),
             "VARIABLES": [", ".join(self._variables)],
-            "VECTORS": [f"Lanes<{s.dtype}, LANES> {name};" for name, s in elements.all.items()],
-            "LOAD_VECTORS": [f"in.{name} = {place(name, 'LANES')};" for name in elements.inputs],
+            "VECTORS": [
+                *(f"Loaded<{spec.dtype}> {name};" for name, spec in elements.inputs.items()),
+                *(f"Lanes<{spec.dtype}, LANES> {name};" for name, spec in elements.outputs.items()),
+            ],
+            "LOAD_VECTORS": [
+                f"in.{name} = (const decltype(in.{name})&){place(name, 'LANES')};"
+                for name in elements.inputs
+            ],
             "STORE_VECTORS": [f"{place(name, 'LANES')} = out.{name};" for name in elements.outputs],
             "START": [
                 f"const Real first = {place(next(iter(operands)))}[0];",

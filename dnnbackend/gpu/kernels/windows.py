@@ -23,6 +23,8 @@ from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
 _LONG_SUM = 4096  # a float32 sum of more terms loses too much accuracy
+_PLANES = 4  # a thread takes so many channels-first planes, which share its index arithmetic
+_BUSY_THREADS = 1 << 15  # fewer leave most of a GPU idle
 _WIDE_WINDOW = 32  # threads share an average of this many values, as one would mostly wait
 
 
@@ -45,20 +47,31 @@ def _macros(problem: PoolingProblem | LrnProblem, lanes: int, *reach: int) -> di
         "T": problem.dtype,
         "LANES": lanes,
         "SPATIAL": problem.x.rank - 2,
-        "CHANNELS_LAST": lanes > 1 or problem.layout == Layout.CHANNELS_LAST,
+        "CHANNELS_LAST": problem.layout == Layout.CHANNELS_LAST,
     }
+
+
+def _lanes(problem: PoolingProblem) -> tuple[int, bool]:
+    """How many channels a thread takes, and whether threads run along the channels."""
+    specs, channels = problem.operands.values(), problem.x.shape[1]
+    if all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in specs):
+        return math.gcd(VECTOR_BYTES // problem.dtype.itemsize, channels), True
+    if problem.layout == Layout.CHANNELS_LAST:
+        return 1, True
+    is_large = problem.outputs[0].size >= _BUSY_THREADS * _PLANES
+    return math.gcd(_PLANES, channels) if is_large else 1, False
 
 
 def _by_windows(device: GpuDevice, problem: PoolingProblem) -> Launch:
     """Any pooling, with a thread for each vector of the result."""
     pooling, specs, backward = problem.pooling, problem.operands, problem.kind == "backward"
     x, y = ("dx", "dy") if backward else ("x", "y")
-    whole = all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in specs.values())
-    lanes = math.gcd(VECTOR_BYTES // problem.dtype.itemsize, problem.x.shape[1]) if whole else 1
+    lanes, in_vectors = _lanes(problem)
     ones = [1] * (5 - problem.x.rank)
     counts_padding = pooling.mode == "average_inclusive" and not pooling.ceil_mode
     macros = {
         **_macros(problem, lanes, *pooling.window, *pooling.stride),
+        "CHANNELS_LAST": in_vectors,
         "MODE": pooling.mode.name,
         "INDICES": problem.indices is not None,
         "WINDOW": ", ".join(map(str, [*ones, *pooling.window])),
