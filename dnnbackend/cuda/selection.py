@@ -9,18 +9,31 @@ import attrs
 
 from dnnbackend.cuda import errata, execution
 from dnnbackend.cuda.engines import Engine, proposed_engines
-from dnnbackend.cuda.enums import HeuristicMode
+from dnnbackend.cuda.enums import HeuristicMode, NumericalNote
 from dnnbackend.cuda.graph import Build, operation_graph
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.errors import UnsupportedError
+from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES
 from dnnbackend.planning.runner import Runner, Trait
+from dnnbackend.runtime.dtypes import HALVES
 
 # How many engines to keep in each class that a setting can select: by scratch or none, determinism
 # and traits. The fastest is nearly always among the heuristic's first few.
 _QUOTAS = {HeuristicMode.A: 5, HeuristicMode.FALLBACK: 2}
 _COMPILED_QUOTA = 2
+_TILE_SIDE = 32
+
+
+def _fills_tensor_cores(problem: Problem) -> bool:
+    """Whether it is a dense 16-bit convolution with enough channels and pixels for whole tiles."""
+    return (
+        isinstance(problem, ConvolutionBase)
+        and problem.dtype in HALVES
+        and problem.conv.groups == 1
+        and min(*problem.w.shape[:2], problem.y.size // problem.y.shape[1]) >= _TILE_SIDE
+    )
 
 
 def _proposals(
@@ -32,7 +45,10 @@ def _proposals(
             engines = proposed_engines(handle.cudnn, graph, mode)
     except UnsupportedError:
         return ()
-    return tuple(e for e in engines if e.is_precise and not errata.is_faulty(handle, e, problem))
+    sound = [e for e in engines if e.is_precise and not errata.is_faulty(handle, e, problem)]
+    if _fills_tensor_cores(problem):  # the heuristic may put a scalar engine first, at 6x the time
+        sound.sort(key=lambda engine: NumericalNote.TENSOR_CORE not in engine.numerical_notes)
+    return tuple(sound)
 
 
 class EngineSelector:

@@ -87,12 +87,9 @@ class CudnnSupport(GpuSupport):
     def _selector(self) -> EngineSelector:
         return self._open_selector or self._refuse()
 
-    def _with_stem_and_gemm(
-        self, cudnns: Iterable[Runner], problem: ConvolutionBase
-    ) -> Iterator[Runner]:
-        """Puts our stem kernel before cuDNN's runners, and cuBLASLt's before or after them."""
+    def _with_gemm(self, cudnns: Iterable[Runner], problem: ConvolutionBase) -> Iterator[Runner]:
+        """Puts cuBLASLt's runners before or after cuDNN's."""
         products = one_by_one.runners(self._gemm or self._refuse(), problem)
-        yield from stem.runners(self.device, problem)
         yield from _ranked(products, cudnns, cudnn_wins=not one_by_one.beats_cudnn(problem))
 
     def _engines(self, problem: ConvolutionProblem) -> Iterator[Runner]:
@@ -102,16 +99,16 @@ class CudnnSupport(GpuSupport):
             yield runner
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
+        yield from stem.runners(self.device, problem)
         yield from tensor_cores.runners(self.device, problem)
         yield from super().convolution_runners(problem)
-        yield from self._with_stem_and_gemm(self._engines(problem), problem)
+        yield from self._with_gemm(self._engines(problem), problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
+        yield from stem.runners(self.device, problem)
         yield from tensor_cores.runners(self.device, problem)
         yield from super().fused_convolution_runners(problem)
-        yield from self._with_stem_and_gemm(
-            fused_convolution.runners(self._selector, problem), problem
-        )
+        yield from self._with_gemm(fused_convolution.runners(self._selector, problem), problem)
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterator[Runner]:
         yield from (self._gemm or self._refuse()).matmul_runners(problem)

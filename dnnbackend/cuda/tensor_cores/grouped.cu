@@ -64,13 +64,14 @@ struct Tile {
 
 DEVICE void load_filters(const Operands& a, const Tile& tile, Inputs& inputs) {
   const Strides& strides = a.w_strides;
+#pragma unroll 4
   for (unsigned at = threadIdx.x; at < tile.groups * W_ROWS * TAPS * TAP_PIECES; at += THREADS) {
     const int row = at / (TAPS * TAP_PIECES), piece = at % (TAPS * TAP_PIECES);
     const int tap = piece / TAP_PIECES, channel = piece % TAP_PIECES * PIECE;
     const int offset = a.w_start + (tile.first_group * W_ROWS + row) * strides.outer +
                        channel * strides.channel + tap / WINDOW_W * strides.spatial[0] +
                        tap % WINDOW_W * strides.spatial[1];
-    fetch<W_IN_PIECES>(inputs.w[row][piece], a.w + offset, strides.channel, PIECE);
+    fetch<W_IN_PIECES, SMALL_W>(inputs.w[row][piece], a.w + offset, strides.channel, PIECE);
   }
 }
 

@@ -1,5 +1,6 @@
 """2-D convolution of 16-bit data in groups of 8 to 64 channels, forward and backward data."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.tensor_cores.grid import Grid
 from dnnbackend.cuda.tensor_cores.operands import (
     HANDLES,
     PIECE_BYTES,
@@ -22,6 +24,8 @@ from dnnbackend.runtime.dtypes import HALVES
 _WIDTHS = range(8, 65, 8)  # of a group
 _MOST_TAPS = 49  # the kernel unrolls them
 _OFFERED = 2
+_BLOCK_CHANNELS = 32, 64
+_WARPS = (4, 16), (4, 32), (4, 64), (8, 16), (8, 32)  # how many, and the pixels of each
 
 
 @attrs.frozen
@@ -88,7 +92,7 @@ class _Tiling:
         return height * self.horizontal.under(self.width)
 
     @property
-    def grid(self) -> tuple[int, int, int]:
+    def counts(self) -> tuple[int, int, int]:
         """The blocks along the groups, across and down."""
         groups, columns = self.operands.problem.conv.groups, self.horizontal.y_size
         return (
@@ -98,26 +102,27 @@ class _Tiling:
         )
 
     @property
-    def input_bytes(self) -> int:
-        """The size of `Inputs`, with its patch."""
+    def grid(self) -> Grid:
         operands, w = self.operands, self.operands.problem.w
-        rows = self.groups * w.shape[0] // operands.problem.conv.groups
-        filters = rows * (math.prod(w.shape[1:]) // operands.piece | 1)
-        patch = self.patch_pixels * (self.groups * operands.channels // operands.piece | 1)
-        return (1 + filters + patch) * PIECE_BYTES
-
-    @property
-    def shared_bytes(self) -> int:
-        sums = tile_sums_bytes(self.pixels, self.groups * self.operands.filters)
-        return max(self.input_bytes, sums)
+        w_rows = self.groups * w.shape[0] // operands.problem.conv.groups
+        w_pieces = w_rows * (math.prod(w.shape[1:]) // operands.piece | 1)
+        x_pieces = self.patch_pixels * (self.groups * operands.channels // operands.piece | 1)
+        filters, inputs_bytes = (
+            self.groups * operands.filters,
+            (1 + w_pieces + x_pieces) * PIECE_BYTES,
+        )
+        return Grid(
+            blocks=math.prod(self.counts),
+            threads=32 * self.warps,
+            shared_bytes=max(inputs_bytes, tile_sums_bytes(self.pixels, filters)),
+            loaded_bytes=operands.loaded_bytes(x_pieces, w_pieces),
+            steps=1,
+            sums=self.pixels * filters,
+        )
 
     @property
     def name(self) -> str:
         return f"grouped_{self.warps}x{self.warp_pixels}x{self.groups}"
-
-    def cost(self, device: CudaDevice) -> float:
-        waves = -(-math.prod(self.grid) // device.multiprocessors)
-        return waves * (self.input_bytes + 12 * self.pixels * self.groups * self.operands.filters)
 
     def prepare(self, device: CudaDevice) -> Launch:
         operands, vertical, horizontal = self.operands, self.vertical, self.horizontal
@@ -135,33 +140,25 @@ class _Tiling:
         fields = [batch, groups, horizontal.y_size, self.height, self.patch_pixels]
         widths = self.width, horizontal.under(self.width)
         heights = vertical.y_size, vertical.under(vertical.y_size)
-        for size in *self.grid[:2], *widths, *heights:
+        for size in *self.counts[:2], *widths, *heights:
             fields += radix_fields(size)
         fields += *vertical.fields, *horizontal.fields
-        sizes = math.prod(self.grid), 32 * self.warps, self.shared_bytes
-        return operands.launch(device, "grouped", macros, fields, *sizes)
-
-
-_WARPS = (4, 16), (4, 32), (4, 64), (8, 32)
+        return operands.launch(device, "grouped", macros, fields, self.grid)
 
 
 def _tilings(operands: Operands, device: CudaDevice) -> Iterator[_Tiling]:
+    """For each size of block, the best of some ways to cut y into strips of equal width."""
     axes = _Axis.of(operands, 0), _Axis.of(operands, 1)
-    columns, widest = axes[1].y_size, max(operands.channels, operands.filters)
-    for groups in {max(min(span // widest, operands.problem.conv.groups), 1) for span in (32, 64)}:
-        for warps, warp_pixels in _WARPS:
-            # Each of these cuts y into strips of equal width.
-            widths = {
-                -(-columns // -(-columns // most)) for most in (8, 16, 32, 64, warps * warp_pixels)
-            }
-            tilings = [
-                _Tiling(operands, *axes, warps, warp_pixels, groups, w) for w in sorted(widths)
-            ]
-            if fitting := [each for each in tilings if each.shared_bytes <= device.shared_bytes]:
-                yield min(
-                    fitting,
-                    key=lambda each: math.prod(each.grid) * (each.patch_pixels + 2 * each.pixels),
-                )
+    columns, width = axes[1].y_size, max(operands.channels, operands.filters)
+    counts = {max(min(each // width, operands.problem.conv.groups), 1) for each in _BLOCK_CHANNELS}
+    for groups, (warps, warp_pixels) in itertools.product(sorted(counts), _WARPS):
+        strips = {-(-columns // widest) for widest in (8, 16, 32, 64, warps * warp_pixels)}
+        tilings = [
+            _Tiling(operands, *axes, warps, warp_pixels, groups, -(-columns // count))
+            for count in sorted(strips)
+        ]
+        if fitting := [each for each in tilings if each.grid.shared_bytes <= device.shared_bytes]:
+            yield min(fitting, key=lambda each: each.grid.nanoseconds(device))
 
 
 def runners(device: CudaDevice, problem: ConvolutionBase) -> Iterator[Runner]:
@@ -175,7 +172,7 @@ def runners(device: CudaDevice, problem: ConvolutionBase) -> Iterator[Runner]:
         and math.prod(problem.w.shape[2:]) <= _MOST_TAPS
         and can_run(device, problem)
     ):
-        tilings = sorted(_tilings(operands, device), key=lambda each: each.cost(device))
+        tilings = sorted(_tilings(operands, device), key=lambda each: each.grid.nanoseconds(device))
         for tiling in tilings[:_OFFERED]:
             prepare = partial(tiling.prepare, device)
             yield Runner(

@@ -1,13 +1,12 @@
 // Forward convolution as a matrix product whose left factor is never written out. Its rows are y's
-// pixels and its columns filters. Its depth runs over the taps, and in each over a group's channels,
-// which are padded with zeros to whole pieces.
+// pixels and its columns filters. Its depth runs over the taps, and in each over a group's channels.
 // Macros: there are AXES spatial axes, and POINTWISE says that the window is one unpadded tap.
 // A block computes TILE_PIXELS by TILE_FILTERS sums, with WARPS_DOWN by WARPS_ACROSS warps, times
 // WARPS_DEEP that share the depth. It holds STAGES stages, each DEPTH pieces deep.
 
 struct Arguments {
-  Int pixels, channels, filters, pieces;  // channels and filters of one group; pieces of the depth
-  Radix filter_tiles, groups, pieces_per_tap;
+  Int pixels, channels, filters, terms, steps;  // channels and filters are those of one group
+  Radix filter_tiles, groups, terms_per_tap;
   struct {
     Radix y_size, window;
     Int x_size, stride, dilation, padding;
@@ -51,15 +50,17 @@ struct Pixel {
   }
 };
 
-// One piece of the depth: some channels at one tap.
+// The depth comes in terms: a piece of one tap's channels or, with FEW_CHANNELS, a single one.
+constexpr int TERM = FEW_CHANNELS ? 1 : PIECE;
+
 struct Term {
   Place shift = {};  // from a window's corner
   int w_offset = 0, count;
 
-  DEVICE Term(const Arguments& a, int piece) {
+  DEVICE Term(const Arguments& a, int index) {
     const Operands& o = a.operands;
-    int tap = piece;
-    const int channel = PIECE * (POINTWISE ? piece : a.pieces_per_tap.take(tap));
+    int tap = index;
+    const int channel = TERM * (POINTWISE ? index : a.terms_per_tap.take(tap));
     if (!POINTWISE) UNROLLED (int axis = AXES - 1; axis >= 0; --axis) {
       const int position = axis ? a.axes[axis].window.take(tap) : tap;
       shift.at[axis] = position * a.axes[axis].dilation;
@@ -68,7 +69,7 @@ struct Term {
     }
     shift.offset += X_IN_PIECES ? channel : channel * o.x_strides.channel;
     w_offset += W_IN_PIECES ? channel : channel * o.w_strides.channel;
-    count = piece < a.pieces ? a.channels - channel : 0;
+    count = index < a.terms ? a.channels - channel : 0;
   }
 
   DEVICE bool is_in_x(const Arguments& a, const Place& corner) const {
@@ -79,43 +80,65 @@ struct Term {
   }
 };
 
-// Fills stages. Rows past the last pixel or filter repeat it, and their sums are not stored.
+// Where some channels of a factor are, and how many of them exist.
+struct Run { int offset, count; };
+
+// One thread's share in filling a factor's panels. Rows past the factor's last are zeros.
+template <int ROWS, bool IN_PIECES, bool COLUMNS_ADJOIN, bool THROUGH_L1> struct Filler {
+  using Mine = Deal<DEPTH, COLUMNS_ADJOIN>;
+  static constexpr int COUNT = (ROWS + Mine::DOWN - 1) / Mine::DOWN;
+  const T* data;
+  int channel_stride, rows_left;
+
+  static DEVICE int row(int i) { return Mine::row() + i * Mine::DOWN; }
+
+  // `locate(i, term)` gives the `Run` for this thread's i-th row.
+  template <class Locate>
+  DEVICE void fill(const Arguments& a, Panel<ROWS>& panel, int first_piece, Locate locate) const {
+    UNROLLED (int across = 0; across < DEPTH; across += Mine::ACROSS) {
+      const int piece = across + Mine::column();
+      if (DEPTH < Mine::ACROSS && piece >= DEPTH) break;
+      Lanes<T, PIECE> gathered[COUNT];
+      UNROLLED (int part = 0; part < PIECE / TERM; ++part) {
+        const Term term(a, (first_piece + piece) * (PIECE / TERM) + part);
+        UNROLLED (int i = 0; i < COUNT; ++i) {
+          if (ROWS % Mine::DOWN && row(i) >= ROWS) break;
+          const Run run = locate(i, term);
+          const int count = row(i) < rows_left ? run.count : 0;
+          Piece& to = panel.at(row(i), piece);
+          if (!FEW_CHANNELS) {
+            fetch<IN_PIECES, THROUGH_L1>(to, data + run.offset, channel_stride, count);
+          } else {
+            gathered[i].lane[part] = count > 0 ? data[run.offset] : T{};
+            if (part == PIECE - 1) (Lanes<T, PIECE>&)to = gathered[i];
+          }
+        }
+      }
+    }
+  }
+};
+
 struct Loader {
-  using OfX = Deal<DEPTH, X_IN_PIECES>;
-  using OfW = Deal<DEPTH, true>;
-  static constexpr int PIXELS = (TILE_PIXELS + OfX::DOWN - 1) / OfX::DOWN;
-  static constexpr int FILTERS = (TILE_FILTERS + OfW::DOWN - 1) / OfW::DOWN;
-  Place corners[PIXELS];
-  int filter_offsets[FILTERS];
+  Filler<TILE_PIXELS, X_IN_PIECES, X_IN_PIECES, false> x;
+  Filler<TILE_FILTERS, W_IN_PIECES, true, SMALL_W> w;
+  Place corners[decltype(x)::COUNT];
+  int filter_offset;
 
   DEVICE Loader(const Arguments& a, int group, int first_pixel, int first_filter) {
     const Operands& o = a.operands;
-    UNROLLED (int i = 0; i < PIXELS; ++i) {
-      corners[i] = Pixel(a, min(first_pixel + OfX::row() + i * OfX::DOWN, a.pixels - 1)).corner;
-      corners[i].offset += group * a.channels * o.x_strides.channel;
-    }
-    UNROLLED (int i = 0; i < FILTERS; ++i) {
-      const int filter = min(first_filter + OfW::row() + i * OfW::DOWN, a.filters - 1);
-      filter_offsets[i] = o.w_start + (group * a.filters + filter) * o.w_strides.outer;
-    }
+    x = {o.x + group * a.channels * o.x_strides.channel, o.x_strides.channel, a.pixels - first_pixel};
+    w = {o.w + o.w_start, o.w_strides.channel, a.filters - first_filter};
+    UNROLLED (int i = 0; i < x.COUNT; ++i) corners[i] = Pixel(a, first_pixel + x.row(i)).corner;
+    filter_offset = (group * a.filters + first_filter) * o.w_strides.outer;
   }
 
   DEVICE void fill(const Arguments& a, Stage& stage, int first_piece) const {
-    const Operands& o = a.operands;
-    UNROLLED (int across = 0; across < DEPTH; across += OfX::ACROSS) {
-      const int piece = across + OfX::column();
-      if (DEPTH < OfX::ACROSS && piece >= DEPTH) break;
-      const Term term(a, first_piece + piece);
-      UNROLLED (int i = 0; i < PIXELS; ++i)
-        if (const int row = OfX::row() + i * OfX::DOWN; TILE_PIXELS % OfX::DOWN == 0 || row < TILE_PIXELS)
-          fetch<X_IN_PIECES>(stage.x.at(row, piece), o.x + (corners[i].offset + term.shift.offset),
-                             o.x_strides.channel, term.is_in_x(a, corners[i]) ? term.count : 0);
-    }
-    const Term term(a, first_piece + OfW::column());
-    UNROLLED (int i = 0; i < FILTERS; ++i)
-      if (const int row = OfW::row() + i * OfW::DOWN; TILE_FILTERS % OfW::DOWN == 0 || row < TILE_FILTERS)
-        fetch<W_IN_PIECES>(stage.w.at(row, OfW::column()), o.w + (filter_offsets[i] + term.w_offset),
-                           o.w_strides.channel, term.count);
+    x.fill(a, stage.x, first_piece, [&](int i, const Term& term) {
+      return Run{corners[i].offset + term.shift.offset, term.is_in_x(a, corners[i]) ? term.count : 0};
+    });
+    w.fill(a, stage.w, first_piece, [&](int i, const Term& term) {
+      return Run{filter_offset + w.row(i) * a.operands.w_strides.outer + term.w_offset, term.count};
+    });
   }
 };
 
@@ -159,13 +182,12 @@ KERNEL __launch_bounds__(THREADS) implicit_gemm(const __grid_constant__ Argument
   // The loads run STAGES - 1 stages ahead of the products.
   Stage* stages = (Stage*)shared;
   const Loader loader(a, group, first_pixel, first_filter);
-  const int steps = (a.pieces + DEPTH - 1) / DEPTH;
   WarpSums mine;
 #pragma unroll 1
-  for (int ahead = 0, slot = 0; ahead < steps + STAGES - 1; ++ahead) {
+  for (int ahead = 0, slot = 0; ahead < a.steps + STAGES - 1; ++ahead) {
     wait_for_batches<STAGES - 2>();
     __syncthreads();
-    if (ahead < steps) loader.fill(a, stages[slot], ahead * DEPTH);
+    if (ahead < a.steps) loader.fill(a, stages[slot], ahead * DEPTH);
     end_batch();
     slot = slot + 1 < STAGES ? slot + 1 : 0;
     if (ahead >= STAGES - 1) mine.add(stages[slot]);

@@ -7,6 +7,7 @@ from functools import partial
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.tensor_cores.grid import Grid
 from dnnbackend.cuda.tensor_cores.operands import (
     HANDLES,
     PIECE_BYTES,
@@ -18,10 +19,13 @@ from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.features import Feature
+from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.runtime.dtypes import int8
 
 _OFFERED = 2
+_SHALLOW = 256  # with no more terms in a sum, memory limits the speed
+_SHORT_PRODUCT_FLOPS = 1 << 29
 
 
 @attrs.frozen
@@ -44,15 +48,18 @@ class _Tile:
 
 
 _TILES = (
-    _Tile(128, 128, (2, 2, 1), 4, 4),
     _Tile(128, 128, (2, 4, 1), 8, 3),
     _Tile(128, 96, (4, 2, 1), 4, 4),
+    _Tile(128, 64, (2, 2, 1), 8, 3),
     _Tile(128, 64, (4, 1, 1), 4, 3),
     _Tile(128, 32, (4, 1, 1), 4, 3),
     _Tile(64, 96, (2, 2, 1), 4, 4),
     _Tile(64, 64, (2, 2, 1), 8, 4),
+    _Tile(64, 64, (2, 2, 1), 4, 4),
+    _Tile(64, 64, (2, 2, 2), 16, 3),
     _Tile(64, 32, (2, 1, 2), 8, 4),
     _Tile(32, 32, (2, 1, 4), 16, 4),
+    _Tile(16, 32, (1, 1, 4), 16, 6),
 )
 
 
@@ -67,76 +74,90 @@ class _Product:
         return self.operands.y.size // self.operands.y.shape[1]
 
     @property
-    def pieces_per_tap(self) -> int:
-        return -(-self.operands.channels // self.operands.piece)
+    def has_few_channels(self) -> bool:
+        """Whether padding each tap to a whole piece would more than double the depth."""
+        return 2 * self.operands.channels <= self.operands.piece
+
+    @property
+    def terms_per_tap(self) -> int:
+        channels = self.operands.channels
+        return channels if self.has_few_channels else -(-channels // self.operands.piece)
+
+    @property
+    def terms(self) -> int:
+        return self.terms_per_tap * math.prod(self.operands.problem.w.shape[2:])
 
     @property
     def pieces(self) -> int:
-        return self.pieces_per_tap * math.prod(self.operands.problem.w.shape[2:])
+        return -(-self.terms // self.operands.piece) if self.has_few_channels else self.terms
 
     def filter_tiles(self, tile: _Tile) -> int:
         return -(-self.operands.filters // tile.filters)
 
-    def blocks(self, tile: _Tile) -> int:
-        groups = self.operands.problem.conv.groups
-        return -(-self.pixels // tile.pixels) * groups * self.filter_tiles(tile)
-
-    def steps(self, tile: _Tile) -> int:
-        return -(-self.pieces // tile.depth)
-
-    def shared_bytes(self, tile: _Tile) -> int:
-        stage = (tile.pixels + tile.filters) * tile.depth * PIECE_BYTES
-        sums = tile_sums_bytes(tile.pixels, tile.filters, tile.warps[2])
-        return max(min(tile.stages, self.steps(tile)) * stage, sums)
-
-    def cost(self, tile: _Tile, device: CudaDevice) -> float:
-        waves = -(-self.blocks(tile) // device.multiprocessors)
-        loads = (tile.pixels + tile.filters) * self.steps(tile) * tile.depth * PIECE_BYTES
-        return waves * (loads + 6 * tile.pixels * tile.filters)
+    def grid(self, tile: _Tile) -> Grid:
+        groups, steps = self.operands.problem.conv.groups, -(-self.pieces // tile.depth)
+        stage_bytes = (tile.pixels + tile.filters) * tile.depth * PIECE_BYTES
+        sums_bytes = tile_sums_bytes(tile.pixels, tile.filters, tile.warps[2])
+        depth = steps * tile.depth
+        return Grid(
+            blocks=-(-self.pixels // tile.pixels) * groups * self.filter_tiles(tile),
+            threads=tile.threads,
+            shared_bytes=max(min(tile.stages, steps) * stage_bytes, sums_bytes),
+            loaded_bytes=self.operands.loaded_bytes(tile.pixels * depth, tile.filters * depth),
+            steps=steps,
+            sums=tile.pixels * tile.filters,
+        )
 
     def prepare(self, tile: _Tile, device: CudaDevice) -> Launch:
         operands, problem = self.operands, self.operands.problem
-        conv, window = problem.conv, problem.w.shape[2:]
+        conv, window, grid = problem.conv, problem.w.shape[2:], self.grid(tile)
         macros = {
             "AXES": len(window),
             "POINTWISE": math.prod(window) == 1 and Feature.PADDING not in problem.features,
+            "FEW_CHANNELS": self.has_few_channels,
             "TILE_PIXELS": tile.pixels,
             "TILE_FILTERS": tile.filters,
             **dict(zip(("WARPS_DOWN", "WARPS_ACROSS", "WARPS_DEEP"), tile.warps, strict=True)),
             "DEPTH": tile.depth,
             "STAGES": tile.stages,
         }
-        fields = [self.pixels, operands.channels, operands.filters, self.pieces]
-        for size in self.filter_tiles(tile), conv.groups, self.pieces_per_tap:
+        fields = [self.pixels, operands.channels, operands.filters, self.terms, grid.steps]
+        for size in self.filter_tiles(tile), conv.groups, self.terms_per_tap:
             fields += radix_fields(size)
         for axis, (before, _) in enumerate(conv.padding):
             fields += *radix_fields(problem.y.shape[2 + axis]), *radix_fields(window[axis])
             fields += problem.x.shape[2 + axis], conv.stride[axis], conv.dilation[axis], before
-        sizes = self.blocks(tile), tile.threads, self.shared_bytes(tile)
-        return operands.launch(device, "implicit_gemm", macros, fields, *sizes)
+        return operands.launch(device, "implicit_gemm", macros, fields, grid)
 
 
-def _beats_cudnn(product: _Product) -> bool:
-    problem = product.operands.problem
+def _is_fastest(product: _Product) -> bool:
+    """Whether to rank it first. cuDNN's long products are nearly twice as fast on Hopper."""
+    operands, problem = product.operands, product.operands.problem
+    if problem.dtype == int8:
+        return problem.conv.groups == 1 or not product.has_few_channels
+    if problem.conv.groups > 1:
+        return False
+    if product.has_few_channels:  # cuDNN pads them to eight
+        return True
+    is_shallow = math.prod(problem.w.shape[1:]) <= _SHALLOW
     activation = getattr(problem, "activation", IDENTITY)
-    return problem.dtype == int8 or (
-        activation.mode not in ("identity", "relu")
-        and product.pieces <= 128
-        and problem.conv.groups == 1
-    )
+    if not (operands.x_in_pieces and operands.w_in_pieces):  # cuDNN would transpose, or pad
+        return is_shallow and isinstance(problem, FusedConvolutionProblem)
+    saves_a_pass = activation.mode not in ("identity", "relu")
+    return saves_a_pass and (is_shallow or problem.flops < _SHORT_PRODUCT_FLOPS)
 
 
 def runners(device: CudaDevice, problem: ConvolutionBase) -> Iterator[Runner]:
     if problem.kind != "forward" or problem.x.rank < 4 or not can_run(device, problem):
         return
     product = _Product(Operands(problem))
-    tiles = [tile for tile in _TILES if product.shared_bytes(tile) <= device.shared_bytes]
-    for tile in sorted(tiles, key=lambda tile: product.cost(tile, device))[:_OFFERED]:
+    tiles = [tile for tile in _TILES if product.grid(tile).shared_bytes <= device.shared_bytes]
+    for tile in sorted(tiles, key=lambda tile: product.grid(tile).nanoseconds(device))[:_OFFERED]:
         prepare = partial(product.prepare, tile, device)
         yield Runner(
             tile.name,
             prepare=prepare,
             handles=HANDLES,
             deterministic=True,
-            last_resort=not _beats_cudnn(product),
+            last_resort=not _is_fastest(product),
         )

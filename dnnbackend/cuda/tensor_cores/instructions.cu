@@ -13,9 +13,14 @@ DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Starts to copy a piece to shared memory, or to write zeros there if the source does not exist.
-DEVICE void start_copy(Piece& to, const T* from, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :: "r"(shared_address(&to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+template <bool THROUGH_L1> DEVICE void start_copy(Piece& to, const T* from, bool exists) {
+  const unsigned address = shared_address(&to), bytes = exists ? sizeof(Piece) : 0;
+  if (THROUGH_L1)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(address), "l"(from), "r"(bytes) : "memory");
+  else
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(address), "l"(from), "r"(bytes) : "memory");
 }
 
 // A thread's copies form batches. It can wait until only its last PENDING batches are unfinished.

@@ -2,6 +2,7 @@
 // Macros: a block has THREADS threads. X_IN_PIECES, W_IN_PIECES and Y_IN_PIECES say that an
 // operand's channels can be moved in whole, aligned pieces. RESULT and BIAS_TYPE are element types.
 // FUSED says that there is an epilogue, and BIAS, SIDE_INPUT and ACTIVATION what is in it.
+// A SMALL_W is read through the L1 cache, or all blocks would queue for the same few lines of L2.
 
 struct Int {
   int64 field;
@@ -34,8 +35,9 @@ template <int COLUMNS, bool COLUMNS_ADJOIN> struct Deal {
 };
 
 // Fills a piece of shared memory with `count` channels, if that is positive, and then with zeros.
-template <bool IN_PIECES> DEVICE void fetch(Piece& to, const T* from, int stride, int count) {
-  if (IN_PIECES) return start_copy(to, from, count > 0);
+template <bool IN_PIECES, bool THROUGH_L1 = false>
+DEVICE void fetch(Piece& to, const T* from, int stride, int count) {
+  if (IN_PIECES) return start_copy<THROUGH_L1>(to, from, count > 0);
   Lanes<T, PIECE> piece;
   UNROLLED (int i = 0; i < PIECE; ++i) piece.lane[i] = i < count ? from[i * stride] : T{};
   (Lanes<T, PIECE>&)to = piece;

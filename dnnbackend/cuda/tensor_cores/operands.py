@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.tensor_cores.grid import GATHER_PENALTY, Grid
 from dnnbackend.gpu.kernels.source import Kernel, common_macros
 from dnnbackend.ops.activation import IDENTITY, WITH_ANY_ACTIVATION
 from dnnbackend.ops.convolution import ConvolutionBase
@@ -27,6 +28,7 @@ HANDLES = WITH_ANY_ACTIVATION - {
 PIECE_BYTES = 16
 
 _AMPERE = 80
+_SMALL_W_BYTES = 32 << 10
 _INSTRUCTIONS = {
     float16: "m16n8k16.row.col.f32.f16.f16.f32",
     bfloat16: "m16n8k16.row.col.f32.bf16.bf16.f32",
@@ -108,6 +110,12 @@ class Operands:
         side = self.problem.operands.get("side_input", self.y)
         return _is_in_vectors(self.y, self.filters, 8) and side.aligned
 
+    def loaded_bytes(self, x_pieces: int, w_pieces: int) -> int:
+        """For a `Grid`."""
+        x_pieces *= 1 if self.x_in_pieces else GATHER_PENALTY
+        w_pieces *= 1 if self.w_in_pieces else GATHER_PENALTY
+        return (x_pieces + w_pieces) * PIECE_BYTES
+
     def _macros(self) -> dict[str, Any]:
         problem = self.problem
         return {
@@ -121,6 +129,7 @@ class Operands:
             "X_IN_PIECES": self.x_in_pieces,
             "W_IN_PIECES": self.w_in_pieces,
             "Y_IN_PIECES": self.y_in_pieces,
+            "SMALL_W": self.w_in_pieces and problem.w.nbytes <= _SMALL_W_BYTES,
             "FUSED": isinstance(problem, FusedConvolutionProblem),
             "BIAS": Feature.BIAS in problem.features,
             "SIDE_INPUT": Feature.SIDE_INPUT in problem.features,
@@ -148,22 +157,20 @@ class Operands:
         name: str,
         macros: Mapping[str, Any],
         fields: Sequence[int],
-        blocks: int,
-        threads: int,
-        shared_bytes: int,
+        grid: Grid,
     ) -> Launch:
         """Compiles the kernel `name`.cu, whose arguments are `fields` and then `Operands`."""
         kernel = Kernel(
             device,
             f"instructions operands {name}",
             name,
-            {**self._macros(), **macros, "THREADS": threads},
+            {**self._macros(), **macros, "THREADS": grid.threads},
             [*fields, *self._fields()],
             "5Q2d",
-            blocks,
-            threads,
+            grid.blocks,
+            grid.threads,
             __package__,
-            shared_bytes,
+            grid.shared_bytes,
         )
         names = ["scratch", *self.problem.operands]
         roles = ("dy", "w", "dx") if self.is_backward else ("x", "w", "y")

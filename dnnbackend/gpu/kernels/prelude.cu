@@ -41,7 +41,17 @@ DEVICE Real saturated(Real x, Real low, Real high) {
 
 DEVICE void narrow(float32& to, Real x) { to = float32(x); }
 DEVICE void narrow(float64& to, Real x) { to = x; }
-DEVICE void narrow(int8& to, Real x) { to = int8(saturated(x, -128, 127)); }
+DEVICE void narrow(int8& to, Real x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(Real) == 4) {
+    int whole;
+    asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(whole) : "f"(float(x)));
+    to = whole;
+    return;
+  }
+#endif
+  to = int8(saturated(x, -128, 127));
+}
 DEVICE void narrow(uint8& to, Real x) { to = uint8(saturated(x, 0, 255)); }
 DEVICE void narrow(int16& to, Real x) { to = int16(saturated(x, -32768, 32767)); }
 DEVICE void narrow(int32& to, Real x) { to = int32(saturated(x, -2147483648.0, 2147483647.0)); }
