@@ -39,6 +39,9 @@ class Recurrent(Layer):
         weights = list(module.parameters())
         for weight, part in zip(weights, values.split([w.numel() for w in weights]), strict=True):
             weight.detach().copy_(part.view_as(weight))
+        # PyTorch runs bfloat16 through cuDNN, but would pack its weights again in each call.
+        torch.backends.cudnn.CUDNN_TENSOR_DTYPES.add(torch.bfloat16)
+        module.flatten_parameters()
         shape = arena.size(self.steps, 4), arena.size(batch, 2)
         x, dy = arena.random(*shape, rnn.input_size), arena.random(*shape, rnn.output_size)
         if direction == "inference":

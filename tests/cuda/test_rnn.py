@@ -17,16 +17,17 @@ pytestmark = pytest.mark.backend("cuda")
 STEPS, BATCH = 6, 8
 LENGTHS = {"whole": None, "ragged": [2, 6, 0, 5, 1, 6, 3, 3], "short": [4] * BATCH}
 ALGORITHMS = {
-    "float16": {"persistent_small", "persistent", "standard"},
+    "float16": {"persistent", "standard"},
     "bfloat16": {"standard"},
     "float32": {"standard", "standard_tf32"},
     "float64": {"standard"},
 }
+ONE_BLOCK = {"float16": {"persistent_small"}, "float32": {"persistent_small_tf32"}}
 
 
-def passes(rnn, dtype):
+def passes(rnn, dtype, batch=BATCH):
     """Inference, training and backward."""
-    x = dnn.TensorSpec((STEPS, BATCH, rnn.input_size), dtype)
+    x = dnn.TensorSpec((STEPS, batch, rnn.input_size), dtype)
     params = dnn.TensorSpec((rnn.parameter_count,), dtype)
     plain = rnn_forward(x, params, None, None, rnn, False)
     given = x, params, plain.h, plain.c
@@ -42,7 +43,10 @@ def test_every_algorithm_takes_any_lengths(support, cell, dtype, lengths):
     data = Data.INTEGERS if cell == "relu" else Data.NORMAL  # which puts many a ReLU at 0
     for problem in passes(rnn, dtype):
         case = Case(problem, {"lengths": LENGTHS[lengths]}, data)
-        assert check(support.with_config(allow_tf32=True), case).keys() >= ALGORITHMS[dtype]
+        wanted = ALGORITHMS[dtype]
+        if cell != "relu" or problem.kind == "inference":
+            wanted = wanted | ONE_BLOCK.get(dtype, set())
+        assert check(support.with_config(allow_tf32=True), case).keys() >= wanted
 
 
 def test_tf32_must_be_allowed(support):
@@ -53,6 +57,23 @@ def test_tf32_must_be_allowed(support):
 def test_a_network_too_large_for_the_chip_gets_the_standard_algorithm(support):
     for problem in passes(dnn.RnnDescriptor("lstm", 8, 4096), "float16")[:2]:
         assert support.plan(problem).algorithm == "standard"
+
+
+@pytest.mark.parametrize(
+    ("cell", "hidden", "batch", "first"),
+    [
+        ("lstm", 96, 20, "persistent_small"),
+        ("lstm", 512, 32, "persistent"),
+        ("lstm", 500, 2, "persistent"),
+        ("lstm", 500, 32, "standard"),
+        ("lstm", 512, 20, "standard"),
+        ("gru", 1024, 128, "standard"),
+        ("gru", 1536, 8, "standard"),
+    ],
+)
+def test_the_persistent_algorithms_are_first_only_where_fast(support, cell, hidden, batch, first):
+    for problem in passes(dnn.RnnDescriptor(cell, 8, hidden), "float16", batch)[:2]:
+        assert support.runners(problem)[0].name == first
 
 
 def test_cudnns_relu_passes_the_gradient_at_zero(support, monkeypatch):

@@ -28,16 +28,19 @@ def runners(handle: Handle, problem: RnnProblem) -> Iterator[Runner]:
             handle.device, problem, name, build, _HANDLES, deterministic=True, traits=traits
         )
 
-    math = MathType.TENSOR_OP if problem.dtype in HALVES else MathType.FMA
-    choices = [runner("standard", Network, math)]
-    if problem.dtype == float32:
-        choices.insert(0, runner("standard_tf32", Network, MathType.DEFAULT))
-    # The persistent algorithms gain nothing in bfloat16, and their tanh is too coarse for float32.
-    if problem.dtype == float16:
-        across_chip = partial(persistent.Persistent, algorithm=RnnAlgorithm.PERSIST_STATIC)
-        rank = 0 if persistent.beats_standard(problem) else 1
-        choices.insert(rank, runner("persistent", across_chip, math))
-        if persistent.fits_one_block(problem):
+    def ranked(math: MathType, suffix: str = "", *, may_persist: bool) -> list[Runner]:
+        choices = [runner(f"standard{suffix}", Network, math)]
+        if may_persist and problem.dtype == float16:
+            is_faster = persistent.beats_standard(problem, handle.device.multiprocessors)
+            choices.insert(0 if is_faster else 1, runner("persistent", persistent.Persistent, math))
+        if may_persist and persistent.fits_one_block(problem):
             small = partial(persistent.Persistent, algorithm=RnnAlgorithm.PERSIST_STATIC_SMALL_H)
-            choices.insert(0, runner("persistent_small", small, math))
-    return iter(choices)
+            is_first = len(choices) == 1 or persistent.one_block_is_fastest(problem)
+            choices.insert(0 if is_first else 1, runner(f"persistent_small{suffix}", small, math))
+        return choices
+
+    # The persistent algorithms gain nothing in bfloat16, and their tanh is good to five digits.
+    if problem.dtype == float32:
+        yield from ranked(MathType.DEFAULT, "_tf32", may_persist=True)
+    math = MathType.TENSOR_OP if problem.dtype in HALVES else MathType.FMA
+    yield from ranked(math, may_persist=problem.dtype == float16)

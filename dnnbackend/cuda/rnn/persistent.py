@@ -8,24 +8,45 @@ from dnnbackend.cuda.rnn.network import Network
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.gpu.rnn import Pointers
 from dnnbackend.ops.rnn import RnnProblem
-from dnnbackend.ops.rnn_descriptor import RnnDescriptor
+from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.runtime.stream import Stream
 
-_LARGEST_BATCH = 128  # at twice this, the standard algorithm is faster
-_LARGEST_STATE = 1024
+_REGISTER_BYTES = 256 << 10  # of one multiprocessor
+_WEIGHTS_SHARE = 0.4  # of all registers; with more, the kernels spill and can be 20 times slower
+_TILE = 8  # the tensor-core kernels need a multiple of this many sequences, and of hidden units
 
 
-def beats_standard(problem: RnnProblem) -> bool:
-    return problem.x.shape[1] <= _LARGEST_BATCH and problem.rnn.hidden_size <= _LARGEST_STATE
+def _uses_tensor_cores(problem: RnnProblem) -> bool:
+    hidden, batch = problem.rnn.hidden_size, problem.x.shape[1]
+    # The GRU's backward kernels are fast only at their own sizes.
+    is_fussy = problem.rnn.cell == RnnCell.GRU and problem.kind != "inference" and hidden > 256
+    return batch % _TILE == 0 and hidden % (128 if is_fussy else _TILE) == 0
+
+
+def beats_standard(problem: RnnProblem, multiprocessors: int) -> bool:
+    """A step of the standard algorithm costs two launches; a persistent one grows with batch."""
+    rnn, batch = problem.rnn, problem.x.shape[1]
+    weight_bytes = rnn.gates * rnn.hidden_size**2 * problem.dtype.itemsize
+    if weight_bytes > _WEIGHTS_SHARE * _REGISTER_BYTES * multiprocessors:
+        return False
+    if not _uses_tensor_cores(problem):  # then it takes one sequence at a time
+        return batch <= (_TILE if rnn.hidden_size < 1024 else 3)
+    is_costly = rnn.bidirectional or rnn.cell == RnnCell.GRU
+    return batch * rnn.hidden_size <= (1 << 16 if is_costly else 1 << 17)
 
 
 def fits_one_block(problem: RnnProblem) -> bool:
-    """Whether cuDNN has a kernel that holds all the recurrent weights in one block's registers.
+    """Whether cuDNN has a kernel that holds all the recurrent weights in one block's registers."""
+    rnn, is_inference = problem.rnn, problem.kind == "inference"
+    if rnn.projection_size or (rnn.cell == RnnCell.RELU and not is_inference):
+        return False  # `close_at_zero` does not correct the slope of these kernels
+    largest = 192 if is_inference else 128  # the backward kernels hold fewer
+    return rnn.hidden_size <= largest * (2 if rnn.gates == 1 else 1)
 
-    Its backward kernels hold fewer, and a training pass must suit them.
-    """
-    rnn, largest = problem.rnn, 192 if problem.kind == "inference" else 128
-    return not rnn.projection_size and rnn.hidden_size <= largest * (2 if rnn.gates == 1 else 1)
+
+def one_block_is_fastest(problem: RnnProblem) -> bool:
+    """A few sequences occupy only a few blocks, so large weights are better spread out."""
+    return problem.rnn.hidden_size <= 128 or problem.x.shape[1] > _TILE
 
 
 class Persistent:

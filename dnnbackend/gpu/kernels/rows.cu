@@ -6,16 +6,27 @@ struct GatherArguments {
   T* destination;
   const T *source, *fallback;
   const int32* table;
-  int64 rows, width;
+  int64 rows, width, in_vectors;
 };
 
-KERNEL gather_rows(GatherArguments a) {
-  const Index width = a.width;
+template <class Unit>
+DEVICE void gather_in_units(const GatherArguments& a) {
+  Unit* destination = reinterpret_cast<Unit*>(a.destination);
+  const Unit* source = reinterpret_cast<const Unit*>(a.source);
+  const Unit* fallback = reinterpret_cast<const Unit*>(a.fallback);
+  const Index width = a.width / (sizeof(Unit) / sizeof(T));
   for (Index item = first_item(); item < a.rows * width; item += item_step()) {
     const Index row = a.table ? a.table[item / width] : -1;
-    a.destination[item] =
-        row >= 0 ? a.source[row * width + item % width] : a.fallback ? a.fallback[item] : T{};
+    const Unit* from = row >= 0 ? source + row * width + item % width : fallback + item;
+    destination[item] = row >= 0 || fallback ? *from : Unit{};
   }
+}
+
+struct alignas(16) Vector { int32 words[4]; };
+
+KERNEL gather_rows(GatherArguments a) {
+  if (a.in_vectors) gather_in_units<Vector>(a);
+  else gather_in_units<T>(a);
 }
 
 // Row r of the data uses row table[r] of the mask, which ops/dropout.py defines.

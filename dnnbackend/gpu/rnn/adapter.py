@@ -21,8 +21,8 @@ class _Launch:
     """Runs one slice of a call's batch. Usually there is only one slice.
 
     The first slice writes every result, as if the other slices' sequences were empty. Later slices
-    fill in their part. With one slice, one segment and full-length sequences, only the parameters
-    are repacked. Otherwise `staged` is true, and sequences and states are copied through scratch.
+    fill in their part. With one slice, one segment and full-length sequences, at most the
+    parameters are repacked. Otherwise `staged` is true, and sequences and states are copied too.
     """
 
     def __init__(self, staging: Staging, call: Call, number: int) -> None:
@@ -91,10 +91,11 @@ class _Launch:
         staging, segment = self.staging, self.staging.segments[index]
         for table in segment.pack, segment.unpack:
             table.memory.before_read(self.stream)
-        rows = segment.pack.pointer, segment.pack.shape[0], segment.width
-        params = self.parameters(self.ours("params"), index)
-        self.rows.gather(self.stream, self.at["params"], params, *rows)
-        pointers = Pointers(self.at["params"], self.at["workspace"])
+        pointers = Pointers(self.parameters(self.ours("params"), index), self.at["workspace"])
+        if index or not segment.has_our_layout:  # a later segment's may be unaligned
+            rows = segment.pack.pointer, segment.pack.shape[0], segment.width
+            self.rows.gather(self.stream, self.at["params"], pointers.params, *rows)
+            pointers.params = self.at["params"]
         for name in staging.states:
             setattr(pointers, name, self.at[name] if self.staged else self.ours(name))
             if self.staged and name in STATES_IN:

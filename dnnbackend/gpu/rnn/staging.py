@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import attrs
+import numpy
 
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.pointwise import pointwise
@@ -24,6 +25,7 @@ class _Segment:
         self.rnn, self.vendor = rnn, vendor
         table, self.width = parameter_table(rnn, vendor)
         self.pack, self.unpack = (device.to_device(each) for each in table)
+        self.has_our_layout = numpy.array_equal(table.pack, numpy.arange(len(table.unpack)))
 
 
 def _segment_descriptors(problem: RnnProblem) -> list[RnnDescriptor]:
