@@ -15,6 +15,7 @@ from dnnbackend.cuda.execution import PACKS_PER_PLAN, scratch_for, workspace_in
 from dnnbackend.cuda.operands import scalar
 from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.gpu.kernels.axes import axes_fields, item_count
+from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.source import Kernel, blocks_for
 from dnnbackend.gpu.library import Owned, as_pointer
 from dnnbackend.gpu.products import Product, as_product
@@ -32,6 +33,7 @@ log = logging.getLogger("dnnbackend")
 _MATMUL_HANDLES = frozenset(
     {Feature.BROADCAST, Feature.STRIDED, Feature.UNALIGNED, Feature.LARGE, *MATMUL.features}
 )
+FUSIONS = frozenset({Feature.BIAS, Feature.SIDE_INPUT, Feature.ACTIVATION, Feature.IN_PLACE})
 _PROPOSALS = 4
 _MAX_WORKSPACE_BYTES = 32 << 20
 _POINTER_BYTES = ctypes.sizeof(c_void_p)
@@ -176,6 +178,14 @@ def _fits_32_bits(product: Product) -> bool:
     return max(*sizes, item_count(product.batch)) < INDEX_LIMIT
 
 
+def _outer_product(device: CudaDevice, problem: Problem, product: Product) -> Runner:
+    """With one term there is nothing to sum, and cuBLAS takes twice as long as a plain kernel."""
+    a, b, y = product.matrices
+    body, factors = f"{y.name} = {a.name} * {b.name};", {a.name: a.spec, b.name: b.spec}
+    prepare = functools.partial(pointwise, device, body, {y.name: y.spec}, factors)
+    return Runner("outer_product", prepare=prepare, handles=problem.features, deterministic=True)
+
+
 class Gemm:
     """Offers cuBLASLt's runners, and loads it on first use. Its handle needs no lock."""
 
@@ -195,6 +205,8 @@ class Gemm:
         """For a product of the problem's operands. Any bias must be for the rows of its y."""
         if not _fits_32_bits(product):
             return
+        if product.a.columns == 1 and not (problem.updated or problem.features & FUSIONS):
+            yield _outer_product(self.device, problem, product)
         if problem.dtype == float32:
             yield from self._proposed(problem, product, Compute.COMPUTE_32F_FAST_TF32)
         exact = Compute.COMPUTE_64F if problem.dtype == float64 else Compute.COMPUTE_32F

@@ -14,8 +14,10 @@ from types import SimpleNamespace
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
-from dnnbackend.cuda.gemm import Gemm
+from dnnbackend.cuda.gemm import FUSIONS, Gemm
+from dnnbackend.cuda.patches import reuse
 from dnnbackend.gpu.kernels.reduction import Operands, Reduction
+from dnnbackend.gpu.kernels.source import VECTOR_BYTES
 from dnnbackend.gpu.products import as_product
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.convolution import ConvolutionBase
@@ -33,7 +35,6 @@ _PLAIN = frozenset(
         Feature.ACCUMULATE,
     }
 )
-_FUSED = frozenset({Feature.BIAS, Feature.SIDE_INPUT, Feature.ACTIVATION, Feature.IN_PLACE})
 _LONG_PRODUCT_FLOPS = 1 << 29
 _HOPPER = 90
 _TILE = 128  # about how many rows and columns of a result one block computes
@@ -49,7 +50,7 @@ def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
     # cuBLAS does not document whether its ReLU propagates NaN. On Hopper it was seen to.
     activations = ("identity", "relu") if device.capability == _HOPPER else ("identity",)
     # Its bias varies along the result's innermost axis, so that must be the channels.
-    handles = _PLAIN | _FUSED if _is_one_matrix(problem) else _PLAIN
+    handles = _PLAIN | FUSIONS if _is_one_matrix(problem) else _PLAIN
     return (
         math.prod(problem.w.shape[2:]) == 1
         and problem.features <= handles
@@ -57,17 +58,32 @@ def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
     )
 
 
-def beats_cudnn(problem: ConvolutionBase) -> bool:
-    """Whether to rank cuBLASLt first: for a filter's gradient, and for short products.
-
-    It has less host overhead, but cuDNN's heuristic picks better kernels for long products.
-    """
+def _row_alignment(problem: ConvolutionBase) -> int:
+    """The longest load, in bytes, that every row of the images' matrices suits."""
     rows = problem.w.shape[:2] if _is_one_matrix(problem) else [math.prod(problem.x.shape[2:])]
-    return (
-        problem.dtype in HALVES
-        and all(size % 8 == 0 for size in rows)
-        and (problem.kind == "backward_filter" or problem.flops < _LONG_PRODUCT_FLOPS)
-    )
+    return math.gcd(VECTOR_BYTES, *(size * problem.dtype.itemsize for size in rows))
+
+
+def beats_cudnn(problem: ConvolutionBase) -> bool:
+    """cuDNN's heuristic does better only on long, aligned 16-bit products that make an image."""
+    is_long = problem.flops >= _LONG_PRODUCT_FLOPS and problem.kind != "backward_filter"
+    return not (is_long and problem.dtype in HALVES and _row_alignment(problem) == VECTOR_BYTES)
+
+
+def im2col_is_fastest(problem: ConvolutionBase) -> bool:
+    """Whether to copy channels-first samples side by side, and so make one product of them."""
+    samples, pixels = problem.x.shape[0], math.prod(problem.x.shape[2:])
+    is_plain = math.prod(problem.w.shape[2:]) == 1 and problem.features <= _PLAIN
+    if not is_plain or samples == 1 or _is_one_matrix(problem):
+        return False
+    itemsize, alignment = problem.dtype.itemsize, _row_alignment(problem)
+    part_bytes = accumulator(problem.dtype).itemsize * reuse(problem)
+    if problem.kind == "backward_filter" and part_bytes > itemsize * pixels:
+        return True  # each sample's part of dw would be larger than the sample
+    # Tensor cores starve on short loads. The shorter they are, the sooner the copies pay.
+    gains_vectors = alignment < VECTOR_BYTES and samples * pixels * itemsize % VECTOR_BYTES == 0
+    pays = reuse(problem) >= 10 * alignment and problem.flops >= alignment << 26
+    return problem.dtype in HALVES and gains_vectors and pays
 
 
 def _transposed(spec: TensorSpec) -> TensorSpec:

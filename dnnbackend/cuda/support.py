@@ -14,6 +14,7 @@ from dnnbackend.cuda import (
     fused_convolution,
     gemm,
     one_by_one,
+    patches,
     pooling,
     rnn,
     stem,
@@ -33,6 +34,7 @@ from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.planning.candidates import place_of
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.allocator import Allocator
 
@@ -98,13 +100,21 @@ class CudnnSupport(GpuSupport):
                 runner = cross_checked(self, problem, runner, is_optional=False)
             yield runner
 
+    def _im2col_is_fastest(self, problem: ConvolutionBase) -> bool:
+        for_patches = patches.im2col_is_fastest(problem, self.config.allow_tf32)
+        return for_patches or one_by_one.im2col_is_fastest(problem)
+
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
+        if self._im2col_is_fastest(problem):
+            yield place_of("im2col")
         yield from stem.runners(self.device, problem)
         yield from tensor_cores.runners(self.device, problem)
         yield from super().convolution_runners(problem)
         yield from self._with_gemm(self._engines(problem), problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
+        if self._im2col_is_fastest(problem):
+            yield place_of("unfused")
         yield from stem.runners(self.device, problem)
         yield from tensor_cores.runners(self.device, problem)
         yield from super().fused_convolution_runners(problem)

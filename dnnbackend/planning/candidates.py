@@ -72,6 +72,15 @@ def _unplanned(call: object) -> None:
     raise AssertionError("only a plan can be launched")
 
 
+def place_of(lowering: str) -> Runner:
+    """For a hook to yield, where the lowering of this name should rank among its runners."""
+    return Runner(lowering, _lowered_instead)
+
+
+def _lowered_instead(call: object) -> None:
+    raise AssertionError("a lowering takes this runner's place")
+
+
 def with_steps(lowering: Runner, steps: Iterable[Runner | Compiled]) -> Runner:
     """A lowering's runner, with the needs and properties of its steps."""
     steps = list(steps)
@@ -101,8 +110,10 @@ class Candidates:
             EMPTY.build(problem, recipe := self._blank(request))
             yield self._lowered(EMPTY, recipe, request, 0, tunes=False)
             return
-        last_resorts, has_own = [], False
+        last_resorts, has_own, placed = [], False, set()
         for candidate in self._offered(request):
+            if candidate.recipe:
+                placed.add(candidate.runner.name)
             if candidate.is_last_resort:
                 last_resorts.append(candidate)
             else:
@@ -111,7 +122,8 @@ class Candidates:
         if request.is_step and self.device.is_host:
             yield from (self._own(runner, request) for runner in host_copy_runners(problem))
         may_tune = request.tunes
-        for lowering, recipe, next_stage in self._recipes(request):
+        remaining = attrs.evolve(request, excluded=request.excluded | placed) if placed else request
+        for lowering, recipe, next_stage in self._recipes(remaining):
             # To bound the time that find takes, tune the steps of the first lowering only, and
             # not even those if it just converts a problem that has a native runner.
             same_class = any(type(step.problem) is type(problem) for step in recipe.steps)
@@ -169,7 +181,9 @@ class Candidates:
         problem = request.problem
         try:
             for runner in self.hook(problem):
-                if self._can_read_reserve(problem, runner.name):
+                if runner.launch is _lowered_instead:
+                    yield from self._placed(runner.name, request)
+                elif self._can_read_reserve(problem, runner.name):
                     yield self._own(runner, request)
         except UnsupportedError as error:  # a hook may say why it offers no more
             yield Candidate(Runner(f"{problem.FAMILY}_runners", _unplanned), Refusal(str(error)))
@@ -188,6 +202,12 @@ class Candidates:
 
     def _offers(self, problem: Problem) -> bool:
         return any(each.is_feasible for each in self._offered(Request(problem, None)))
+
+    def _placed(self, name: str, request: Request) -> Iterator[Candidate]:
+        """The lowering that a hook has ranked by `place_of`, if it applies."""
+        if request.algorithm in (None, name):
+            for lowering, recipe, stage in self._recipes(attrs.evolve(request, algorithm=name)):
+                yield self._lowered(lowering, recipe, request, stage, tunes=request.tunes)
 
     def _recipes(
         self, request: Request, only_splits: bool = False

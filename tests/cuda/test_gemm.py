@@ -95,6 +95,20 @@ def test_cudnn_comes_first_for_long_products_except_a_filters_gradient(support):
     assert (firsts(1), firsts(32)) == (["gem", "gem", "gem"], ["eng", "eng", "gem"])
 
 
+@pytest.mark.parametrize(
+    ("x", "w", "stride", "layout"),
+    [
+        ((2, 3, 32, 32), (48, 3, 16, 16), 16, "channels_last"),
+        ((2, 3, 33, 33), (48, 3, 4, 4), 4, "channels_first"),
+        ((16, 384, 7, 7), (256, 384, 1, 1), 1, "channels_first"),
+    ],
+)
+def test_a_copy_and_one_product_come_first_where_cudnn_is_slow(support, x, w, stride, layout):
+    for problem in directions(support, x, w, Conv(stride=stride), "float16", layout)[:3]:
+        assert support.plan(problem).algorithm == "im2col"
+        assert "im2col" in check(support.with_config(denied_algorithms=["eng*"]), Case(problem))
+
+
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @given(data=st.data())
 def test_drawn_layers_are_right(support, direction, data):

@@ -59,6 +59,13 @@ def test_a_wide_result_is_never_rounded(support, dtype, accumulate):
     assert support.plan(problem).algorithm == "gemm0"
 
 
+@pytest.mark.parametrize("a", [(24, 1), (3, 24, 1)])
+def test_one_term_is_a_plain_multiplication(support, a):
+    problem = support.problem("matmul", spec(*a, dtype="float16"), spec(1, 40, dtype="float16"))
+    assert support.plan(problem).algorithm == "outer_product"
+    assert "outer_product" in check(support, Case(problem))
+
+
 def test_tf32_must_be_allowed(support):
     problem = support.problem("matmul", spec(256, 16), spec(16, 256))
     assert not any("tf32" in name for name in check(support, Case(problem)))

@@ -13,6 +13,7 @@ from dnnbackend.conformance.compare import compare
 from dnnbackend.conformance.deviations import algorithms
 from dnnbackend.conformance.launching import Trial, run
 from dnnbackend.conformance.suite import conform
+from dnnbackend.planning.candidates import place_of
 from dnnbackend.planning.lowerings import im2col
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.reference import ReferenceSupport
@@ -148,6 +149,22 @@ def test_a_patch_embeddings_gradient_needs_no_sum(reference, size, fills):
     steps = reference.plan(problem, algorithm="im2col").steps
     assert [step.problem.FAMILY for step in steps] == [*fills, "matmul", "transform"]
     assert_right(reference, Case(problem))
+
+
+def test_a_backend_may_rank_it_among_its_own_runners():
+    class Ranks(OnlyMatmul):
+        def convolution_runners(self, problem):
+            yield place_of("im2col")
+            yield dnn.Runner("mine", by_formula(problem))
+
+    support = Ranks()
+    problem = convolution(support, "convolve", (1, 2, 4, 4), (2, 2, 3, 3))
+    names = [runner.name for runner in support.runners(problem)]
+    assert (names[:2], names.count("im2col")) == (["im2col", "mine"], 1)
+    assert support.plan(problem).algorithm == "im2col"
+    assert support.plan(problem, algorithm="mine").algorithm == "mine"
+    assert support.with_config(scratch_limit=0).plan(problem).algorithm == "mine"
+    assert_right(support, Case(problem))
 
 
 def test_neither_lowering_uses_the_other():
