@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterable
+from itertools import chain
 
 from dnnbackend.config import Config
+from dnnbackend.gpu.kernels.depthwise import has_small_groups
 from dnnbackend.gpu.support import GpuSupport
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
@@ -95,9 +97,10 @@ class MIOpenSupport(GpuSupport):
                 self._handle = self.handle.renewed()
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
-        # Ours is for small groups, where MIOpen has little but its naive solver and im2col.
-        yield from super().convolution_runners(problem)
-        yield from convolution.runners(self.handle, problem, self)
+        ours = super().convolution_runners(problem)
+        miopens = convolution.runners(self.handle, problem, self)
+        # For small groups MIOpen has little but its naive solver and im2col.
+        yield from chain(ours, miopens) if has_small_groups(problem) else chain(miopens, ours)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterable[Runner]:
         yield from fused_convolution.runners(self.handle, problem)

@@ -2,8 +2,8 @@
 // The kernels read `source` and write `result`, which in backward data are dy and dx.
 //
 // Macros: T and RESULT are element types, and SUM the type of sums. A group has GROUP_INS channels
-// in the source and GROUP_OUTS in the result, and a thread computes OUTS adjacent ones. DEPTH, ROWS
-// and COLUMNS are each a `Forward` or a `Backward`. SOURCE_ACCESS and RESULT_ACCESS are the last
+// in the source and GROUP_OUTS in the result, and a thread computes OUTS adjacent ones, in passes
+// over TERMS of their group's channels. DEPTH, ROWS and COLUMNS are each a `Forward` or a `Backward`. SOURCE_ACCESS and RESULT_ACCESS are the last
 // arguments of `Strip`. ADJACENT_COLUMNS says that the images are channels-first.
 
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
@@ -73,10 +73,11 @@ using Rows = ROWS;
 using Columns = COLUMNS;
 
 constexpr int THREADS = 256;  // at most
-constexpr int INS = ceil_div(OUTS, GROUP_OUTS) * GROUP_INS;  // the channels that a thread reads
+constexpr int PASSES = GROUP_INS / TERMS;
+constexpr int INS = ceil_div(OUTS, GROUP_OUTS) * TERMS;  // the channels that a pass reads
 
-// The source channel, among a thread's, of one term of one of its results.
-DEVICE int channel_in(int out, int term) { return out / GROUP_OUTS * GROUP_INS + term; }
+// The source channel, among a pass's, of one term of one of its results.
+DEVICE int channel_in(int out, int term) { return out / GROUP_OUTS * TERMS + term; }
 
 // A block is some lanes, each with its own OUTS channels, by some workers, each with its own tiles.
 struct Grid {
@@ -237,20 +238,22 @@ struct SourceRows {
   DEVICE SourceRows(const T* data, const Image& image, const Tile& tile, int channel)
       : data(data), image(image),
         first{tile.sample, channel, tile.depth.first_in, tile.rows.first_in, tile.columns.first_in} {
-    UNROLLED(row, ROWS_AHEAD) load(queue[row], row);
+    UNROLLED(row, ROWS_AHEAD) load(queue[row], 0, row);
   }
 
-  DEVICE void load(SourceRow& to, unsigned row) const {
+  DEVICE void load(SourceRow& to, int pass, unsigned row) const {
     RowStart start = first;
+    start.channel += pass * TERMS;
     start.depth += int(row / Rows::COUNT_IN) * Depth::GAP_IN;
     start.row += int(row % Rows::COUNT_IN) * Rows::GAP_IN;
     to.load(data, image, start);
   }
 
-  DEVICE void take(SourceRow::Values& values, int row) {
+  DEVICE void take(SourceRow::Values& values, int row, int pass = 0, int passes = 1) {
     queue[0].unpack(values);
     UNROLLED(at, ROWS_AHEAD - 1) queue[at] = queue[at + 1];
-    if (row + ROWS_AHEAD < COUNT) load(queue[ROWS_AHEAD - 1], row + ROWS_AHEAD);
+    const int next = row + ROWS_AHEAD, wraps = next >= COUNT;
+    if (!wraps || pass + 1 < passes) load(queue[ROWS_AHEAD - 1], pass + wraps, next - wraps * COUNT);
   }
 };
 

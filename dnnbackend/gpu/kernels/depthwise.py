@@ -28,7 +28,7 @@ from dnnbackend.runtime.spec import TensorSpec, packed_strides
 from dnnbackend.runtime.stream import Stream
 
 _HANDLES = WITH_ANY_ACTIVATION - {Feature.PER_ACTIVATION, Feature.LARGE}
-_SMALL_GROUP = 8  # channels
+_SMALL_GROUP, _MEDIUM_GROUP = 8, 64  # channels
 _MAX_STEP = 1 << 14  # of a stride or a dilation, so that positions fit in 32 bits
 _MAX_PADDED = 1 << 29
 _MAX_TILE_SIDE = 16  # cells
@@ -96,6 +96,7 @@ def _macros(tile: Tile) -> dict[str, Any]:
         "GROUP_INS": layer.group_ins,
         "GROUP_OUTS": layer.group_outs,
         "OUTS": tile.outs,
+        "TERMS": tile.terms,
         "SOURCE_ACCESS": _access(layer.source, tile.source_vector),
         "RESULT_ACCESS": _access(layer.result, tile.result_vector),
         "SIDE_ACCESS": _access(layer.side, tile.result_vector),
@@ -172,9 +173,16 @@ def _filter_gradient(device: GpuDevice, tiling: Tiling) -> Launch:
     return AddressLaunch(problem, enqueue)
 
 
-def _has_small_groups(problem: ConvolutionBase) -> bool:
+def has_small_groups(problem: ConvolutionBase) -> bool:
     """Whether the groups' matrices are too thin for a matrix product to pay."""
     return problem.conv.groups > 1 and problem.w.shape[1] <= _SMALL_GROUP
+
+
+def _has_medium_groups(problem: ConvolutionBase) -> bool:
+    """Wider groups pay where no matrix unit applies, and a warp shares one group's filters."""
+    filters, channels = problem.w.shape[0] // problem.conv.groups, problem.w.shape[1]
+    is_medium = max(filters, channels) <= _MEDIUM_GROUP and problem.conv.groups > 1
+    return is_medium and problem.dtype == float32 and Layer(problem).has_adjacent_columns
 
 
 def _is_countable(problem: ConvolutionBase) -> bool:
@@ -196,6 +204,6 @@ def tiled_runner(device: GpuDevice, tiling: Tiling, name: str) -> Runner:
 
 
 def depthwise_runners(device: GpuDevice, problem: ConvolutionBase) -> Iterator[Runner]:
-    is_ours = _has_small_groups(problem) and _is_countable(problem)
+    is_ours = (has_small_groups(problem) or _has_medium_groups(problem)) and _is_countable(problem)
     if is_ours and (tiling := choose_tiling(Layer(problem), device.multiprocessors)):
         yield tiled_runner(device, tiling, "depthwise")

@@ -35,26 +35,31 @@ using LaneFilter = Weights[FILTER_ROWS * GROUP_INS * Columns::TAPS | 1];
 template <class Element> DEVICE Sum as_sum(Element x) { return widen(x); }
 DEVICE Sum as_sum(int8 x) { return x; }
 
+// A thread moves whole rows of taps. Where it has many, it loads several before it stores one.
 DEVICE void stage_filters(LaneFilter* staged, const Arguments& arguments, const Place& place) {
-  constexpr unsigned ROWS_PER_OUT = GROUP_INS * FILTER_ROWS;
+  constexpr unsigned ROWS_PER_OUT = GROUP_INS * FILTER_ROWS, BATCH = PASSES > 2 ? 5 : 1;
   const Filter& strides = arguments.filter_strides;
   const unsigned count = place.lanes_used * OUTS * ROWS_PER_OUT;
 #pragma unroll 1
-  for (unsigned item = threadIdx.x; item < count; item += blockDim.x) {
-    const unsigned out = item / ROWS_PER_OUT, in = item / FILTER_ROWS % GROUP_INS;
-    const unsigned row = item % FILTER_ROWS;
-    const T* from = arguments.filter + strides.row_at(place.first_lane * OUTS + out, in,
-                                                      row / Rows::TAPS, row % Rows::TAPS);
-    Weights* to = &staged[out / OUTS][(row * GROUP_INS + in) * Columns::TAPS];
-    T taps[Columns::TAPS];
-    UNROLLED(tap, Columns::TAPS) taps[tap] = from[tap * Index(strides.column_stride)];
-    UNROLLED(tap, Columns::TAPS) to[tap].lane[out % OUTS] = as_sum(taps[tap]);
+  for (unsigned first = threadIdx.x; first < count; first += BATCH * blockDim.x) {
+    T taps[BATCH][Columns::TAPS];
+    Sum* places[BATCH];
+    UNROLLED(at, BATCH) {
+      const unsigned item = min(first + at * blockDim.x, count - 1), row = item % FILTER_ROWS;
+      const unsigned out = item / ROWS_PER_OUT, in = item / FILTER_ROWS % GROUP_INS;
+      const T* from = arguments.filter + strides.row_at(place.first_lane * OUTS + out, in,
+                                                        row / Rows::TAPS, row % Rows::TAPS);
+      UNROLLED(tap, Columns::TAPS) taps[at][tap] = from[tap * Index(strides.column_stride)];
+      places[at] = &staged[out / OUTS][(row * GROUP_INS + in) * Columns::TAPS].lane[out % OUTS];
+    }
+    UNROLLED(at, BATCH) if (first + at * blockDim.x < count)
+      UNROLLED(tap, Columns::TAPS) places[at][tap * OUTS] = as_sum(taps[at][tap]);
   }
 }
 
 // Adds one source row, under one row of the filter, to one row of the tile.
 DEVICE void add_row(ResultRow::Values& sums, const SourceRow::Values& source, const Weights* filter_row) {
-  UNROLLED(term, GROUP_INS) UNROLLED(tap, Columns::TAPS) {
+  UNROLLED(term, TERMS) UNROLLED(tap, Columns::TAPS) {
     const Weights weights = filter_row[term * Columns::TAPS + tap];
     UNROLLED(column, Columns::COUNT_OUT) {
       const int in = Columns::in(tap, column);
@@ -115,16 +120,19 @@ KERNEL __launch_bounds__(THREADS, RESIDENT_BLOCKS) convolve(const Arguments argu
 
   ResultRow::Values sums[RESULT_ROWS] = {};
   constexpr int ROWS_UNROLLED = UNROLLS ? SourceRows::COUNT : 1;
+#pragma unroll 1
+  for (int pass = 0; pass < PASSES; ++pass) {
 #pragma unroll ROWS_UNROLLED
-  for (int in = 0; in < SourceRows::COUNT; ++in) {
-    SourceRow::Values source;
-    rows.take(source, in);
-    UNROLLED(row, RESULT_ROWS) {
-      const int depth_tap = Depth::tap(unsigned(in) / Rows::COUNT_IN, row / Rows::COUNT_OUT);
-      const int row_tap = Rows::tap(unsigned(in) % Rows::COUNT_IN, row % Rows::COUNT_OUT);
-      const int first = (depth_tap * Rows::TAPS + row_tap) * GROUP_INS * Columns::TAPS;
-      if (within(depth_tap, Depth::TAPS) && within(row_tap, Rows::TAPS))
-        add_row(sums[row], source, &staged[place.lane][first]);
+    for (int in = 0; in < SourceRows::COUNT; ++in) {
+      SourceRow::Values source;
+      rows.take(source, in, pass, PASSES);
+      UNROLLED(row, RESULT_ROWS) {
+        const int depth_tap = Depth::tap(unsigned(in) / Rows::COUNT_IN, row / Rows::COUNT_OUT);
+        const int row_tap = Rows::tap(unsigned(in) % Rows::COUNT_IN, row % Rows::COUNT_OUT);
+        const int first = (depth_tap * Rows::TAPS + row_tap) * GROUP_INS + pass * TERMS;
+        if (within(depth_tap, Depth::TAPS) && within(row_tap, Rows::TAPS))
+          add_row(sums[row], source, &staged[place.lane][first * Columns::TAPS]);
+      }
     }
   }
 

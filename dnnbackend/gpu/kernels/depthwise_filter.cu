@@ -1,7 +1,7 @@
 // The filter gradient. It follows depthwise.cu, and reads dy where the forward pass has its result.
 // A thread sums one band of the window over many tiles, and then a block adds its workers' sums.
-// Macros: the window is WINDOW_DEPTH by WINDOW_ROWS, of which a band is 1 by Rows::TAPS. OVERHANGS
-// says whether a tile may reach beyond dy.
+// Macros: the window is WINDOW_DEPTH by WINDOW_ROWS, of which a band is 1 by Rows::TAPS, for
+// the channels of one pass. OVERHANGS says whether a tile may reach beyond dy.
 
 struct Arguments {
   Grid grid;
@@ -13,15 +13,25 @@ struct Arguments {
   T* dw;
 };
 
-constexpr int BANDS_DOWN = WINDOW_ROWS / Rows::TAPS, BANDS = WINDOW_DEPTH * BANDS_DOWN;
-constexpr int BAND_TAPS = Rows::TAPS * Columns::TAPS, SUMS = OUTS * GROUP_INS * BAND_TAPS;
+constexpr int BANDS_DOWN = WINDOW_ROWS / Rows::TAPS, BANDS = PASSES * WINDOW_DEPTH * BANDS_DOWN;
+constexpr int BAND_TAPS = Rows::TAPS * Columns::TAPS, SUMS = OUTS * TERMS * BAND_TAPS;
+
+// Where in a filter a band starts.
+struct Band {
+  int in, depth, row;
+  DEVICE Band(unsigned index)
+      : in(index / (WINDOW_DEPTH * BANDS_DOWN) * TERMS), depth(index / BANDS_DOWN % WINDOW_DEPTH),
+        row(index % BANDS_DOWN * Rows::TAPS) {}
+};
 
 DEVICE void add_tile(Sum (&sums)[SUMS], const Arguments& arguments, const Place& place,
-                     const Tile& tile) {
+                     Band band, Tile tile) {
+  tile.depth.first_in += band.depth * Depth::GAP_IN;
+  tile.rows.first_in += band.row * Rows::GAP_IN;
   ResultRow dy_rows[RESULT_ROWS];
   UNROLLED(row, RESULT_ROWS)
     dy_rows[row].load(arguments.dy, arguments.dy_image, result_row(tile, place.first_out(), row));
-  SourceRows rows(arguments.x, arguments.x_image, tile, place.first_in());
+  SourceRows rows(arguments.x, arguments.x_image, tile, place.first_in() + band.in);
   ResultRow::Values dy[RESULT_ROWS];
   UNROLLED(row, RESULT_ROWS) dy_rows[row].unpack(dy[row]);
   UNROLLED(in, SourceRows::COUNT) {
@@ -35,26 +45,25 @@ DEVICE void add_tile(Sum (&sums)[SUMS], const Arguments& arguments, const Place&
           (within(tile.rows.first_out + row * Rows::GAP_OUT, arguments.dy_image.height) &
            within(tile.columns.first_out + column * Columns::GAP_OUT, arguments.dy_image.width));
       if (within(row_tap, Rows::TAPS) && exists)
-        UNROLLED(out, OUTS) UNROLLED(term, GROUP_INS) UNROLLED(tap, Columns::TAPS)
-          sums[(out * GROUP_INS + term) * BAND_TAPS + row_tap * Columns::TAPS + tap] +=
+        UNROLLED(out, OUTS) UNROLLED(term, TERMS) UNROLLED(tap, Columns::TAPS)
+          sums[(out * TERMS + term) * BAND_TAPS + row_tap * Columns::TAPS + tap] +=
               dy[row][column][out] * x[Columns::in(tap, column)][channel_in(out, term)];
     }
   }
 }
 
 // Stores the block's total of the sum `at` of a lane.
-DEVICE void store(const Arguments& arguments, int lane, unsigned at, int band, int share, Sum total) {
-  const int out = lane * OUTS + at / (GROUP_INS * BAND_TAPS), in = at / BAND_TAPS % GROUP_INS;
-  const int tap = at % BAND_TAPS;
+DEVICE void store(const Arguments& arguments, int lane, unsigned at, Band band, int share, Sum total) {
+  const int out = lane * OUTS + at / (TERMS * BAND_TAPS), in = band.in + at / BAND_TAPS % TERMS;
+  const int row = band.row + at / Columns::TAPS % Rows::TAPS, column = at % Columns::TAPS;
   if (arguments.shares > 1) {
     const int64 filter = share * arguments.grid.lane_count * OUTS + out;
-    arguments.scratch[((filter * GROUP_INS + in) * BANDS + band) * BAND_TAPS + tap] = total;
+    const int64 plane = (filter * GROUP_INS + in) * WINDOW_DEPTH + band.depth;
+    arguments.scratch[(plane * WINDOW_ROWS + row) * Columns::TAPS + column] = total;
     return;
   }
   const Filter& strides = arguments.dw_strides;
-  const int row = band % BANDS_DOWN * Rows::TAPS + tap / Columns::TAPS;
-  T& to = arguments.dw[strides.row_at(out, in, band / BANDS_DOWN, row) +
-                       tap % Columns::TAPS * Index(strides.column_stride)];
+  T& to = arguments.dw[strides.row_at(out, in, band.depth, row) + column * Index(strides.column_stride)];
   narrow(to, arguments.accumulate ? widen(to) + total : total);
 }
 
@@ -66,19 +75,16 @@ KERNEL __launch_bounds__(THREADS, RESIDENT_BLOCKS) filter_gradient(const Argumen
   __shared__ Sum shared[THREADS][BATCH | 1];
   const Grid& grid = arguments.grid;
   const Place place(grid);
-  const int band = unsigned(place.block) % BANDS, share = unsigned(place.block) / BANDS;
+  const Band band(unsigned(place.block) % BANDS);
+  const int share = unsigned(place.block) / BANDS;
   const int lanes = grid.lanes.value, workers = grid.workers.value;
 
   Sum sums[SUMS] = {};
   if (place.lane < place.lanes_used) {
     const int step = int(arguments.shares) * workers;
 #pragma unroll 1
-    for (int index = share * workers + place.worker; index < int(grid.tile_count); index += step) {
-      Tile tile(grid, index);
-      tile.depth.first_in += band / BANDS_DOWN * Depth::GAP_IN;
-      tile.rows.first_in += band % BANDS_DOWN * Rows::TAPS * Rows::GAP_IN;
-      add_tile(sums, arguments, place, tile);
-    }
+    for (int index = share * workers + place.worker; index < int(grid.tile_count); index += step)
+      add_tile(sums, arguments, place, band, Tile(grid, index));
   }
 
   const int teams = ceil_div(workers, TEAM);

@@ -171,7 +171,17 @@ class Tile:
 
     @property
     def bands(self) -> int:
-        return math.prod(self.layer.problem.w.shape[2:]) // self.taps
+        """The parts of a filter that go to separate threads."""
+        size = math.prod(self.layer.problem.w.shape[1:])
+        return size // (self.terms * self.taps) if self.layer.sums_filter else 1
+
+    @property
+    def terms(self) -> int:
+        """How many of a group's source channels one pass reads."""
+        count = self.layer.group_ins
+        if self.outs > self.layer.group_outs:  # several groups' channels must be adjacent
+            return count
+        return next(part for part in (4, 3, 2, 1) if count % part == 0)
 
     @property
     def threads(self) -> int:
@@ -180,11 +190,12 @@ class Tile:
 
     @property
     def ins(self) -> int:
-        return ceil_div(self.outs, self.layer.group_outs) * self.layer.group_ins
+        return ceil_div(self.outs, self.layer.group_outs) * self.terms
 
     @property
     def weights(self) -> int:
-        return self.outs * self.layer.group_ins * self.taps
+        """Those of one pass."""
+        return self.outs * self.terms * self.taps
 
     @property
     def results(self) -> int:
@@ -241,20 +252,22 @@ class Tile:
         """An estimate of the least that a thread needs."""
         values = self.sums + self.source_columns * self.ins
         if self.layer.sums_filter:
-            values += self.results + self.weights // 2 * (self.rows > 1)
+            values += self.results
         return values * self.layer.sum_type.itemsize // 4 + self.row_registers + 24
 
     @property
     def resident_blocks(self) -> int:
         """How many full blocks the compiler must leave registers for, in a multiprocessor."""
-        return 2 if self.registers <= _REGISTERS // 2 else 1
+        spare = self.weights // 2 if self.layer.sums_filter and self.rows > 1 else 0
+        return 2 if self.registers + spare <= _REGISTERS // 2 else 1
 
     @property
     def max_lanes(self) -> int:
         """How many lanes' filters a block can stage."""
         if self.layer.sums_filter:
             return _WARP
-        return min(_WARP, _STAGED_BYTES // (self.weights * self.layer.sum_type.itemsize))
+        weights = self.outs * self.layer.group_ins * self.taps
+        return min(_WARP, _STAGED_BYTES // (weights * self.layer.sum_type.itemsize))
 
     @property
     def is_feasible(self) -> bool:
@@ -330,8 +343,14 @@ def _first_to_fill(tiles: Iterable[Tile], threads: int) -> Tile | None:
 
 def _data_tile(layer: Layer, processors: int) -> Tile | None:
     most = 2 if layer.group_ins == 1 else 8 if layer.has_adjacent_columns else 4
-    tiles = _shrinking(layer, _adjacent_outs(layer, most), layer.axes[1].window)
-    return _first_to_fill(tiles, processors * THREADS)
+    window, full = layer.axes[1].window, processors * THREADS
+    # A group's channels share their loads, but a small problem gains more from extra threads.
+    for outs in 8, 4, 2:
+        if outs <= most:
+            tile = _first_to_fill(_shrinking(layer, _adjacent_outs(layer, outs), window), full)
+            if tile and 2 * tile.threads >= full:
+                break
+    return tile
 
 
 def _filter_tile(layer: Layer, processors: int) -> Tile | None:
@@ -348,9 +367,9 @@ def _filter_tile(layer: Layer, processors: int) -> Tile | None:
     tile = next(_shrinking(layer, _adjacent_outs(layer, 4), 1), None)
     if tile and tile.threads >= full:
         return tile
-    most = 2 if layer.axes[2].window <= 16 else 1
-    tiles = _shrinking(layer, _adjacent_outs(layer, most), 1)
-    return next((tile for tile in tiles if tile.columns <= 4), None)
+    outs, columns = (2, 4) if layer.axes[2].window <= 16 else (1, 8)
+    tiles = _shrinking(layer, _adjacent_outs(layer, outs), 1)
+    return next((tile for tile in tiles if tile.columns <= columns), None)
 
 
 def _block(tile: Tile, threads: int, most_lanes: int) -> tuple[int, int]:
