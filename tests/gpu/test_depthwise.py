@@ -6,7 +6,8 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
-from dnnbackend.gpu.kernels import depthwise_tiling
+from dnnbackend.gpu.kernels.depthwise import choice
+from dnnbackend.gpu.kernels.depthwise.tiles import Tile
 from tests.helpers import KINDS, convolution, get, put, spec
 
 pytestmark = pytest.mark.backend("rocm", "cuda")
@@ -34,7 +35,7 @@ LAYERS = {
         {"stride": 4, "dilation": 6},
         (1, 2, 1),
     ),
-    "regnet": ((2, 24, 9, 10), (16, 12, 3, 3), "float32", FIRST, {"stride": 2}, (4, 2, 1)),
+    "regnet": ((2, 24, 10, 9), (24, 12, 2, 3), "float32", FIRST, {"stride": 2}, (4, 2, 1)),
     "volume": (
         (2, 4, 5, 6, 7),
         (4, 2, 3, 2, 3),
@@ -56,10 +57,10 @@ def ours(support):
 
 def force_tile(monkeypatch, *shape):
     def tile(layer, processors):
-        return depthwise_tiling.Tile(layer, *shape, band=layer.axes[1].window)
+        return Tile(layer, *shape, band=layer.axes[1].window)
 
     for rule in "_data_tile", "_filter_tile":
-        monkeypatch.setattr(depthwise_tiling, rule, tile)
+        monkeypatch.setattr(choice, rule, tile)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -103,3 +104,14 @@ def test_an_infinity_reaches_only_the_taps_that_read_it(ours, monkeypatch):
     conv, dy = dnn.ConvolutionDescriptor(groups=2), put(ours, 1, (1, 2, 3, 3))
     dw = get(ours.convolve_backward_filter(put(ours, x), dy, conv, (2, 1, 3, 3)))
     assert dw[0].ravel().tolist() == [9] * 8 + [numpy.inf]
+
+
+@pytest.mark.parametrize("layout", dnn.Layout)
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_batches_and_sizes_share_a_few_kernels(ours, monkeypatch, kind, layout):
+    sources = set()
+    monkeypatch.setattr(ours.device, "kernel", lambda source, name: sources.add(source))
+    for batch, size in zip(range(16, 48), range(40, 72), strict=True):
+        shapes = (batch, 64, size, size), (64, 1, 3, 3)
+        ours.plan(convolution(ours, kind, *shapes, "float16", layout, padding=1, groups=64))
+    assert 0 < len(sources) <= 16

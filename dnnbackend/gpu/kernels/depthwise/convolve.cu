@@ -1,6 +1,6 @@
-// Forward convolution with its fused steps, and backward data. It follows depthwise.cu.
+// Forward convolution with its fused steps, and backward data. It follows tiles.cu.
 // Macros: MAX_LANES bounds a block's lanes, and UNROLLS says whether to unroll the loop over rows.
-// SCALED, BIAS, BATCH_NORM and SIDE_INPUT are flags, and BIAS_TYPE is the bias's type.
+// SCALED, BIAS, BATCH_NORM and SIDE_INPUT are flags; BIAS_TYPE and SIDE_ACCESS go with them.
 
 struct Arguments {
   Grid grid;
@@ -28,7 +28,7 @@ struct Arguments {
 
 constexpr int FILTER_ROWS = Depth::TAPS * Rows::TAPS;
 
-// One lane's weights, widened, with its channels innermost. The odd length spreads lanes over banks.
+// One lane's weights, widened, with its channels innermost. An odd length avoids bank conflicts.
 using Weights = Lanes<Sum, OUTS>;
 using LaneFilter = Weights[FILTER_ROWS * GROUP_INS * Columns::TAPS | 1];
 
@@ -58,7 +58,8 @@ DEVICE void stage_filters(LaneFilter* staged, const Arguments& arguments, const 
 }
 
 // Adds one source row, under one row of the filter, to one row of the tile.
-DEVICE void add_row(ResultRow::Values& sums, const SourceRow::Values& source, const Weights* filter_row) {
+DEVICE void add_row(ResultRow::Values& sums, const SourceRow::Values& source,
+                    const Weights* filter_row) {
   UNROLLED(term, TERMS) UNROLLED(tap, Columns::TAPS) {
     const Weights weights = filter_row[term * Columns::TAPS + tap];
     UNROLLED(column, Columns::COUNT_OUT) {

@@ -1,4 +1,4 @@
-"""Depthwise convolution, and that of other small groups, in all three directions."""
+"""Says which problems the kernels take, and builds their launches."""
 
 import math
 from collections.abc import Iterator
@@ -7,14 +7,8 @@ from typing import Any
 
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.axes import axes_fields, merged_axes, radix_fields
-from dnnbackend.gpu.kernels.depthwise_tiling import (
-    Layer,
-    Tile,
-    Tiling,
-    ceil_div,
-    choose_tiling,
-    in_3d,
-)
+from dnnbackend.gpu.kernels.depthwise.choice import choose_tiling
+from dnnbackend.gpu.kernels.depthwise.tiles import Layer, Tile, Tiling, ceil_div, in_3d
 from dnnbackend.gpu.kernels.source import THREADS, Kernel, common_macros
 from dnnbackend.ops.activation import IDENTITY, WITH_ANY_ACTIVATION
 from dnnbackend.ops.batch_norm import NORM_OPERANDS
@@ -32,6 +26,8 @@ _SMALL_GROUP, _MEDIUM_GROUP = 8, 64  # channels
 _MAX_STEP = 1 << 14  # of a stride or a dilation, so that positions fit in 32 bits
 _MAX_PADDED = 1 << 29
 _MAX_TILE_SIDE = 16  # cells
+
+_Kernel = partial(Kernel, package=__package__)
 
 
 def _grid(tiling: Tiling) -> list[int]:
@@ -128,7 +124,7 @@ def _convolve(device: GpuDevice, tiling: Tiling) -> Launch:
     ]
     values = f"{1 + len(operands)}Q" + "2d" * bool(problem.scaled)
     shape = tiling.blocks, tiling.lanes * tiling.workers
-    kernel = Kernel(device, "depthwise depthwise_data", "convolve", macros, fields, values, *shape)
+    kernel = _Kernel(device, "tiles convolve", "convolve", macros, fields, values, *shape)
     if not problem.scaled:
         return AddressLaunch(problem, lambda stream, addresses: kernel(stream, *addresses))
 
@@ -146,7 +142,7 @@ def _add_shares(device: GpuDevice, problem: ConvolutionBase, shares: int) -> Ker
     axes = merged_axes(w.shape, [packed_strides(w.shape), strides])
     fields = [*axes_fields(axes), origin, shares, bool(problem.updated)]
     blocks = ceil_div(w.size, THREADS // teams)
-    return Kernel(device, "shares", "add_shares", macros, fields, "2Q", blocks)
+    return _Kernel(device, "shares", "add_shares", macros, fields, "2Q", blocks)
 
 
 def _filter_gradient(device: GpuDevice, tiling: Tiling) -> Launch:
@@ -161,8 +157,9 @@ def _filter_gradient(device: GpuDevice, tiling: Tiling) -> Launch:
     fields = [*_grid(tiling), *_image(problem.x), *_image(problem.y), *_filter(layer)]
     fields += [shares, bool(problem.updated)]
     shape = tiling.blocks, tiling.lanes * tiling.workers
-    files = "depthwise depthwise_filter"
-    kernel = Kernel(device, files, "filter_gradient", macros, fields, "4Q", *shape)
+    kernel = _Kernel(
+        device, "tiles filter_gradient", "filter_gradient", macros, fields, "4Q", *shape
+    )
     add_shares = _add_shares(device, problem, shares) if shares > 1 else None
 
     def enqueue(stream: Stream, addresses: Addresses) -> None:

@@ -1,4 +1,4 @@
-// The filter gradient. It follows depthwise.cu, and reads dy where the forward pass has its result.
+// The filter gradient. It follows tiles.cu, and reads dy where the forward pass has its result.
 // A thread sums one band of the window over many tiles, and then a block adds its workers' sums.
 // Macros: the window is WINDOW_DEPTH by WINDOW_ROWS, of which a band is 1 by Rows::TAPS, for
 // the channels of one pass. OVERHANGS says whether a tile may reach beyond dy.
@@ -53,7 +53,8 @@ DEVICE void add_tile(Sum (&sums)[SUMS], const Arguments& arguments, const Place&
 }
 
 // Stores the block's total of the sum `at` of a lane.
-DEVICE void store(const Arguments& arguments, int lane, unsigned at, Band band, int share, Sum total) {
+DEVICE void store(const Arguments& arguments, int lane, unsigned at, Band band, int share,
+                  Sum total) {
   const int out = lane * OUTS + at / (TERMS * BAND_TAPS), in = band.in + at / BAND_TAPS % TERMS;
   const int row = band.row + at / Columns::TAPS % Rows::TAPS, column = at % Columns::TAPS;
   if (arguments.shares > 1) {
@@ -63,7 +64,8 @@ DEVICE void store(const Arguments& arguments, int lane, unsigned at, Band band, 
     return;
   }
   const Filter& strides = arguments.dw_strides;
-  T& to = arguments.dw[strides.row_at(out, in, band.depth, row) + column * Index(strides.column_stride)];
+  const Index row_start = strides.row_at(out, in, band.depth, row);
+  T& to = arguments.dw[row_start + column * Index(strides.column_stride)];
   narrow(to, arguments.accumulate ? widen(to) + total : total);
 }
 
@@ -99,7 +101,8 @@ KERNEL __launch_bounds__(THREADS, RESIDENT_BLOCKS) filter_gradient(const Argumen
       const int at = job % count, lane = grid.lanes.take(team);
       const int leader = lane * workers + team * TEAM;
       Sum total = 0;
-      UNROLLED(member, TEAM) if (team * TEAM + member < workers) total += shared[leader + member][at];
+      UNROLLED(member, TEAM)
+        if (team * TEAM + member < workers) total += shared[leader + member][at];
       shared[leader][at] = total;
     }
     __syncthreads();

@@ -1,10 +1,15 @@
-// What the convolutions of small groups share. A thread keeps a tile of a few channels in registers.
-// The kernels read `source` and write `result`, which in backward data are dy and dx.
+// What the convolutions of small groups share. A thread keeps a tile of a few channels in
+// registers. It reads `source` and writes `result`, which in backward data are dy and dx.
 //
-// Macros: T and RESULT are element types, and SUM the type of sums. A group has GROUP_INS channels
-// in the source and GROUP_OUTS in the result, and a thread computes OUTS adjacent ones, in passes
-// over TERMS of their group's channels. DEPTH, ROWS and COLUMNS are each a `Forward` or a `Backward`. SOURCE_ACCESS and RESULT_ACCESS are the last
-// arguments of `Strip`. ADJACENT_COLUMNS says that the images are channels-first.
+// Macros:
+//   T, RESULT, SUM         the types of the source and filter, of the result, and of sums
+//   GROUP_INS, GROUP_OUTS  a group's channels in the source, and in the result
+//   OUTS, TERMS            a thread's channels of the result, and those of a group in one pass
+//   DEPTH, ROWS, COLUMNS   each a `Forward` or a `Backward`
+//   SOURCE_ACCESS, RESULT_ACCESS  the last three arguments of `Strip`
+//   ADJACENT_COLUMNS       whether the images are channels-first
+//   ROWS_AHEAD             how many rows of the source to load early
+//   RESIDENT_BLOCKS        how many blocks must fit in a multiprocessor's registers
 
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #define CONSTEXPR __host__ __device__ constexpr
@@ -138,7 +143,9 @@ struct RowStart {
 };
 
 // The element `at` of those that some words hold.
-DEVICE Sum unpacked(int8, const unsigned* words, int at) { return int8(words[at / 4] >> at % 4 * 8); }
+DEVICE Sum unpacked(int8, const unsigned* words, int at) {
+  return int8(words[at / 4] >> at % 4 * 8);
+}
 DEVICE Sum unpacked(int32, const unsigned* words, int at) { return int32(words[at]); }
 DEVICE Sum unpacked(float32, const unsigned* words, int at) { return __uint_as_float(words[at]); }
 DEVICE Sum unpacked(float64, const unsigned* words, int at) {
@@ -171,9 +178,9 @@ template <class Element, int N> struct Packed {
   DEVICE Sum operator[](int at) const { return unpacked(Element(), words.word, at); }
 };
 
-// CHANNELS channels of COUNT positions of a row, GAP apart. The first position is START, give or take
-// whole vectors, which are ACROSS channels or ALONG columns. The column stride is a constant, STEP,
-// so that a row needs only one address.
+// CHANNELS channels of COUNT positions of a row, GAP apart. The first position is START, give or
+// take whole vectors, which are ACROSS channels or ALONG columns. The column stride is a constant,
+// STEP, so that a row needs only one address.
 template <class Element, int CHANNELS, int COUNT, int GAP, int START, int ACROSS, int ALONG,
           int64 STEP>
 struct Strip {
@@ -209,7 +216,8 @@ struct Strip {
   DEVICE void unpack(Values& values) const {
     UNROLLED(position, COUNT) UNROLLED(channel, CHANNELS) {
       const int at = SKEW + position;
-      values[position][channel] = vectors[at / ALONG][channel / ACROSS][at % ALONG + channel % ACROSS];
+      const auto& vector = vectors[at / ALONG][channel / ACROSS];
+      values[position][channel] = vector[at % ALONG + channel % ACROSS];
     }
   }
 
@@ -224,21 +232,23 @@ struct Strip {
   }
 };
 
-using SourceRow = Strip<T, INS, Columns::COUNT_IN, Columns::GAP_IN, Columns::START_IN, SOURCE_ACCESS>;
+using SourceRow =
+    Strip<T, INS, Columns::COUNT_IN, Columns::GAP_IN, Columns::START_IN, SOURCE_ACCESS>;
 using ResultRow = Strip<RESULT, OUTS, Columns::COUNT_OUT, Columns::GAP_OUT, 0, RESULT_ACCESS>;
 
-// A tile's source rows in turn, each loaded ROWS_AHEAD turns early to hide the memory's latency.
+// A tile's source rows in turn, each loaded AHEAD turns early to hide the memory's latency.
 struct SourceRows {
   static constexpr int COUNT = Depth::COUNT_IN * Rows::COUNT_IN;
+  static constexpr int AHEAD = ROWS_AHEAD < COUNT ? ROWS_AHEAD : COUNT;
   const T* data;
   const Image& image;
   const RowStart first;
-  SourceRow queue[ROWS_AHEAD];
+  SourceRow queue[AHEAD];
 
   DEVICE SourceRows(const T* data, const Image& image, const Tile& tile, int channel)
-      : data(data), image(image),
-        first{tile.sample, channel, tile.depth.first_in, tile.rows.first_in, tile.columns.first_in} {
-    UNROLLED(row, ROWS_AHEAD) load(queue[row], 0, row);
+      : data(data), image(image), first{tile.sample, channel, tile.depth.first_in,
+                                        tile.rows.first_in, tile.columns.first_in} {
+    UNROLLED(row, AHEAD) load(queue[row], 0, row);
   }
 
   DEVICE void load(SourceRow& to, int pass, unsigned row) const {
@@ -249,11 +259,12 @@ struct SourceRows {
     to.load(data, image, start);
   }
 
+  // Gives the next row, which must be `row` of `pass`.
   DEVICE void take(SourceRow::Values& values, int row, int pass = 0, int passes = 1) {
     queue[0].unpack(values);
-    UNROLLED(at, ROWS_AHEAD - 1) queue[at] = queue[at + 1];
-    const int next = row + ROWS_AHEAD, wraps = next >= COUNT;
-    if (!wraps || pass + 1 < passes) load(queue[ROWS_AHEAD - 1], pass + wraps, next - wraps * COUNT);
+    UNROLLED(at, AHEAD - 1) queue[at] = queue[at + 1];
+    const int next = row + AHEAD, wraps = next >= COUNT;
+    if (!wraps || pass + 1 < passes) load(queue[AHEAD - 1], pass + wraps, next - wraps * COUNT);
   }
 };
 
