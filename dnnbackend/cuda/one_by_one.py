@@ -9,22 +9,18 @@ sums.
 import math
 from collections.abc import Iterator
 from functools import partial
-from types import SimpleNamespace
-
-import attrs
 
 from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.filter_parts import summed
 from dnnbackend.cuda.gemm import FUSIONS, Gemm
 from dnnbackend.cuda.patches import reuse
-from dnnbackend.gpu.kernels.reduction import Operands, Reduction
 from dnnbackend.gpu.kernels.source import VECTOR_BYTES
 from dnnbackend.gpu.products import as_product
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.features import Feature
-from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.dtypes import HALVES, accumulator
-from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
 _PLAIN = frozenset(
@@ -113,38 +109,6 @@ def _pieces(problem: ConvolutionBase, device: CudaDevice) -> int:
     return next((count for count in range(most, 1, -1) if pixels % (count * vector) == 0), 1)
 
 
-def _summed(
-    device: CudaDevice, problem: ConvolutionBase, parts: TensorSpec, each: Runner
-) -> Runner:
-    """Makes a runner for dw from one that writes each sample's part of it."""
-    dw = {"dw": TensorSpec(problem.w.shape[:2], problem.dtype)}
-    finish, old = ("dw += sums[0];", dw) if problem.updated else ("dw = sums[0];", {})
-    reduction = Reduction(
-        elements=Operands({"parts": parts}),
-        results=Operands(old, dw),
-        terms=["parts"],
-        finish=finish,
-    )
-    scratch = Regions()
-    scratch.add(max(each.scratch_bytes, reduction.scratch_bytes))
-    offset = scratch.add(parts).offset
-
-    def prepare() -> Launch:
-        multiply, add_up = each.prepared().launch, reduction.prepare(device)
-        assert multiply is not None
-
-        def launch(call: Call) -> None:
-            given, place = vars(call), SimpleNamespace(pointer=call.scratch.pointer + offset)
-            multiply(Call(**{**given, "dw": place}))
-            add_up(Call(**given, parts=place))
-
-        return launch
-
-    return attrs.evolve(
-        each, prepare=prepare, scratch_bytes=scratch.nbytes, handles=problem.features
-    )
-
-
 def _filter_gradient(gemm: Gemm, problem: ConvolutionBase) -> Iterator[Runner]:
     is_one_matrix, shape = _is_one_matrix(problem), problem.w.shape[:2]
     pieces = _pieces(problem, gemm.device)
@@ -156,7 +120,7 @@ def _filter_gradient(gemm: Gemm, problem: ConvolutionBase) -> Iterator[Runner]:
     if is_whole:
         return gemm.runners(problem, product)
     runners = gemm.runners(problem.with_operands({}, accumulate=False), product)
-    return map(partial(_summed, gemm.device, problem, dw), runners)
+    return map(partial(summed, gemm.device, problem, dw, TensorSpec(shape, problem.dtype)), runners)
 
 
 def runners(gemm: Gemm, problem: ConvolutionBase) -> Iterator[Runner]:

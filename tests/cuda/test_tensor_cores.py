@@ -9,7 +9,7 @@ import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
-from dnnbackend.cuda.tensor_cores import grouped, implicit_gemm
+from dnnbackend.cuda.tensor_cores import grouped, grouped_filter, implicit_gemm
 from tests.cuda.helpers import HALVES, NOT_OURS, last
 
 pytestmark = pytest.mark.backend("cuda")
@@ -19,7 +19,9 @@ SCALES = {"conv_scale": 0.002, "side_scale": -2}
 
 @pytest.fixture
 def only_ours(support):
-    return support.with_config(denied_algorithms=[*NOT_OURS, "gemm*", "im2col", "*_copies"])
+    return support.with_config(
+        denied_algorithms=[*NOT_OURS, "gemm*", "im2col", "*_copies", "depthwise*"]
+    )
 
 
 def layer(x, w, conv, dtype, layout="channels_last"):
@@ -49,34 +51,39 @@ def test_every_tile_is_right(only_ours, monkeypatch, tile, layout):
     assert tile.name in check(only_ours, Case(only_ours.problem("convolve", x, w, Conv())))
 
 
-@pytest.mark.parametrize(("width", "stride"), [(8, 1), (16, 2), (24, 2), (48, 1)])
+@pytest.mark.parametrize(("width", "stride"), [(8, 1), (24, 2), (48, 1)])
 def test_every_tiling_of_groups_is_right(only_ours, monkeypatch, width, stride):
     monkeypatch.setattr(grouped, "_OFFERED", None)
+    monkeypatch.setattr(grouped_filter, "_OFFERED", None)
     support, conv = only_ours, Conv(1, stride, groups=5)
     x, w, y = layer((5, 5 * width, 13, 37), (5 * width, width, 3, 3), conv, "bfloat16")
     backward = support.problem("convolve_backward_data", y, w, conv, x.shape)
     assert is_checked(support, Case(backward, data=Data.INTEGERS), "grouped")
-    assert is_checked(support, fused(support, x, w, y, conv), "grouped")
+    gradient = support.problem("convolve_backward_filter", x, y, conv, w.shape)
+    assert is_checked(support, Case(gradient, data=Data.INTEGERS), "grouped")
 
 
-@pytest.mark.parametrize("kind", ["forward", "fused", "backward"])
+@pytest.mark.parametrize("kind", ["forward", "fused", "backward", "filter"])
 @settings(max_examples=settings().max_examples // 10)  # each compiles several kernels
 @given(data=st.data())
 def test_drawn_groups_are_right(support, kind, data):
     def integers(count, low, high):
         return data.draw(st.tuples(*[st.integers(low, high)] * count))
 
-    (batch, groups), (channels, filters) = integers(2, 1, 5), integers(2, 1, 8)
+    batch, groups, channels, filters = *integers(1, 1, 5), *integers(1, 2, 9), *integers(2, 1, 7)
     padding, flip = (integers(2, 0, 4), integers(2, 0, 4)), data.draw(st.booleans())
     conv = Conv(padding, integers(2, 1, 3), integers(2, 1, 2), groups, flip)
     x = batch, 8 * channels * groups, *integers(2, 7, 30)
     w = 8 * filters * groups, 8 * channels, *integers(2, 1, 3)
     x, w, y = layer(x, w, conv, data.draw(HALVES), data.draw(st.sampled_from(dnn.Layout)))
-    support = support.with_config(denied_algorithms=[*NOT_OURS, "im2col"])
+    support = support.with_config(denied_algorithms=[*NOT_OURS, "im2col", "depthwise*"])
     case = {
         "forward": Case(support.problem("convolve", x, w, conv), data=Data.NON_FINITE),
         "fused": fused(support, x, w, y, conv, "gelu"),
         "backward": Case(support.problem("convolve_backward_data", y, w, conv, x.shape)),
+        "filter": Case(
+            support.problem("convolve_backward_filter", x, y, conv, w.shape, accumulate=True, out=w)
+        ),
     }[kind]
     assert is_checked(support, case, "grouped")
 

@@ -1,8 +1,13 @@
 """A launch's size, and a rough model of its time by which to choose among tiles."""
 
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
+
+_Choice = TypeVar("_Choice")
 
 GATHER_PENALTY = 4  # how much more a byte costs that is not loaded in whole pieces
 
@@ -34,3 +39,12 @@ class Grid:
         latency = _PER_THREADS_BYTE * self.loaded_bytes + _PER_THREADS_SUM * self.sums
         latency = latency / self.threads + _PER_BLOCK + _PER_STEP * self.steps
         return blocks * work + -(-blocks // at_once) * latency
+
+
+def fastest_first(
+    device: CudaDevice, choices: Iterable[_Choice], grid_of: Callable[[_Choice], Grid]
+) -> list[_Choice]:
+    """The choices whose blocks fit in shared memory, by their estimated time."""
+    grids = [(grid_of(choice), choice) for choice in choices]
+    fitting = [pair for pair in grids if pair[0].shared_bytes <= device.shared_bytes]
+    return [choice for _, choice in sorted(fitting, key=lambda pair: pair[0].nanoseconds(device))]

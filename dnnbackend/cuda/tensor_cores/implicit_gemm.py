@@ -7,17 +7,15 @@ from functools import partial
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
-from dnnbackend.cuda.tensor_cores.grid import Grid
+from dnnbackend.cuda.tensor_cores.grid import Grid, fastest_first
 from dnnbackend.cuda.tensor_cores.operands import (
     HANDLES,
     PIECE_BYTES,
     Operands,
-    can_run,
     tile_sums_bytes,
 )
 from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.ops.activation import IDENTITY
-from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.planning.runner import Launch, Runner
@@ -147,12 +145,9 @@ def _is_fastest(product: _Product) -> bool:
     return saves_a_pass and (is_shallow or problem.flops < _SHORT_PRODUCT_FLOPS)
 
 
-def runners(device: CudaDevice, problem: ConvolutionBase) -> Iterator[Runner]:
-    if problem.kind != "forward" or problem.x.rank < 4 or not can_run(device, problem):
-        return
-    product = _Product(Operands(problem))
-    tiles = [tile for tile in _TILES if product.grid(tile).shared_bytes <= device.shared_bytes]
-    for tile in sorted(tiles, key=lambda tile: product.grid(tile).nanoseconds(device))[:_OFFERED]:
+def runners(device: CudaDevice, operands: Operands) -> Iterator[Runner]:
+    product = _Product(operands)
+    for tile in fastest_first(device, _TILES, product.grid)[:_OFFERED]:
         prepare = partial(product.prepare, tile, device)
         yield Runner(
             tile.name,

@@ -39,6 +39,11 @@ DEVICE void load_matrices(unsigned (&to)[2], const Piece& row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
                : "=r"(to[0]), "=r"(to[1]) : "r"(shared_address(&row)) : "memory");
 }
+DEVICE void load_transposed(unsigned (&to)[4], const Piece& row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(shared_address(&row)) : "memory");
+}
 DEVICE void load_transposed(unsigned (&to)[2], const Piece& row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
                : "=r"(to[0]), "=r"(to[1]) : "r"(shared_address(&row)) : "memory");

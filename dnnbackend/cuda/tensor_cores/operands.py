@@ -29,6 +29,11 @@ PIECE_BYTES = 16
 
 _AMPERE = 80
 _SMALL_W_BYTES = 32 << 10
+_ROLES = {  # the operands that are the kernels' x, w and y
+    "forward": ("x", "w", "y"),
+    "backward_data": ("dy", "w", "dx"),
+    "backward_filter": ("x", "dw", "dy"),
+}
 _INSTRUCTIONS = {
     float16: "m16n8k16.row.col.f32.f16.f16.f32",
     bfloat16: "m16n8k16.row.col.f32.bf16.bf16.f32",
@@ -66,21 +71,21 @@ def _is_in_vectors(spec: TensorSpec, channels: int, lanes: int) -> bool:
 
 @attrs.frozen
 class Operands:
-    """A problem as the kernels see it: they read `x` and write `y`, in either direction."""
+    """A problem as the kernels see it: in backward data, `x` and `y` change places."""
 
     problem: ConvolutionBase
 
     @property
-    def is_backward(self) -> bool:
+    def is_backward_data(self) -> bool:
         return self.problem.kind == "backward_data"
 
     @property
     def x(self) -> TensorSpec:
-        return self.problem.y if self.is_backward else self.problem.x
+        return self.problem.y if self.is_backward_data else self.problem.x
 
     @property
     def y(self) -> TensorSpec:
-        return self.problem.x if self.is_backward else self.problem.y
+        return self.problem.x if self.is_backward_data else self.problem.y
 
     @property
     def channels(self) -> int:
@@ -139,7 +144,7 @@ class Operands:
     def _fields(self) -> list[int | float]:
         problem, w = self.problem, self.problem.w
         w_strides, w_start, unused = w.strides, 0, (0,) * (5 - w.rank)
-        if problem.conv.flip_filter != self.is_backward:
+        if problem.conv.flip_filter != self.is_backward_data:
             taps = list(zip(w.shape[2:], w.strides[2:], strict=True))
             w_start = sum((size - 1) * step for size, step in taps)
             w_strides = (*w.strides[:2], *(-step for _, step in taps))
@@ -154,16 +159,16 @@ class Operands:
     def launch(
         self,
         device: CudaDevice,
-        name: str,
+        files: str,
         macros: Mapping[str, Any],
         fields: Sequence[int],
         grid: Grid,
     ) -> Launch:
-        """Compiles the kernel `name`.cu, whose arguments are `fields` and then `Operands`."""
+        """Compiles the kernel of the last file, which takes `fields` and then `Operands`."""
         kernel = Kernel(
             device,
-            f"instructions operands {name}",
-            name,
+            f"instructions operands {files}",
+            files.split()[-1],
             {**self._macros(), **macros, "THREADS": grid.threads},
             [*fields, *self._fields()],
             "5Q2d",
@@ -173,7 +178,7 @@ class Operands:
             grid.shared_bytes,
         )
         names = ["scratch", *self.problem.operands]
-        roles = ("dy", "w", "dx") if self.is_backward else ("x", "w", "y")
+        roles = _ROLES[self.problem.kind]
         places = [names.index(n) if n in names else 0 for n in (*roles, "bias", "side_input")]
 
         def enqueue(stream: Stream, addresses: Addresses) -> None:
