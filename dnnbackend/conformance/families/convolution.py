@@ -28,6 +28,8 @@ Shapes = tuple[Shape, Shape, ConvolutionDescriptor]
 
 # The window, stride and groups of layers that libraries have special kernels for.
 _LAYERS = ((1, 2, 1), (3, 2, 1), (3, 1, 4), (5, 1, 1), (7, 2, 1), (11, 4, 1))
+# Tensor cores take a group's channels and filters in eights.
+_GROUP_WIDTHS = (1, 2, 4), (1, 2, 4), (1, 2, 4), (8, 8, 16)
 
 
 def draw_shapes(d: CaseBuilder, grouped: bool = True) -> Shapes:
@@ -50,7 +52,7 @@ def draw_shapes(d: CaseBuilder, grouped: bool = True) -> Shapes:
     padding: Any = "same" if same else tuple(zip(before, after, strict=True))
     conv = ConvolutionDescriptor(padding, stride, dilation, groups, d.has(Feature.FLIP, 6))
 
-    per_group = CHANNEL_COUNTS if groups == 1 else (1, 2, 4)
+    per_group = CHANNEL_COUNTS if groups == 1 else d.pick(*_GROUP_WIDTHS)
     # The batch, channels and filters, then how many positions the window has along each axis.
     free = [d.batch(), d.pick(*per_group), d.pick(*per_group), *each_axis(1, 4, 5, 2, 7, 3, 6)]
     if groups == 1 and rank < 3:
@@ -102,6 +104,7 @@ def _fixed(kind: str, dtype: DType) -> Iterator[Case]:
     for window, stride, groups in _LAYERS:
         w = 4, 4 // groups, window, window
         yield case((1, 4, 12, 12), w, padding=window // 2, stride=stride, groups=groups)
+    yield case((2, 24, 6, 5), (24, 8, 3, 3), padding=1, groups=3)
     # A short sum reveals TF32, and a long one reveals a narrow accumulator.
     yield case((2, 8, 4, 4), (8, 8, 1, 1))
     yield case((4, 64, 6, 6), (64, 64, 3, 3), padding=1)

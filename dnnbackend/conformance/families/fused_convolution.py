@@ -50,6 +50,8 @@ def _fixed(dtype: DType) -> Iterator[Case]:
     x, w, conv = typical_image(dtype), TensorSpec((8, 8, 3, 3), dtype), ConvolutionDescriptor(1)
     bias = TensorSpec((8,), float32 if dtype == int8 else dtype)
     yield Case(describe("fused_convolve", x, w, conv, bias=bias, activation="relu"))
+    x, w, conv = x.like((2, 16, 6, 5)), w.like((16, 8, 3, 3)), ConvolutionDescriptor(1, groups=2)
+    yield Case(describe("fused_convolve", x, w, conv, activation="relu6"))
 
 
 def _bound(problem: FusedConvolutionProblem, given: Context) -> Errors:
