@@ -9,7 +9,7 @@ import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
-from dnnbackend.cuda.tensor_cores import grouped, grouped_filter, implicit_gemm
+from dnnbackend.cuda.tensor_cores import grid, implicit_gemm
 from tests.cuda.helpers import HALVES, NOT_OURS, last
 
 pytestmark = pytest.mark.backend("cuda")
@@ -53,8 +53,7 @@ def test_every_tile_is_right(only_ours, monkeypatch, tile, layout):
 
 @pytest.mark.parametrize(("width", "stride"), [(8, 1), (24, 2), (48, 1)])
 def test_every_tiling_of_groups_is_right(only_ours, monkeypatch, width, stride):
-    monkeypatch.setattr(grouped, "_OFFERED", None)
-    monkeypatch.setattr(grouped_filter, "_OFFERED", None)
+    monkeypatch.setattr(grid, "_OFFERED", None)
     support, conv = only_ours, Conv(1, stride, groups=5)
     x, w, y = layer((5, 5 * width, 13, 37), (5 * width, width, 3, 3), conv, "bfloat16")
     backward = support.problem("convolve_backward_data", y, w, conv, x.shape)

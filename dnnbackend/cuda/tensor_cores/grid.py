@@ -1,20 +1,20 @@
 """A launch's size, and a rough model of its time by which to choose among tiles."""
 
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import Protocol, TypeVar
 
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
 
-_Choice = TypeVar("_Choice")
-
 GATHER_PENALTY = 4  # how much more a byte costs that is not loaded in whole pieces
+_OFFERED = 2
 
 # Nanoseconds, fitted on an H100. Only their proportions matter.
 _PER_BYTE, _PER_SUM = 0.012, 0.2  # of a multiprocessor
 _PER_THREADS_BYTE, _PER_THREADS_SUM = 2.5, 8
 _PER_BLOCK, _PER_STEP = 400, 40
+_PER_LAUNCH, _PER_PART = 1500, 0.002  # to add up parts
 
 
 @attrs.frozen
@@ -27,6 +27,7 @@ class Grid:
     loaded_bytes: int
     steps: int
     sums: int
+    writes_parts: bool = False  # of sums, for a second launch to add up
 
     def nanoseconds(self, device: CudaDevice) -> float:
         """A multiprocessor's throughput is shared among its blocks, but their latencies overlap."""
@@ -38,13 +39,25 @@ class Grid:
         work = _PER_BYTE * self.loaded_bytes + _PER_SUM * self.sums
         latency = _PER_THREADS_BYTE * self.loaded_bytes + _PER_THREADS_SUM * self.sums
         latency = latency / self.threads + _PER_BLOCK + _PER_STEP * self.steps
-        return blocks * work + -(-blocks // at_once) * latency
+        adding_up = _PER_LAUNCH + _PER_PART * self.blocks * self.sums if self.writes_parts else 0
+        return blocks * work + -(-blocks // at_once) * latency + adding_up
 
 
-def fastest_first(
-    device: CudaDevice, choices: Iterable[_Choice], grid_of: Callable[[_Choice], Grid]
-) -> list[_Choice]:
-    """The choices whose blocks fit in shared memory, by their estimated time."""
-    grids = [(grid_of(choice), choice) for choice in choices]
-    fitting = [pair for pair in grids if pair[0].shared_bytes <= device.shared_bytes]
-    return [choice for _, choice in sorted(fitting, key=lambda pair: pair[0].nanoseconds(device))]
+class _Choice(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def grid(self) -> Grid: ...
+
+
+_SomeChoice = TypeVar("_SomeChoice", bound=_Choice)
+
+
+def fastest(device: CudaDevice, choices: Iterable[_SomeChoice]) -> list[_SomeChoice]:
+    """The best few, with distinct names, of the choices whose blocks fit in shared memory."""
+    fitting = [choice for choice in choices if choice.grid.shared_bytes <= device.shared_bytes]
+    by_name: dict[str, _SomeChoice] = {}
+    for choice in sorted(fitting, key=lambda choice: choice.grid.nanoseconds(device)):
+        by_name.setdefault(choice.name, choice)
+    return list(by_name.values())[:_OFFERED]

@@ -8,12 +8,11 @@ from functools import partial
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
-from dnnbackend.cuda.tensor_cores.grid import Grid, fastest_first
+from dnnbackend.cuda.tensor_cores.grid import Grid, fastest
 from dnnbackend.cuda.tensor_cores.operands import HANDLES, PIECE_BYTES, Operands, tile_sums_bytes
 from dnnbackend.cuda.tensor_cores.patches import Tiling
 from dnnbackend.planning.runner import Launch, Runner
 
-_OFFERED = 2
 _BLOCK_CHANNELS = 32, 64
 _BLOCKS = (4, 64), (4, 128), (4, 256), (8, 128), (8, 256)  # warps and pixels
 
@@ -57,10 +56,6 @@ def _blocks(operands: Operands) -> Iterator[_Block]:
 
 
 def runners(device: CudaDevice, operands: Operands) -> Iterator[Runner]:
-    fastest: dict[str, _Block] = {}
-    for block in fastest_first(device, _blocks(operands), lambda block: block.grid):
-        fastest.setdefault(block.name, block)
-    for name, block in list(fastest.items())[:_OFFERED]:
-        yield Runner(
-            name, prepare=partial(block.prepare, device), handles=HANDLES, deterministic=True
-        )
+    for block in fastest(device, _blocks(operands)):
+        prepare = partial(block.prepare, device)
+        yield Runner(block.name, prepare=prepare, handles=HANDLES, deterministic=True)

@@ -1,6 +1,7 @@
 // The filter gradient of narrow groups. The products' rows are a filter's weights, their columns
 // filters, and their depth pixels. Some blocks share the same groups' tiles, and each writes its
-// part of the gradient, in float32, where the other kernels find w.
+// part of the gradient where the other kernels find w. A block that shares with none writes dw.
+// Macros: PART is the type that they write, and ACCUMULATE says whether to add to what is there.
 
 constexpr int GROUP_WARPS = THREADS / 32 / BLOCK_GROUPS;
 constexpr int DOWN = ((DEPTH + 1) / 2 + GROUP_WARPS - 1) / GROUP_WARPS, ACROSS = GROUP_FILTERS / 8;
@@ -69,14 +70,17 @@ KERNEL __launch_bounds__(THREADS) grouped_filter(const __grid_constant__ Argumen
   if (my_group >= a.groups) return;
   const Strides& strides = a.operands.w_strides;
   const int first_filter = (share * a.groups + my_group) * GROUP_FILTERS + lane() % 4 * 2;
-  Sum* parts = (Sum*)a.operands.w + a.operands.w_start + first_filter * strides.outer;
+  PART* parts = (PART*)a.operands.w + a.operands.w_start + first_filter * strides.outer;
   UNROLLED (int i = 0; i < DOWN; ++i)
     UNROLLED (int half = 0; half < 2; ++half) {
       const int piece = piece_of(i, half), tap = piece / GROUP_PIECES;
       if (piece >= DEPTH) continue;
       const int weight = tap / WINDOW_W * strides.spatial[0] + tap % WINDOW_W * strides.spatial[1] +
-                         piece % GROUP_PIECES * PIECE + lane() / 4;
-      UNROLLED (int j = 0; j < 2 * ACROSS; ++j)
-        parts[(j / 2 * 8 + j % 2) * strides.outer + weight] = products[i][j / 2][2 * half + j % 2];
+                         (piece % GROUP_PIECES * PIECE + lane() / 4) * strides.channel;
+      UNROLLED (int j = 0; j < 2 * ACROSS; ++j) {
+        PART& to = parts[(j / 2 * 8 + j % 2) * strides.outer + weight];
+        const Sum sum = products[i][j / 2][2 * half + j % 2];
+        narrow(to, ACCUMULATE ? widen(to) + sum : sum);
+      }
     }
 }

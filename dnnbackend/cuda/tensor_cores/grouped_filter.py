@@ -1,5 +1,6 @@
 """The filter gradient of groups of 8 to 64 channels."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -8,19 +9,19 @@ import attrs
 
 from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.filter_parts import summed
-from dnnbackend.cuda.tensor_cores.grid import Grid, fastest_first
+from dnnbackend.cuda.tensor_cores.grid import Grid, fastest
 from dnnbackend.cuda.tensor_cores.operands import HANDLES, PIECE_BYTES, Operands
 from dnnbackend.cuda.tensor_cores.patches import Tiling
+from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.dtypes import float32
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
 _WARPS = 8
 _MOST_PRODUCTS = 40  # that a warp's registers hold
-_BLOCK_CHANNELS = 64
+_BLOCK_CHANNELS = 32, 64
 _TILE_PIXELS = 64, 128, 256
-_BLOCKS_PER_MULTIPROCESSOR = (1, 2)
-_OFFERED = 2
+_BLOCKS_PER_MULTIPROCESSOR = 1, 2
 
 
 def _warp_products(operands: Operands, groups: int) -> int:
@@ -28,19 +29,21 @@ def _warp_products(operands: Operands, groups: int) -> int:
     return -(-rows * groups // _WARPS) * operands.filters // 8
 
 
-def _block_groups(operands: Operands) -> int | None:
+def _block_groups(operands: Operands, channels: int) -> int | None:
     """How many groups share a block's warps, if even one group's sums fit in their registers."""
-    most = min(_BLOCK_CHANNELS // operands.channels, operands.problem.conv.groups)
-    fitting = [
-        n for n in (8, 4, 2, 1) if n <= most and _warp_products(operands, n) <= _MOST_PRODUCTS
-    ]
-    return fitting[0] if fitting else None
+    most = min(max(channels // operands.channels, 1), operands.problem.conv.groups)
+    counts = (n for n in (8, 4, 2, 1) if n <= most)
+    return next((n for n in counts if _warp_products(operands, n) <= _MOST_PRODUCTS), None)
 
 
 @attrs.frozen
 class _Block:
     tiling: Tiling
-    shares: int
+    shares: int  # the blocks that divide a group's tiles among them
+
+    @property
+    def name(self) -> str:
+        return f"grouped_{self.tiling.pixels}x{self.tiling.groups}_{self.shares}"
 
     @property
     def grid(self) -> Grid:
@@ -55,34 +58,40 @@ class _Block:
             loaded_bytes=steps * operands.loaded_bytes(pieces, 0),
             steps=steps,
             sums=filters * math.prod(operands.problem.w.shape[1:]),
+            writes_parts=self.shares > 1,
         )
 
-    def runner(self, device: CudaDevice, name: str) -> Runner:
-        problem, tiling = self.tiling.operands.problem, self.tiling
+    def _writing(self, device: CudaDevice, problem: ConvolutionBase) -> Runner:
+        macros = {
+            **self.tiling.macros,
+            "PART": problem.w.dtype,
+            "ACCUMULATE": bool(problem.updated),
+        }
+        arguments = device, "patches grouped_filter", macros, self.tiling.fields, self.grid
+        prepare = partial(Operands(problem).launch, *arguments)
+        return Runner(self.name, prepare=prepare, handles=HANDLES, deterministic=True)
+
+    def runner(self, device: CudaDevice) -> Runner:
+        problem = self.tiling.operands.problem
+        if self.shares == 1:
+            return self._writing(device, problem)
         part = TensorSpec.packed(problem.w.shape, float32, Layout.CHANNELS_LAST)
         parts = TensorSpec((self.shares, *part.shape), float32, (part.size, *part.strides))
-        operands = Operands(problem.with_operands({"dw": part}))
-        files = "patches grouped_filter"
-        prepare = partial(operands.launch, device, files, tiling.macros, tiling.fields, self.grid)
-        each = Runner(name, prepare=prepare, handles=HANDLES, deterministic=True)
+        each = self._writing(device, problem.with_operands({"dw": part}, accumulate=False))
         return summed(device, problem, parts, problem.w, each)
 
 
-def _blocks(device: CudaDevice, operands: Operands, groups: int) -> Iterator[tuple[str, _Block]]:
-    for pixels in _TILE_PIXELS:
+def _blocks(device: CudaDevice, operands: Operands) -> Iterator[_Block]:
+    counts = {_block_groups(operands, channels) for channels in _BLOCK_CHANNELS}
+    for groups, pixels in itertools.product(sorted(filter(None, counts)), _TILE_PIXELS):
         for tiling in Tiling.each(operands, groups, pixels):
             group_blocks, across, down = tiling.counts
+            yield _Block(tiling, shares=1)
             for count in _BLOCKS_PER_MULTIPROCESSOR:
-                shares = max(min(count * device.multiprocessors // group_blocks, across * down), 1)
-                yield f"grouped_{pixels}x{groups}_{count}", _Block(tiling, shares)
+                shares = min(count * device.multiprocessors // group_blocks, across * down)
+                yield _Block(tiling, max(shares, 1))
 
 
 def runners(device: CudaDevice, operands: Operands) -> Iterator[Runner]:
-    if groups := _block_groups(operands):
-        fastest: dict[str, _Block] = {}
-        for name, block in fastest_first(
-            device, _blocks(device, operands, groups), lambda each: each[1].grid
-        ):
-            fastest.setdefault(name, block)
-        for name, block in list(fastest.items())[:_OFFERED]:
-            yield block.runner(device, name)
+    for block in fastest(device, _blocks(device, operands)):
+        yield block.runner(device)

@@ -7,7 +7,7 @@ from functools import partial
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
-from dnnbackend.cuda.tensor_cores.grid import Grid, fastest_first
+from dnnbackend.cuda.tensor_cores.grid import Grid, fastest
 from dnnbackend.cuda.tensor_cores.operands import (
     HANDLES,
     PIECE_BYTES,
@@ -21,9 +21,9 @@ from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.runtime.dtypes import int8
 
-_OFFERED = 2
 _SHALLOW = 256  # with no more terms in a sum, memory limits the speed
 _SHORT_PRODUCT_FLOPS = 1 << 29
+_SMALL_WINDOW_TERMS = 64
 
 
 @attrs.frozen
@@ -47,7 +47,6 @@ class _Tile:
 
 _TILES = (
     _Tile(128, 128, (2, 4, 1), 8, 3),
-    _Tile(128, 96, (4, 2, 1), 4, 4),
     _Tile(128, 64, (2, 2, 1), 8, 3),
     _Tile(128, 64, (4, 1, 1), 4, 3),
     _Tile(128, 32, (4, 1, 1), 4, 3),
@@ -89,38 +88,52 @@ class _Product:
     def pieces(self) -> int:
         return -(-self.terms // self.operands.piece) if self.has_few_channels else self.terms
 
-    def filter_tiles(self, tile: _Tile) -> int:
-        return -(-self.operands.filters // tile.filters)
 
-    def grid(self, tile: _Tile) -> Grid:
-        groups, steps = self.operands.problem.conv.groups, -(-self.pieces // tile.depth)
+@attrs.frozen
+class _Block:
+    product: _Product
+    tile: _Tile
+
+    @property
+    def name(self) -> str:
+        return self.tile.name
+
+    @property
+    def filter_tiles(self) -> int:
+        return -(-self.product.operands.filters // self.tile.filters)
+
+    @property
+    def grid(self) -> Grid:
+        product, tile, operands = self.product, self.tile, self.product.operands
+        groups, steps = operands.problem.conv.groups, -(-product.pieces // tile.depth)
         stage_bytes = (tile.pixels + tile.filters) * tile.depth * PIECE_BYTES
         sums_bytes = tile_sums_bytes(tile.pixels, tile.filters, tile.warps[2])
         depth = steps * tile.depth
         return Grid(
-            blocks=-(-self.pixels // tile.pixels) * groups * self.filter_tiles(tile),
+            blocks=-(-product.pixels // tile.pixels) * groups * self.filter_tiles,
             threads=tile.threads,
             shared_bytes=max(min(tile.stages, steps) * stage_bytes, sums_bytes),
-            loaded_bytes=self.operands.loaded_bytes(tile.pixels * depth, tile.filters * depth),
+            loaded_bytes=operands.loaded_bytes(tile.pixels * depth, tile.filters * depth),
             steps=steps,
             sums=tile.pixels * tile.filters,
         )
 
-    def prepare(self, tile: _Tile, device: CudaDevice) -> Launch:
-        operands, problem = self.operands, self.operands.problem
-        conv, window, grid = problem.conv, problem.w.shape[2:], self.grid(tile)
+    def prepare(self, device: CudaDevice) -> Launch:
+        product, tile, grid = self.product, self.tile, self.grid
+        operands, problem = product.operands, product.operands.problem
+        conv, window = problem.conv, problem.w.shape[2:]
         macros = {
             "AXES": len(window),
             "POINTWISE": math.prod(window) == 1 and Feature.PADDING not in problem.features,
-            "FEW_CHANNELS": self.has_few_channels,
+            "FEW_CHANNELS": product.has_few_channels,
             "TILE_PIXELS": tile.pixels,
             "TILE_FILTERS": tile.filters,
             **dict(zip(("WARPS_DOWN", "WARPS_ACROSS", "WARPS_DEEP"), tile.warps, strict=True)),
             "DEPTH": tile.depth,
             "STAGES": tile.stages,
         }
-        fields = [self.pixels, operands.channels, operands.filters, self.terms, grid.steps]
-        for size in self.filter_tiles(tile), conv.groups, self.terms_per_tap:
+        fields = [product.pixels, operands.channels, operands.filters, product.terms, grid.steps]
+        for size in self.filter_tiles, conv.groups, product.terms_per_tap:
             fields += radix_fields(size)
         for axis, (before, _) in enumerate(conv.padding):
             fields += *radix_fields(problem.y.shape[2 + axis]), *radix_fields(window[axis])
@@ -135,8 +148,9 @@ def _is_fastest(product: _Product) -> bool:
         return problem.conv.groups == 1 or not product.has_few_channels
     if problem.conv.groups > 1:
         return False
-    if product.has_few_channels:  # cuDNN pads them to eight
-        return True
+    if product.has_few_channels:  # cuDNN is fast only with four adjacent ones, so it pads others
+        is_adjacent = operands.channels > 2 and operands.x.strides[1] == 1
+        return not is_adjacent or (operands.channels == 3 and product.terms <= _SMALL_WINDOW_TERMS)
     is_shallow = math.prod(problem.w.shape[1:]) <= _SHALLOW
     activation = getattr(problem, "activation", IDENTITY)
     if not (operands.x_in_pieces and operands.w_in_pieces):  # cuDNN would transpose, or pad
@@ -147,11 +161,10 @@ def _is_fastest(product: _Product) -> bool:
 
 def runners(device: CudaDevice, operands: Operands) -> Iterator[Runner]:
     product = _Product(operands)
-    for tile in fastest_first(device, _TILES, product.grid)[:_OFFERED]:
-        prepare = partial(product.prepare, tile, device)
+    for block in fastest(device, (_Block(product, tile) for tile in _TILES)):
         yield Runner(
-            tile.name,
-            prepare=prepare,
+            block.name,
+            prepare=partial(block.prepare, device),
             handles=HANDLES,
             deterministic=True,
             last_resort=not _is_fastest(product),
