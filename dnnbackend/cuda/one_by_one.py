@@ -13,7 +13,6 @@ from functools import partial
 from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.filter_parts import summed
 from dnnbackend.cuda.gemm import FUSIONS, Gemm
-from dnnbackend.cuda.patches import reuse
 from dnnbackend.gpu.kernels.source import VECTOR_BYTES
 from dnnbackend.gpu.products import as_product
 from dnnbackend.ops.activation import IDENTITY
@@ -37,7 +36,12 @@ _TILE = 128  # about how many rows and columns of a result one block computes
 _SHORTEST_PIECE = 512  # pixels
 
 
-def _is_one_matrix(problem: ConvolutionBase) -> bool:
+def is_plain(problem: ConvolutionBase) -> bool:
+    """Whether it is 1 x 1, without stride, padding, groups or fusions."""
+    return math.prod(problem.w.shape[2:]) == 1 and problem.features <= _PLAIN
+
+
+def is_one_matrix(problem: ConvolutionBase) -> bool:
     """Whether the pixels of all samples lie along one axis."""
     return all(spec.is_packed(Layout.CHANNELS_LAST) for spec in problem.images.values())
 
@@ -46,7 +50,7 @@ def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
     # cuBLAS does not document whether its ReLU propagates NaN. On Hopper it was seen to.
     activations = ("identity", "relu") if device.capability == _HOPPER else ("identity",)
     # Its bias varies along the result's innermost axis, so that must be the channels.
-    handles = _PLAIN | FUSIONS if _is_one_matrix(problem) else _PLAIN
+    handles = _PLAIN | FUSIONS if is_one_matrix(problem) else _PLAIN
     return (
         math.prod(problem.w.shape[2:]) == 1
         and problem.features <= handles
@@ -54,32 +58,16 @@ def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
     )
 
 
-def _row_alignment(problem: ConvolutionBase) -> int:
+def row_alignment(problem: ConvolutionBase) -> int:
     """The longest load, in bytes, that every row of the images' matrices suits."""
-    rows = problem.w.shape[:2] if _is_one_matrix(problem) else [math.prod(problem.x.shape[2:])]
+    rows = problem.w.shape[:2] if is_one_matrix(problem) else [math.prod(problem.x.shape[2:])]
     return math.gcd(VECTOR_BYTES, *(size * problem.dtype.itemsize for size in rows))
 
 
 def beats_cudnn(problem: ConvolutionBase) -> bool:
     """cuDNN's heuristic does better only on long, aligned 16-bit products that make an image."""
     is_long = problem.flops >= _LONG_PRODUCT_FLOPS and problem.kind != "backward_filter"
-    return not (is_long and problem.dtype in HALVES and _row_alignment(problem) == VECTOR_BYTES)
-
-
-def im2col_is_fastest(problem: ConvolutionBase) -> bool:
-    """Whether to copy channels-first samples side by side, and so make one product of them."""
-    samples, pixels = problem.x.shape[0], math.prod(problem.x.shape[2:])
-    is_plain = math.prod(problem.w.shape[2:]) == 1 and problem.features <= _PLAIN
-    if not is_plain or samples == 1 or _is_one_matrix(problem):
-        return False
-    itemsize, alignment = problem.dtype.itemsize, _row_alignment(problem)
-    part_bytes = accumulator(problem.dtype).itemsize * reuse(problem)
-    if problem.kind == "backward_filter" and part_bytes > itemsize * pixels:
-        return True  # each sample's part of dw would be larger than the sample
-    # Tensor cores starve on short loads. The shorter they are, the sooner the copies pay.
-    gains_vectors = alignment < VECTOR_BYTES and samples * pixels * itemsize % VECTOR_BYTES == 0
-    pays = reuse(problem) >= 10 * alignment and problem.flops >= alignment << 26
-    return problem.dtype in HALVES and gains_vectors and pays
+    return not (is_long and problem.dtype in HALVES and row_alignment(problem) == VECTOR_BYTES)
 
 
 def _transposed(spec: TensorSpec) -> TensorSpec:
@@ -87,11 +75,11 @@ def _transposed(spec: TensorSpec) -> TensorSpec:
     return TensorSpec(shape, spec.dtype, strides)
 
 
-def _matrices(image: TensorSpec, is_one_matrix: bool, pieces: int = 1) -> TensorSpec:
+def _matrices(image: TensorSpec, as_one: bool, pieces: int = 1) -> TensorSpec:
     """A matrix for the whole image, or else one for each piece of each sample's pixels."""
     samples, channels, *sizes = image.shape
     pixels = math.prod(sizes)
-    if is_one_matrix:
+    if as_one:
         return TensorSpec((channels, samples * pixels), image.dtype, (1, channels))
     piece = pixels // pieces
     strides = channels * pixels, piece, pixels, 1
@@ -110,9 +98,9 @@ def _pieces(problem: ConvolutionBase, device: CudaDevice) -> int:
 
 
 def _filter_gradient(gemm: Gemm, problem: ConvolutionBase) -> Iterator[Runner]:
-    is_one_matrix, shape = _is_one_matrix(problem), problem.w.shape[:2]
+    as_one, shape = is_one_matrix(problem), problem.w.shape[:2]
     pieces = _pieces(problem, gemm.device)
-    x, dy = (_matrices(each, is_one_matrix, pieces) for each in (problem.x, problem.y))
+    x, dy = (_matrices(each, as_one, pieces) for each in (problem.x, problem.y))
     is_whole = math.prod(x.shape[:-2]) == 1
     dw = TensorSpec(x.shape[:-2] + shape, x.dtype if is_whole else accumulator(x.dtype))
     product = as_product({"dy": dy, "x": _transposed(x), "dw": dw})
@@ -129,7 +117,7 @@ def runners(gemm: Gemm, problem: ConvolutionBase) -> Iterator[Runner]:
     if problem.kind == "backward_filter":
         return _filter_gradient(gemm, problem)
     w = TensorSpec(problem.w.shape[:2], problem.dtype)
-    x, y = (_matrices(each, _is_one_matrix(problem)) for each in (problem.x, problem.y))
+    x, y = (_matrices(each, is_one_matrix(problem)) for each in (problem.x, problem.y))
     is_forward = problem.kind == "forward"
     product = as_product(
         {"w": w, "x": x, "y": y} if is_forward else {"w": _transposed(w), "dy": y, "dx": x}

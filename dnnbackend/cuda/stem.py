@@ -10,6 +10,7 @@ from dnnbackend.gpu.kernels.source import Kernel, common_macros
 from dnnbackend.ops.activation import IDENTITY, WITH_ANY_ACTIVATION
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.features import Feature
+from dnnbackend.planning.candidates import place_of
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.runtime.dtypes import HALVES, float16, float32
 from dnnbackend.runtime.spec import Layout
@@ -27,9 +28,8 @@ _TILE_WIDTH = 16  # the rows of one mma instruction
 _BLOCKS_PER_MULTIPROCESSOR = 2
 
 
-def _is_stem(problem: ConvolutionBase) -> bool:
+def _has_stems_shape(problem: ConvolutionBase) -> bool:
     filters, channels, *window = problem.w.shape
-    in_vectors = [problem.operands.get(name, problem.y) for name in ("y", "bias", "side_input")]
     return (
         problem.dtype in HALVES
         and problem.features <= _HANDLES
@@ -38,8 +38,13 @@ def _is_stem(problem: ConvolutionBase) -> bool:
         and len(window) == 2
         and all(3 <= size <= 7 for size in window)
         and max(problem.conv.stride) <= 2
-        and all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in in_vectors)
     )
+
+
+def _is_stem(problem: ConvolutionBase) -> bool:
+    in_vectors = [problem.operands.get(name, problem.y) for name in ("y", "bias", "side_input")]
+    is_last = all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in in_vectors)
+    return is_last and _has_stems_shape(problem)
 
 
 @attrs.frozen
@@ -109,7 +114,9 @@ def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launc
 
 
 def runners(device: CudaDevice, problem: ConvolutionBase) -> Iterator[Runner]:
-    if device.capability >= _AMPERE and _is_stem(problem):
+    if device.capability < _AMPERE:
+        return
+    if _is_stem(problem):
         grid = _Grid.of(problem, device)
         shares = grid.blocks if problem.kind == "backward_filter" else 0
         yield Runner(
@@ -119,3 +126,6 @@ def runners(device: CudaDevice, problem: ConvolutionBase) -> Iterator[Runner]:
             handles=_HANDLES,
             deterministic=True,
         )
+    is_gradient = problem.kind != "forward"
+    if is_gradient and _has_stems_shape(problem) and not problem.y.is_packed(Layout.CHANNELS_LAST):
+        yield place_of("other_layout")  # with the copies, still twice as fast as cuDNN

@@ -13,8 +13,8 @@ from dnnbackend.cuda import (
     errata,
     fused_convolution,
     gemm,
+    im2col,
     one_by_one,
-    patches,
     pooling,
     rnn,
     stem,
@@ -100,12 +100,8 @@ class CudnnSupport(GpuSupport):
                 runner = cross_checked(self, problem, runner, is_optional=False)
             yield runner
 
-    def _im2col_is_fastest(self, problem: ConvolutionBase) -> bool:
-        for_patches = patches.im2col_is_fastest(problem, self.config.allow_tf32)
-        return for_patches or one_by_one.im2col_is_fastest(problem)
-
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
-        if self._im2col_is_fastest(problem):
+        if im2col.is_fastest(problem, self.config.allow_tf32):
             yield place_of("im2col")
         yield from stem.runners(self.device, problem)
         yield from tensor_cores.runners(self.device, problem)
@@ -113,7 +109,7 @@ class CudnnSupport(GpuSupport):
         yield from self._with_gemm(self._engines(problem), problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
-        if self._im2col_is_fastest(problem):
+        if im2col.is_fastest(problem, self.config.allow_tf32):
             yield place_of("unfused")
         yield from stem.runners(self.device, problem)
         yield from tensor_cores.runners(self.device, problem)

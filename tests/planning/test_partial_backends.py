@@ -124,7 +124,7 @@ class TestHostFallback:
     def test_on_each_backend(self, support, missing):
         class Lacking(type(support)):
             def offered_runners(self, problem):
-                lacks = problem.op.name in (missing, "fused_convolve", "matmul")
+                lacks = problem.op.name in (missing, "fused_convolve", "epilogue", "matmul")
                 return () if lacks else super().offered_runners(problem)
 
         lacking = Lacking(dnn.Config(host_fallback=True))
