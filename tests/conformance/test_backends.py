@@ -4,6 +4,20 @@ import pytest
 
 from dnnbackend.conformance import ConformanceSuite
 
+CONVOLUTIONS = "convolve", "fused_convolve", "convolve_backward_data", "convolve_backward_filter"
+# Runners that take only some problems, and the operations in which the float16 cases reach them.
+PORTABLE = {"depthwise": CONVOLUTIONS}
+SPECIALISED = {
+    "rocm": PORTABLE,
+    "cuda": {
+        **PORTABLE,
+        "grouped": CONVOLUTIONS,
+        "implicit_gemm": CONVOLUTIONS[:2],
+        "gemm": ("convolve", "convolve_backward_data", "convolve_backward_filter", "matmul"),
+        "outer_product": ("matmul",),
+    },
+}
+
 
 class TestBuiltIn(ConformanceSuite):
     @pytest.fixture
@@ -17,4 +31,7 @@ class TestBuiltIn(ConformanceSuite):
         gap = operation.startswith("rnn") or (convolves and dtype == "float64")
         assert result.failure or not result.unsupported or (gap and support.name == "rocm")
         assert result.failure or result.passed or dtype == "float64"
+        for prefix, operations in SPECIALISED.get(support.name, {}).items():
+            if dtype == "float16" and operation in operations and not result.failure:
+                assert any(name.startswith(prefix) for name in result.runs_by_algorithm), prefix
         return result
