@@ -6,6 +6,7 @@ from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.tensor_cores import grouped, grouped_filter, implicit_gemm
 from dnnbackend.cuda.tensor_cores.operands import Operands, can_run
 from dnnbackend.cuda.tensor_cores.patches import has_narrow_groups
+from dnnbackend.gpu.kernels.depthwise import has_small_groups
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.planning.runner import Runner
 
@@ -18,5 +19,5 @@ def runners(device: CudaDevice, problem: ConvolutionBase) -> Iterator[Runner]:
     if has_narrow_groups(operands):
         kernel = grouped_filter if problem.kind == "backward_filter" else grouped
         yield from kernel.runners(device, operands)
-    elif problem.kind == "forward":
+    elif problem.kind == "forward" and not has_small_groups(problem):
         yield from implicit_gemm.runners(device, operands)
