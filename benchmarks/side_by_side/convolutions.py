@@ -80,6 +80,7 @@ class Convolution(Layer):
             channels=groups * arena.size(self.width, 8),
             size=tuple(arena.size(size, 8) for size in self.size),
             window=tuple(arena.size(size, 7) for size in self.window),
+            dilation=tuple(arena.size(step, 2) for step in self.dilation),
             filters=groups * arena.size(self.filters // self.groups, 8),
             groups=groups,
         )
