@@ -41,7 +41,7 @@ def default_folder() -> Path:
     return platformdirs.user_cache_path("dnnbackend") / "tuning"
 
 
-def _read_json(path: Path, limit: int) -> Any:
+def _read_json(path: str | Path, limit: int) -> Any:
     # Without O_NONBLOCK, opening a named pipe in the folder would block forever.
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         status = os.fstat(file.fileno())
@@ -102,30 +102,31 @@ class TuningStore:
         self.folder = (
             default_folder() if folder is None else Path(os.path.expanduser(folder)).absolute()
         )
-        self._unsaved: dict[Path, TuningRecord] = {}
+        self._unsaved: dict[str, TuningRecord] = {}
         self._lock = new_lock()
         self._warned = False
 
     def __repr__(self) -> str:
         return f"TuningStore({str(self.folder)!r})"
 
-    def _path(self, key: Any) -> Path:
-        return self.folder / f"{digest(key)}.json"
+    def _path(self, key: Any) -> str:
+        # Not a Path: that interns its name, and Python 3.12 never frees an interned string.
+        return os.path.join(self.folder, f"{digest(key)}.json")
 
-    def _warn(self, action: str, path: Path, error: Exception) -> None:
+    def _warn(self, action: str, path: str, error: Exception) -> None:
         with self._lock:
             warned, self._warned = self._warned, True
         if not warned:
             message = f"cannot {action} the tuning record {path}: {_reason(error)}"
             warnings.warn(f"{message}; continuing without it", TuningStoreWarning, stacklevel=2)
 
-    def _read(self, path: Path) -> TuningRecord:
+    def _read(self, path: str) -> TuningRecord:
         record = TuningRecord.from_json(_read_json(path, _MAX_RECORD_BYTES))
         if path != self._path(record.key):
             raise ValueError("it is the record of another problem")
         return record
 
-    def _try_read(self, path: Path) -> TuningRecord | None:
+    def _try_read(self, path: str) -> TuningRecord | None:
         try:
             return self._read(path)
         except FileNotFoundError:
@@ -143,7 +144,7 @@ class TuningStore:
             raise
         except _UNREADABLE:
             self.folder.mkdir(parents=True, exist_ok=True)
-        write_whole(path, data)
+        write_whole(Path(path), data)
         self._unsaved.pop(path, None)
 
     def get(self, key: Any) -> TuningRecord | None:
@@ -179,7 +180,8 @@ class TuningStore:
 
         This includes records that are only in memory because they could not be written.
         """
-        found = {path: self._try_read(path) for path in sorted(self.folder.glob(_RECORD_NAMES))}
+        paths = sorted(map(str, self.folder.glob(_RECORD_NAMES)))
+        found = {path: self._try_read(path) for path in paths}
         return [record for record in {**found, **self._unsaved}.values() if record]
 
     def export_to(self, path: str | os.PathLike[str]) -> int:
