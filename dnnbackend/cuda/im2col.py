@@ -2,7 +2,8 @@
 
 import math
 
-from dnnbackend.cuda import one_by_one
+from dnnbackend.cuda import groups, one_by_one
+from dnnbackend.gpu.kernels.depthwise import has_small_groups
 from dnnbackend.gpu.kernels.source import VECTOR_BYTES
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.features import Feature
@@ -13,6 +14,8 @@ _HIGH_REUSE = 256
 _CHANNEL_VECTOR = 8
 _DEEP_SUM = 4096  # terms
 _FEW_RESULTS = 1 << 20
+_MANY_VOXELS = 1 << 14
+_WIDEST_OWN_GROUP = 64  # that our kernels take
 
 
 def _reuse(problem: ConvolutionBase) -> float:
@@ -49,13 +52,25 @@ def _for_patches(problem: ConvolutionBase, has_tensor_cores: bool) -> bool:
 
 def _for_deep_sums(problem: ConvolutionBase) -> bool:
     """A few long sums leave most of the GPU idle in cuDNN's float32 kernels. cuBLAS splits them."""
+    if problem.kind == "backward_filter":
+        return problem.x.rank == 5 and problem.y.size >= _MANY_VOXELS * problem.y.shape[1]
     is_deep = math.prod(problem.w.shape[1:]) >= _DEEP_SUM and _reuse(problem) >= _HIGH_REUSE / 2
     return problem.kind == "forward" and is_deep and problem.y.size <= _FEW_RESULTS
 
 
+def _for_groups(problem: ConvolutionBase) -> bool:
+    """With a 1 x 1 window, the groups are a batch of products."""
+    is_wide = max(groups.widths(problem)) > _WIDEST_OWN_GROUP and not has_small_groups(problem)
+    is_plain = math.prod(problem.w.shape[2:]) == 1 and Feature.PADDING not in problem.features
+    has_long_sums = problem.kind == "backward_filter" and problem.dtype not in HALVES
+    return is_plain and is_wide and groups.are_ragged(problem) and not has_long_sums
+
+
 def is_fastest(problem: ConvolutionBase, allow_tf32: bool) -> bool:
-    if problem.dtype not in FLOATS or Feature.GROUPS in problem.features:
+    if problem.dtype not in FLOATS:
         return False
+    if Feature.GROUPS in problem.features:
+        return _for_groups(problem)
     if one_by_one.is_plain(problem):
         return _for_one_by_one(problem)
     has_tensor_cores = problem.dtype in HALVES or (problem.dtype == float32 and allow_tf32)

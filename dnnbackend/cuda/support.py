@@ -13,6 +13,7 @@ from dnnbackend.cuda import (
     errata,
     fused_convolution,
     gemm,
+    groups,
     im2col,
     one_by_one,
     pooling,
@@ -104,9 +105,10 @@ class CudnnSupport(GpuSupport):
         if im2col.is_fastest(problem, self.config.allow_tf32):
             yield place_of("im2col")
         yield from stem.runners(self.device, problem)
-        yield from tensor_cores.runners(self.device, problem)
-        yield from super().convolution_runners(problem)
-        yield from self._with_gemm(self._engines(problem), problem)
+        on_tensor_cores = tensor_cores.runners(self.device, problem)
+        ours = chain(on_tensor_cores, super().convolution_runners(problem))
+        cudnns = self._with_gemm(self._engines(problem), problem)
+        yield from _ranked(ours, cudnns, cudnn_wins=groups.cudnn_wins(problem))
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
         if im2col.is_fastest(problem, self.config.allow_tf32):

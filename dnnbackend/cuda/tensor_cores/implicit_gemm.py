@@ -7,6 +7,7 @@ from functools import partial
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.groups import are_ragged
 from dnnbackend.cuda.tensor_cores.grid import Grid, fastest
 from dnnbackend.cuda.tensor_cores.operands import (
     HANDLES,
@@ -23,7 +24,6 @@ from dnnbackend.runtime.dtypes import int8
 
 _SHALLOW = 256  # with no more terms in a sum, memory limits the speed
 _SHORT_PRODUCT_FLOPS = 1 << 29
-_SMALL_WINDOW_TERMS = 64
 
 
 @attrs.frozen
@@ -147,10 +147,9 @@ def _is_fastest(product: _Product) -> bool:
     if problem.dtype == int8:
         return problem.conv.groups == 1 or not product.has_few_channels
     if problem.conv.groups > 1:
-        return False
-    if product.has_few_channels:  # cuDNN is fast only with four adjacent ones, so it pads others
-        is_adjacent = operands.channels > 2 and operands.x.strides[1] == 1
-        return not is_adjacent or (operands.channels == 3 and product.terms <= _SMALL_WINDOW_TERMS)
+        return are_ragged(problem) and operands.x_in_pieces and operands.w_in_pieces
+    if product.has_few_channels:  # cuDNN is fast only with four or more adjacent ones
+        return operands.channels < 4 or operands.x.strides[1] != 1
     is_shallow = math.prod(problem.w.shape[1:]) <= _SHALLOW
     activation = getattr(problem, "activation", IDENTITY)
     if not (operands.x_in_pieces and operands.w_in_pieces):  # cuDNN would transpose, or pad

@@ -35,6 +35,8 @@ def _shrinking(layer: Layer, outs: int, band: int) -> Iterator[Tile]:
         # loads dominate, is worth several.
         vector = max(layer.vector(layer.result, 1, 8 * columns.cell)[1] // columns.cell, 1)
         widest = min(vector * power_of_two(ceil_div(columns.window, 8)), 8 if outs == 1 else 4)
+        if rows.size == 1:  # with no rows to share a thread's set-up, its columns must
+            widest = max(widest, 4)
         is_light = layer.problem.w.size <= 9 * layer.result.shape[1]
         downs, most_results = _sides(rows, 8), 16 if is_light and not layer.sums_filter else 32
         acrosses = [widest >> shift for shift in range(widest.bit_length())]
@@ -83,9 +85,10 @@ def _filter_tile(layer: Layer, processors: int) -> Tile | None:
             tile = next((t for t in whole if t.threads >= 4 * full and t.columns > 4), None)
         if tile:
             return tile
-    tile = next(_shrinking(layer, _adjacent_outs(layer, 4), 1), None)
-    if tile and tile.threads >= full:
-        return tile
+    for outs in (8, 4) if layer.group_ins > 8 else (4,):  # a wide group is limited by its loads
+        tile = next(_shrinking(layer, _adjacent_outs(layer, outs), 1), None)
+        if tile and tile.threads >= full:
+            return tile
     outs, columns = (2, 4) if layer.axes[2].window <= 16 else (1, 8)
     tiles = _shrinking(layer, _adjacent_outs(layer, outs), 1)
     return next((tile for tile in tiles if tile.columns <= columns), None)
