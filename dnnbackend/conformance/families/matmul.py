@@ -38,6 +38,7 @@ def _draw(d: CaseBuilder) -> Case:
 
 def _fixed(dtype: DType) -> Iterator[Case]:
     yield Case(ops.matmul(TensorSpec((8, 8), dtype), TensorSpec((8, 8), dtype)))
+    yield Case(ops.matmul(TensorSpec((5, 1), dtype), TensorSpec((1, 7), dtype)))
     # Attention's heads are two batch axes that do not merge into one.
     queries = TensorSpec((2, 3, 5, 8), dtype, (120, 8, 24, 1))
     keys = TensorSpec((2, 3, 8, 5), dtype, (120, 8, 1, 24))
