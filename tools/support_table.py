@@ -14,6 +14,7 @@ from dnnbackend.runtime.dtypes import FLOATS, DType, int8
 
 PAGE = Path(__file__).parents[1] / "docs/support.md"
 COLUMNS = (*FLOATS, int8)
+OUR_KERNELS = "kernel", "depthwise", "stem", "grouped", "implicit_gemm", "outer_product"
 
 
 def _cell(support: dnn.DnnSupport, operation: str, dtype: DType) -> str:
@@ -28,7 +29,7 @@ def _cell(support: dnn.DnnSupport, operation: str, dtype: DType) -> str:
         return "**unsupported**"
     if plan.steps:
         return f"lowered (`{plan.algorithm}`)"
-    return "native (ours)" if plan.algorithm == "kernel" else "native"
+    return "native (ours)" if plan.algorithm.startswith(OUR_KERNELS) else "native"
 
 
 def section(support: dnn.DnnSupport) -> str:
