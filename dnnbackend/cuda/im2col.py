@@ -60,10 +60,16 @@ def _for_deep_sums(problem: ConvolutionBase) -> bool:
 
 def _for_groups(problem: ConvolutionBase) -> bool:
     """With a 1 x 1 window, the groups are a batch of products."""
-    is_wide = max(groups.widths(problem)) > _WIDEST_OWN_GROUP and not has_small_groups(problem)
+    channels, filters = groups.widths(problem)
+    is_wide = max(channels, filters) > _WIDEST_OWN_GROUP and not has_small_groups(problem)
     is_plain = math.prod(problem.w.shape[2:]) == 1 and Feature.PADDING not in problem.features
-    has_long_sums = problem.kind == "backward_filter" and problem.dtype not in HALVES
-    return is_plain and is_wide and groups.are_ragged(problem) and not has_long_sums
+    if not (is_plain and is_wide and groups.are_ragged(problem)):
+        return False
+    if problem.kind == "backward_filter":  # cuBLAS does not split the long sums of a batch
+        return problem.dtype in HALVES and problem.y.size <= _DEEP_SUM * problem.y.shape[1]
+    if problem.kind == "forward" and problem.dtype not in HALVES and problem.x.shape[0] > 1:
+        return filters >= channels  # fewer do not pay for the copy of the input
+    return True
 
 
 def is_fastest(problem: ConvolutionBase, allow_tf32: bool) -> bool:
