@@ -185,6 +185,17 @@ def plain(direction: str, batch: int, arena: Arena) -> Iterator[Contest]:
         yield _against_both_tunings(arena, layer.contest(arena, direction, batch))
 
 
+def depthwise(direction: str, arena: Arena) -> Iterator[Contest]:
+    """Layers of MobileNetV2, EfficientNet-B0 and ConvNeXt-T."""
+    for channels, side, window, stride in (
+        *((32, 112, 3, 1), (96, 112, 3, 2), (144, 56, 3, 1), (384, 14, 3, 1), (960, 7, 3, 1)),
+        *((144, 56, 5, 2), (240, 28, 5, 1), (672, 14, 5, 1)),
+        *((96, 56, 7, 1), (384, 14, 7, 1)),
+    ):
+        layer = Convolution(channels, side, channels, window, stride, groups=channels)
+        yield layer.contest(arena, direction, batch=4)
+
+
 def fused(batch: int, arena: Arena) -> Iterator[Contest]:
     for layer in layers(arena):
         contest = Fused(layer, has_residual=True).contest(arena, "forward", batch)
