@@ -63,6 +63,13 @@ def force_tile(monkeypatch, *shape):
         monkeypatch.setattr(choice, rule, tile)
 
 
+def test_upsampling_by_sixteen_is_right(ours):
+    settings = {"groups": 3, "stride": 16, "padding": 8}
+    shapes = (1, 3, 32, 48), (3, 1, 32, 32)
+    problem = convolution(ours, "convolve_backward_data", *shapes, "float32", FIRST, **settings)
+    assert "depthwise" in check(ours, Case(problem, data=Data.INTEGERS))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("layer", LAYERS)
 def test_tiles_that_overhang_the_image_are_right(ours, monkeypatch, layer, kind):

@@ -62,9 +62,9 @@ DEVICE void add_row(ResultRow::Values& sums, const SourceRow::Values& source,
                     const Weights* filter_row) {
   UNROLLED(term, TERMS) UNROLLED(tap, Columns::TAPS) {
     const Weights weights = filter_row[term * Columns::TAPS + tap];
-    UNROLLED(column, Columns::COUNT_OUT) {
-      const int in = Columns::in(tap, column);
-      if (in >= 0) UNROLLED(out, OUTS)
+    UNROLLED(cell, Columns::COUNT_OUT / Columns::CELL) {
+      const int in = Columns::in(tap, cell), column = Columns::out(tap, cell);
+      UNROLLED(out, OUTS)
         sums[column][out] += weights.lane[out] * source[in][channel_in(out, term)];
     }
   }

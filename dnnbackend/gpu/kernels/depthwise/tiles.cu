@@ -25,7 +25,7 @@ DEVICE bool within(int at, int size) { return unsigned(at) < unsigned(size); }
 // the positions by the dilation lets them share as many inputs as they would without it.
 template <int WINDOW, int STRIDE, int DILATION, int PADDING, int CELLS> struct Forward {
   static constexpr int TAPS = WINDOW, GAP_IN = DILATION, GAP_OUT = DILATION, START_IN = -PADDING;
-  static constexpr int COUNT_IN = (CELLS - 1) * STRIDE + WINDOW, COUNT_OUT = CELLS;
+  static constexpr int COUNT_IN = (CELLS - 1) * STRIDE + WINDOW, COUNT_OUT = CELLS, CELL = 1;
   int first_in, first_out;
 
   DEVICE Forward(unsigned tile) {
@@ -35,8 +35,9 @@ template <int WINDOW, int STRIDE, int DILATION, int PADDING, int CELLS> struct F
 
   // The tap that joins two of the tile's positions, if it is within TAPS.
   static DEVICE int tap(int in, int out) { return in - out * STRIDE; }
-  // The position that a tap reads for `out`, or -1 if it has none.
-  static DEVICE int in(int tap, int out) { return out * STRIDE + tap; }
+  // The one position of a cell that a tap adds to, and the position that it reads for it.
+  static DEVICE int out(int tap, int cell) { return cell; }
+  static DEVICE int in(int tap, int cell) { return cell * STRIDE + tap; }
 };
 
 // The first tap that reaches position 0, given a stride and a dilation with no common factor.
@@ -68,8 +69,9 @@ template <int WINDOW, int STRIDE, int DILATION, int PADDING, int CELLS> struct B
   }
 
   static DEVICE int tap(int in, int out) { return out + FIRST_TAP - (in - HALO) * CELL; }
-  static DEVICE int in(int tap, int out) {
-    return (out + FIRST_TAP - tap) % CELL ? -1 : (out + FIRST_TAP - tap) / CELL + HALO;
+  static DEVICE int out(int tap, int cell) { return cell * CELL + modulo(tap - FIRST_TAP, CELL); }
+  static DEVICE int in(int tap, int cell) {
+    return (out(tap, cell) + FIRST_TAP - tap) / CELL + HALO;
   }
 };
 
