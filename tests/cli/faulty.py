@@ -8,7 +8,9 @@ from dnnbackend.reference import ReferenceSupport
 
 class _Spoiled(ReferenceSupport):
     def offered_runners(self, problem):
-        first = next(iter(super().offered_runners(problem)))
+        first = next(iter(super().offered_runners(problem)), None)
+        if first is None:
+            return
 
         def launch(call):
             self.launch(first.launch, call, np.asarray(getattr(call, problem.output_names[0])))

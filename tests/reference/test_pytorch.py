@@ -170,7 +170,7 @@ FORWARDS = {
     "activate": lambda p, t: activate(p.activation, t.x),
     "bias_add": lambda p, t: t.x + per_channel(t.bias, t.x),
     "elementwise": lambda p, t: ELEMENTWISE[p.operation](t.a_scale * t.a, t.b_scale * t.b),
-    "matmul": lambda p, t: t.a @ t.b,
+    "matmul": lambda p, t: t.a @ t.b + (t.y if p.accumulate else 0),
     "concatenate": lambda p, t: torch.cat([getattr(t, name) for name in p.input_names], p.axis),
     "pad": lambda p, t: padded(t.x, p.amounts, t.value),
     "slice": lambda p, t: padded(t.x, [(-before, -after) for before, after in p.amounts]),
