@@ -58,7 +58,7 @@ def kernels(tmp_path_factory):
                 ):
                     support.plan(problem, algorithm=runner.name)
     files = Path(dnn.__file__).parent.glob("gpu/**/*.cu")
-    pattern = re.compile(r"KERNEL (?:__launch_bounds__\(.*?\)\s)?(\w+)\(")
+    pattern = re.compile(r"KERNEL (?:__launch_bounds__\(.*?\) |BOUNDS )?(\w+)\(")
     defined = {name for file in files for name in pattern.findall(file.read_text())}
     assert {name for names in asked.values() for name in names} == {*defined, "stall"}
     path = tmp_path_factory.mktemp("kernels") / "kernels.json"
