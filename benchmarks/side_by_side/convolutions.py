@@ -163,6 +163,12 @@ class Fused(Layer):
         return Contest(str(self.convolution), ours, (separate,))
 
 
+def depthwise(
+    channels: int, size: int | tuple[int, ...], window: int, stride: int = 1, dilation: int = 1
+) -> Convolution:
+    return Convolution(channels, size, channels, window, stride, channels, dilation)
+
+
 def layers(arena: Arena) -> list[Convolution]:
     if arena.miniature:
         return [Convolution(4, 8, 8, 3, 2)]
@@ -185,14 +191,22 @@ def plain(direction: str, batch: int, arena: Arena) -> Iterator[Contest]:
         yield _against_both_tunings(arena, layer.contest(arena, direction, batch))
 
 
-def depthwise(direction: str, arena: Arena) -> Iterator[Contest]:
-    """Layers of MobileNetV2, EfficientNet-B0 and ConvNeXt-T."""
-    for channels, side, window, stride in (
-        *((32, 112, 3, 1), (96, 112, 3, 2), (144, 56, 3, 1), (384, 14, 3, 1), (960, 7, 3, 1)),
-        *((144, 56, 5, 2), (240, 28, 5, 1), (672, 14, 5, 1)),
-        *((96, 56, 7, 1), (384, 14, 7, 1)),
+def plain_depthwise(direction: str, arena: Arena) -> Iterator[Contest]:
+    for layer in (
+        # MobileNetV2
+        depthwise(32, 112, 3),
+        depthwise(96, 112, 3, 2),
+        depthwise(144, 56, 3),
+        depthwise(384, 14, 3),
+        depthwise(960, 7, 3),
+        # EfficientNet-B0
+        depthwise(144, 56, 5, 2),
+        depthwise(240, 28, 5),
+        depthwise(672, 14, 5),
+        # ConvNeXt-T
+        depthwise(96, 56, 7),
+        depthwise(384, 14, 7),
     ):
-        layer = Convolution(channels, side, channels, window, stride, groups=channels)
         yield layer.contest(arena, direction, batch=4)
 
 

@@ -85,7 +85,7 @@ def gpu_rows() -> Iterator[Row]:
 def cpu_rows() -> Iterator[Row]:
     yield from _convolutions("eager", Clock.WALL, 0.85, None)
     for direction in convolutions.Convolution.directions:
-        contests = partial(convolutions.depthwise, direction)
+        contests = partial(convolutions.plain_depthwise, direction)
         yield Row(f"Depthwise convolutions, {direction}, batch 4", "eager", contests, target=0.2)
     yield Row("ResNet-50, batch 1", "eager", partial(networks.resnet, "eager", 1), target=0.8)
     yield Row("LSTM, inference", "eager", partial(sequences.lstm, is_training=False), floor=0.3)

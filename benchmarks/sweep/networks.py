@@ -1,7 +1,7 @@
 """The sweep's layers, by network. A convolution is (channels, size, filters, window, stride)."""
 
 from benchmarks.side_by_side.arena import Layer
-from benchmarks.side_by_side.convolutions import Convolution, Fused
+from benchmarks.side_by_side.convolutions import Convolution, Fused, depthwise
 from benchmarks.side_by_side.layers import Activation, BatchNorm, Pooling
 from benchmarks.side_by_side.sequences import Ctc, Recurrent
 from benchmarks.sweep.layers import BiasGradient, Int8, Lrn, Matmul
@@ -15,12 +15,6 @@ def pointwise(channels: int, size: Size, filters: int) -> Convolution:
 
 def grouped(channels: int, size: Size, width: int, stride: int = 1) -> Convolution:
     return Convolution(channels, size, channels, 3, stride, groups=channels // width)
-
-
-def depthwise(
-    channels: int, size: Size, window: int, stride: int = 1, dilation: int = 1
-) -> Convolution:
-    return Convolution(channels, size, channels, window, stride, channels, dilation)
 
 
 def transposed(channels: int, size: tuple[int, ...], filters: int) -> Convolution:
