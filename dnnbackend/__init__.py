@@ -25,7 +25,7 @@ from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.planning.tuning_store import TuningStore, TuningStoreWarning
-from dnnbackend.registry import get_backend, list_backends, register_backend
+from dnnbackend.registry import device_count, get_backend, list_backends, register_backend
 from dnnbackend.runtime.allocator import Allocator, CachingAllocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.graph import Graph
@@ -79,6 +79,7 @@ __all__ = [
     "TuningStore",
     "TuningStoreWarning",
     "UnsupportedError",
+    "device_count",
     "get_backend",
     "list_backends",
     "register_backend",

@@ -34,6 +34,11 @@ class _ShortRepr(reprlib.Repr):
 abridged = _ShortRepr().repr  # a `repr` for messages, short even for huge or nested values
 
 
+def misspelling_of(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is so close to that it is probably a mistake for it."""
+    return next(iter(difflib.get_close_matches(word[:200], list(choices), n=1, cutoff=0.65)), None)
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A hint for an error message: the closest valid choice, if any, and the list of choices."""
     names = {str(choice).lower(): str(choice) for choice in choices}

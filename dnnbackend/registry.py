@@ -1,30 +1,17 @@
 """Finds backends by name."""
 
-import contextlib
-import importlib.metadata
 import os
-import pkgutil
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 
-import attrs
-
-from dnnbackend.arguments import as_instance, suggest
-from dnnbackend.config import Config, read_settings
+from dnnbackend.arguments import as_instance, as_int, misspelling_of, suggest
+from dnnbackend.config import Config, changed, read_settings
 from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
-from dnnbackend.locks import delaying_forks
 from dnnbackend.runtime.allocator import Allocator
-from dnnbackend.support import DnnSupport
+from dnnbackend.support import DnnSupport, catalogue
 
-ENTRY_POINT_GROUP = "dnnbackend.backends"
-
-_BUILT_IN = {
-    "rocm": "dnnbackend.rocm:MIOpenSupport",
-    "cuda": "dnnbackend.cuda:CudnnSupport",
-    "reference": "dnnbackend.reference:ReferenceSupport",
-}
-_registered: dict[str, type[DnnSupport]] = {}
+Names = str | list[str] | tuple[str, ...]
 
 
 def register_backend(backend: type[DnnSupport], name: str | None = None) -> type[DnnSupport]:
@@ -43,9 +30,9 @@ def register_backend(backend: type[DnnSupport], name: str | None = None) -> type
     if not (isinstance(backend, type) and issubclass(backend, DnnSupport)):
         raise InvalidArgumentError(f"backend must be a subclass of DnnSupport, not {backend!r}")
     name = as_instance("name", backend.name if name is None else name, str).lower()
-    if name in (*_BUILT_IN, "auto", DnnSupport.name):
+    if name in (*catalogue.BUILT_IN, "auto", DnnSupport.name):
         raise InvalidArgumentError(f"name {name!r} is taken; give {backend.__name__} its own")
-    _registered[name] = backend
+    catalogue.registered[name] = backend
     return backend
 
 
@@ -55,65 +42,118 @@ def look_in_working_directory(backend: object) -> None:
         sys.path.append(os.getcwd())
 
 
-def _sources() -> dict[str, str | type[DnnSupport]]:
-    installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
-    plug_ins = {point.name.lower(): point.value for point in installed}
-    return {**_BUILT_IN, **plug_ins, **_registered, **_BUILT_IN}
-
-
 def list_backends() -> list[str]:
     """The names of all backends, usable here or not."""
-    return list(_sources())
+    return list(catalogue.sources())
 
 
-def _load(name: str) -> type[DnnSupport]:
-    source = _BUILT_IN.get(name) or _sources().get(name, name)  # listing plug-ins takes a while
-    try:
-        # Do not hold the fork lock for a plug-in: its import could wait for a thread that needs it.
-        with delaying_forks if name in _BUILT_IN else contextlib.nullcontext():
-            found = pkgutil.resolve_name(source) if isinstance(source, str) else source
-    except Exception as error:  # whatever a plug-in raises while it is imported
-        raise BackendUnavailableError(f"cannot import {source}: {error!r}") from error
-    if not (isinstance(found, type) and issubclass(found, DnnSupport)):
-        raise BackendUnavailableError(f"{source} is not a subclass of DnnSupport")
-    return found
-
-
-def _by_priority() -> Iterator[tuple[str, type[DnnSupport]]]:
+def _by_priority() -> list[tuple[str, type[DnnSupport]]]:
     loaded = []
-    for name in _sources():
+    for name in catalogue.sources():
         try:
-            loaded.append((name, _load(name)))
+            loaded.append((name, catalogue.load(name, DnnSupport)))
         except BackendUnavailableError as error:
             warnings.warn(f"skipping the {name} backend: {error}", RuntimeWarning, stacklevel=4)
-    yield from sorted(loaded, key=lambda pair: -pair[1].priority)
+    return sorted(loaded, key=lambda pair: -pair[1].priority)
 
 
 def check_names(wanted: str | Sequence[str], source: str) -> Sequence[str]:
-    """The names in a `backend` setting. A misspelt one is an error, even after a usable one."""
+    """The names in a `backend` setting. A misspelt one is an error, even after a usable one.
+
+    Any other unknown name in a list is taken for a plug-in that this node lacks.
+    """
     names = [wanted] if isinstance(wanted, str) else wanted
-    for each in names:
-        if each in (*_BUILT_IN, "auto") or ":" in each:
-            continue
-        if each not in (known := [*_sources(), "auto"]):
+    unknown = [each for each in names if each != "auto" and not catalogue.is_known(each)]
+    for each in unknown:
+        known = [*catalogue.sources(), "auto"]
+        if len(unknown) == len(names) or misspelling_of(each, known):
             raise ConfigError(f"in {source}: backend cannot be {each!r}; {suggest(each, known)}")
     return names
 
 
+def _configured(config: Config | None, **given: object) -> tuple[Config, Sequence[str]]:
+    """The settings, with the arguments that are not None over them, and their backends' names."""
+    source, changes = "the arguments", {k: v for k, v in given.items() if v is not None}
+    if config is None:
+        settings = read_settings(changes)
+        config = Config(**{key: value for key, (value, _) in settings.items()})
+        source = settings.get("backend", (None, source))[1]
+    else:
+        config = changed(as_instance("config", config, Config), **changes)
+    return config, check_names(config.backend, source)
+
+
+def _classes(
+    names: Sequence[str], failures: dict[str, BackendUnavailableError]
+) -> Iterator[tuple[str, type[DnnSupport]]]:
+    """The backends to try, with their names. Those that cannot be loaded go into `failures`."""
+    for name in names:
+        try:
+            found = _by_priority() if name == "auto" else [(name, catalogue.load(name, DnnSupport))]
+        except BackendUnavailableError as error:
+            failures[name] = error
+        else:
+            yield from (pair for pair in found if pair[0] not in failures)
+
+
+def device_count(name: Names | None = None) -> int:
+    """How many devices a backend has here. The built-in backends open none to count them.
+
+    Args:
+        name: As for `get_backend`. Of several backends, the first that has a device is counted.
+
+    Returns:
+        The count, which is 1 for a backend on the host, and 0 if no backend is usable.
+
+    Raises:
+        ConfigError: A name or a setting is invalid.
+    """
+    _, names = _configured(None, backend=name)
+    return next(filter(None, (each.device_count() for _, each in _classes(names, {}))), 0)
+
+
+def _ordinal(backend: type[DnnSupport], config: Config) -> int:
+    """Among several backends the host stands in for any GPU, so that all ranks fall back alike."""
+    ordinal = backend._ordinal_for(config.device)
+    is_one_of_several = config.backend == "auto" or not isinstance(config.backend, str)
+    return 0 if ordinal and is_one_of_several and backend._runs_on_the_host() else ordinal
+
+
+def _open(
+    backend: type[DnnSupport], config: Config, allocator: Allocator | None, dlpack_type: int | None
+) -> DnnSupport | None:
+    """None if it cannot use memory of that type."""
+    if not (dlpack_type is None or backend._may_use(dlpack_type)):
+        return None
+    ordinal = _ordinal(backend, config)
+    if not (dlpack_type is None or dlpack_type in backend.open_device(ordinal).dlpack_types):
+        return None
+    return backend(changed(config, device=ordinal), allocator=allocator)
+
+
+def _has_too_few_devices(backend: type[DnnSupport], config: Config) -> bool:
+    ordinal = backend._ordinal_for(config.device)
+    return ordinal > 0 and 0 < backend.device_count() <= ordinal
+
+
 def get_backend(
-    name: str | list[str] | tuple[str, ...] | None = None,
+    name: Names | None = None,
     *,
+    device: int | str | None = None,
     config: Config | None = None,
     allocator: Allocator | None = None,
+    dlpack_type: int | None = None,
 ) -> DnnSupport:
-    """Opens a backend.
+    """Opens a backend. If it passes over one that is named but unusable, it warns.
 
     Args:
         name: A backend's name, "auto", "module:Class", or a list of these to try in order. By
             default, the configuration's `backend`.
+        device: The device's ordinal, or "local_rank". By default, the configuration's `device`.
         config: The settings. By default they are read from the environment and the configuration
             file.
         allocator: Where results and scratch come from; by default the device's caching allocator.
+        dlpack_type: A `DLDeviceType` code. Backends that cannot use such memory are skipped.
 
     Returns:
         The first backend that is usable here.
@@ -122,24 +162,26 @@ def get_backend(
         BackendUnavailableError: None is usable. It gives the reason for each.
         ConfigError: A name or a setting is invalid.
     """
-    source = "the arguments"
-    if config is None:
-        settings = read_settings({} if name is None else {"backend": name})
-        config = Config(**{key: value for key, (value, _) in settings.items()})
-        source = settings.get("backend", (None, source))[1]
-    elif name is not None:
-        config = Config(**attrs.asdict(as_instance("config", config, Config)) | {"backend": name})
-    names = check_names(as_instance("config", config, Config).backend, source)
-    failures = {}
-    for each in names:
-        for label, backend in _by_priority() if each == "auto" else [(each, None)]:
-            try:
-                return (backend or _load(label))(config, allocator=allocator)
-            except BackendUnavailableError as error:
-                failures[label] = error
-                if backend is not None and backend.hardware_present():
-                    message = f"a GPU is present, but the {label} backend is unusable: {error}"
-                    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    config, names = _configured(config, backend=name, device=device)
+    if dlpack_type is not None:
+        as_int("dlpack_type", dlpack_type)
+    failures: dict[str, BackendUnavailableError] = {}
+    for label, backend in _classes(names, failures):
+        try:
+            support = _open(backend, config, allocator, dlpack_type)
+        except BackendUnavailableError as error:
+            failures[label], support = error, None
+            if config.backend == "auto" and _has_too_few_devices(backend, config):
+                break  # the ordinal is a mistake, and only a list allows the host in its place
+            if label not in names and backend.hardware_present():
+                message = f"a GPU is present, but the {label} backend is unusable: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if support is not None:
+            for skipped in filter(failures.__contains__, names):
+                message = f"using the {label} backend, as {skipped} is unusable"
+                warnings.warn(f"{message}: {failures[skipped]}", RuntimeWarning, stacklevel=2)
+            return support
     reasons = "\n".join(f"{label}: {error}" for label, error in failures.items())
-    cause = next(iter(failures.values()))
+    reasons = reasons or f"none can use memory of DLPack type {dlpack_type}"
+    cause = next(iter(failures.values()), None)
     raise BackendUnavailableError(f"no backend is usable\n{reasons}") from cause

@@ -126,7 +126,7 @@ def reference():
 @pytest.fixture
 def scripted_time(monkeypatch):
     """Time passes only as the runners of `tests.backends.Scripted` say."""
-    for module in "runtime.host", "planning.planner", "planning.profiling":
+    for module in "runtime.host", "planning.tuner", "planning.profiling":
         monkeypatch.setattr(f"dnnbackend.{module}.time", CLOCK)
 
 

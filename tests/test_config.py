@@ -12,16 +12,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dnnbackend as dnn
-from dnnbackend import registry
-from dnnbackend.config import _with_quotes
+from dnnbackend.config.sources import _with_quotes
 from dnnbackend.reference import ReferenceSupport
+from dnnbackend.support import catalogue
 
 
 @pytest.fixture(autouse=True)
 def file(tmp_path, monkeypatch):
     for variable in [name for name in os.environ if name.startswith("DNNBACKEND_")]:
         monkeypatch.delenv(variable)
-    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(catalogue, "registered", {})
     monkeypatch.chdir(tmp_path)
     return tmp_path / "dnnbackend.toml"
 

@@ -59,13 +59,13 @@ def add_backend_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def open_targets(names: Sequence[str]) -> list[Target]:
+def open_targets(names: Sequence[str], device: str | None = None) -> list[Target]:
     """Opens the named backends, or the configured one if `names` is empty."""
     targets: dict[str, Target] = {}
     requested: Sequence[str | None] = names or [None]
     for name in requested:
         look_in_working_directory(name)
-        support = get_backend(name)
+        support = get_backend(name, device=device)
         # Label a `module:Class` backend by that path: it may have inherited its parent's name.
         label = name if name and ":" in name else support.name
         if label in targets:

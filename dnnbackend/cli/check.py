@@ -24,7 +24,7 @@ from dnnbackend.cli import layers
 from dnnbackend.cli.backends import SIMULATED, Target
 from dnnbackend.cli.files import STANDARD, check_outputs, write_output
 from dnnbackend.cli.info import library_paths
-from dnnbackend.cli.terminal import counted, say
+from dnnbackend.cli.terminal import counted, for_json, say
 from dnnbackend.config import Config
 from dnnbackend.conformance import command as conform
 from dnnbackend.conformance.child import Child, ChildLostError
@@ -222,6 +222,8 @@ def run(arguments: argparse.Namespace) -> int:
             with _interrupted_by(signal.SIGTERM, signal.SIGHUP):
                 check.run(seconds, jobs)
         finally:
-            write_output(arguments.json, json.dumps(check.to_json(), indent=1, default=str) + "\n")
+            write_output(
+                arguments.json, json.dumps(check.to_json(), indent=1, default=for_json) + "\n"
+            )
     say(f"{check.summary()}\nThe verdict is: {check.verdict}. Please send us {arguments.json}")
     return int(check.verdict != "passed")

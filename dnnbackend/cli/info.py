@@ -1,7 +1,6 @@
 """`dnnbackend info`: the backends, their libraries and devices, and the configuration."""
 
 import argparse
-import contextlib
 import json
 import platform
 import re
@@ -14,10 +13,12 @@ import numpy
 
 import dnnbackend
 from dnnbackend.cli.backends import Target
-from dnnbackend.cli.terminal import say, table
-from dnnbackend.config import Config, read_settings
-from dnnbackend.errors import BackendUnavailableError, DnnError
+from dnnbackend.cli.terminal import counted, for_json, say, table
+from dnnbackend.config import Config, changed, read_settings
+from dnnbackend.config.values import as_text
+from dnnbackend.errors import DnnError
 from dnnbackend.gpu import kernel_cache
+from dnnbackend.planning.shipped import open_shipped, place_of_shelf
 from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.registry import get_backend, list_backends
 from dnnbackend.runtime.device import names_a_simulator
@@ -25,7 +26,6 @@ from dnnbackend.support import DnnSupport
 
 # For each device platform, a pattern for the names of its shared libraries.
 _LIBRARIES = {"rocm": "MIOpen|rocblas|amdhip64|hiprtc", "cuda": "cudnn|nvrtc|cuda"}
-_MAX_DEVICES = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,16 +40,6 @@ def library_paths(support: DnnSupport) -> list[str]:
     return sorted(set(re.findall(rf" (/.*/lib(?:{names})\.so[.\d]*)$", maps, re.MULTILINE)))
 
 
-def _devices(support: DnnSupport) -> list[str]:
-    names = []
-    with contextlib.suppress(BackendUnavailableError):
-        for ordinal in range(_MAX_DEVICES):
-            names.append(support.open_device(ordinal).name)
-            if support.device.is_host:
-                break
-    return names
-
-
 def _backend(name: str, config: Config) -> dict[str, Any]:
     try:
         support = get_backend(name, config=config)
@@ -60,7 +50,7 @@ def _backend(name: str, config: Config) -> dict[str, Any]:
         **described,
         "usable": True,
         "paths": library_paths(support),
-        "devices": _devices(support),
+        "devices": [support.open_device(each).name for each in range(support.device_count())],
     }
 
 
@@ -75,10 +65,9 @@ def _backend_text(backend: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _value_text(value: object) -> str:
-    if isinstance(value, tuple | list):
-        return ", ".join(value) or "none"
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+def _shipped(config: Config) -> list[dict[str, Any]]:
+    shelves = open_shipped(config.shipped_tuning)
+    return [{"path": place_of_shelf(each), "records": len(each.records())} for each in shelves]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -87,11 +76,15 @@ def run(arguments: argparse.Namespace) -> int:
         name: {"value": value, "source": given[name][1] if name in given else "default"}
         for name, value in attrs.asdict(config).items()
     }
-    backends = [_backend(name, config) for name in list_backends()]
+    # Whether a backend is usable here does not depend on these; the choice below does.
+    general = changed(config, device=0, rules=(), shipped_tuning=())
+    backends = [_backend(name, general) for name in list_backends()]
     try:
-        chosen, problem = get_backend().name, None
+        support = get_backend()
+        chosen, device, problem = support.name, str(support.device), None
     except DnnError as error:
-        chosen, problem = None, str(error).partition("\n")[0]
+        chosen, device, problem = None, None, str(error).partition("\n")[0]
+    shipped = _shipped(config)
     store = TuningStore(config.tuning_dir).folder
     kernels = cache.folder if (cache := kernel_cache.configured(config)) else None
     if arguments.json:
@@ -99,16 +92,24 @@ def run(arguments: argparse.Namespace) -> int:
             "version": dnnbackend.__version__,
             "backends": backends,
             "chosen_backend": chosen,
+            "chosen_device": device,
             "tuning_store": store,
+            "shipped_tuning": shipped,
             "kernel_cache": kernels,
             "configuration": settings,
         }
-        print(json.dumps(document, indent=1, default=str))
+        print(json.dumps(document, indent=1, default=for_json))
     else:
-        rows = [(name, _value_text(s["value"]), s["source"]) for name, s in settings.items()]
+        settings["rules"]["value"] = len(config.rules) or None  # they are listed below
+        rows = [(name, as_text(s["value"]), s["source"]) for name, s in settings.items()]
         say(f"dnnbackend {dnnbackend.__version__} on Python {platform.python_version()}\n")
         say("\n".join(map(_backend_text, backends)))
-        say(f"\nchosen backend: {chosen or f'none ({problem})'}\ntuning store: {store}")
+        say(f"\nchosen backend: {chosen or f'none ({problem})'}")
+        say(f"chosen device: {device or 'none'}\ntuning store: {store}")
+        for each in shipped:
+            say(f"shipped tuning: {each['path']}, {counted(each['records'], 'record')}")
         say(f"kernel cache: {kernels or 'off'}\n")
         say(table([("setting", "value", "source"), *rows]))
+        for number, rule in enumerate(config.rules, 1):
+            say(("\n" if number == 1 else "") + f"rule {number}: {rule}")
     return int(chosen is None)

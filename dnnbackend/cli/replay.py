@@ -11,6 +11,8 @@ from dnnbackend.cli.measure import measure
 from dnnbackend.cli.report import data, page, text
 from dnnbackend.cli.report.model import Report, Row
 from dnnbackend.cli.terminal import complain, progress, say
+from dnnbackend.config import Config
+from dnnbackend.config.rules import first_match
 from dnnbackend.driver.flags import SIZE
 from dnnbackend.driver.logs import Entry
 from dnnbackend.errors import InvalidArgumentError
@@ -64,7 +66,8 @@ def _rows(
             outcomes = {
                 t.name: measure(t.configured(controls), entry.job, controls) for t in targets
             }
-            yield Row(entry, {name: outcome.chosen for name, outcome in outcomes.items()})
+            rules = frozenset(number for each in outcomes.values() for number in each.rules)
+            yield Row(entry, {name: each.chosen for name, each in outcomes.items()}, rules)
             advance()
 
 
@@ -74,9 +77,15 @@ def run(arguments: argparse.Namespace) -> int:
     files.check_outputs({f"--{form}": name for form, name in outputs.items()}, arguments.files)
     targets = [] if arguments.dry_run else open_targets(arguments.backend)
     workload = files.read_logs(arguments.files)
-    entries = workload.entries
-    rows = list(_rows(entries, targets, arguments)) if targets else [Row(e, {}) for e in entries]
-    report = Report(arguments.files, workload, targets, rows)
+    entries, rules = (
+        workload.entries,
+        (targets[0].support.config if targets else Config.load()).rules,
+    )
+    if targets:
+        rows = list(_rows(entries, targets, arguments))
+    else:
+        rows = [Row(e, {}, frozenset([first_match(rules, e.job.problem, None)])) for e in entries]
+    report = Report(arguments.files, workload, targets, rows, rules)
     if outputs and not rows:
         raise InvalidArgumentError("no problem could be read, so no report is written")
     # Write files before standard output, which may be a closed pipe.

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 
 def visible(text: str) -> str:
@@ -15,11 +15,16 @@ def _lines(text: str) -> str:
 
 
 def say(text: str = "") -> None:
-    print(_lines(text), flush=True)
+    print(f"{_lines(text)}\n", end="", flush=True)  # one write, so that ranks' lines do not mix
 
 
 def complain(text: str) -> None:
     print(f"dnnbackend: {_lines(text)}", file=sys.stderr)
+
+
+def for_json(value: object) -> object:
+    """The `default` of `json.dumps`, for a configuration's paths and rules."""
+    return dict(value) if isinstance(value, Mapping) else str(value)
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "") -> str:
@@ -56,9 +61,9 @@ def size(nbytes: int) -> str:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+def progress(title: str, total: int, is_shown: bool = True) -> Iterator[Callable[[], None]]:
     """Yields a function to call after each step. The bar appears only on a terminal."""
-    if not sys.stderr.isatty():
+    if not (is_shown and sys.stderr.isatty()):
         yield lambda: None
         return
     from rich import console

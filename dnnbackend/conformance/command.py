@@ -112,6 +112,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     limits = {name: getattr(config, name) for name in ("denied_algorithms", "scratch_limit")}
     limits |= {"deterministic": config.deterministic or None, "-k": arguments.k}
+    limits["rules"] = [str(rule) for rule in config.rules]
     limits["--require"] = arguments.require
     context = {
         "backend": backend,

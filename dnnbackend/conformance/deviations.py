@@ -8,7 +8,7 @@ from pathlib import Path
 import attrs
 
 from dnnbackend.arguments import suggest
-from dnnbackend.config import decoded
+from dnnbackend.config.sources import decoded
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.registry import checked_operations
 from dnnbackend.errors import ConfigError

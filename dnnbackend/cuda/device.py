@@ -101,7 +101,8 @@ class CudaDevice(GpuDevice):
             raise BackendUnavailableError(message) from error
         return runtime
 
-    def driver_advice(self) -> str:
+    @classmethod
+    def driver_advice(cls) -> str:
         return _DRIVER_ADVICE
 
     def model_name(self) -> str:

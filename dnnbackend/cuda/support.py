@@ -56,6 +56,7 @@ class CudnnSupport(GpuSupport):
 
     name = "cuda"
     priority = 10
+    _DEVICE_CLASS = CudaDevice
     device: CudaDevice
 
     def __init__(self, config: Config | None = None, *, allocator: Allocator | None = None) -> None:
@@ -68,10 +69,6 @@ class CudnnSupport(GpuSupport):
             raise BackendUnavailableError(message) from error
         self._open_selector: EngineSelector | None = EngineSelector(handle)
         self._gemm: gemm.Gemm | None = gemm.Gemm(self.device)
-
-    @classmethod
-    def open_device(cls, ordinal: int) -> CudaDevice:
-        return CudaDevice.open(ordinal)
 
     @classmethod
     def hardware_present(cls) -> bool:

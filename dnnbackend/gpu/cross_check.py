@@ -76,7 +76,11 @@ def _wrong_results(support: DnnSupport, problem: ConvolutionProblem, runner: Run
     # a runner may be denied because it must not run at all.
     denied = [each for each in support.config.denied_algorithms if not fnmatchcase("im2col", each)]
     unlimited = support.with_config(
-        algorithm_mode="immediate", denied_algorithms=denied, scratch_limit=None, log_commands=False
+        algorithm_mode="immediate",
+        denied_algorithms=denied,
+        scratch_limit=None,
+        log_commands=False,
+        rules=(),
     )
     lowering = unlimited.plan(attrs.evolve(problem, accumulate=False), algorithm="im2col")
     device, stream, [result] = support.device, support.device.default_stream, problem.output_names

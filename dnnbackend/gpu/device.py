@@ -58,6 +58,15 @@ _opened: dict[tuple[type, int], Any] = {}
 _opening = new_lock()
 
 
+def _call_runtime(runtime: Any, prefix: str, name: str, *arguments: Any) -> Any:
+    status, *results = getattr(runtime, prefix + name)(*arguments)
+    if int(status):
+        # Clear the error, or it would be reported to the next library that checks for one.
+        getattr(runtime, f"{prefix}GetLastError")()
+        raise LibraryError(prefix + name, int(status), getattr(status, "name", ""))
+    return results[0] if len(results) == 1 else results
+
+
 class GpuDevice(Device):
     """A HIP or CUDA device. `runtime` is the Python binding; calls return `(status, *results)`."""
 
@@ -70,12 +79,8 @@ class GpuDevice(Device):
     def __init__(self, runtime: Any, ordinal: int) -> None:
         self.runtime = runtime
         self.ordinal = ordinal
-        try:
-            self._count: int = self._call("GetDeviceCount")
-        except (LibraryError, RuntimeError) as error:
-            raise BackendUnavailableError(
-                f"found no {self.PLATFORM} GPU: {error}. {self.driver_advice()}"
-            ) from error
+        self._call = functools.partial(_call_runtime, runtime, self.PREFIX)
+        self._count = self._count_in(runtime)
         if ordinal >= self._count:
             raise BackendUnavailableError(
                 f"there is no {self.PLATFORM} device {ordinal}: {self.PREFIX}GetDeviceCount "
@@ -98,13 +103,23 @@ class GpuDevice(Device):
                 _opened[cls, ordinal] = cls(cls.load_runtime(), ordinal)
             return cast(Self, _opened[cls, ordinal])
 
-    def _call(self, name: str, *arguments: Any) -> Any:
-        status, *results = getattr(self.runtime, self.PREFIX + name)(*arguments)
-        if int(status):
-            # Clear the error, or it would be reported to the next library that checks for one.
-            getattr(self.runtime, f"{self.PREFIX}GetLastError")()
-            raise LibraryError(self.PREFIX + name, int(status), getattr(status, "name", ""))
-        return results[0] if len(results) == 1 else results
+    @classmethod
+    def count(cls) -> int:
+        """The number of visible GPUs. It creates no context on any of them.
+
+        Raises:
+            BackendUnavailableError: The runtime or the driver is missing, or finds no GPU.
+        """
+        return cls._count_in(cls.load_runtime())
+
+    @classmethod
+    def _count_in(cls, runtime: Any) -> int:
+        try:
+            return int(_call_runtime(runtime, cls.PREFIX, "GetDeviceCount"))
+        except (LibraryError, RuntimeError) as error:
+            raise BackendUnavailableError(
+                f"found no {cls.PLATFORM} GPU: {error}. {cls.driver_advice()}"
+            ) from error
 
     def bound(self, function: _Function) -> _Function:
         if self._count == 1:
@@ -189,8 +204,9 @@ class GpuDevice(Device):
     def load_runtime(cls) -> Any:
         """Imports the vendor's binding, or raises `BackendUnavailableError`."""
 
+    @classmethod
     @abc.abstractmethod
-    def driver_advice(self) -> str:
+    def driver_advice(cls) -> str:
         """Advice for the error message when no device is found."""
 
     @abc.abstractmethod

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import attrs
 
 from dnnbackend.config import Config
+from dnnbackend.errors import BackendUnavailableError
 from dnnbackend.gpu import kernel_cache
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.batch_norm import batch_norm_runner, over_batch
@@ -45,7 +46,23 @@ _OPERATIONS = {
 class GpuSupport(DnnSupport):
     """Offers our kernels. A subclass yields its library's runners before or after these."""
 
+    _DEVICE_CLASS: ClassVar[type[GpuDevice]]
     device: GpuDevice
+
+    @classmethod
+    def open_device(cls, ordinal: int) -> GpuDevice:
+        return cls._DEVICE_CLASS.open(ordinal)
+
+    @classmethod
+    def device_count(cls) -> int:
+        try:
+            return cls._DEVICE_CLASS.count()
+        except BackendUnavailableError:
+            return 0
+
+    @classmethod
+    def _may_use(cls, dlpack_type: int) -> bool:
+        return dlpack_type in cls._DEVICE_CLASS.dlpack_types
 
     def _configure(self, config: Config) -> None:
         self._kernel_cache = kernel_cache.configured(config)

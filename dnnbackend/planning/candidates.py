@@ -1,7 +1,8 @@
 """Lists what could run a problem: the backend's runners and the lowerings, with any rejections."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import attrs
 
@@ -14,8 +15,9 @@ from dnnbackend.planning.lowerings import EMPTY, lowerings_for
 from dnnbackend.planning.lowerings.host_copies import host_copy_runners
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.rulings import Ruling, Rulings, lower_limit
 from dnnbackend.planning.runner import DEVIATIONS, Runner, Trait
-from dnnbackend.runtime.device import Device
+from dnnbackend.planning.source import Source
 
 
 @attrs.frozen
@@ -23,6 +25,7 @@ class Request:
     """A problem, and the terms on which to plan it."""
 
     problem: Problem
+    ruling: Ruling
     scratch_limit: int | None
     algorithm: str | None = None
     tunes: bool = False  # time the candidates unless there is a stored result
@@ -31,6 +34,10 @@ class Request:
     is_step: bool = False
     may_use_host: bool = False
     short_of_memory: bool = False  # an allocation has just failed
+
+    @property
+    def config(self) -> Config:
+        return self.ruling.config
 
 
 @attrs.frozen
@@ -72,6 +79,10 @@ def _unplanned(call: object) -> None:
     raise AssertionError("only a plan can be launched")
 
 
+def _on_host(runner: Runner) -> Candidate:
+    return Candidate(runner, runner, is_host_fallback=True)
+
+
 def place_of(lowering: str) -> Runner:
     """For a hook to yield, where the lowering of this name should rank among its runners."""
     return Runner(lowering, _lowered_instead)
@@ -97,18 +108,32 @@ def with_steps(lowering: Runner, steps: Iterable[Runner | Compiled]) -> Runner:
 
 @attrs.frozen
 class Candidates:
-    backend: str
-    hook: Callable[[Problem], Iterable[Runner]]
-    compile_on_host: Callable[[Problem], Compiled]
-    device: Device
-    config: Config
+    source: Source
+    rulings: Rulings
+
+    def ruled(self, request: Request) -> Request:
+        """The request under its problem's rule. It comes with the terms of any outer lowering."""
+        ruling = self.rulings.of(request.problem, request.ruling)
+        if ruling is request.ruling:
+            return request
+        limit, tunes, config = request.scratch_limit, request.tunes, ruling.config
+        if "scratch_limit" in ruling.rule:
+            has_budget = request.is_step or request.short_of_memory
+            limit = lower_limit(limit if has_budget else None, config.scratch_limit)
+        if config.algorithm_mode != request.config.algorithm_mode:
+            tunes = config.algorithm_mode == "find" and not request.short_of_memory
+        return attrs.evolve(request, ruling=ruling, scratch_limit=limit, tunes=tunes)
 
     def all(self, request: Request) -> Iterator[Candidate]:
-        """Those on the device, best first. It is lazy, since asking a vendor's library is slow."""
+        """Those that may serve, best first. It is lazy, since asking a vendor's library is slow."""
         problem = request.problem
         if problem.is_empty:
             EMPTY.build(problem, recipe := self._blank(request))
             yield self._lowered(EMPTY, recipe, request, 0, tunes=False)
+            return
+        if self.is_sent_to_host(request):
+            plan = functools.partial(self.source._rules_hosts.plan, ruling=request.ruling)
+            yield _on_host(fallback_runner(problem, plan, has_step=True))
             return
         last_resorts, has_own, placed = [], False, set()
         for candidate in self._offered(request):
@@ -119,7 +144,7 @@ class Candidates:
             else:
                 has_own = has_own or candidate.is_feasible
                 yield candidate
-        if request.is_step and self.device.is_host:
+        if request.is_step and self.source.device.is_host:
             yield from (self._own(runner, request) for runner in host_copy_runners(problem))
         may_tune = request.tunes
         remaining = attrs.evolve(request, excluded=request.excluded | placed) if placed else request
@@ -139,10 +164,22 @@ class Candidates:
     def feasible(self, request: Request) -> Iterator[Candidate]:
         return (each for each in self.all(request) if each.is_feasible)
 
+    def names(self, request: Request) -> Iterator[str]:
+        return (each.runner.name for each in self.feasible(request))
+
+    def is_sent_to_host(self, request: Request) -> bool:
+        """Whether a rule sends it there. A backward pass runs wherever its reserve was written."""
+        problem = request.problem
+        if problem.required_origin:
+            return bool(self.source._rules_hosts.names) and self._can_read_reserve(
+                problem, HOST_FALLBACK
+            )
+        return bool(request.ruling.run_on) and request.algorithm in (None, HOST_FALLBACK)
+
     def using_host(self, request: Request) -> Iterator[Candidate]:
         """For when nothing in `all` can serve: part of a fusion on the host, and then all of it."""
         problem = request.problem
-        if not request.may_use_host:
+        if not request.may_use_host or self.is_sent_to_host(request):
             return
         for lowering, recipe, next_stage in self._recipes(request, only_splits=True):
             split = self._lowered(
@@ -151,12 +188,11 @@ class Candidates:
             if split.is_feasible and any(next(self.feasible(s), None) for s in split.steps):
                 yield split
         if self._can_read_reserve(problem, HOST_FALLBACK):
-            runner = fallback_runner(problem, self.compile_on_host)
-            yield Candidate(runner, runner, is_host_fallback=True)
+            yield _on_host(fallback_runner(problem, self.source.plan_on_host))
 
     def refusal(self, runner: Runner, request: Request) -> Refusal | None:
         """Why the problem's features or the settings rule out this runner, if they do."""
-        config, traits, limit = self.config, frozenset(runner.traits), request.scratch_limit
+        config, traits, limit = request.config, frozenset(runner.traits), request.scratch_limit
         if missing := request.problem.features.difference(runner.handles):
             return Refusal(f"does not handle {', '.join(sorted(missing))}")
         if pattern := denying_pattern(config, runner.name):
@@ -180,7 +216,7 @@ class Candidates:
     def _offered(self, request: Request) -> Iterator[Candidate]:
         problem = request.problem
         try:
-            for runner in self.hook(problem):
+            for runner in self.source._under(request.config).offered_runners(problem):
                 if runner.launch is _lowered_instead:
                     yield from self._placed(runner.name, request)
                 elif self._can_read_reserve(problem, runner.name):
@@ -193,15 +229,16 @@ class Candidates:
 
     def _can_read_reserve(self, problem: Problem, name: str) -> bool:
         """Only the runner that wrote a reserve can read it."""
-        return problem.required_origin in (None, (self.backend, name, problem.dtype))
+        return problem.required_origin in (None, (self.source.name, name, problem.dtype))
 
     # Lowerings
 
     def _blank(self, request: Request) -> Recipe:
-        return Recipe(request.problem, self.device.alignment, request.scratch_limit, self._offers)
+        def offers(problem: Problem) -> bool:
+            step = self.ruled(Request(problem, request.ruling, None, is_step=True))
+            return any(each.is_feasible for each in self._offered(step))
 
-    def _offers(self, problem: Problem) -> bool:
-        return any(each.is_feasible for each in self._offered(Request(problem, None)))
+        return Recipe(request.problem, self.source.device.alignment, request.scratch_limit, offers)
 
     def _placed(self, name: str, request: Request) -> Iterator[Candidate]:
         """The lowering that a hook has ranked by `place_of`, if it applies."""
@@ -236,9 +273,10 @@ class Candidates:
         may_use_host: bool = False,
     ) -> Candidate:
         problem, limit = request.problem, request.scratch_limit
-        steps = tuple(
+        inherited = (
             Request(
                 step.problem,
+                request.ruling,
                 None if limit is None else limit - recipe.temporary_bytes,
                 tunes=tunes,
                 first_stage=next_stage if type(step.problem) is type(problem) else 0,
@@ -249,6 +287,7 @@ class Candidates:
             )
             for step in recipe.steps
         )
+        steps = tuple(map(self.ruled, inherited))
         runner = Runner(
             lowering.name,
             _unplanned,

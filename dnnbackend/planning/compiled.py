@@ -46,7 +46,8 @@ class Compiled:
         device: Device,
     ) -> Self:
         """From a prepared runner."""
-        restated = [step.origin for step in steps if type(step.problem) is type(problem)]
+        on_device = () if runner.name == HOST_FALLBACK else steps
+        restated = [step.origin for step in on_device if type(step.problem) is type(problem)]
         return cls(
             problem=problem,
             algorithm=runner.name,

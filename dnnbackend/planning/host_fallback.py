@@ -1,24 +1,35 @@
-"""Runs one problem on the host, for a device that cannot, when `host_fallback` allows it."""
+"""Runs one problem on the host, when a rule says so or `host_fallback` allows it."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy
 
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.compiled import HOST_FALLBACK, Compiled
-from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.planning.runner import Call, Runner
 from dnnbackend.runtime.host import HOST
 from dnnbackend.runtime.stream import download
 
 
-def fallback_runner(problem: Problem, compile_on_host: Callable[[Problem], Compiled]) -> Runner:
-    """Its launch downloads the inputs, computes, and uploads the outputs."""
+class HostPlan(Protocol):
+    compiled: Compiled
+
+
+def fallback_runner(
+    problem: Problem, plan_on_host: Callable[[Problem], HostPlan], has_step: bool = False
+) -> Runner:
+    """Its launch downloads the inputs, computes, and uploads the outputs.
+
+    With `has_step`, the host's plan is its one step, so that `explain` shows it.
+    """
     written = {*problem.output_names, *problem.updated}
 
-    def prepare() -> Launch:
+    def prepare() -> Runner:
         # The host's runner is not the one that wrote the reserve.
         stated = problem.with_operands({}, origin=None) if problem.required_origin else problem
-        compiled = compile_on_host(stated)
+        plan = plan_on_host(stated)
+        compiled = plan.compiled
 
         def launch(call: Call) -> None:
             device, stream = call.stream.device, call.stream
@@ -42,6 +53,12 @@ def fallback_runner(problem: Problem, compile_on_host: Callable[[Problem], Compi
                     numpy.asarray(copies[name])[...] = values
                 device.raw_upload(there, here, nbytes, stream.handle)
 
-        return launch
+        return Runner(
+            HOST_FALLBACK,
+            launch,
+            deterministic=compiled.deterministic,
+            traits=compiled.traits,
+            steps=(plan,) if has_step else (),
+        )
 
     return Runner(HOST_FALLBACK, prepare=prepare, handles=problem.features, deterministic=True)

@@ -3,7 +3,7 @@
 import copy
 import logging
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, Self
 
 import attrs
@@ -84,7 +84,7 @@ class Plan:
         self.deterministic = compiled.deterministic
         self.traits = compiled.traits
         self.origin = compiled.origin
-        self._choice, self._context = choice, context
+        self.choice, self._context = choice, context
         self._defaults: dict[str, Any] = {}
 
         # The rest is worked out here to keep it off the path of each call.
@@ -240,12 +240,12 @@ class Plan:
     # Other plans that serve a call when this one cannot. Nothing has been enqueued by then.
 
     def _in_place(self) -> "Plan":
-        algorithm = self.algorithm if self._choice.pinned else None
+        algorithm = self.algorithm if self.choice.pinned else None
         return self._context.replan(attrs.evolve(self.problem, in_place=True), algorithm)
 
     def _leaner(self, scratch_limit: int) -> "Plan | None":
         """The best plan within this limit, if the caller lets the algorithm change."""
-        if self._choice.pinned or self._context.config.deterministic:
+        if self.choice.pinned or self._context.config.deterministic:
             return None
         try:
             return self._context.replan(
@@ -291,7 +291,7 @@ class Plan:
         """
         samples, context = as_int("samples", samples, 1), self._context
         pinned = copy.copy(self)
-        pinned._choice = FOR_TIMING
+        pinned.choice = FOR_TIMING
         values = self._defaults | values
         with Bench(self.problem, context.device, context.allocator, values) as bench:
             return bench.profile(pinned, samples=samples)
@@ -299,11 +299,17 @@ class Plan:
     @property
     def passed_over(self) -> Mapping[str, str]:
         """Why each other candidate was not chosen."""
-        return self._choice.passed_over()
+        return self.choice.passed_over()
+
+    def with_its_steps(self) -> Iterator["Plan"]:
+        """This plan, and every plan below it."""
+        yield self
+        for step in self.steps:
+            yield from step.with_its_steps()
 
     def explain(self) -> str:
-        """Text that says what was chosen, what was passed over and why, and a lowering's steps."""
-        return self._choice.explain(self.compiled, (step.explain() for step in self.steps))
+        """Text that says what was chosen, by which rule, what was passed over, and any steps."""
+        return self.choice.explain(self.compiled, (step.explain() for step in self.steps))
 
     def __repr__(self) -> str:
         return f"<Plan {self.algorithm} for {self.problem}>"

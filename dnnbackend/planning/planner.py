@@ -1,86 +1,36 @@
-"""Chooses among the candidates, by their ranking or by timing them, and remembers the choice."""
+"""Chooses among the candidates, by a rule, times or the ranking, and remembers the choice."""
 
 import functools
 import itertools
 import logging
-import math
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any
 
 import attrs
 
 from dnnbackend.arguments import as_instance, suggest
-from dnnbackend.config import Config
-from dnnbackend.errors import InvalidArgumentError, LibraryError, OutOfMemoryError, UnsupportedError
-from dnnbackend.locks import new_lock
+from dnnbackend.config.rules import matches_any
+from dnnbackend.errors import InvalidArgumentError, LibraryError, UnsupportedError
 from dnnbackend.ops.problem import INDEX_LIMIT, Problem
 from dnnbackend.planning import capturing
 from dnnbackend.planning.candidates import Candidate, Candidates, Refusal, Request, with_steps
 from dnnbackend.planning.choice import FOR_TIMING, Choice
 from dnnbackend.planning.compiled import Compiled
 from dnnbackend.planning.plan import Context, Plan
-from dnnbackend.planning.profiling import Bench, ProfileResult
-from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.planning.profiling import ProfileResult
+from dnnbackend.planning.rulings import Rulings
+from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.planning.shortcut import shortcut
+from dnnbackend.planning.source import Source
 from dnnbackend.planning.steps import launch_steps, scratch_for_steps
-from dnnbackend.planning.tuning_record import TuningRecord, tuning_key
-from dnnbackend.planning.tuning_store import TuningStore
-from dnnbackend.runtime.allocator import Allocator
-from dnnbackend.runtime.device import Device
-
-_Result = TypeVar("_Result")
+from dnnbackend.planning.tuner import Ranking, Tuner
 
 PLAN_CACHE_ENTRIES = 1024
 
 log = logging.getLogger("dnnbackend")
 
-# Two searches at once would spoil each other's timings, and might repeat the work.
-_tuning = new_lock()
 _warnings_given: set[str] = set()
-
-
-class Source(Protocol):
-    """What the planner needs of a backend."""
-
-    config: Config
-    device: Device
-    allocator: Allocator
-    tuning_store: TuningStore
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def version(self) -> str: ...
-
-    def _for_planning(self, function: Callable[..., _Result]) -> Callable[..., _Result]: ...
-
-    def offered_runners(self, problem: Problem) -> Iterable[Runner]: ...
-
-    def search(self, problem: Problem, call: Call, exhaustive: bool) -> None: ...
-
-    def plan_on_host(self, problem: Problem) -> Plan: ...
-
-
-class _Ranking(NamedTuple):
-    candidates: Iterable[Candidate]
-    basis: str
-    times: Mapping[str, float] = {}
-
-
-def _fastest_first(
-    candidates: Iterable[Candidate], times: Mapping[str, float]
-) -> Iterator[Candidate]:
-    """Yields the winner as soon as it appears, so that listing the rest can be skipped."""
-    winner, others = min(times, key=times.__getitem__), []
-    for candidate in candidates:
-        if candidate.runner.name == winner:
-            yield candidate
-        else:
-            others.append(candidate)
-    yield from sorted(others, key=lambda each: times.get(each.runner.name, math.inf))
 
 
 def _size_notes(problem: Problem) -> Iterator[str]:
@@ -102,6 +52,15 @@ def _warn_once(compiled: Compiled) -> None:
         warnings.warn(f"{warning} (first for {compiled.problem})", RuntimeWarning, stacklevel=2)
 
 
+def _with_unmet_rules(plan: Plan, outer_rules: frozenset[int] = frozenset()) -> Iterator[Plan]:
+    """A rule that matches a lowering and its step too is judged once, for the lowering."""
+    number = plan.choice.rule_number
+    if plan.choice.unmet and number not in outer_rules:
+        yield plan
+    for step in plan.steps:
+        yield from _with_unmet_rules(step, outer_rules | {number})
+
+
 class Planner:
     """`wrap_launch`, if given, wraps the launch of each plan that is not a lowering's step."""
 
@@ -112,19 +71,23 @@ class Planner:
         self.device, self.allocator = source.device, source.allocator
         self._source, self._wrap_launch = source, wrap_launch
         self._context = Context(self.device, self.allocator, self.config, self.plan)
-        self._candidates = Candidates(
-            self.backend,
-            source.offered_runners,
-            lambda problem: source.plan_on_host(problem).compiled,
-            self.device,
-            self.config,
-        )
+        self._rulings = Rulings(self.config, self.backend, source._rules_hosts.names)
+        self._candidates = Candidates(source, self._rulings)
+        self._tuner = Tuner(source, self._candidates, self._for_timing)
+        self._rules_warned_of: set[int] = set()
         self._cached = functools.lru_cache(PLAN_CACHE_ENTRIES)(source._for_planning(self._choose))
 
     def _request(self, problem: Problem, algorithm: str | None = None) -> Request:
-        config = self.config
-        tunes, may_use_host = config.algorithm_mode == "find", config.host_fallback
-        return Request(problem, config.scratch_limit, algorithm, tunes, may_use_host=may_use_host)
+        """Under the general settings. Rules apply behind the cache, so a hit never reads them."""
+        config, tunes = self.config, self.config.algorithm_mode == "find"
+        return Request(
+            problem,
+            self._rulings.none,
+            config.scratch_limit,
+            algorithm,
+            tunes,
+            may_use_host=config.host_fallback,
+        )
 
     def plan(
         self,
@@ -141,33 +104,38 @@ class Planner:
         if (origin := problem.required_origin) and origin.backend != self.backend:
             raise InvalidArgumentError(f"forward ran on {origin.backend}, not on {self.backend}")
         if scratch_limit is not None:
-            return self._plan(
-                Request(problem, scratch_limit, may_use_host=may_use_host, short_of_memory=True)
+            lean = Request(
+                problem,
+                self._rulings.none,
+                scratch_limit,
+                may_use_host=may_use_host and self.config.host_fallback,
+                short_of_memory=True,
             )
+            return self._plan(lean)
         if algorithm is not None:
             as_instance("algorithm", algorithm, str)
         return self._plan(self._request(problem, algorithm))
 
     def runners(self, problem: Problem) -> list[Runner]:
         """The choices in order of preference. Nothing is compiled, so one may still refuse."""
-        request = self._request(problem)
-        winner = self._plan(request).algorithm if self.config.best_algorithm_only else None
+        request = self._candidates.ruled(self._request(problem))
+        winner = self.plan(problem).algorithm if self.config.best_algorithm_only else None
 
         def allowed(candidates: Iterable[Candidate]) -> list[Runner]:
             estimates = (each.estimate for each in candidates if winner in (None, each.runner.name))
             return [each for each in estimates if isinstance(each, Runner)]
 
         def listed() -> list[Runner]:
-            ranked = self._rank(attrs.evolve(request, tunes=False)).candidates
+            ranked = self._tuner.rank(attrs.evolve(request, tunes=False)).candidates
+            ranked = sorted(ranked, key=lambda each: request.ruling.rank_of(each.runner.name))
             return allowed(ranked) or allowed(self._candidates.using_host(request))
 
         return self._source._for_planning(listed)()
 
     def find(self, problem: Problem, values: Mapping[str, Any]) -> list[ProfileResult]:
         capturing.refuse_planning(problem)
-        request = attrs.evolve(self._request(problem), tunes=True)
-        with _tuning:
-            results = self._source._for_planning(self._find)(request, values)
+        request = attrs.evolve(self._candidates.ruled(self._request(problem)), tunes=True)
+        results = self._source._for_planning(self._tuner.find)(request, values)
         if not results:
             results = [self._plan(self._request(problem)).profile(**values)]
         return results[:1] if self.config.best_algorithm_only else results
@@ -191,58 +159,140 @@ class Planner:
         """It returns a refusal rather than raising, so that the cache keeps refusals too."""
         problem = request.problem
         capturing.refuse_planning(problem)
+        if not request.is_step:  # a step's rule was applied when its lowering was listed
+            request = self._candidates.ruled(request)
         pinned = None if problem.is_empty else request.algorithm
-        ranking = (
-            _Ranking(self._candidates.all(request), "pinned") if pinned else self._rank(request)
-        )
         refused: dict[str, str] = {}
         has_own = False
-        demoted: list[Candidate] = []
-        using_host = self._candidates.using_host(request)
-        for candidate in itertools.chain(ranking.candidates, demoted, using_host):
-            name = candidate.runner.name
-            has_own |= candidate.recipe is None and not candidate.is_host_fallback
-            if pinned not in (None, name):
-                continue
-            try:
-                runner, steps = self._prepared(candidate, request)
-            except UnsupportedError as error:
-                refused[name] = str(error).partition("\n")[0]
-                continue
-            seconds = ranking.times.get(name)
-            if seconds is not None:  # a measured time overrules the backend's guess
-                runner = attrs.evolve(runner, last_resort=False)
-            uses_host = any(step.compiled.uses_host for step in steps)
-            if runner.last_resort and not (candidate.is_last_resort or uses_host):
-                # A step's better runners refused when compiled, so try the other candidates first.
-                demoted.append(attrs.evolve(candidate, estimate=runner))
-                continue
-            if candidate.is_host_fallback:
-                message = f"the {self.backend} backend cannot run {problem}; it runs on the host"
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-            reasons = functools.partial(self._reasons, request, name, refused, ranking.times)
-            choice = Choice(ranking.basis, pinned is not None, seconds, reasons)
-            if request.is_step:
-                return self._assemble(problem, runner, steps, choice)
-            if self._wrap_launch and runner.launch:
-                runner = attrs.evolve(runner, launch=self._wrap_launch(problem, runner.launch))
-            plan = self._assemble(problem, runner, steps, choice)
-            if not pinned:
-                _warn_once(plan.compiled)
-            if log.isEnabledFor(logging.INFO):
-                log.info("%s planned %s", self.backend, plan.explain())
-            return plan
+        for ranking, is_named in self._rankings(request, pinned):
+            demoted: list[Candidate] = []
+            for candidate in itertools.chain(ranking.candidates, demoted):
+                name = candidate.runner.name
+                has_own |= candidate.recipe is None and not candidate.is_host_fallback
+                if pinned not in (None, name):
+                    continue
+                try:
+                    runner, steps = self._prepared(candidate, request)
+                except UnsupportedError as error:
+                    refused[name] = str(error).partition("\n")[0]
+                    continue
+                if name in ranking.times:  # a measured time overrules the backend's guess
+                    runner = attrs.evolve(runner, last_resort=False)
+                uses_host = any(step.compiled.uses_host for step in steps)
+                if runner.last_resort and not (candidate.is_last_resort or uses_host):
+                    # A step's better runners refused when compiled, so try other candidates first.
+                    demoted.append(attrs.evolve(candidate, estimate=runner))
+                    continue
+                if candidate.is_host_fallback and not self._candidates.is_sent_to_host(request):
+                    cause = f"the {self.backend} backend cannot run {problem}"
+                    warnings.warn(f"{cause}; it runs on the host", RuntimeWarning, stacklevel=2)
+                choice = self._choice(request, ranking, name, steps, refused)
+                return self._finished(request, runner, steps, choice, is_named)
         return self._why_not(request, pinned, refused, has_own)
+
+    def _rankings(self, request: Request, pinned: str | None) -> Iterator[tuple[Ranking, bool]]:
+        """The rankings to try in turn, and for each whether the user named its candidates."""
+        candidates, ruling = self._candidates, request.ruling
+        if pinned:
+            yield Ranking(candidates.all(request), "pinned"), True
+            yield Ranking(candidates.using_host(request), "pinned"), True
+            return
+        if candidates.is_sent_to_host(request) and not request.problem.is_empty:
+            basis = f"rule {ruling.number} sends it to {ruling.run_on}"
+            if not ruling.run_on:
+                basis = "its forward pass ran there"
+            yield Ranking(candidates.all(request), basis), True
+            return
+        for pattern in ruling.algorithms:
+            yield self._preferred(request, pattern), True
+        yield self._tuner.rank(request), False
+        yield Ranking(candidates.using_host(request), "nothing on the device runs it"), False
+
+    def _preferred(self, request: Request, pattern: str) -> Ranking:
+        """The candidates that match a rule's pattern. Times decide only if there are several."""
+        basis, offered = f"rule {request.ruling.number} prefers it", self._candidates.all(request)
+        matching = [each for each in offered if matches_any(each.runner.name, [pattern])]
+        feasible = [each.runner.name for each in matching if each.is_feasible]
+        if len(feasible) > 1:
+            ranking = self._tuner.rank(request)
+            ranked = (
+                each for each in ranking.candidates if matches_any(each.runner.name, [pattern])
+            )
+            basis = f"of those that rule {request.ruling.number} prefers, {ranking.basis}"
+            return ranking._replace(candidates=ranked, basis=basis)
+        if feasible:  # list it again as if pinned, so that find mode tunes a lowering's steps
+            offered = self._candidates.all(attrs.evolve(request, algorithm=feasible[0]))
+            matching = [each for each in offered if each.runner.name == feasible[0]]
+        return Ranking(matching, basis)
+
+    def _choice(
+        self,
+        request: Request,
+        ranking: Ranking,
+        name: str,
+        steps: tuple[Plan, ...],
+        refused: Mapping[str, str],
+    ) -> Choice:
+        below = (each.algorithm for step in steps for each in step.with_its_steps())
+        return Choice(
+            ranking.basis,
+            pinned=request.algorithm is not None and not request.problem.is_empty,
+            ruling=request.ruling,
+            unmet=self._unmet(request, [name, *below], refused),
+            seconds=ranking.times.get(name),
+            record=ranking.record,
+            passed_over=functools.partial(self._reasons, request, name, refused, ranking.times),
+            unused_records=self._source._for_planning(ranking.unused_records),
+        )
+
+    def _unmet(self, request: Request, used: list[str], refused: Mapping[str, str]) -> str | None:
+        """Why a plan that uses these algorithms is not what its rule asks for, if it is not."""
+        ruling = request.ruling
+        if request.algorithm or request.problem.is_empty or request.short_of_memory:
+            return None
+        if ruling.run_on and not self._candidates.is_sent_to_host(request):
+            return "it must run where its forward pass did"
+        if not ruling.algorithms or any(map(ruling.prefers, used)):
+            return None
+        for name in filter(ruling.prefers, refused):
+            return f"{name} is ruled out: {refused[name]}"
+        if ruling.run_on:
+            return f"{ruling.run_on} offers no such algorithm"
+        hint = suggest(ruling.algorithms[0], self._candidates.names(request))
+        return f"no such algorithm is on offer; {hint}"
+
+    def _finished(
+        self,
+        request: Request,
+        runner: Runner,
+        steps: tuple[Plan, ...],
+        choice: Choice,
+        is_named: bool,
+    ) -> Plan:
+        if request.is_step:
+            return self._assemble(request, runner, steps, choice)
+        if self._wrap_launch and runner.launch:
+            runner = attrs.evolve(runner, launch=self._wrap_launch(request.problem, runner.launch))
+        plan = self._assemble(request, runner, steps, choice)
+        if not is_named:
+            _warn_once(plan.compiled)
+        for each in _with_unmet_rules(plan):
+            if (number := each.choice.rule_number) not in self._rules_warned_of:
+                self._rules_warned_of.add(number)
+                rule, unmet = self.config.rules[number - 1], each.choice.unmet
+                message = f"rule {number} ({rule}) is not met, and the usual choice runs: {unmet}"
+                warnings.warn(f"{message} (first for {each.problem})", RuntimeWarning, stacklevel=2)
+        if log.isEnabledFor(logging.INFO):
+            log.info("%s planned %s", self.backend, plan.explain())
+        return plan
 
     def _prepared(self, candidate: Candidate, request: Request) -> tuple[Runner, tuple[Plan, ...]]:
         """Compiles a candidate, and gives it with its steps' plans; or raises UnsupportedError."""
-        if candidate.is_host_fallback:  # its own setting allows it, whatever the others say
-            return candidate.runner.prepared(), ()
         # Check the estimate first, so as not to compile half of a lowering that cannot finish.
         if isinstance(candidate.estimate, Refusal):
             raise UnsupportedError(candidate.estimate.reason)
         if (recipe := candidate.recipe) is None:
-            runner = candidate.runner.prepared()
+            runner = checked = candidate.runner.prepared()
             steps = runner.steps
         else:
             steps = tuple(self._plan(step) for step in candidate.steps)
@@ -252,17 +302,24 @@ class Planner:
                 launch=launch_steps(recipe.steps, compiled, recipe.temporary_bytes),
                 scratch_for=scratch_for_steps(compiled, recipe.temporary_bytes),
             )
-        if refusal := self._candidates.refusal(runner, request):
+            checked = attrs.evolve(runner, traits=())  # each step's were judged under its own rule
+        if candidate.is_host_fallback:  # its own setting allows it, whatever the others say
+            return runner, steps
+        if refusal := self._candidates.refusal(checked, request):
             raise UnsupportedError(refusal.reason)
         return runner, steps
 
+    def _for_timing(self, candidate: Candidate, request: Request) -> Plan:
+        return self._assemble(request, *self._prepared(candidate, request), FOR_TIMING)
+
     def _assemble(
-        self, problem: Problem, runner: Runner, steps: tuple[Plan, ...], choice: Choice
+        self, request: Request, runner: Runner, steps: tuple[Plan, ...], choice: Choice
     ) -> Plan:
-        below = tuple(step.compiled for step in steps)
+        problem, below = request.problem, tuple(step.compiled for step in steps)
         compiled = Compiled.of(problem, runner, below, self.backend, self.device)
         fast_path = shortcut(problem, runner, self.device, self.allocator)
-        return Plan(compiled, choice, steps, fast_path, self._context)
+        context = attrs.evolve(self._context, config=request.config)
+        return Plan(compiled, choice, steps, fast_path, context)
 
     def _why_not(
         self, request: Request, pinned: str | None, refused: Mapping[str, str], has_own: bool
@@ -278,7 +335,7 @@ class Planner:
                 )
                 raise InvalidArgumentError(_with_reasons([text], refused))
         lines = [f"the {self.backend} backend cannot run {problem}", *_size_notes(problem)]
-        if pinned is None and not has_own:
+        if pinned is None and not has_own and not self._candidates.is_sent_to_host(request):
             lines.append(f"{problem.FAMILY}_runners offers nothing for it")
         return Refusal(_with_reasons(lines, refused))
 
@@ -300,85 +357,3 @@ class Planner:
                 reasons.setdefault(name, reason)
         reasons.pop(chosen, None)
         return reasons
-
-    # Ranking
-
-    def _key(self, problem: Problem) -> Any:
-        return tuning_key(
-            problem, self.backend, self._source.version, self.device.name, self.config
-        )
-
-    def _names(self, request: Request) -> Iterator[str]:
-        return (each.runner.name for each in self._candidates.feasible(request))
-
-    def _stored(self, request: Request) -> TuningRecord | None:
-        """The tuning record, if one of the algorithms that it timed is still on offer.
-
-        In find mode it must also have seen every candidate. Immediate mode does not ask that, so a
-        release that adds runners keeps the winners of a shipped store.
-        """
-        record = self._source.tuning_store.get(self._key(request.problem))
-        if record is None or (request.tunes and not record.satisfies(self.config)):
-            return None
-        timed = {result.algorithm for result in record.results}
-        if not request.tunes:
-            return None if timed.isdisjoint(self._names(request)) else record
-        names = set(self._names(request))
-        return record if timed & names and names <= record.candidates else None
-
-    def _rank(self, request: Request) -> _Ranking:
-        problem, record = request.problem, self._stored(request)
-        results, basis = list(record.results) if record else [], "the fastest in the tuning store"
-        has_choice = problem.op.reserve != "reads"  # a reserve is tied to one algorithm
-        if request.tunes and has_choice and not record:
-            try:
-                with _tuning:
-                    if record := self._stored(request):  # another thread was quicker
-                        results = list(record.results)
-                    else:
-                        results, basis = self._find(request, {}), "the fastest found"
-            except OutOfMemoryError as error:
-                log.warning("%s cannot time %s: %s", self.backend, problem, error)
-        if not results:
-            return _Ranking(self._candidates.all(request), "the first in the backend's ranking")
-        times = {result.algorithm: result.time for result in results}
-        return _Ranking(_fastest_first(self._candidates.all(request), times), basis, times)
-
-    def _find(self, request: Request, values: Mapping[str, Any]) -> list[ProfileResult]:
-        """Times the candidates and stores the results. With only one, it does neither."""
-        problem, config, names = request.problem, self.config, set(self._names(request))
-        if len(names) < 2:
-            return []
-        results: list[ProfileResult] = []
-        had_memory, cut_short_at = True, None
-        with Bench(problem, self.device, self.allocator, values) as bench:
-            try:
-                self._source.search(problem, bench.call(), config.exhaustive_search)
-            except (UnsupportedError, LibraryError) as error:
-                log.warning("%s could not search for %s: %s", self.backend, problem, error)
-            limit = math.inf if config.find_time_limit is None else config.find_time_limit
-            deadline = time.monotonic() + limit
-            for candidate in list(self._candidates.feasible(request)):
-                names.add(name := candidate.runner.name)  # a search may add to the list
-                if results and time.monotonic() >= deadline:
-                    cut_short_at = limit
-                    continue
-                try:
-                    runner, steps = self._prepared(candidate, request)
-                    best = min((result.time for result in results), default=math.inf)
-                    plan = self._assemble(problem, runner, steps, FOR_TIMING)
-                    results.append(bench.profile(plan, best, deadline))
-                except (UnsupportedError, OutOfMemoryError, LibraryError) as error:
-                    cause = error.__cause__ if isinstance(error, UnsupportedError) else error
-                    had_memory = had_memory and not isinstance(cause, OutOfMemoryError)
-                    level = logging.WARNING if isinstance(error, LibraryError) else logging.DEBUG
-                    log.log(level, "%s cannot time %s: %s", self.backend, name, error)
-        results.sort(key=lambda result: result.time)
-        # Do not store results if a candidate ran out of memory: the ranking is incomplete.
-        if results and had_memory:
-            store, key = self._source.tuning_store, self._key(problem)
-            record = TuningRecord(
-                key, tuple(results), frozenset(names), config.exhaustive_search, cut_short_at
-            )
-            store.put(record.merged_into(store.get(key)))
-        return results

@@ -1,10 +1,12 @@
 """What find mode learned about one problem, and its form in JSON. docs/tuning.md has the format."""
 
 import hashlib
+import itertools
 import json
 import math
+import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 import attrs
@@ -12,6 +14,8 @@ import numpy
 
 from dnnbackend.arguments import abridged
 from dnnbackend.config import Config
+from dnnbackend.config.values import as_text
+from dnnbackend.errors import ConfigError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.runtime.spec import TensorSpec
@@ -21,13 +25,15 @@ RECORD_FORMAT = "dnnbackend-tuning-record"
 EXPORT_FORMAT = "dnnbackend-tuning-export"
 MAX_KEY_DEPTH = 32  # ours nest 5 deep
 
-_SELECTION_SETTINGS = (
-    "allow_deviations",
-    "allow_tf32",
-    "denied_algorithms",
-    "deterministic",
-    "scratch_limit",
-)
+# The settings in a key. Each test says whether one value allows every candidate that another does.
+_IS_AS_LOOSE: dict[str, Callable[[Any, Any], bool]] = {
+    "allow_deviations": operator.ge,
+    "allow_tf32": operator.ge,
+    "denied_algorithms": lambda a, b: {*map(str.lower, a)} <= {*map(str.lower, b)},
+    "deterministic": operator.le,
+    "scratch_limit": lambda a, b: a is None or (b is not None and a >= b),
+}
+_SWITCHED = {"allow_deviations": False, "allow_tf32": True, "deterministic": True}
 
 
 class NewerFormatError(ValueError):
@@ -50,7 +56,9 @@ def _plain(value: Any) -> Any:
 
 
 def tuning_key(problem: Problem, backend: str, library: str, device: str, config: Config) -> Any:
-    settings = _plain(config)
+    fields = attrs.fields_dict(Config)
+    given = {name: getattr(config, name) for name in _IS_AS_LOOSE}
+    settings = {name: _plain(each) for name, each in given.items() if each != fields[name].default}
     settings.get("denied_algorithms", []).sort()
     return {
         "operation": problem.op.name,
@@ -58,12 +66,69 @@ def tuning_key(problem: Problem, backend: str, library: str, device: str, config
         "backend": backend,
         "library": library,
         "device": device,
-        "settings": {name: settings[name] for name in _SELECTION_SETTINGS if name in settings},
+        "settings": settings,
     }
 
 
 def digest(key: Any) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def problem_digest(key: Any) -> str:
+    """The same for all keys of one problem, whatever their backend, device and settings."""
+    return digest([key.get("operation"), key.get("problem")])
+
+
+def _settings_in(key: Any) -> Config | None:
+    """None if they are not ours. An imported key may hold anything."""
+    settings = key.get("settings")
+    try:
+        is_ours = isinstance(settings, dict) and settings.keys() <= _IS_AS_LOOSE.keys()
+        return Config(**settings) if is_ours else None
+    except ConfigError:
+        return None
+
+
+def mismatch(made: Any, wanted: Any) -> str | None:
+    """Why a record with the key `made` cannot serve the key `wanted` of the same problem."""
+    if made == wanted:
+        return None
+    for name in "backend", "device", "library":
+        if made.get(name) != wanted[name]:
+            return f"its {name} is {abridged(made.get(name))}, not {wanted[name]!r}"
+    if (theirs := _settings_in(made)) is None or made.keys() != wanted.keys():
+        return "this release does not know its settings"
+    ours = _settings_in(wanted)
+    for name, is_as_loose in _IS_AS_LOOSE.items():
+        if not is_as_loose(getattr(theirs, name), getattr(ours, name)):
+            values = (as_text(getattr(each, name)) for each in (theirs, ours))
+            return "it was made under stricter settings: {} was {}, and is {}".format(name, *values)
+    return None
+
+
+def distance(made: Any, wanted: Any) -> tuple[int, int, str]:
+    """A sort key that puts first the keys with the fewest differences from `wanted`."""
+    theirs, ours = _settings_in(made), _settings_in(wanted)
+    settings = sum(getattr(theirs, name, ...) != getattr(ours, name) for name in _IS_AS_LOOSE)
+    return sum(made.get(name) != wanted[name] for name in wanted), settings, digest(made)
+
+
+def looser_keys(key: Any, keys_like: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """The other keys whose records may serve this one, the nearest first.
+
+    `keys_like` searches a whole store, so it is called only if the keys cannot be listed.
+    """
+    others: Iterable[Any]
+    if key["settings"].keys() <= _SWITCHED.keys():
+        # These settings, with each switch either as it is or at its loosest.
+        always = key["settings"].keys() & {"allow_tf32"}
+        either = (key["settings"].keys() | {"allow_tf32"}) - always
+        subsets = (c for n in range(len(either) + 1) for c in itertools.combinations(either, n))
+        others = ({**key, "settings": {n: _SWITCHED[n] for n in (*always, *s)}} for s in subsets)
+    else:
+        others = (each for each in keys_like(key) if not mismatch(each, key))
+    found = [each for each in others if each != key]
+    return found if len(found) < 2 else sorted(found, key=lambda each: distance(each, key))
 
 
 def check_format(document: Any, wanted: str) -> None:
@@ -106,11 +171,14 @@ class TuningRecord:
     exhaustive: bool
     cut_short_at: float | None = None  # the time limit that left some candidates untimed
 
-    def satisfies(self, config: Config) -> bool:
-        """Whether its search was at least as thorough as these settings ask for."""
+    def shortfall(self, config: Config) -> str | None:
+        """How its search was less thorough than these settings ask for, if it was."""
         limit = math.inf if config.find_time_limit is None else config.find_time_limit
-        had_time = self.cut_short_at is None or limit <= self.cut_short_at
-        return had_time and self.exhaustive >= config.exhaustive_search
+        if self.cut_short_at is not None and limit > self.cut_short_at:
+            return f"its search was cut short at {self.cut_short_at:g} s"
+        if config.exhaustive_search and not self.exhaustive:
+            return "its search was not exhaustive"
+        return None
 
     def merged_into(self, older: "TuningRecord | None") -> "TuningRecord":
         """Keeps an older record's times for the candidates that were not timed again."""

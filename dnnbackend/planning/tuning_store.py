@@ -4,6 +4,8 @@ There are no file locks. A record is written to a temporary file and renamed int
 never sees a partial one, even on NFS.
 """
 
+import contextlib
+import fnmatch
 import json
 import os
 import stat
@@ -24,9 +26,10 @@ from dnnbackend.planning.tuning_record import (
     TuningRecord,
     check_format,
     digest,
+    problem_digest,
 )
 
-_RECORD_NAMES = "[0-9a-f]" * 32 + ".json"
+RECORD_NAMES = "[0-9a-f]" * 32 + ".json"
 _MAX_RECORD_BYTES = 1 << 20
 _MAX_EXPORT_BYTES = 1 << 30
 _MAX_UNSAVED = 4096
@@ -105,6 +108,10 @@ class TuningStore:
         self._unsaved: dict[str, TuningRecord] = {}
         self._lock = new_lock()
         self._warned = False
+        # For `keys_like`. A file's name is its key's digest, so an entry never goes stale.
+        self._keys: dict[str, dict[str, Any]] = {}  # by problem, and then by path
+        self._indexed: set[str] = set()
+        self._indexed_at: int | None = None  # the folder's time of modification
 
     def __repr__(self) -> str:
         return f"TuningStore({str(self.folder)!r})"
@@ -146,11 +153,33 @@ class TuningStore:
             self.folder.mkdir(parents=True, exist_ok=True)
         write_whole(Path(path), data)
         self._unsaved.pop(path, None)
+        self._index(path, record)
 
     def get(self, key: Any) -> TuningRecord | None:
         """The record for a key from `tuning_key`, or None if it is missing or unreadable."""
         path = self._path(key)
         return self._unsaved.get(path) or self._try_read(path)
+
+    def _index(self, path: str, record: TuningRecord) -> None:
+        with self._lock:
+            self._keys.setdefault(problem_digest(record.key), {})[path] = record.key
+            self._indexed.add(path)
+
+    def keys_like(self, key: Any) -> list[Any]:
+        """The keys that records of this key's problem have had. It reads each new file once."""
+        with self._lock, contextlib.suppress(OSError):  # `get` has warned of such a folder
+            if (modified := os.stat(self.folder).st_mtime_ns) != self._indexed_at:
+                for name in fnmatch.filter(os.listdir(self.folder), RECORD_NAMES):
+                    path = os.path.join(self.folder, name)
+                    if path not in self._indexed and (record := self._try_read(path)):
+                        self._index(path, record)
+                self._indexed_at = modified
+        with self._lock:
+            return list(self._keys.get(problem_digest(key), {}).values())
+
+    def claim(self, key: Any) -> contextlib.AbstractContextManager[object]:
+        """Held while a problem is timed. It does nothing here; `dnnbackend tune` overrides it."""
+        return contextlib.nullcontext()
 
     def put(self, record: TuningRecord) -> None:
         """Writes a record. On failure, warns and keeps it in memory, to avoid tuning again."""
@@ -161,6 +190,7 @@ class TuningStore:
                 self._unsaved[self._path(record.key)] = record
                 if len(self._unsaved) > _MAX_UNSAVED:
                     del self._unsaved[next(iter(self._unsaved))]
+            self._index(self._path(record.key), record)
             self._warn("write", self._path(record.key), error)
 
     def save(self, record: TuningRecord) -> None:
@@ -180,7 +210,7 @@ class TuningStore:
 
         This includes records that are only in memory because they could not be written.
         """
-        paths = sorted(map(str, self.folder.glob(_RECORD_NAMES)))
+        paths = sorted(map(str, self.folder.glob(RECORD_NAMES)))
         found = {path: self._try_read(path) for path in paths}
         return [record for record in {**found, **self._unsaved}.values() if record]
 
@@ -234,7 +264,7 @@ class TuningStore:
         """
         self._unsaved.clear()
         for path in (
-            *self.folder.glob(_RECORD_NAMES),
-            *self.folder.glob(f".{_RECORD_NAMES}.*.tmp"),
+            *self.folder.glob(RECORD_NAMES),
+            *self.folder.glob(f".{RECORD_NAMES}.*.tmp"),
         ):
             path.unlink(missing_ok=True)

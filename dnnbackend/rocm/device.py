@@ -52,7 +52,8 @@ class HipDevice(GpuDevice):
     def load_runtime(cls) -> Any:
         return install.load().hip
 
-    def driver_advice(self) -> str:
+    @classmethod
+    def driver_advice(cls) -> str:
         return (
             f"Check that rocminfo lists the GPU, that this user may open {DRIVER_FILE} (the groups "
             "render and video), and that HIP_VISIBLE_DEVICES or ROCR_VISIBLE_DEVICES hides none."

@@ -49,14 +49,11 @@ class MIOpenSupport(GpuSupport):
 
     name = "rocm"
     priority = 20
+    _DEVICE_CLASS = HipDevice
     device: HipDevice
 
     _handle: Handle | None = None
     _blas: Blas | None = None
-
-    @classmethod
-    def open_device(cls, ordinal: int) -> HipDevice:
-        return HipDevice.open(ordinal)
 
     @classmethod
     def hardware_present(cls) -> bool:

@@ -1,9 +1,8 @@
 """The half of `DnnSupport` that backends fill in, and that frameworks plan with."""
 
+import contextlib
 import copy
 import difflib
-import functools
-import pkgutil
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
@@ -11,10 +10,9 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 import attrs
 
 from dnnbackend.arguments import abridged, as_instance, suggest
-from dnnbackend.config import Config
+from dnnbackend.config import Config, changed, launchers
 from dnnbackend.driver.recording import recorded
 from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
-from dnnbackend.locks import delaying_forks
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
@@ -35,28 +33,26 @@ from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import Planner
 from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.planning.runner import Call, Runner
+from dnnbackend.planning.shipped import open_shipped
 from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.dlpack import DeviceType
 from dnnbackend.runtime.host import HOST
+from dnnbackend.support import catalogue, hosts
 from dnnbackend.support.pooling_cache import PoolingCache
 
 _Result = TypeVar("_Result")
 
 Hook = Callable[[Any, Any], Iterable[Runner]]  # of a backend and a problem
 
+_MOST_DEVICES = 64  # that `device_count` tries to open
+
 _offers: dict[str, dict[type, dict[object, Hook]]] = {}  # by family, and then by backend class
 
 
 def _families() -> set[str]:
     return {operation.problem.FAMILY for operation in operations().values()}
-
-
-@functools.cache
-def _open_host(path: str) -> "Backend":
-    with delaying_forks:
-        backend: type[Backend] = pkgutil.resolve_name(path)
-    return backend()
 
 
 def _as_problem(problem: object) -> Problem:
@@ -97,13 +93,35 @@ class Backend(Methods):
         config = Config() if config is None else as_instance("config", config, Config)
         if allocator is not None:
             as_instance("allocator", allocator, Allocator)  # type: ignore[type-abstract]
-        self.device = self.open_device(config.device)
+        ordinal = self._ordinal_for(config.device)
+        self.device = self.open_device(ordinal)
         self.allocator = self.device.allocator if allocator is None else allocator
         self.tuning_store = TuningStore(config.tuning_dir)
-        self._configure(config)
+        self._shipped = open_shipped(config.shipped_tuning)
+        self._configure(changed(config, device=ordinal))
+
+    @classmethod
+    def _ordinal_for(cls, device: int | str) -> int:
+        if isinstance(device, int):
+            return device
+        # Every rank shares the host, and a launcher may show each rank only its own GPU.
+        if (rank := launchers.local_rank()) and cls.device_count() == 1:
+            return 0 if launchers.hides_devices() or cls._runs_on_the_host() else rank
+        return rank
+
+    @classmethod
+    def _may_use(cls, dlpack_type: int) -> bool:
+        """False if it is known, without opening a device, that none can use this kind of memory."""
+        return True
+
+    @classmethod
+    def _runs_on_the_host(cls) -> bool:
+        return cls._may_use(DeviceType.CPU) and cls.open_device(0).is_host
 
     def _configure(self, config: Config) -> None:
         self.config = config
+        self._rules_hosts = hosts.RulesHosts(self, Backend)
+        self._copies_for_rules: dict[Config, Self] = {}
         self.pooling_cache = PoolingCache(config)
         self.device.register_cache(self.pooling_cache)
         planner = Planner(self, wrap_launch=recorded if config.log_commands else None)
@@ -124,14 +142,27 @@ class Backend(Methods):
             ConfigError: A field is unknown or invalid, or is `backend` or `device`.
         """
         self._open()
-        config = Config(**{**attrs.asdict(self.config), **changes})
+        config = changed(self.config, **changes)
         if (config.backend, config.device) != (self.config.backend, self.config.device):
             raise ConfigError("with_config cannot change backend or device; call get_backend")
+        return self._copy_with(config)
+
+    def _copy_with(self, config: Config) -> Self:
         other = copy.copy(self)
+        if config.shipped_tuning != self.config.shipped_tuning:
+            other._shipped = open_shipped(config.shipped_tuning)
         if config.tuning_dir != self.config.tuning_dir:
             other.tuning_store = TuningStore(config.tuning_dir)
         other._configure(config)
         return other
+
+    def _under(self, config: Config) -> Self:
+        """This backend under a rule's settings, so that its hooks find them in `self.config`."""
+        if config is self.config or self._dispatcher is None:
+            return self
+        if config not in self._copies_for_rules:
+            self._copies_for_rules.setdefault(config, self._copy_with(config))
+        return self._copies_for_rules[config]
 
     def close(self) -> None:
         """Waits for the device, and frees the plans and cached memory. Later calls are refused."""
@@ -139,6 +170,7 @@ class Backend(Methods):
             self.device.synchronize()
             self._dispatcher.clear()
             self.pooling_cache.clear()
+            self._copies_for_rules.clear()
             self._dispatcher = None
             vars(self).pop("run_operation", None)
             self.device.quarantine.clear()
@@ -236,10 +268,9 @@ class Backend(Methods):
 
     def plan_on_host(self, problem: Problem) -> Plan:
         """The plan that `host_fallback` runs."""
-        host = _open_host(self.host_backend)
-        # Avoid runners that keep a reserve: it would be in the device's memory.
-        names = (each.name for each in host.runners(problem) if not each.reserve_bytes)
-        return host.plan(problem, algorithm=next(names, None))
+        backend: Callable[[Config], Backend] = catalogue.load(self.host_backend, Backend)
+        config = Config(deterministic=self.config.deterministic)
+        return hosts.plan_on(hosts.open_host(backend, config), problem)
 
     # What a backend supplies. Each `_runners` hook gives its best guess first.
 
@@ -251,6 +282,21 @@ class Backend(Methods):
                 f"the {cls.name} backend has only device 0, not {ordinal}"
             )
         return HOST
+
+    @classmethod
+    def device_count(cls) -> int:
+        """How many devices `open_device` can open here; 0 if the backend is unusable.
+
+        By default it opens each in turn. Override it where that is costly.
+        """
+        count = 0
+        with contextlib.suppress(BackendUnavailableError):
+            while count < _MOST_DEVICES:
+                is_host = cls.open_device(count).is_host
+                count += 1
+                if is_host:
+                    break
+        return count
 
     @classmethod
     def hardware_present(cls) -> bool:

@@ -1,22 +1,27 @@
 """What a backend remembers between max pooling's forward and backward calls."""
 
 import contextlib
+import functools
 import weakref
-from typing import Any, Unpack, cast
+from typing import Any, ClassVar, Unpack, cast
 
+from dnnbackend.config import Config
+from dnnbackend.config.rules import first_match
 from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError, UnsupportedError
 from dnnbackend.ops.methods import Operand, Options, parse_options
 from dnnbackend.ops.pooling import (
     POOL,
     POOL_BACKWARD,
+    POOL_TRAINING,
     PoolingDescriptor,
     PoolingMethods,
     PoolingResult,
     same_windows,
 )
+from dnnbackend.ops.stating import state_problem
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.device import Device
-from dnnbackend.runtime.spec import Shape
+from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 from dnnbackend.support.pooling_cache import PoolingCache
 
@@ -36,9 +41,20 @@ def _check_origin(reserve: object, x: Any, pooling: PoolingDescriptor) -> None:
         raise InvalidArgumentError(f"reserve is from another forward pass: {descriptor} on {shape}")
 
 
+@functools.lru_cache(256)
+def _has_its_own_rule(
+    config: Config, backend: str, x: TensorSpec, pooling: PoolingDescriptor
+) -> bool:
+    """Whether running `pool_training` in place of `pool` would change which rule applies."""
+    problems = (state_problem(each, (x,), (pooling,), None) for each in (POOL, POOL_TRAINING))
+    return len({first_match(config.rules, problem, backend) for problem in problems}) > 1
+
+
 class CachedPooling(PoolingMethods):
     """Adds the pooling cache to the pooling methods. Their docstrings are inherited."""
 
+    name: ClassVar[str]
+    config: Config
     device: Device
     pooling_cache: PoolingCache
 
@@ -85,7 +101,9 @@ class CachedPooling(PoolingMethods):
             reserve = self.pooling_cache.find(x, y, pooling)
         dx = self.run_operation(POOL_BACKWARD, (x, y, dy, reserve), (pooling,), None, options)
         if looks_up and reserve is None:
-            self.pooling_cache.note_miss(x, y, pooling)
+            config = self.config
+            is_ruled = config.rules and _has_its_own_rule(config, self.name, x.spec, pooling)
+            self.pooling_cache.note_miss(x, y, pooling, will_save=not is_ruled)
         return dx
 
     def _uses_pooling_cache(self, x: Operand, pooling: PoolingDescriptor, options: Options) -> bool:

@@ -99,11 +99,11 @@ class PoolingCache:
             self._drop(id(y))
             return None
 
-    def note_miss(self, x: Tensor, y: Tensor, pooling: Hashable) -> None:
-        """Counts a miss. From now on `pool` saves this problem's indices, if they fit."""
+    def note_miss(self, x: Tensor, y: Tensor, pooling: Hashable, will_save: bool = True) -> None:
+        """Counts a miss. With `will_save`, `pool` now saves this problem's indices if they fit."""
         with self._lock:
             self._misses += 1
-            if 4 * y.spec.size <= self._max_bytes:  # at four bytes for each index
+            if will_save and 4 * y.spec.size <= self._max_bytes:  # at four bytes for each index
                 self._trained[x.spec, pooling] = None
                 if len(self._trained) > _MAX_TRAINED_PROBLEMS:
                     del self._trained[next(iter(self._trained))]

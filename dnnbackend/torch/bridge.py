@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ DTYPES = {
     torch.int32: "int32",
 }
 DEVICE_TYPES = ("cpu", "cuda")  # PyTorch calls ROCm's GPUs "cuda" too
+_DLPACK_TYPES = {"reference": 1, "cuda": 2, "rocm": 10}  # of each built-in backend's memory
 
 _settings: dict[str, Any] = {}
 
@@ -55,11 +56,11 @@ def configure(**settings: Any) -> None:
         **settings: `Config` fields, such as `allow_tf32=True`.
 
     Raises:
-        ConfigError: A field is unknown or has a bad value, or is `backend` or `device`. Those two
-            follow from each tensor's device.
+        ConfigError: A field is unknown or has a bad value, or is `device`, which follows from
+            each tensor's own.
     """
-    if fixed := settings.keys() & {"backend", "device"}:
-        raise dnn.ConfigError(f"{min(fixed)} cannot be set: it follows from where the tensors are")
+    if "device" in settings:
+        raise dnn.ConfigError("device cannot be set: it follows from where the tensors are")
     checked = dnn.Config.load(**settings)  # also makes the values hashable, for `_open`'s cache
     _settings.clear()
     _settings.update({name: getattr(checked, name) for name in settings})
@@ -71,10 +72,14 @@ def _open(device: torch.device, settings: tuple[tuple[str, Any], ...]) -> dnn.Dn
     if device.type not in DEVICE_TYPES:
         raise dnn.UnsupportedError(f"no backend runs on PyTorch's device {device}")
     config = dnn.Config.load(**dict(settings), device=device.index or 0)
-    if device.type == "cpu":
-        return dnn.get_backend("reference", config=config)
-    name = "rocm" if torch.version.hip else "cuda"
-    return dnn.get_backend(name, config=config, allocator=TorchAllocator(device))
+    own = "reference" if device.type == "cpu" else "rocm" if torch.version.hip else "cuda"
+    configured = [config.backend] if isinstance(config.backend, str) else config.backend
+    return dnn.get_backend(
+        list(dict.fromkeys([*configured, own])),
+        config=config,
+        allocator=None if device.type == "cpu" else TorchAllocator(device),
+        dlpack_type=_DLPACK_TYPES[own],
+    )
 
 
 def backend_for(device: torch.device | str) -> dnn.DnnSupport:
@@ -84,8 +89,9 @@ def backend_for(device: torch.device | str) -> dnn.DnnSupport:
         device: A PyTorch device or its name. "cuda" without an index means the current GPU.
 
     Returns:
-        The reference backend for the CPU, and cuda or rocm for a GPU. It is cached and shared, and
-        follows `configure` and `torch.use_deterministic_algorithms`.
+        The first configured backend that can use the device's memory. If there is none, it is the
+        reference for the CPU, and cuda or rocm for a GPU. It is cached and shared, and follows
+        `configure` and `torch.use_deterministic_algorithms`.
 
     Raises:
         UnsupportedError: The device is neither a CPU nor a CUDA or ROCm GPU.
@@ -117,6 +123,23 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+class _Waiting:
+    """A backend whose operations wait for their work, since PyTorch reads a CPU result at once."""
+
+    def __init__(self, support: dnn.DnnSupport) -> None:
+        self._support = support
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._support, name)
+
+        def call_and_wait(*arguments: Any, **keywords: Any) -> Any:
+            result = member(*arguments, **keywords)
+            self._support.device.default_stream.synchronize()
+            return result
+
+        return call_and_wait if name in dnn.DnnSupport.OPERATIONS else member
+
+
 class Bridge:
     """One call's backend and stream, for the device of its first operand."""
 
@@ -131,6 +154,8 @@ class Bridge:
         if first.is_cuda:
             handle = torch.cuda.current_stream(first.device).cuda_stream
             self.stream = _stream(self.support.device, handle)
+        elif not self.support.device.is_host:  # an accelerator that shares the CPU's memory
+            self.support = cast(dnn.DnnSupport, _Waiting(self.support))
 
     def wrap(self, tensor: Tensor | None) -> Any:
         """A view of the tensor's memory. It needs no owner: PyTorch's reuse is stream-ordered."""

@@ -12,11 +12,11 @@ import tomllib
 import pytest
 
 import dnnbackend as dnn
-from dnnbackend import registry
 from dnnbackend.conformance import ConformanceSuite
 from dnnbackend.conformance.deviations import read_deviations
 from dnnbackend.planning import tuning_store
 from dnnbackend.planning.tuning_record import TuningRecord
+from dnnbackend.support import catalogue
 from tests.project.manual import PAGES, ROOT, commands, name_of, samples
 
 # The commands that this file does not run, as patterns, and why.
@@ -64,7 +64,7 @@ def each_sample(language):
 def _a_new_user(tmp_path, monkeypatch, own_registries):
     """An empty folder, and nothing registered or tuned."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(catalogue, "registered", {})
     monkeypatch.setattr(tuning_store, "default_folder", lambda: tmp_path / "store")
     monkeypatch.setenv("DNNBACKEND_TUNING_DIR", str(tmp_path / "store"))
     monkeypatch.setenv("DNNBACKEND_BACKEND", "reference")

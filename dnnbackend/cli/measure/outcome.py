@@ -51,11 +51,12 @@ class Measurement:
 
 @attrs.frozen
 class Outcome:
-    """The chosen algorithm's measurement. Only --explain fills in the other two fields."""
+    """The chosen algorithm's measurement. Only --explain fills in the next two fields."""
 
     chosen: Measurement
     others: tuple[Measurement, ...] = ()
     explanation: str = ""
+    rules: frozenset[int] = frozenset()  # the numbers of those that matched it, or a step of it
 
     @property
     def is_good(self) -> bool:

@@ -12,6 +12,7 @@ from dnnbackend.cli.measure.memory import check_host_memory
 from dnnbackend.cli.measure.operands import Operands
 from dnnbackend.cli.measure.outcome import Measurement, Outcome, Status
 from dnnbackend.cli.measure.verifying import Trial, WrongResultError
+from dnnbackend.config.rules import first_match
 from dnnbackend.conformance.case import Data, forward_of
 from dnnbackend.driver import Controls, Job
 from dnnbackend.errors import DnnError, UnsupportedError
@@ -126,17 +127,19 @@ class _Bench:
 def measure(support: DnnSupport, job: Job, controls: Controls, explain: bool = False) -> Outcome:
     problem, folding = job.problem, Folding(job)
     is_checked_twice = controls.verify and _has_long_sums(problem)
+    rules = frozenset([first_match(support.config.rules, problem, support.name)])
     try:
         check_host_memory(job, support.device, folding.small)
         with Operands(problem, support.device) as operands:
             plan = planned(support, problem, controls.algorithm)
+            rules |= {each.choice.rule_number for each in plan.with_its_steps()}
             kinds = [Data.INTEGERS, Data.NORMAL] if is_checked_twice else [Data.NORMAL]
             bench = _Bench(support, controls, operands, [Trial(job, folding, k) for k in kinds])
             chosen = bench.measure(plan)
-            return (
-                Outcome(chosen, bench.others(plan), plan.explain()) if explain else Outcome(chosen)
-            )
+            if explain:
+                return Outcome(chosen, bench.others(plan), plan.explain(), rules)
+            return Outcome(chosen, rules=rules)
     except FAILURES as error:
-        return Outcome(failure(error))
+        return Outcome(failure(error), rules=rules)
     finally:
         support.device.trim_pools()  # the next problem is unlikely to reuse these block sizes

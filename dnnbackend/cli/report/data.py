@@ -49,6 +49,7 @@ def render_json(report: Report) -> str:
             {**t.to_json(), "counts": report.counts(t.name), "total_seconds": report.totals[t.name]}
             for t in report.targets
         ],
+        "rules": [{"rule": dict(rule), "problems": count} for _, rule, count in report.matches()],
         "problems": [
             {**_problem(row), "results": {name: _result(row, name) for name in row.results}}
             for row in report.rows

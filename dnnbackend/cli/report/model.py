@@ -9,6 +9,7 @@ from dnnbackend.cli.backends import Target
 from dnnbackend.cli.measure import Measurement, Status
 from dnnbackend.cli.terminal import counted, duration
 from dnnbackend.cli.wording import label
+from dnnbackend.config.rules import Rule
 from dnnbackend.driver.logs import Entry, Workload
 from dnnbackend.locks import cached_property
 
@@ -17,6 +18,7 @@ from dnnbackend.locks import cached_property
 class Row:
     entry: Entry
     results: Mapping[str, Measurement]  # by backend; empty in a dry run
+    rules: frozenset[int] = frozenset()  # those that matched it or a step of it, on any backend
 
     @cached_property
     def command(self) -> str:
@@ -41,6 +43,7 @@ class Report:
     workload: Workload
     targets: Sequence[Target]
     unsorted_rows: Sequence[Row]
+    rules: Sequence[Rule] = ()
 
     @cached_property
     def backends(self) -> list[str]:
@@ -84,6 +87,11 @@ class Report:
     def is_good(self) -> bool:
         return not (self.workload.bad_line_count or any(self.failures()))
 
+    def matches(self) -> Iterator[tuple[int, Rule, int]]:
+        """Each rule, with its number and with how many problems it matched."""
+        for number, rule in enumerate(self.rules, 1):
+            yield number, rule, sum(number in row.rules for row in self.rows)
+
     def summary(self) -> Iterator[str]:
         workload, calls = self.workload, sum(row.entry.calls for row in self.rows)
         yield (
@@ -91,6 +99,8 @@ class Report:
             f"{counted(len(self.rows), 'distinct problem')} in {counted(calls, 'call')}"
         )
         yield from left_out(workload)
+        for number, rule, count in self.matches():
+            yield f"rule {number} matched {counted(count, 'problem')}: {rule}"
         for target in self.targets:
             counts = ", ".join(f"{n:,} {status}" for status, n in self.counts(target.name).items())
             timed = sum(bool(row.total(target.name)) for row in self.rows)
