@@ -100,6 +100,21 @@ def _private_kernel_cache(request, tmp_path_factory):
         yield
 
 
+@pytest.fixture
+def launcher(monkeypatch):
+    """Sets the variables of a cluster's launcher, after it has removed any that there are."""
+    prefixes = "SLURM_", "OMPI_", "PMI_", "MPI_", "RANK", "LOCAL_RANK", "WORLD_SIZE"
+
+    def set_variables(**variables):
+        for name in [name for name in os.environ if name.startswith(prefixes)]:
+            monkeypatch.delenv(name)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    set_variables()
+    return set_variables
+
+
 @functools.cache
 def _open(name):
     try:

@@ -11,6 +11,9 @@ from tests.hipsim import control
 
 ROOT = Path(__file__).parents[1]
 NO_TORCH = "needs PyTorch: install the torch extra"
+# Python's arguments for torchrun, on a free port of the loopback interface.
+TORCHRUN = "-m torch.distributed.run --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+TORCHRUN += " --local-addr 127.0.0.1"
 
 
 class Foreign:

@@ -176,16 +176,27 @@ class Candidates:
             )
         return bool(request.ruling.run_on) and request.algorithm in (None, HOST_FALLBACK)
 
+    def splits(self, request: Request, may_use_host: bool = False) -> Iterator[Candidate]:
+        """The feasible lowerings that only run a fusion's parts separately."""
+        for lowering, recipe, next_stage in self._recipes(request, only_splits=True):
+            split = self._lowered(
+                lowering,
+                recipe,
+                request,
+                next_stage,
+                tunes=request.tunes,
+                may_use_host=may_use_host,
+            )
+            if split.is_feasible:
+                yield split
+
     def using_host(self, request: Request) -> Iterator[Candidate]:
         """For when nothing in `all` can serve: part of a fusion on the host, and then all of it."""
         problem = request.problem
         if not request.may_use_host or self.is_sent_to_host(request):
             return
-        for lowering, recipe, next_stage in self._recipes(request, only_splits=True):
-            split = self._lowered(
-                lowering, recipe, request, next_stage, tunes=request.tunes, may_use_host=True
-            )
-            if split.is_feasible and any(next(self.feasible(s), None) for s in split.steps):
+        for split in self.splits(request, may_use_host=True):
+            if any(next(self.feasible(step), None) for step in split.steps):
                 yield split
         if self._can_read_reserve(problem, HOST_FALLBACK):
             yield _on_host(fallback_runner(problem, self.source.plan_on_host))

@@ -176,7 +176,9 @@ class Planner:
                 except UnsupportedError as error:
                     refused[name] = str(error).partition("\n")[0]
                     continue
-                if name in ranking.times:  # a measured time overrules the backend's guess
+                if is_named:  # the user's choice needs no warning, and demotes no outer lowering
+                    runner = attrs.evolve(runner, last_resort=False, warning=None)
+                elif name in ranking.times:  # a measured time overrules the backend's guess
                     runner = attrs.evolve(runner, last_resort=False)
                 uses_host = any(step.compiled.uses_host for step in steps)
                 if runner.last_resort and not (candidate.is_last_resort or uses_host):
@@ -187,7 +189,7 @@ class Planner:
                     cause = f"the {self.backend} backend cannot run {problem}"
                     warnings.warn(f"{cause}; it runs on the host", RuntimeWarning, stacklevel=2)
                 choice = self._choice(request, ranking, name, steps, refused)
-                return self._finished(request, runner, steps, choice, is_named)
+                return self._finished(request, runner, steps, choice)
         return self._why_not(request, pinned, refused, has_own)
 
     def _rankings(self, request: Request, pinned: str | None) -> Iterator[tuple[Ranking, bool]]:
@@ -223,7 +225,19 @@ class Planner:
         if feasible:  # list it again as if pinned, so that find mode tunes a lowering's steps
             offered = self._candidates.all(attrs.evolve(request, algorithm=feasible[0]))
             matching = [each for each in offered if each.runner.name == feasible[0]]
-        return Ranking(matching, basis)
+            return Ranking(matching, basis)
+        # A fusion lacks its parts' algorithms, so take it apart if the rule matches such a part.
+        splits = (
+            split
+            for split in self._candidates.splits(request)
+            for step in split.steps
+            if step.ruling.number == request.ruling.number
+            and any(matches_any(name, [pattern]) for name in self._candidates.names(step))
+        )
+        return Ranking(
+            [*matching, *itertools.islice(splits, 1)],
+            f"rule {request.ruling.number} prefers an algorithm of its step",
+        )
 
     def _choice(
         self,
@@ -262,20 +276,14 @@ class Planner:
         return f"no such algorithm is on offer; {hint}"
 
     def _finished(
-        self,
-        request: Request,
-        runner: Runner,
-        steps: tuple[Plan, ...],
-        choice: Choice,
-        is_named: bool,
+        self, request: Request, runner: Runner, steps: tuple[Plan, ...], choice: Choice
     ) -> Plan:
         if request.is_step:
             return self._assemble(request, runner, steps, choice)
         if self._wrap_launch and runner.launch:
             runner = attrs.evolve(runner, launch=self._wrap_launch(request.problem, runner.launch))
         plan = self._assemble(request, runner, steps, choice)
-        if not is_named:
-            _warn_once(plan.compiled)
+        _warn_once(plan.compiled)
         for each in _with_unmet_rules(plan):
             if (number := each.choice.rule_number) not in self._rules_warned_of:
                 self._rules_warned_of.add(number)

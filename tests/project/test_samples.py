@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
+import warnings
 
 import pytest
 
@@ -17,6 +18,7 @@ from dnnbackend.conformance.deviations import read_deviations
 from dnnbackend.planning import tuning_store
 from dnnbackend.planning.tuning_record import TuningRecord
 from dnnbackend.support import catalogue
+from tests.frameworks import TORCHRUN
 from tests.project.manual import PAGES, ROOT, commands, name_of, samples
 
 # The commands that this file does not run, as patterns, and why.
@@ -35,8 +37,12 @@ NOT_RUN_HERE = {
     "DNNBACKEND_BACKEND=fft dnnbackend conform -k convolve-": ".ci/installs runs it",
     "dnnbackend conform -k cumsum --require cumsum": ".ci/installs runs it",
 }
-SLOW_COMMANDS = {"command-line", "conformance"}  # 7 s a page
-NEEDS = {("integrating", "python"): "torch", ("command-line", "sh"): "sklearn"}
+SLOW_COMMANDS = {"command-line", "configuration", "conformance"}  # 7 s a page
+NEEDS = {
+    ("integrating", "python"): "torch",
+    ("command-line", "sh"): "sklearn",
+    ("configuration", "sh"): "torch",
+}
 
 
 def commands_to_run(page):
@@ -110,11 +116,12 @@ def test_shell(page, tmp_path):
         pytest.skip("these commands are slow; SLOW_SAMPLES=1 runs them, as .ci/run does")
     require_packages(page, "sh")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    for sample in samples(page, "python"):
-        if named := re.match(r"# (\w+\.py)\n", sample.code):
+    for sample in samples(page):
+        if named := re.match(r"# (\w+\.(?:py|toml))\n", sample.code):
             (tmp_path / named[1]).write_text(sample.code)
     python = shlex.quote(sys.executable)
     programs = f'python() {{ {python} "$@"; }}; dnnbackend() {{ python -P -m dnnbackend "$@"; }}'
+    programs += f'; torchrun() {{ python {TORCHRUN} "$@"; }}'
     for command in commands_to_run(page):
         result = subprocess.run(
             ["bash", "-eo", "pipefail", "-c", f"{programs}; {command}"],
@@ -137,7 +144,9 @@ def test_toml(sample, tmp_path, monkeypatch):
     else:
         monkeypatch.delenv("DNNBACKEND_BACKEND")
         monkeypatch.delenv("DNNBACKEND_TUNING_DIR")
-        config, defaults = dnn.get_backend().config, dnn.Config()
+        config, defaults = dnn.Config.load(), dnn.Config()
+        with warnings.catch_warnings(action="ignore"):  # of GPUs that this machine lacks
+            assert dnn.get_backend().config.rules == config.rules
         assert [key for key in table if getattr(config, key) == getattr(defaults, key)] == []
 
 

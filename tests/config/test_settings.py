@@ -14,16 +14,6 @@ from hypothesis import strategies as st
 import dnnbackend as dnn
 from dnnbackend.config.sources import _with_quotes
 from dnnbackend.reference import ReferenceSupport
-from dnnbackend.support import catalogue
-
-
-@pytest.fixture(autouse=True)
-def file(tmp_path, monkeypatch):
-    for variable in [name for name in os.environ if name.startswith("DNNBACKEND_")]:
-        monkeypatch.delenv(variable)
-    monkeypatch.setattr(catalogue, "registered", {})
-    monkeypatch.chdir(tmp_path)
-    return tmp_path / "dnnbackend.toml"
 
 
 def test_later_sources_win(file, monkeypatch):
@@ -85,6 +75,11 @@ def test_a_named_file_and_its_relative_folder(tmp_path, monkeypatch):
         ("denied_algorithms", "None", ()),
         ("tuning_dir", "$HOME/t#3", Path.home() / "t#3"),
         ("tuning_dir", "~/Tuned", Path.home() / "Tuned"),
+        ("device", "Local-Rank", "local_rank"),
+        *[
+            ("shipped_tuning", text, (Path("/a b.json"), Path.home()))
+            for text in ("/a b.json:~", "/a b.json, $HOME", '["/a b.json", "~"]')
+        ],
     ],
 )
 def test_a_value_as_people_type_it(monkeypatch, field, text, value):
@@ -122,6 +117,30 @@ def test_an_error_names_the_source_the_key_and_the_nearest_choice(
     assert all(part in str(caught.value) for part in (named[source], key, advice))
 
 
+def test_shipped_paths_are_relative_to_the_file(file, tmp_path):
+    file.write_text('shipped_tuning = ["a,b.json", "/opt/tuning"]')
+    assert dnn.Config.load().shipped_tuning == (tmp_path / "a,b.json", Path("/opt/tuning"))
+    file.write_text("shipped_tuning = tuned.json")
+    assert dnn.Config.load().shipped_tuning == (tmp_path / "tuned.json",)
+
+
+@pytest.mark.parametrize("name", ["VERSION", "HOME", "ROOT", "SERVICE_HOST", "LOG_LEVEL"])
+def test_a_stray_variable_is_only_warned_of(monkeypatch, name):
+    monkeypatch.setenv(f"DNNBACKEND_{name}", "0.1.0")
+    with pytest.warns(RuntimeWarning, match=f"DNNBACKEND_{name} is not a setting"):
+        assert dnn.Config.load() == dnn.Config()
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [("CONFG", "config"), ("ALGORITHM", "algorithm_mode"), ("DEVICES", "device")],
+)
+def test_a_misspelt_variable_is_an_error(monkeypatch, name, meant):
+    monkeypatch.setenv(f"DNNBACKEND_{name}", "1")
+    with pytest.raises(dnn.ConfigError, match=f"DNNBACKEND_{name}.*did you mean '{meant}'"):
+        dnn.Config.load()
+
+
 @pytest.mark.parametrize("text", [b"device = [", b"\xff\x00\xfe", b"device = 1\nDevice = 2", None])
 def test_a_file_that_cannot_be_read(file, monkeypatch, text):
     monkeypatch.setenv("DNNBACKEND_CONFIG", str(file))
@@ -143,7 +162,7 @@ def test_with_config_shares_the_device(reference):
 
 
 def test_every_field_is_documented():
-    page = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
     assert [name for name in attrs.fields_dict(dnn.Config) if f"`{name}`" not in page] == []
 
 
@@ -158,7 +177,8 @@ class Missing(dnn.DnnSupport):
 
 def test_the_first_usable_backend_of_a_list_serves():
     dnn.register_backend(Missing)
-    assert isinstance(dnn.get_backend(["missing", "reference"]), ReferenceSupport)
+    with pytest.warns(RuntimeWarning, match="using the reference backend, as missing is unusable"):
+        assert isinstance(dnn.get_backend(["missing", "reference"]), ReferenceSupport)
     with pytest.raises(
         dnn.BackendUnavailableError, match=r"missing: no libmissing\.so; install it"
     ):
