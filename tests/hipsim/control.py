@@ -1,4 +1,4 @@
-"""Lets a test inspect and disturb the simulated device of its own process."""
+"""Lets a test inspect and disturb the simulated devices of its own process."""
 
 import ctypes
 import functools
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 SKIP_REASON = "needs the simulated AMD device: use tests/hipsim/run"
+_MAX_DEVICES = 2  # as in runtime/hipsim.h
 
 
 class Counters(NamedTuple):
@@ -37,10 +38,39 @@ def release() -> str | None:
     return os.environ["HIPSIM_ROCM"] if is_active() else None
 
 
-def counters() -> Counters:
-    values = (ctypes.c_uint64 * len(Counters._fields))()
-    _runtime().hipsim_get_counters(values)
-    return Counters(*values)
+def counters(device: int | None = None) -> Counters:
+    """Those of the device with this ordinal, or by default the total of all devices."""
+    if device is not None and not 0 <= device < device_count():
+        raise ValueError(f"there is no device {device}")
+    rows = (ctypes.c_uint64 * len(Counters._fields) * _MAX_DEVICES)()
+    _runtime().hipsim_get_counters(rows)
+    return Counters(*(map(sum, zip(*rows, strict=True)) if device is None else rows[device]))
+
+
+def device_count() -> int:
+    """The number of visible devices."""
+    count = ctypes.c_int()
+    _runtime().hipGetDeviceCount(ctypes.byref(count))
+    return count.value
+
+
+def current_device() -> int:
+    """The ordinal of this thread's current device."""
+    device = ctypes.c_int()
+    _runtime().hipGetDevice(ctypes.byref(device))
+    return device.value
+
+
+@contextmanager
+def on_device(device: int) -> Iterator[None]:
+    """Make a device current in this thread, as a framework would, until the block ends."""
+    previous = current_device()
+    if _runtime().hipSetDevice(device):
+        raise ValueError(f"there is no device {device}")
+    try:
+        yield
+    finally:
+        _runtime().hipSetDevice(previous)
 
 
 def fail_allocation(nth: int = 1) -> None:
@@ -61,9 +91,9 @@ def failing_allocation(nth: int = 1) -> Iterator[None]:
 
 
 def clear_fault() -> str | None:
-    """Make a faulted device usable again, and return the fault's message if there was one.
+    """Make the devices usable again, and return the fault's message if there was one.
 
-    Work that was still queued when the device faulted is dropped.
+    Work that was still queued at the fault is dropped, on every device.
     """
     message = ctypes.create_string_buffer(1024)
     _runtime().hipsim_clear_fault(message, ctypes.c_size_t(len(message)))

@@ -20,8 +20,9 @@ KEEPS_REGISTERS __attribute__((noinline)) static void *outside_allocations(void 
                                                                           size_t bytes,
                                                                           const char *verb) {
   if (bytes == 0 || is_pinned(pointer, bytes)) return pointer;
+  const Function *function = place.launch->function;
   raise_fault(hipErrorIllegalAddress, "kernel %s %s %s, in block (%u, %u, %u), thread (%u, %u, %u)",
-              place.launch->function->name, verb, describe_bad_range(pointer, bytes),
+              function->name, verb, describe_bad_range(function->module->device, pointer, bytes),
               place.block[0], place.block[1], place.block[2], place.thread[0], place.thread[1],
               place.thread[2]);
   abandon_launch();
@@ -29,7 +30,7 @@ KEEPS_REGISTERS __attribute__((noinline)) static void *outside_allocations(void 
 
 __attribute__((always_inline)) static void *translate(void *pointer, size_t bytes,
                                                       const char *verb) {
-  void *storage = device_storage_of(pointer, bytes);
+  void *storage = device_storage_of(place.first_slot, pointer, bytes);
   if (storage) return storage;
   return belongs_to_launch(pointer) ? pointer : outside_allocations(pointer, bytes, verb);
 }

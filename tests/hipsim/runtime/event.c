@@ -6,6 +6,7 @@
 // Events are never freed, so that the use of a destroyed one can be reported.
 typedef struct ihipEvent_t {
   bool live;
+  int device;
   unsigned flags, polls;
   Position position;  // of the latest record; without a stream before the first
   CapturePoint captured;  // in its place, if that record was captured
@@ -33,6 +34,8 @@ static void run_record(Work *work) {
 
 hipError_t record_event(Event *event, Stream *stream) {
   if (!stream || check_event(event)) return hipErrorInvalidHandle;
+  if (check_stream_is_on(event->device, stream, hipErrorInvalidHandle, "the event"))
+    return hipErrorInvalidHandle;
   if ((event->captured = capture_point(stream)).graph) return hipSuccess;
   Record *record = new_record(sizeof *record);
   *record = (Record){{.run = run_record}, event};
@@ -46,8 +49,8 @@ hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
   LOCK_DEVICE;
   if (!event) return fail(hipErrorInvalidValue);
   *event = new_record(sizeof(Event));
-  **event = (Event){.live = true, .flags = flags};
-  counters.live_events++;
+  **event = (Event){.live = true, .device = current_device, .flags = flags};
+  counters[current_device].live_events++;
   return hipSuccess;
 }
 
@@ -59,7 +62,7 @@ hipError_t hipEventDestroy(hipEvent_t event) {
   LOCK_DEVICE;
   if (check_event(event)) return hipErrorInvalidHandle;
   event->live = false;
-  counters.live_events--;
+  counters[event->device].live_events--;
   return hipSuccess;
 }
 
@@ -103,6 +106,9 @@ hipError_t hipEventElapsedTime(float *milliseconds, hipEvent_t start, hipEvent_t
   LOCK_DEVICE;
   if (!milliseconds) return fail(hipErrorInvalidValue);
   if (check_event(start) || check_event(stop)) return hipErrorInvalidHandle;
+  if (start->device != stop->device)
+    return refuse(hipErrorInvalidHandle, "the events belong to devices %d and %d", start->device,
+                  stop->device);
   if (!is_timed(start) || !is_timed(stop)) return fail(hipErrorInvalidHandle);
   if (!is_reached(start->position) || !is_reached(stop->position)) return hipErrorNotReady;
   *milliseconds = stop->milliseconds - start->milliseconds;

@@ -3,6 +3,7 @@
 // A thread that waits at a barrier keeps its stack, and the next thread starts on a fresh one.
 // A thread that ends hands its stack straight to the next, so a block without barriers is a loop.
 #include "kernel.h"
+#include "memory.h"
 
 #include <sys/mman.h>
 
@@ -135,6 +136,7 @@ void execute(const Launch *launch) {
   const Module *module = launch->function->module;
   memset(module->shared_memory.start, POISON, module->shared_memory.size);
   place = (Place){launch, {stacks, ALL_STACKS_BYTES}, module->image, launch->argument_bytes};
+  place.first_slot = first_slot_of(module->device);
   abandoned = false;
 
   uint32_t listed_shape[3] = {0};

@@ -6,6 +6,7 @@
 
 typedef struct ihipGraph {
   Work *first, *last;
+  int device;  // of the stream that began the capture
   unsigned members;
   size_t references;  // its own handle, its executables and their queued launches
   bool live, spoiled;
@@ -14,6 +15,7 @@ typedef struct ihipGraph {
 // Graphs and executables are never freed, so that the use of a destroyed one can be reported.
 typedef struct hipGraphExec {
   Graph *graph;
+  int device;
 } Executable;
 
 typedef struct {
@@ -46,7 +48,7 @@ static void drop(Graph *graph) {
     graph->first = work->next;
     if (work->release) work->release(work);
   }
-  counters.live_graphs--;
+  counters[graph->device].live_graphs--;
 }
 
 bool capture_work(Stream *stream, Work *work) {
@@ -74,7 +76,7 @@ hipError_t wait_in_capture(Stream *stream, CapturePoint point) {
   Capture *source = captures, *capture = *link_of(stream);
   while (source && source->graph != point.graph) source = source->next;
   if (!source) return refuse(hipErrorCapturedEvent, "this event's capture has ended");
-  bool can_join = stream != find_stream(NULL) && source->graph->members < MAX_CAPTURED_STREAMS;
+  bool can_join = !is_null_stream(stream) && source->graph->members < MAX_CAPTURED_STREAMS;
   if (capture ? capture->graph != source->graph : !can_join)
     return forbid_in_capture(source->stream, "a wait by a stream that cannot join");
   if (!capture) capture = add_member(stream, source->graph, source->mode);
@@ -92,6 +94,12 @@ static hipError_t spoil(Capture *capture, const char *what) {
 hipError_t forbid_in_capture(Stream *stream, const char *what) {
   Capture *capture = stream ? *link_of(stream) : captures;
   return capture ? spoil(capture, what) : hipSuccess;
+}
+
+hipError_t forbid_in_capture_on(int device, const char *what) {
+  for (Capture *capture = captures; capture; capture = capture->next)
+    if (device_of_stream(capture->stream) == device) return spoil(capture, what);
+  return hipSuccess;
 }
 
 hipError_t forbid_unless_relaxed(const char *what) {
@@ -112,12 +120,12 @@ hipError_t hipStreamBeginCapture(hipStream_t handle, hipStreamCaptureMode mode) 
   LOCK_DEVICE;
   Stream *stream = find_stream(handle);
   if (!stream) return hipErrorInvalidHandle;
-  if (stream == find_stream(NULL) || *link_of(stream))
+  if (is_null_stream(stream) || *link_of(stream))
     return refuse(hipErrorStreamCaptureUnsupported, "this stream cannot begin a capture");
   Graph *graph = new_record(sizeof *graph);
-  *graph = (Graph){.references = 1, .live = true};
+  *graph = (Graph){.device = device_of_stream(stream), .references = 1, .live = true};
   add_member(stream, graph, mode);
-  counters.live_graphs++;
+  counters[graph->device].live_graphs++;
   return hipSuccess;
 }
 
@@ -169,7 +177,7 @@ hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t *result, hipGraph_t graph
   LOCK_DEVICE;
   if (check_graph(graph)) return hipErrorInvalidValue;
   *result = new_record(sizeof(Executable));
-  (*result)->graph = graph;
+  **result = (Executable){graph, current_device};
   graph->references++;
   return hipSuccess;
 }
@@ -203,10 +211,14 @@ hipError_t hipGraphLaunch(hipGraphExec_t executable, hipStream_t handle) {
   if (!stream) return hipErrorInvalidHandle;
   hipError_t status = check_executable(executable) ?: forbid_in_capture(stream, "a graph's launch");
   if (status) return status;
+  int device = executable->graph->device;
+  if (check_stream_is_on(device, stream, hipErrorInvalidValue, "the graph") ||
+      check_stream_is_on(executable->device, stream, hipErrorInvalidValue, "the executable graph"))
+    return hipErrorInvalidValue;
   Replay *replay = new_record(sizeof *replay);
   *replay = (Replay){{run_replay, release_replay}, executable->graph};
   executable->graph->references++;
-  counters.launches++;
+  counters[device].launches++;
   enqueue(stream, &replay->work);
   return hipSuccess;
 }

@@ -29,6 +29,7 @@ typedef struct {
 // Modules and functions are never freed, so that the use of an unloaded one can be reported.
 typedef struct ihipModule_t {
   bool live;
+  int device;
   size_t queued_launches;  // these keep the image mapped after an unload
   Range image, shared_memory;
   Function *functions;
@@ -49,6 +50,7 @@ typedef struct {
   uint32_t block[3];
   const uint32_t *thread;
   unsigned index_in_block;
+  size_t first_slot;  // of the launch's device
 } Place;
 extern Place place;
 

@@ -76,7 +76,9 @@ static hipError_t launch_on(hipStream_t handle, Function *function, const size_t
   if (!stream) return hipErrorInvalidHandle;
   if (!function || !function->module->live)
     return refuse(hipErrorInvalidHandle, "%p is not a function of a loaded module", function);
-  hipError_t status = check_shape(function, grid_threads, block_threads, shared_bytes);
+  int device = function->module->device;
+  hipError_t status = check_stream_is_on(device, stream, hipErrorInvalidDevice, function->name)
+                          ?: check_shape(function, grid_threads, block_threads, shared_bytes);
   if (status) return status;
   Range buffer = find_buffer(extra);
   if (pointers && buffer.size)
@@ -94,7 +96,7 @@ static hipError_t launch_on(hipStream_t handle, Function *function, const size_t
   }
   capture_arguments(launch, pointers, buffer.start);
   function->module->queued_launches++;
-  counters.launches++;
+  counters[device].launches++;
   enqueue(stream, &launch->work);
   return stop ? record_event(stop, stream) : hipSuccess;
 }

@@ -65,6 +65,12 @@ static void free_storage(char *storage, size_t size) {
 
 bool is_device_pointer(const void *pointer) { return slot_of(pointer) < SLOT_COUNT; }
 
+int device_of_pointer(const void *pointer) { return slot_of(pointer) / SLOTS_PER_DEVICE; }
+
+static bool is_allocated(const void *pointer) {
+  return is_device_pointer(pointer) && storage_of(device_of_pointer(pointer), pointer, 1);
+}
+
 bool is_pinned(const void *pointer, size_t bytes) {
   for (Pinned *block = pinned_blocks; block; block = block->next) {
     size_t offset = (uintptr_t)pointer - (uintptr_t)block->start;
@@ -73,14 +79,18 @@ bool is_pinned(const void *pointer, size_t bytes) {
   return false;
 }
 
-void *storage_of(const void *pointer, size_t bytes) {
-  return is_pinned(pointer, bytes) ? (void *)pointer : device_storage_of(pointer, bytes);
+void *storage_of(int device, const void *pointer, size_t bytes) {
+  if (is_pinned(pointer, bytes)) return (void *)pointer;
+  return device_storage_of(first_slot_of(device), pointer, bytes);
 }
 
-const char *describe_bad_range(const void *pointer, size_t bytes) {
+const char *describe_bad_range(int device, const void *pointer, size_t bytes) {
   static char text[160];
   if (!is_device_pointer(pointer))
     snprintf(text, sizeof text, "%zu bytes at %p, which is not device memory", bytes, pointer);
+  else if (device_of_pointer(pointer) != device)
+    snprintf(text, sizeof text, "%zu bytes of device %d's memory from device %d", bytes,
+             device_of_pointer(pointer), device);
   else if (!allocations[slot_of(pointer)].size)
     snprintf(text, sizeof text, "%zu bytes at %p, which has been freed", bytes, pointer);
   else
@@ -92,11 +102,11 @@ const char *describe_bad_range(const void *pointer, size_t bytes) {
 // Device memory.
 
 // Slots are used in turn, so a freed pointer stays invalid for the next million allocations.
-static size_t next_free_slot(void) {
-  static size_t slot;
-  do slot = (slot + 1) % SLOT_COUNT;
-  while (allocations[slot].size);
-  return slot;
+static size_t next_free_slot(int device) {
+  static size_t last[MAX_DEVICES];
+  do last[device] = (last[device] + 1) % SLOTS_PER_DEVICE;
+  while (allocations[first_slot_of(device) + last[device]].size);
+  return first_slot_of(device) + last[device];
 }
 
 hipError_t hipMalloc(void **pointer, size_t size) {
@@ -104,19 +114,21 @@ hipError_t hipMalloc(void **pointer, size_t size) {
   if (!pointer) return fail(hipErrorInvalidValue);
   *pointer = NULL;
   if (size == 0) return hipSuccess;
+  if (check_device(current_device)) return hipErrorNoDevice;
   if (forbid_unless_relaxed("an allocation")) return hipErrorStreamCaptureUnsupported;
   if (allocations_until_failure && --allocations_until_failure == 0)
     return fail(hipErrorOutOfMemory);
-  if (size > DEVICE_MEMORY_BYTES - counters.live_bytes || counters.live_allocations == SLOT_COUNT)
+  Counters *own = &counters[current_device];
+  if (size > DEVICE_MEMORY_BYTES - own->live_bytes || own->live_allocations == SLOTS_PER_DEVICE)
     return fail(hipErrorOutOfMemory);
   char *storage = new_storage(size);
   if (!storage) return fail(hipErrorOutOfMemory);
 
-  size_t slot = next_free_slot();
+  size_t slot = next_free_slot(current_device);
   allocations[slot] = (Allocation){storage, size};
-  counters.allocations++;
-  counters.live_allocations++;
-  counters.live_bytes += size;
+  own->allocations++;
+  own->live_allocations++;
+  own->live_bytes += size;
   *pointer = (void *)(DEVICE_TAG + slot * SLOT_SPAN + SLOT_ORIGIN);
   return hipSuccess;
 }
@@ -124,13 +136,15 @@ hipError_t hipMalloc(void **pointer, size_t size) {
 hipError_t hipFree(void *pointer) {
   if (!is_device_pointer(pointer)) return hipHostFree(pointer);  // HIP accepts either kind
   LOCK_DEVICE;
-  if (!device_storage_of(pointer, 1) || offset_of(pointer) != 0)
+  if (!is_allocated(pointer) || offset_of(pointer) != 0)
     return refuse(hipErrorInvalidValue, "cannot free %p: not a live allocation", pointer);
-  if (forbid_in_capture(NULL, "a free")) return hipErrorStreamCaptureUnsupported;
-  hipError_t status = wait_for_device();
+  int device = device_of_pointer(pointer);  // whichever is current
+  if (forbid_in_capture_on(device, "a free") || forbid_unless_relaxed("a free"))
+    return hipErrorStreamCaptureUnsupported;
+  hipError_t status = wait_for_device(device);
   Allocation *allocation = &allocations[slot_of(pointer)];
-  counters.live_allocations--;
-  counters.live_bytes -= allocation->size;
+  counters[device].live_allocations--;
+  counters[device].live_bytes -= allocation->size;
   free_storage(allocation->storage, allocation->size);
   *allocation = (Allocation){0};
   return status;
@@ -138,14 +152,14 @@ hipError_t hipFree(void *pointer) {
 
 hipError_t hipMemGetInfo(size_t *available, size_t *total) {
   LOCK_DEVICE;
-  if (available) *available = DEVICE_MEMORY_BYTES - counters.live_bytes;
+  if (available) *available = DEVICE_MEMORY_BYTES - counters[current_device].live_bytes;
   if (total) *total = DEVICE_MEMORY_BYTES;
   return hipSuccess;
 }
 
 hipError_t hipMemPtrGetInfo(void *pointer, size_t *size) {
   LOCK_DEVICE;
-  if (!size || (pointer && !device_storage_of(pointer, 1))) return fail(hipErrorInvalidValue);
+  if (!size || (pointer && !is_allocated(pointer))) return fail(hipErrorInvalidValue);
   *size = pointer ? allocations[slot_of(pointer)].size : 0;
   return hipSuccess;
 }
@@ -178,7 +192,7 @@ hipError_t hipHostFree(void *pointer) {
   Pinned **link = &pinned_blocks;
   while (*link && (*link)->start != pointer) link = &(*link)->next;
   if (!*link) return refuse(hipErrorInvalidValue, "cannot free %p: not a live allocation", pointer);
-  hipError_t status = wait_for_device();
+  hipError_t status = wait_for_all_devices();
   Pinned *block = *link;
   *link = block->next;
   free_storage(block->start, block->size);

@@ -10,6 +10,7 @@
 #define KEEPS_WORKSPACE (ROCBLAS_VERSION_MAJOR * 100 + ROCBLAS_VERSION_MINOR < 501)
 
 struct _rocblas_handle {
+  int device;
   hipStream_t stream;
   rocblas_atomics_mode atomics_mode;
   Position last_gemm;
@@ -19,20 +20,29 @@ typedef struct {
   Work work;
   Gemm gemm;
   bool uses_atomics;
+  int device;
   Position workspace_free;
 } QueuedGemm;
 
+// rocBLAS requires a handle's device to be current from its creation to its destruction.
+static bool is_current(rocblas_handle handle) {
+  if (handle->device == current_device) return true;
+  refuse(hipErrorInvalidDevice, "a rocBLAS handle of device %d is used while device %d is current",
+         handle->device, current_device);
+  return false;
+}
+
 // Replaces the matrix's device pointer by its storage. A bad range is a fault, as in a kernel.
-static bool resolve(Matrix *matrix, int64_t rows, int64_t columns, int64_t batches,
+static bool resolve(int device, Matrix *matrix, int64_t rows, int64_t columns, int64_t batches,
                     const char *verb) {
   if (rows == 0 || columns == 0) return true;
   int64_t last = (rows - 1) * matrix->row_step + (columns - 1) * matrix->column_step +
                  (batches - 1) * matrix->batch_step;
   size_t bytes = (last + 1) * size_of_type(matrix->type);
-  char *storage = storage_of(matrix->data, bytes);
+  char *storage = storage_of(device, matrix->data, bytes);
   if (!storage)
     raise_fault(hipErrorIllegalAddress, "a GEMM %s %s", verb,
-                describe_bad_range(matrix->data, bytes));
+                describe_bad_range(device, matrix->data, bytes));
   matrix->data = storage;
   return storage;
 }
@@ -54,10 +64,11 @@ static void run_gemm(Work *work) {
     raise_fault(hipErrorIllegalAddress, "two streams use one rocBLAS handle's workspace at once");
     return;
   }
-  if (resolve(&gemm->a, gemm->m, gemm->k, gemm->batches, "reads") &&
-      resolve(&gemm->b, gemm->k, gemm->n, gemm->batches, "reads") &&
-      (gemm->beta == 0 || resolve(&gemm->c, gemm->m, gemm->n, gemm->batches, "reads")) &&
-      resolve(&gemm->d, gemm->m, gemm->n, gemm->batches, "writes")) {
+  int device = queued->device;
+  if (resolve(device, &gemm->a, gemm->m, gemm->k, gemm->batches, "reads") &&
+      resolve(device, &gemm->b, gemm->k, gemm->n, gemm->batches, "reads") &&
+      (gemm->beta == 0 || resolve(device, &gemm->c, gemm->m, gemm->n, gemm->batches, "reads")) &&
+      resolve(device, &gemm->d, gemm->m, gemm->n, gemm->batches, "writes")) {
     if (queued->uses_atomics) vary_order(gemm);
     multiply(gemm);
   }
@@ -65,15 +76,17 @@ static void run_gemm(Work *work) {
 
 static rocblas_status enqueue_gemm(rocblas_handle handle, Gemm gemm) {
   LOCK_DEVICE;
-  Stream *stream = handle ? find_stream(handle->stream) : NULL;
-  if (!stream) return rocblas_status_invalid_handle;
+  Stream *stream = handle && is_current(handle) ? find_stream(handle->stream) : NULL;
+  if (!stream || check_stream_is_on(handle->device, stream, hipErrorInvalidDevice, "a rocBLAS handle"))
+    return rocblas_status_invalid_handle;
   if (gemm.m < 0 || gemm.n < 0 || gemm.k < 0 || gemm.batches < 0)
     return rocblas_status_invalid_size;
   if (!gemm.m || !gemm.n || !gemm.batches) return rocblas_status_success;
   if (gemm.alpha == 0) gemm.k = 0;  // the factors are then not read
   QueuedGemm *queued = new_record(sizeof *queued);
   *queued = (QueuedGemm){{.run = run_gemm}, gemm, handle->atomics_mode == rocblas_atomics_allowed};
-  counters.launches++;
+  queued->device = handle->device;
+  counters[handle->device].launches++;
   Position position = enqueue(stream, &queued->work);
   if (KEEPS_WORKSPACE && position.stream) {  // a graph's turns are its user's to order
     queued->workspace_free = handle->last_gemm;
@@ -163,11 +176,13 @@ rocblas_status rocblas_create_handle(rocblas_handle *handle) {
   const char *chosen = getenv("ROCBLAS_DEFAULT_ATOMICS_MODE");
   bool allows_atomics = chosen ? strtoul(chosen, NULL, 0) : ROCBLAS_VERSION_MAJOR < 5;
   *handle = new_record(sizeof **handle);
+  (*handle)->device = current_device;
   (*handle)->atomics_mode = allows_atomics ? rocblas_atomics_allowed : rocblas_atomics_not_allowed;
   return rocblas_status_success;
 }
 
 rocblas_status rocblas_destroy_handle(rocblas_handle handle) {
+  if (handle && !is_current(handle)) return rocblas_status_invalid_handle;
   free(handle);
   return rocblas_status_success;
 }
@@ -175,6 +190,7 @@ rocblas_status rocblas_destroy_handle(rocblas_handle handle) {
 // It asks HIP whether the new stream is being captured, and the previous one too.
 rocblas_status rocblas_set_stream(rocblas_handle handle, hipStream_t stream) {
   hipStreamCaptureStatus status;
+  if (!is_current(handle)) return rocblas_status_invalid_handle;
   if (stream == handle->stream) return rocblas_status_success;
   if (hipStreamIsCapturing(stream, &status)) return rocblas_status_invalid_value;
   (void)hipStreamIsCapturing(handle->stream, &status);

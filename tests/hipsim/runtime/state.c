@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdarg.h>
 
-Counters counters;
+Counters counters[MAX_DEVICES];
 
 static pthread_mutex_t device_mutex = PTHREAD_MUTEX_INITIALIZER;
 static _Thread_local hipError_t last_error;
@@ -62,15 +62,16 @@ hipError_t hipGetLastError(void) {
 
 // For control.py.
 
-void hipsim_get_counters(Counters *copy) {
+// All at once, so that their total is that of one moment.
+void hipsim_get_counters(Counters copy[MAX_DEVICES]) {
   LOCK_DEVICE;
-  *copy = counters;
+  memcpy(copy, counters, sizeof counters);
 }
 
 void hipsim_clear_fault(char *message, size_t capacity) {
   LOCK_DEVICE;
   if (!has_fault()) return;
   snprintf(message, capacity, "%s", fault_message);
-  wait_for_device();  // drops the work that was queued behind the fault
+  wait_for_all_devices();  // drops the work that was queued behind the fault
   fault = last_error = hipSuccess;
 }
