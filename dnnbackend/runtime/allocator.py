@@ -8,7 +8,7 @@ import functools
 import weakref
 from typing import TYPE_CHECKING
 
-from dnnbackend.errors import OutOfMemoryError
+from dnnbackend.errors import InvalidArgumentError, OutOfMemoryError
 from dnnbackend.locks import new_lock
 from dnnbackend.runtime import captures
 
@@ -35,7 +35,8 @@ class Allocator(abc.ABC):
 
         Args:
             nbytes: The block's size. It is never 0.
-            stream: The stream that will use the block.
+            stream: The stream that will use the block. The block must be on `stream.device`, which
+                need not be the thread's current device.
 
         Returns:
             The block's address, which must be a multiple of the device's `alignment`.
@@ -77,7 +78,7 @@ class CachingAllocator(Allocator):
     both 256 MiB and three times `peak_bytes`. The counters include the rounding of block sizes.
 
     Args:
-        device: The device to allocate on.
+        device: The device to allocate on. Another device's streams get `InvalidArgumentError`.
 
     Attributes:
         current_bytes: The bytes in use.
@@ -104,7 +105,7 @@ class CachingAllocator(Allocator):
             pointer = self._idle[stream.serial, size].pop()
             self.cached_bytes -= size
         except LookupError:
-            pointer = self._new_block(size, nbytes)
+            pointer = self._new_block(size, nbytes, stream)
         self.current_bytes += size
         if self.current_bytes > self.peak_bytes:
             self.peak_bytes = self.current_bytes
@@ -139,7 +140,12 @@ class CachingAllocator(Allocator):
                         self.cached_bytes -= size
                         captures.defer_until_capture_ends(self._device.raw_free, pointer)
 
-    def _new_block(self, size: int, asked: int) -> int:
+    def _new_block(self, size: int, asked: int, stream: Stream) -> int:
+        # Another device's stream never has a cached block, so it always gets this far.
+        if stream.device is not self._device:
+            raise InvalidArgumentError(
+                f"the allocator belongs to {self._device}, not to {stream.device}"
+            )
         # Bound the cache: with ever-changing shapes it would collect blocks of every size.
         if self.cached_bytes > max(_MIN_CACHE_LIMIT, 3 * self.peak_bytes):
             self.trim()
