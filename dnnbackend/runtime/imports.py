@@ -55,11 +55,18 @@ def _borrow(exporter: Any, stream: Stream) -> Loan:
         kind, ordinal = exporter.__dlpack_device__()
         if kind not in device.dlpack_types or not (device.is_host or ordinal == device.ordinal):
             place = DeviceType(kind).name if kind in list(DeviceType) else f"device type {kind}"
-            raise BufferError(
-                f"it is on {place} {ordinal}; copy host data with support.device.to_device(array)"
-            )
+            advice = "copy host data with support.device.to_device(array)"
+            if kind in device.dlpack_types:
+                advice = f"move it, or open a backend with device={ordinal}"
+            raise BufferError(f"it is on {place} {ordinal}; {advice}")
         if device.is_host:
             return dlpack.borrow(exporter, None)
+    # A producer exports on its current device's stream. PyTorch refuses if that is another one.
+    return device.bound(_borrow_from_gpu)(exporter, stream, has_dlpack)
+
+
+def _borrow_from_gpu(exporter: Any, stream: Stream, has_dlpack: bool) -> Loan:
+    device = stream.device
     theirs = _producer_stream(exporter, device)
     if theirs is not None and theirs.is_capturing and not stream.is_capturing:
         raise CaptureError("an operand's framework is capturing a graph; pass its stream=")
@@ -84,7 +91,7 @@ class ForeignMemory(DeviceMemory):
 
     def hand_back(self) -> None:
         """Makes the producer's stream wait for our work, or blocks if that stream is unknown."""
-        theirs = _producer_stream(self.exporter, self.device)
+        theirs = self.device.bound(_producer_stream)(self.exporter, self.device)
         for user in self.users:
             if theirs is not None:
                 order_after(theirs, user)
