@@ -195,7 +195,8 @@ class Gemm:
     @cached_property
     def _handle(self) -> Owned:
         library, bound = cublas.load_cublas(), self.device.bound
-        return Owned("cublasLt handle", library.cublasLtCreate, bound(library.cublasLtDestroy))
+        create, destroy = bound(library.cublasLtCreate), bound(library.cublasLtDestroy)
+        return Owned("cublasLt handle", create, destroy)
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterator[Runner]:
         if problem.features <= _MATMUL_HANDLES and (product := as_product(problem.operands)):

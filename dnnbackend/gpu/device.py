@@ -13,9 +13,10 @@ from dnnbackend.errors import BackendUnavailableError, LibraryError, OutOfMemory
 from dnnbackend.gpu import kernel_cache
 from dnnbackend.gpu.compiler import Compiler
 from dnnbackend.gpu.library import Library, as_pointer
-from dnnbackend.interrupts import always
+from dnnbackend.interrupts import always, ensuring
 from dnnbackend.locks import cached_property, new_lock
 from dnnbackend.runtime import captures
+from dnnbackend.runtime.capture_gate import CaptureGate
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.graph import Enqueue
 from dnnbackend.runtime.stream import Stream
@@ -73,6 +74,8 @@ class GpuDevice(Device):
     PLATFORM: ClassVar[str]
     PREFIX: ClassVar[str]
     LAUNCH: ClassVar[str]  # the function of `driver` that launches a kernel
+    # For a runtime in which waiting for one device invalidates the captures on all of them.
+    SHARED_GATE: ClassVar[CaptureGate | None] = None
 
     multiprocessors: int  # or compute units
 
@@ -92,7 +95,7 @@ class GpuDevice(Device):
         self._kernels: dict[tuple[object, ...], KernelLaunch] = {}
         self._compiling = new_lock()
         self._capture_modes = getattr(runtime, f"{self.PREFIX}StreamCaptureMode")
-        self._building = new_lock()  # synchronizing the device would invalidate a capture
+        self._gate = self.SHARED_GATE or CaptureGate()
         super().__init__(self.PLATFORM, ordinal, self.model_name())
 
     @classmethod
@@ -128,16 +131,27 @@ class GpuDevice(Device):
         @functools.wraps(function)
         def on_this_device(*arguments: Any, **keywords: Any) -> Any:
             previous = self._call("GetDevice")
+            if previous == self.ordinal:
+                return function(*arguments, **keywords)
 
             def switch_and_call() -> Any:
                 self._call("SetDevice", self.ordinal)
                 return function(*arguments, **keywords)
 
-            if previous == self.ordinal:
-                return switch_and_call()
             return always(switch_and_call, lambda: self._call("SetDevice", previous))
 
         return cast(_Function, on_this_device)
+
+    @contextlib.contextmanager
+    def made_current(self) -> Iterator[None]:
+        """`bound` for a `with` block."""
+        previous = self._call("GetDevice") if self._count > 1 else self.ordinal
+        if previous == self.ordinal:
+            yield
+            return
+        with ensuring(lambda: self._call("SetDevice", previous)):
+            self._call("SetDevice", self.ordinal)
+            yield
 
     def _call_relaxed(self, name: str, *arguments: Any) -> Any:
         with self.beside_captures():
@@ -239,8 +253,7 @@ class GpuDevice(Device):
 
     def synchronize(self) -> None:
         captures.refuse("a wait on the host")
-        with self._building:
-            self.call("DeviceSynchronize")
+        self._gate.waiting(lambda: self.call("DeviceSynchronize"))
 
     @cached_property
     def _capture_stream(self) -> Stream:
@@ -263,8 +276,9 @@ class GpuDevice(Device):
                 )
 
     def build_graph(self, enqueue: Enqueue) -> Enqueue:
-        with self._building:
-            graph = always(lambda: self._capture(enqueue), self._drop_unfinished_capture)
+        graph = self._gate.capturing(
+            lambda: always(lambda: self._capture(enqueue), self._drop_unfinished_capture)
+        )
         try:
             executable = self.call("GraphInstantiateWithFlags", graph, 0)
         finally:

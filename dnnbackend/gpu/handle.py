@@ -39,9 +39,12 @@ class SharedHandle(abc.ABC):
 
     @contextlib.contextmanager
     def on(self, stream: Stream) -> Iterator[None]:
-        """Locks the handle, and directs its work to `stream`."""
+        """Locks the handle, and directs its work to `stream`.
+
+        It also makes the device current, since a caller may list or prepare runners outside a plan.
+        """
         self.device.ensure_context()
-        with self._lock:
+        with self._lock, self.device.made_current():
             self._switch_to(stream)
             yield
 

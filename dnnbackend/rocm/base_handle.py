@@ -40,7 +40,7 @@ class BaseHandle(SharedHandle):
     def on(self, stream: Stream) -> Iterator[None]:
         # The null stream is never destroyed either, so the handle can stay on it.
         idle_stream = self.device.default_stream if stream.handle else stream
-        with self._lock, ensuring(lambda: self._switch_to(idle_stream)):
+        with self._lock, self.device.made_current(), ensuring(lambda: self._switch_to(idle_stream)):
             self._switch_to(stream)
             yield
 

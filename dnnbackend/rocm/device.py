@@ -10,6 +10,7 @@ from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.library import Library
 from dnnbackend.locks import cached_property
 from dnnbackend.rocm import install
+from dnnbackend.runtime.capture_gate import CaptureGate
 from dnnbackend.runtime.dlpack import DeviceType
 
 DRIVER_FILE = "/dev/kfd"
@@ -42,6 +43,7 @@ class HipDevice(GpuDevice):
     PLATFORM = "rocm"
     PREFIX = "hip"
     LAUNCH = "hipModuleLaunchKernel"
+    SHARED_GATE = CaptureGate()
     dlpack_types = (DeviceType.ROCM,)
 
     def __init__(self, runtime: Any, ordinal: int) -> None:
