@@ -10,7 +10,6 @@ from typing import Any
 import attrs
 
 from dnnbackend.arguments import as_instance, suggest
-from dnnbackend.config.rules import matches_any
 from dnnbackend.errors import InvalidArgumentError, LibraryError, UnsupportedError
 from dnnbackend.ops.problem import INDEX_LIMIT, Problem
 from dnnbackend.planning import capturing
@@ -18,6 +17,7 @@ from dnnbackend.planning.candidates import Candidate, Candidates, Refusal, Reque
 from dnnbackend.planning.choice import FOR_TIMING, Choice
 from dnnbackend.planning.compiled import Compiled
 from dnnbackend.planning.plan import Context, Plan
+from dnnbackend.planning.preferences import Preferences
 from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.planning.rulings import Rulings
 from dnnbackend.planning.runner import Launch, Runner
@@ -52,15 +52,6 @@ def _warn_once(compiled: Compiled) -> None:
         warnings.warn(f"{warning} (first for {compiled.problem})", RuntimeWarning, stacklevel=2)
 
 
-def _with_unmet_rules(plan: Plan, outer_rules: frozenset[int] = frozenset()) -> Iterator[Plan]:
-    """A rule that matches a lowering and its step too is judged once, for the lowering."""
-    number = plan.choice.rule_number
-    if plan.choice.unmet and number not in outer_rules:
-        yield plan
-    for step in plan.steps:
-        yield from _with_unmet_rules(step, outer_rules | {number})
-
-
 class Planner:
     """`wrap_launch`, if given, wraps the launch of each plan that is not a lowering's step."""
 
@@ -74,7 +65,7 @@ class Planner:
         self._rulings = Rulings(self.config, self.backend, source._rules_hosts.names)
         self._candidates = Candidates(source, self._rulings)
         self._tuner = Tuner(source, self._candidates, self._for_timing)
-        self._rules_warned_of: set[int] = set()
+        self._preferences = Preferences(self._candidates, self._tuner)
         self._cached = functools.lru_cache(PLAN_CACHE_ENTRIES)(source._for_planning(self._choose))
 
     def _request(self, problem: Problem, algorithm: str | None = None) -> Request:
@@ -164,7 +155,7 @@ class Planner:
         pinned = None if problem.is_empty else request.algorithm
         refused: dict[str, str] = {}
         has_own = False
-        for ranking, is_named in self._rankings(request, pinned):
+        for ranking, is_named in self._preferences.rankings(request, pinned):
             demoted: list[Candidate] = []
             for candidate in itertools.chain(ranking.candidates, demoted):
                 name = candidate.runner.name
@@ -192,53 +183,6 @@ class Planner:
                 return self._finished(request, runner, steps, choice)
         return self._why_not(request, pinned, refused, has_own)
 
-    def _rankings(self, request: Request, pinned: str | None) -> Iterator[tuple[Ranking, bool]]:
-        """The rankings to try in turn, and for each whether the user named its candidates."""
-        candidates, ruling = self._candidates, request.ruling
-        if pinned:
-            yield Ranking(candidates.all(request), "pinned"), True
-            yield Ranking(candidates.using_host(request), "pinned"), True
-            return
-        if candidates.is_sent_to_host(request) and not request.problem.is_empty:
-            basis = f"rule {ruling.number} sends it to {ruling.run_on}"
-            if not ruling.run_on:
-                basis = "its forward pass ran there"
-            yield Ranking(candidates.all(request), basis), True
-            return
-        for pattern in ruling.algorithms:
-            yield self._preferred(request, pattern), True
-        yield self._tuner.rank(request), False
-        yield Ranking(candidates.using_host(request), "nothing on the device runs it"), False
-
-    def _preferred(self, request: Request, pattern: str) -> Ranking:
-        """The candidates that match a rule's pattern. Times decide only if there are several."""
-        basis, offered = f"rule {request.ruling.number} prefers it", self._candidates.all(request)
-        matching = [each for each in offered if matches_any(each.runner.name, [pattern])]
-        feasible = [each.runner.name for each in matching if each.is_feasible]
-        if len(feasible) > 1:
-            ranking = self._tuner.rank(request)
-            ranked = (
-                each for each in ranking.candidates if matches_any(each.runner.name, [pattern])
-            )
-            basis = f"of those that rule {request.ruling.number} prefers, {ranking.basis}"
-            return ranking._replace(candidates=ranked, basis=basis)
-        if feasible:  # list it again as if pinned, so that find mode tunes a lowering's steps
-            offered = self._candidates.all(attrs.evolve(request, algorithm=feasible[0]))
-            matching = [each for each in offered if each.runner.name == feasible[0]]
-            return Ranking(matching, basis)
-        # A fusion lacks its parts' algorithms, so take it apart if the rule matches such a part.
-        splits = (
-            split
-            for split in self._candidates.splits(request)
-            for step in split.steps
-            if step.ruling.number == request.ruling.number
-            and any(matches_any(name, [pattern]) for name in self._candidates.names(step))
-        )
-        return Ranking(
-            [*matching, *itertools.islice(splits, 1)],
-            f"rule {request.ruling.number} prefers an algorithm of its step",
-        )
-
     def _choice(
         self,
         request: Request,
@@ -252,28 +196,12 @@ class Planner:
             ranking.basis,
             pinned=request.algorithm is not None and not request.problem.is_empty,
             ruling=request.ruling,
-            unmet=self._unmet(request, [name, *below], refused),
+            unmet=self._preferences.unmet(request, [name, *below], refused),
             seconds=ranking.times.get(name),
             record=ranking.record,
             passed_over=functools.partial(self._reasons, request, name, refused, ranking.times),
             unused_records=self._source._for_planning(ranking.unused_records),
         )
-
-    def _unmet(self, request: Request, used: list[str], refused: Mapping[str, str]) -> str | None:
-        """Why a plan that uses these algorithms is not what its rule asks for, if it is not."""
-        ruling = request.ruling
-        if request.algorithm or request.problem.is_empty or request.short_of_memory:
-            return None
-        if ruling.run_on and not self._candidates.is_sent_to_host(request):
-            return "it must run where its forward pass did"
-        if not ruling.algorithms or any(map(ruling.prefers, used)):
-            return None
-        for name in filter(ruling.prefers, refused):
-            return f"{name} is ruled out: {refused[name]}"
-        if ruling.run_on:
-            return f"{ruling.run_on} offers no such algorithm"
-        hint = suggest(ruling.algorithms[0], self._candidates.names(request))
-        return f"no such algorithm is on offer; {hint}"
 
     def _finished(
         self, request: Request, runner: Runner, steps: tuple[Plan, ...], choice: Choice
@@ -284,12 +212,7 @@ class Planner:
             runner = attrs.evolve(runner, launch=self._wrap_launch(request.problem, runner.launch))
         plan = self._assemble(request, runner, steps, choice)
         _warn_once(plan.compiled)
-        for each in _with_unmet_rules(plan):
-            if (number := each.choice.rule_number) not in self._rules_warned_of:
-                self._rules_warned_of.add(number)
-                rule, unmet = self.config.rules[number - 1], each.choice.unmet
-                message = f"rule {number} ({rule}) is not met, and the usual choice runs: {unmet}"
-                warnings.warn(f"{message} (first for {each.problem})", RuntimeWarning, stacklevel=2)
+        self._preferences.warn_of_unmet_rules(plan)
         if log.isEnabledFor(logging.INFO):
             log.info("%s planned %s", self.backend, plan.explain())
         return plan
