@@ -34,9 +34,9 @@ class _ShortRepr(reprlib.Repr):
 abridged = _ShortRepr().repr  # a `repr` for messages, short even for huge or nested values
 
 
-def misspelling_of(word: str, choices: Iterable[str]) -> str | None:
+def misspelling_of(word: str, choices: Iterable[str], likeness: float = 0.65) -> str | None:
     """The choice that `word` is so close to that it is probably a mistake for it."""
-    return next(iter(difflib.get_close_matches(word[:200], list(choices), n=1, cutoff=0.65)), None)
+    return next(iter(difflib.get_close_matches(word[:200], list(choices), 1, likeness)), None)
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

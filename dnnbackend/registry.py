@@ -96,6 +96,12 @@ def _classes(
             yield from (pair for pair in found if pair[0] not in failures)
 
 
+def first_with_devices(name: Names | None) -> type[DnnSupport] | None:
+    """The backend that device 0 of this node would get, as far as that shows without opening it."""
+    _, names = _configured(None, backend=name)
+    return next((backend for _, backend in _classes(names, {}) if backend.device_count()), None)
+
+
 def device_count(name: Names | None = None) -> int:
     """How many devices a backend has here. The built-in backends open none to count them.
 
@@ -108,8 +114,8 @@ def device_count(name: Names | None = None) -> int:
     Raises:
         ConfigError: A name or a setting is invalid.
     """
-    _, names = _configured(None, backend=name)
-    return next(filter(None, (each.device_count() for _, each in _classes(names, {}))), 0)
+    backend = first_with_devices(name)
+    return backend.device_count() if backend else 0
 
 
 def _ordinal(backend: type[DnnSupport], config: Config) -> int:

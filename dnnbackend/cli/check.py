@@ -24,7 +24,7 @@ from dnnbackend.cli import layers
 from dnnbackend.cli.backends import SIMULATED, Target
 from dnnbackend.cli.files import STANDARD, check_outputs, write_output
 from dnnbackend.cli.info import library_paths
-from dnnbackend.cli.terminal import counted, for_json, say
+from dnnbackend.cli.terminal import counted, say
 from dnnbackend.config import Config
 from dnnbackend.conformance import command as conform
 from dnnbackend.conformance.child import Child, ChildLostError
@@ -210,7 +210,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json == STANDARD:
         raise InvalidArgumentError("--json needs a file: standard output shows the progress")
     check_outputs({"--json": arguments.json}, [])
-    config = Config.load(**({} if arguments.backend is None else {"backend": arguments.backend}))
+    config = Config.load(
+        rules=(), **({} if arguments.backend is None else {"backend": arguments.backend})
+    )
     look_in_working_directory(config.backend)
     check_names(config.backend, "--backend or the configuration")
     # Run float32 first and float16 next, so that they cover every operation if time runs out.
@@ -222,8 +224,6 @@ def run(arguments: argparse.Namespace) -> int:
             with _interrupted_by(signal.SIGTERM, signal.SIGHUP):
                 check.run(seconds, jobs)
         finally:
-            write_output(
-                arguments.json, json.dumps(check.to_json(), indent=1, default=for_json) + "\n"
-            )
+            write_output(arguments.json, json.dumps(check.to_json(), indent=1, default=str) + "\n")
     say(f"{check.summary()}\nThe verdict is: {check.verdict}. Please send us {arguments.json}")
     return int(check.verdict != "passed")

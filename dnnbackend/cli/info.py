@@ -13,7 +13,7 @@ import numpy
 
 import dnnbackend
 from dnnbackend.cli.backends import Target
-from dnnbackend.cli.terminal import counted, for_json, say, table
+from dnnbackend.cli.terminal import counted, say, table
 from dnnbackend.config import Config, changed, read_settings
 from dnnbackend.config.values import as_text
 from dnnbackend.errors import DnnError
@@ -88,6 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
     store = TuningStore(config.tuning_dir).folder
     kernels = cache.folder if (cache := kernel_cache.configured(config)) else None
     if arguments.json:
+        settings["rules"]["value"] = list(map(dict, config.rules))
         document = {
             "version": dnnbackend.__version__,
             "backends": backends,
@@ -98,7 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
             "kernel_cache": kernels,
             "configuration": settings,
         }
-        print(json.dumps(document, indent=1, default=for_json))
+        print(json.dumps(document, indent=1, default=str))
     else:
         settings["rules"]["value"] = len(config.rules) or None  # they are listed below
         rows = [(name, as_text(s["value"]), s["source"]) for name, s in settings.items()]

@@ -55,8 +55,8 @@ class ClaimingStore(TuningStore):
         return False
 
     @contextlib.contextmanager
-    def claim(self, key: Any) -> Iterator[None]:
-        byte, is_held = int(digest(key)[:15], 16), False
+    def claim(self, search: Any) -> Iterator[None]:
+        byte, is_held = int(digest(search)[:15], 16), False
         try:
             is_held = self._can_lock and self._acquire(byte)
         except OSError as error:

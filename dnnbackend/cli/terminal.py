@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 
 def visible(text: str) -> str:
@@ -20,11 +20,6 @@ def say(text: str = "") -> None:
 
 def complain(text: str) -> None:
     print(f"dnnbackend: {_lines(text)}", file=sys.stderr)
-
-
-def for_json(value: object) -> object:
-    """The `default` of `json.dumps`, for a configuration's paths and rules."""
-    return dict(value) if isinstance(value, Mapping) else str(value)
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "") -> str:

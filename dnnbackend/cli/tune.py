@@ -19,9 +19,10 @@ from dnnbackend.cli.wording import abridged, label
 from dnnbackend.config import launchers, read_settings
 from dnnbackend.config.values import LOCAL_RANK
 from dnnbackend.driver.logs import Entry
-from dnnbackend.errors import InvalidArgumentError, UnsupportedError
+from dnnbackend.errors import BackendUnavailableError, InvalidArgumentError, UnsupportedError
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.tuning_store import TuningStore
+from dnnbackend.registry import first_with_devices
 
 _FAILED = "failed"
 
@@ -95,6 +96,18 @@ def _tune_all(target: Target, entries: Sequence[Entry], exhaustive: bool, prefix
     return not verdicts[_FAILED]
 
 
+def _refuse_fallback(names: Sequence[str], targets: Sequence[Target]) -> None:
+    """A rank that tuned its share for another backend would leave the store incomplete."""
+    requested: Sequence[str | None] = names or [None]
+    for name, target in zip(requested, targets, strict=True):
+        usual = first_with_devices(name)
+        if usual and type(target.support) is not usual:
+            raise BackendUnavailableError(
+                f"this rank cannot use the {usual.name} backend, which has "
+                f"{counted(usual.device_count(), 'device')} here; start one rank for each device"
+            )
+
+
 def run(arguments: argparse.Namespace) -> int:
     place = launchers.place()
     is_shared = place.size > 1
@@ -102,6 +115,8 @@ def run(arguments: argparse.Namespace) -> int:
         raise InvalidArgumentError("every rank must read the whole log, so give a file and not -")
     # A configured device is kept, since a wrapper script may set one for each rank.
     targets = open_targets(arguments.backend, None if "device" in read_settings({}) else LOCAL_RANK)
+    if is_shared:
+        _refuse_fallback(arguments.backend, targets)
     workload = files.read_logs(arguments.files)
     entries, all_good = share_of(workload.entries, place), not workload.bad_line_count
     prefix = f"[rank {place.rank}] " if is_shared else ""

@@ -64,14 +64,22 @@ def _dtypes(value: object) -> object:
     return _patterns_of("type", lambda: map(str, DTYPES))(" ".join(named))
 
 
-def _shape(value: object) -> str:
-    """Parses `*x96x56x56`, or a list of sizes as `explain` prints one."""
+def _shapes(value: object) -> tuple[str, ...]:
+    """Parses patterns such as `*x96x56x56`, or one list of sizes as `explain` prints it."""
     text = values.word(value).replace("\N{MULTIPLICATION SIGN}", "x")
-    if "," in text or isinstance(value, list | tuple):
-        text = "x".join(values.names(text))
-    if not _SHAPE.fullmatch(text := "".join(text.split())):
+    text = "x".join(part.strip() for part in text.split("x"))
+    is_list = isinstance(value, list | tuple) or re.search(r"[,\s]", text)
+    parts = values.names(text) if is_list else (text,)
+    patterns = parts if "x" in text else ("x".join(parts),)
+    if not all(map(_SHAPE.fullmatch, patterns)):
         raise ValueError("give sizes with an x between them and * for any, such as '*x96x56x56'")
-    return text
+    return patterns
+
+
+def _backend_names(value: object) -> tuple[str, ...]:
+    if "auto" in map(str.lower, listed := _some_names(value)):
+        raise ValueError("name the backends themselves, or leave the key out")
+    return listed
 
 
 def _one_backend(value: object) -> str:
@@ -82,11 +90,11 @@ def _one_backend(value: object) -> str:
 
 _CONDITIONS: dict[str, Callable[[object], object]] = {
     "operation": _patterns_of("operation", operations),
-    "backend": _some_names,
+    "backend": _backend_names,
     "dtype": _dtypes,
     "features": _patterns_of("feature", known_features),
-    "shape": _shape,
-    "filter_shape": _shape,
+    "shape": _shapes,
+    "filter_shape": _shapes,
 }
 _EFFECTS: dict[str, Callable[[object], object]] = {
     "algorithm": _some_names,
@@ -99,8 +107,8 @@ _EFFECTS: dict[str, Callable[[object], object]] = {
 _PARSERS = _CONDITIONS | _EFFECTS
 
 
-def _has_shape(spec: TensorSpec | None, pattern: str) -> bool:
-    return spec is not None and fnmatch.fnmatchcase("x".join(map(str, spec.shape)), pattern)
+def _has_shape(spec: TensorSpec | None, patterns: Iterable[str]) -> bool:
+    return spec is not None and matches_any("x".join(map(str, spec.shape)), patterns)
 
 
 class Rule(Mapping[str, Any]):

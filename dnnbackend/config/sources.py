@@ -18,6 +18,7 @@ PREFIX = "DNNBACKEND_"
 # Variables with our prefix that are not fields.
 _OTHER_VARIABLES = ("config", "cudnn_library", "miopen_library")
 
+_LIKENESS = 0.78  # "algorithm" is a mistake for "algorithm_mode", but "service" not for "device"
 _MAX_FILE_BYTES = 64 << 20
 
 Given = tuple[str, Any, str]  # a key, its value, and where it is from
@@ -37,7 +38,7 @@ def from_variables(fields: Collection[str]) -> Iterator[Given]:
             continue
         if key in fields:
             yield key, value, f"the variable {variable}"
-        elif meant := misspelling_of(key, [*fields, *_OTHER_VARIABLES]):
+        elif meant := misspelling_of(key, [*fields, *_OTHER_VARIABLES], _LIKENESS):
             raise ConfigError(
                 f"in the variable {variable}: unknown setting {abridged(key)}; "
                 f"did you mean {meant!r}?"

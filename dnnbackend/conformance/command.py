@@ -21,6 +21,7 @@ SETTINGS: dict[str, Any] = {
     "allow_tf32": True,
     "best_algorithm_only": False,
     "host_fallback": False,
+    "rules": (),
 }
 _JOBS = min(os.cpu_count() or 1, 4)
 
@@ -112,7 +113,6 @@ def run(arguments: argparse.Namespace) -> int:
 
     limits = {name: getattr(config, name) for name in ("denied_algorithms", "scratch_limit")}
     limits |= {"deterministic": config.deterministic or None, "-k": arguments.k}
-    limits["rules"] = [str(rule) for rule in config.rules]
     limits["--require"] = arguments.require
     context = {
         "backend": backend,

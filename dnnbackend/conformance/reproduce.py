@@ -13,7 +13,7 @@ from dnnbackend.ops.activation import Activation
 from dnnbackend.ops.dropout import DropoutState
 from dnnbackend.runtime.spec import TensorSpec
 
-_SETTINGS = "device", "deterministic", "allow_tf32", "scratch_limit", "denied_algorithms", "rules"
+_SETTINGS = "device", "deterministic", "allow_tf32", "scratch_limit", "denied_algorithms"
 
 
 def _source(value: Any, imports: set[str], indent: str = "") -> str:

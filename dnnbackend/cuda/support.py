@@ -78,9 +78,9 @@ class CudnnSupport(GpuSupport):
     def version(self) -> str:
         return "cuDNN {}.{}.{}".format(*self._cudnn.version)
 
-    def close(self) -> None:
-        """Closes the backend. Its handles live on while a `with_config` copy or plan uses them."""
-        super().close()
+    def _release(self) -> None:
+        """The handles live on while a `with_config` copy or a plan uses them."""
+        super()._release()
         self._open_selector = self._gemm = None
 
     @property

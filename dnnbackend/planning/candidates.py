@@ -169,12 +169,13 @@ class Candidates:
 
     def is_sent_to_host(self, request: Request) -> bool:
         """Whether a rule sends it there. A backward pass runs wherever its reserve was written."""
-        problem = request.problem
+        problem, ruling, hosts = request.problem, request.ruling, self.source._rules_hosts
         if problem.required_origin:
-            return bool(self.source._rules_hosts.names) and self._can_read_reserve(
-                problem, HOST_FALLBACK
-            )
-        return bool(request.ruling.run_on) and request.algorithm in (None, HOST_FALLBACK)
+            return bool(hosts.names) and self._can_read_reserve(problem, HOST_FALLBACK)
+        if not ruling.run_on or request.algorithm not in (None, HOST_FALLBACK):
+            return False
+        # Some steps, such as a GPU's epilogue, exist only for backends that offer them.
+        return not request.is_step or hosts.can_run(problem, ruling)
 
     def splits(self, request: Request, may_use_host: bool = False) -> Iterator[Candidate]:
         """The feasible lowerings that only run a fusion's parts separately."""

@@ -80,7 +80,9 @@ class Preferences:
         if request.algorithm or request.problem.is_empty or request.short_of_memory:
             return None
         if ruling.run_on and not self._candidates.is_sent_to_host(request):
-            return "it must run where its forward pass did"
+            if request.problem.required_origin:
+                return "it must run where its forward pass did"
+            return f"{ruling.run_on} cannot run this step"
         if not ruling.algorithms or any(map(ruling.prefers, used)):
             return None
         for name in filter(ruling.prefers, refused):

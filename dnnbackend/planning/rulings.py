@@ -36,6 +36,7 @@ class Ruling:
     rule: Mapping[str, Any] = {}  # its own
     number: int = 0  # of that rule, counted from 1
     run_on: str | None = None  # the rule's, unless that is the backend itself
+    stays: bool = False  # an outer problem stayed on the device despite `run_on`, so its steps do
 
     @property
     def algorithms(self) -> tuple[str, ...]:
@@ -57,7 +58,7 @@ class Rulings:
     def __init__(self, config: Config, backend: str, other_hosts: Collection[str]) -> None:
         self._config, self._backend, self._other_hosts = config, backend, other_hosts
         self.none = Ruling(config)
-        self._made: dict[object, Ruling] = {(0, frozenset()): self.none}
+        self._made: dict[object, Ruling] = {(0, False, frozenset()): self.none}
 
     def of(self, problem: Problem, outer: Ruling) -> Ruling:
         """`outer` is that of the lowering whose step this is, or else `none`."""
@@ -66,11 +67,12 @@ class Rulings:
         changes = dict(outer.changes)
         for name in rule.keys() & _STRICTER.keys():
             changes[name] = _STRICTER[name](changes.get(name, rule[name]), rule[name])
-        if (key := (number, frozenset(changes.items()))) not in self._made:
-            run_on = rule["run_on"] if rule.get("run_on") in self._other_hosts else None
-            self._made.setdefault(
-                key, Ruling(self._changed(changes), changes, rule, number, run_on)
-            )
+        stays = outer.stays or bool(outer.run_on)
+        if (key := (number, stays, frozenset(changes.items()))) not in self._made:
+            is_sent = not stays and rule.get("run_on") in self._other_hosts
+            run_on = rule["run_on"] if is_sent else None
+            ruling = Ruling(self._changed(changes), changes, rule, number, run_on, stays)
+            self._made.setdefault(key, ruling)
         return self._made[key]
 
     def _changed(self, changes: Mapping[str, Any]) -> Config:

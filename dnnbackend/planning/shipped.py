@@ -52,9 +52,13 @@ def _warn(path: Path, reason: object) -> None:
 
 def _export_at(path: Path) -> Iterator[Shelf]:
     try:
-        yield Export(path)
+        export = Export(path)
     except InvalidArgumentError as error:
         _warn(path, error.__cause__)
+        return
+    if not export.records():
+        _warn(path, "it holds no records")
+    yield export
 
 
 def _shelves_at(path: Path) -> Iterator[Shelf]:

@@ -7,11 +7,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import attrs
+
+from dnnbackend.config import Config
 from dnnbackend.errors import LibraryError, OutOfMemoryError, UnsupportedError
 from dnnbackend.locks import new_lock
 from dnnbackend.planning.candidates import Candidate, Candidates, Refusal, Request
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.profiling import Bench, ProfileResult
+from dnnbackend.planning.rulings import Ruling
 from dnnbackend.planning.shipped import Shelf, place_of_shelf
 from dnnbackend.planning.source import Source
 from dnnbackend.planning.tuning_record import (
@@ -123,22 +127,45 @@ class Tuner:
         if timed.isdisjoint(self._candidates.names(request)):
             return "none of the algorithms that it timed is on offer and allowed"
         # The runner-up is no substitute: candidates that were far behind were timed only roughly.
-        if record.key != key and (reason := self._ruled_out(record.results[0], request)):
+        if record.key != key and (reason := self._winner_ruled_out(record, request)):
             return f"it is for looser settings, and its winner is ruled out here: {reason}"
         # Immediate mode does not ask this, so a release that adds runners keeps shipped winners.
         if request.tunes and (new := set(self._candidates.names(request)) - record.candidates):
             return f"it predates the candidate {min(new)}"
         return None
 
-    def _ruled_out(self, winner: ProfileResult, request: Request) -> str | None:
-        name, limit = winner.algorithm, request.scratch_limit
+    def _winner_ruled_out(self, record: TuningRecord, request: Request) -> str | None:
+        winner, limit = record.results[0], request.scratch_limit
         if limit is not None and winner.scratch_bytes > limit:
-            return f"{name} took {winner.scratch_bytes:,} bytes of scratch"
-        for candidate in self._candidates.all(request):
-            if candidate.runner.name == name:
-                estimate = candidate.estimate
-                return f"{name}: {estimate.reason}" if isinstance(estimate, Refusal) else None
-        return f"{name} is not on offer"
+            return f"{winner.algorithm} took {winner.scratch_bytes:,} bytes of scratch"
+        return self._ruled_out(winner.algorithm, request, record.key["settings"])
+
+    def _ruled_out(self, name: str, request: Request, looser: Any) -> str | None:
+        """Why an algorithm, with any steps, cannot run as it did under looser settings."""
+        named = (each for each in self._candidates.all(request) if each.runner.name == name)
+        if (candidate := next(named, None)) is None:
+            return f"{name} is not on offer"
+        if isinstance(candidate.estimate, Refusal):
+            return f"{name}: {candidate.estimate.reason}"
+        for step in dict.fromkeys(candidate.steps):
+            if reason := self._ruled_out(self._chosen_under(looser, step), step, looser):
+                return f"{name}'s step {reason}"
+        return None
+
+    def _chosen_under(self, looser: Any, step: Request) -> str:
+        """The algorithm that a step of a feasible lowering had under looser settings."""
+        key = {**self._key(step), "settings": looser}
+        for shelf in self._shelves:
+            if (record := shelf.get(key)) and record.results:
+                return record.results[0].algorithm
+        config, refusal = Config(**looser), self._candidates.refusal
+        then = attrs.evolve(step, ruling=Ruling(config), scratch_limit=config.scratch_limit)
+
+        def was_allowed(each: Candidate) -> bool:
+            is_newly_refused = refusal(each.runner, step) and not refusal(each.runner, then)
+            return each.is_feasible or bool(is_newly_refused and not each.hooks_refusal)
+
+        return next(filter(was_allowed, self._candidates.all(step))).runner.name
 
     def _unused(self, request: Request) -> list[str]:
         """For each record of the request's problem that does not apply, why."""
@@ -153,8 +180,11 @@ class Tuner:
     # Measured times
 
     def _tuned(self, request: Request) -> Ranking | None:
+        # A step has fewer candidates than any outer search of the same problem. So with them in
+        # the claim, two ranks cannot each hold what the other's step needs.
+        search = [self._key(request), sorted(self._candidates.names(request))]
         try:
-            with _tuning, self._source.tuning_store.claim(self._key(request)):
+            with _tuning, self._source.tuning_store.claim(search):
                 if ranking := self._stored(request):  # another thread or rank was quicker
                     return ranking
                 results, record = self._time(request, {})

@@ -33,7 +33,8 @@ _IS_AS_LOOSE: dict[str, Callable[[Any, Any], bool]] = {
     "deterministic": operator.le,
     "scratch_limit": lambda a, b: a is None or (b is not None and a >= b),
 }
-_SWITCHED = {"allow_deviations": False, "allow_tf32": True, "deterministic": True}
+_DEFAULTS = {name: attrs.fields_dict(Config)[name].default for name in _IS_AS_LOOSE}
+_LOOSEST = {"allow_deviations": True, "allow_tf32": True, "deterministic": False}  # the switches
 
 
 class NewerFormatError(ValueError):
@@ -55,10 +56,12 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, str | numpy.dtype) else value
 
 
+def _without_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _plain(each) for name, each in settings.items() if each != _DEFAULTS[name]}
+
+
 def tuning_key(problem: Problem, backend: str, library: str, device: str, config: Config) -> Any:
-    fields = attrs.fields_dict(Config)
-    given = {name: getattr(config, name) for name in _IS_AS_LOOSE}
-    settings = {name: _plain(each) for name, each in given.items() if each != fields[name].default}
+    settings = _without_defaults({name: getattr(config, name) for name in _IS_AS_LOOSE})
     settings.get("denied_algorithms", []).sort()
     return {
         "operation": problem.op.name,
@@ -106,11 +109,11 @@ def mismatch(made: Any, wanted: Any) -> str | None:
     return None
 
 
-def distance(made: Any, wanted: Any) -> tuple[int, int, str]:
+def distance(made: Any, wanted: Any) -> tuple[int, int]:
     """A sort key that puts first the keys with the fewest differences from `wanted`."""
-    theirs, ours = _settings_in(made), _settings_in(wanted)
-    settings = sum(getattr(theirs, name, ...) != getattr(ours, name) for name in _IS_AS_LOOSE)
-    return sum(made.get(name) != wanted[name] for name in wanted), settings, digest(made)
+    theirs = made["settings"] if isinstance(made.get("settings"), dict) else {}
+    settings = sum(theirs.get(name) != wanted["settings"].get(name) for name in _IS_AS_LOOSE)
+    return sum(made.get(name) != wanted[name] for name in wanted), settings
 
 
 def looser_keys(key: Any, keys_like: Callable[[Any], Iterable[Any]]) -> list[Any]:
@@ -118,17 +121,16 @@ def looser_keys(key: Any, keys_like: Callable[[Any], Iterable[Any]]) -> list[Any
 
     `keys_like` searches a whole store, so it is called only if the keys cannot be listed.
     """
-    others: Iterable[Any]
-    if key["settings"].keys() <= _SWITCHED.keys():
-        # These settings, with each switch either as it is or at its loosest.
-        always = key["settings"].keys() & {"allow_tf32"}
-        either = (key["settings"].keys() | {"allow_tf32"}) - always
-        subsets = (c for n in range(len(either) + 1) for c in itertools.combinations(either, n))
-        others = ({**key, "settings": {n: _SWITCHED[n] for n in (*always, *s)}} for s in subsets)
-    else:
-        others = (each for each in keys_like(key) if not mismatch(each, key))
-    found = [each for each in others if each != key]
-    return found if len(found) < 2 else sorted(found, key=lambda each: distance(each, key))
+    ours = key["settings"]
+    if not ours.keys() <= _LOOSEST.keys():
+        others = (each for each in keys_like(key) if each != key and not mismatch(each, key))
+        return sorted(others, key=lambda each: (distance(each, key), digest(each)))
+    strict = [name for name in _LOOSEST if ours.get(name, _DEFAULTS[name]) != _LOOSEST[name]]
+    return [
+        {**key, "settings": _without_defaults(ours | {name: _LOOSEST[name] for name in loosened})}
+        for count in range(1, len(strict) + 1)
+        for loosened in itertools.combinations(strict, count)
+    ]
 
 
 def check_format(document: Any, wanted: str) -> None:

@@ -177,7 +177,7 @@ class TuningStore:
         with self._lock:
             return list(self._keys.get(problem_digest(key), {}).values())
 
-    def claim(self, key: Any) -> contextlib.AbstractContextManager[object]:
+    def claim(self, search: Any) -> contextlib.AbstractContextManager[object]:
         """Held while a problem is timed. It does nothing here; `dnnbackend tune` overrides it."""
         return contextlib.nullcontext()
 

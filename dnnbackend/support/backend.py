@@ -145,9 +145,6 @@ class Backend(Methods):
         config = changed(self.config, **changes)
         if (config.backend, config.device) != (self.config.backend, self.config.device):
             raise ConfigError("with_config cannot change backend or device; call get_backend")
-        return self._copy_with(config)
-
-    def _copy_with(self, config: Config) -> Self:
         other = copy.copy(self)
         if config.shipped_tuning != self.config.shipped_tuning:
             other._shipped = open_shipped(config.shipped_tuning)
@@ -161,20 +158,28 @@ class Backend(Methods):
         if config is self.config or self._dispatcher is None:
             return self
         if config not in self._copies_for_rules:
-            self._copies_for_rules.setdefault(config, self._copy_with(config))
+            fields = attrs.asdict(config, recurse=False)
+            changes = {k: v for k, v in fields.items() if v != getattr(self.config, k)}
+            self._copies_for_rules.setdefault(config, self.with_config(**changes))
         return self._copies_for_rules[config]
 
     def close(self) -> None:
         """Waits for the device, and frees the plans and cached memory. Later calls are refused."""
         if self._dispatcher is not None:
             self.device.synchronize()
-            self._dispatcher.clear()
-            self.pooling_cache.clear()
-            self._copies_for_rules.clear()
-            self._dispatcher = None
-            vars(self).pop("run_operation", None)
+            self._release()
             self.device.quarantine.clear()
             self.device.allocator.trim()
+
+    def _release(self) -> None:
+        """Drops what this object holds. Unlike a subclass's `close`, it frees nothing shared."""
+        self._open().clear()
+        self.pooling_cache.clear()
+        self._rules_hosts.close()
+        while self._copies_for_rules:
+            self._copies_for_rules.popitem()[1]._release()
+        self._dispatcher = None
+        vars(self).pop("run_operation", None)
 
     def __enter__(self) -> Self:
         return self

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from dnnbackend.arguments import misspelling_of, suggest
 from dnnbackend.config import Config, changed
 from dnnbackend.config.rules import Rule, matches_any
+from dnnbackend.config.values import names
 from dnnbackend.errors import BackendUnavailableError, ConfigError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.plan import Plan
@@ -26,27 +28,32 @@ def open_host(backend: Callable[[Config], Backend], config: Config) -> Backend:
 
 def plan_on(host: Backend, problem: Problem, ruling: Ruling | None = None) -> Plan:
     """The host's plan for a copy of the operands, with the algorithm that a rule prefers."""
-    names = []
+    offered = []
     if problem.op.reserve or (ruling and ruling.algorithms):
         # Avoid runners that keep a reserve: it would be in the device's memory.
-        names = [each.name for each in host.runners(problem) if not each.reserve_bytes]
-    preferred = sorted(filter(ruling.prefers, names), key=ruling.rank_of) if ruling else []
-    choices = preferred or (names if problem.op.reserve else [])
+        offered = [each.name for each in host.runners(problem) if not each.reserve_bytes]
+    preferred = sorted(filter(ruling.prefers, offered), key=ruling.rank_of) if ruling else []
+    choices = preferred or (offered if problem.op.reserve else [])
     return host.plan(problem, algorithm=next(iter(choices), None))
 
 
-def _check_backend_condition(rule: Rule, own_name: str) -> None:
+def _check_names(rule: Rule, owner: Backend) -> None:
     """A name may be that of a plug-in which this node lacks, so only a misspelt one is an error."""
-    for pattern in rule.get("backend", ()):
-        known = [own_name, *catalogue.sources()]
-        is_unknown = not any(matches_any(name, [pattern]) for name in known)
-        if is_unknown and misspelling_of(pattern.lower(), known):
-            raise ValueError(f"backend cannot be {pattern!r}; {suggest(pattern, known)}")
+    named = [(key, name) for key in ("backend", "run_on") for name in names(rule.get(key))]
+    for key, name in named:
+        known = [owner.name, *catalogue.sources()]
+        is_unknown = not any(matches_any(each, [name]) for each in known)
+        if is_unknown and misspelling_of(name.lower(), known):
+            raise ValueError(f"{key} cannot be {name!r}; {suggest(name, known)}")
+        is_other_name = key == "backend" and not matches_any(owner.name, [name])
+        if is_other_name and catalogue.is_name_of(name, type(owner)):
+            raise ValueError(f"backend cannot be {name!r}: give its own name, {owner.name!r}")
 
 
 def _host_class(name: str, base: type[Backend]) -> type[Backend]:
     if not catalogue.is_known(name):
-        raise ValueError(f"run_on cannot be {name!r}; {suggest(name, catalogue.sources())}")
+        others = (each for each in catalogue.sources() if each not in ("rocm", "cuda"))
+        raise ValueError(f"run_on cannot be {name!r}; {suggest(name, others)}")
     try:
         if (backend := catalogue.load(name, base))._runs_on_the_host():
             return backend
@@ -59,11 +66,14 @@ class RulesHosts:
     """Those that one backend's rules name in `run_on`. Making this checks the rules' names."""
 
     def __init__(self, owner: Backend, base: type[Backend]) -> None:
-        self._owner = owner
+        self._owner: Backend = weakref.proxy(
+            owner
+        )  # or a closed backend would wait for the collector
+        self._opened: dict[Ruling, Backend] = {}
         self._classes: dict[str, Callable[[Config], Backend]] = {}
         for number, rule in enumerate(owner.config.rules, 1):
             try:
-                _check_backend_condition(rule, owner.name)
+                _check_names(rule, owner)
                 if "run_on" in rule and matches_any(owner.name, rule.get("backend", ["*"])):
                     self._classes[rule["run_on"]] = _host_class(rule["run_on"], base)
             except ValueError as error:
@@ -73,8 +83,24 @@ class RulesHosts:
             name for name, backend in self._classes.items() if backend is not type(owner)
         }
 
+    def _host(self, ruling: Ruling) -> Backend:
+        if ruling not in self._opened:
+            # The general denials and limit are about the device's algorithms and memory.
+            lifted = {"denied_algorithms": (), "scratch_limit": None, **ruling.changes}
+            own = {"device": 0, "rules": (), "shipped_tuning": (), "log_commands": False}
+            host = self._classes[str(ruling.run_on)](changed(ruling.config, **lifted, **own))
+            host.tuning_store, host._shipped = self._owner.tuning_store, self._owner._shipped
+            self._opened.setdefault(ruling, host)
+        return self._opened[ruling]
+
+    def can_run(self, problem: Problem, ruling: Ruling) -> bool:
+        return bool(self._host(ruling).runners(problem))
+
     def plan(self, problem: Problem, ruling: Ruling) -> Plan:
         if ruling.run_on is None:  # a backward pass that follows its forward pass
             return self._owner.plan_on_host(problem)
-        config = changed(ruling.config, device=0, rules=(), log_commands=False)
-        return plan_on(open_host(self._classes[ruling.run_on], config), problem, ruling)
+        return plan_on(self._host(ruling), problem, ruling)
+
+    def close(self) -> None:
+        while self._opened:
+            self._opened.popitem()[1].close()

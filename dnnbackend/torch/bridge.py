@@ -62,8 +62,11 @@ def configure(**settings: Any) -> None:
     if "device" in settings:
         raise dnn.ConfigError("device cannot be set: it follows from where the tensors are")
     checked = dnn.Config.load(**settings)  # also makes the values hashable, for `_open`'s cache
+    parsed = {name: getattr(checked, name) for name in settings}
+    if parsed.keys() & {"backend", "rules"}:  # opening a backend checks the names in these
+        _open(torch.device("cpu"), tuple(parsed.items()))
     _settings.clear()
-    _settings.update({name: getattr(checked, name) for name in settings})
+    _settings.update(parsed)
 
 
 # Never evicted: a graph that PyTorch has captured may still launch a backend's plans.

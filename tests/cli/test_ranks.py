@@ -115,6 +115,31 @@ def test_each_rank_takes_its_own_gpu_unless_one_is_configured(support, cli, laun
     assert "rocm:0 takes" in cli("tune model.log --backend rocm").out
 
 
+@pytest.mark.backend("rocm", "cuda")
+@pytest.mark.filterwarnings("ignore:using the reference backend")
+def test_a_rank_without_a_gpu_does_not_tune_its_share_on_the_host(support, cli, launcher):
+    count = support.device_count() + 1
+    launcher(RANK=count, LOCAL_RANK=count, WORLD_SIZE=count + 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dnnbackend.config.launchers.hides_devices", lambda: False)
+        ran = cli(f"tune model.log --backend {support.name},reference")
+    assert (ran.status, "one rank for each device" in ran.err) == (2, True)
+    assert cli("tuning list --json").json == []
+
+
+def test_ranks_whose_problems_are_each_others_steps_do_not_wait_for_each_other(cli, log):
+    layer = "conv -n 1 -c 4 -H 9 -W 9 -k 4 -y 5 -x 5 -u 2 -v 2 -F 1"
+    log.write_text(f"{layer}\n{layer} -I NHWC -f NHWC -O NHWC")
+    done = torchrun(2, DNNBACKEND_DENIED_ALGORITHMS="gemm*")
+    assert (done.returncode, done.stdout.count("1 problem, 1 tuned")) == (0, 2)
+
+
+def test_conform_tests_the_backend_whatever_the_rules_say(cli, monkeypatch):
+    monkeypatch.setenv("DNNBACKEND_RULES", '[{run_on = "reference"}]')
+    words = "conform --backend tests.backends:Narrow -k lrn-float32 --require lrn-float32 --cases 1"
+    assert cli(words).status == 1
+
+
 def test_ranks_refuse_standard_input(cli, launcher):
     launcher(RANK=0, WORLD_SIZE=2)
     ran = cli("tune -")

@@ -65,6 +65,7 @@ def test_rules_survive_copying_and_printing():
         ({"algorithm_mode": "fnd"}, "did you mean 'find'"),
         ({"scratch_limit": "lots"}, "a size such as"),
         ({"run_on": ["a", "b"]}, "name one backend"),
+        ({"backend": "auto"}, "name the backends themselves"),
         ({"tuning_dir": "x"}, r"it goes above the first \[\[rules\]\]"),
         ({"run_on": "reference", "Run-On": "fft"}, "run_on is given twice"),
         ("ctc_loss", "it must be a table"),
@@ -88,6 +89,8 @@ def test_rules_that_are_not_a_list_get_an_example(rules):
         ({"run_on": "cuda"}, "must be a usable backend on the host"),
         ({"run_on": "absent:Backend"}, "cannot import absent:Backend"),
         ({"backend": "rocn"}, "did you mean 'rocm'"),
+        ({"backend": "rocm", "run_on": "refrence"}, "did you mean 'reference'"),
+        ({"backend": "dnnbackend.reference.support:ReferenceSupport"}, "own name, 'reference'"),
     ],
 )
 def test_a_rules_backends_are_checked_on_opening(rule, advice):
@@ -129,6 +132,9 @@ def test_a_rule_may_name_an_installed_operation(own_registries, tmp_path, monkey
         ({"shape": (2, 6, "*", "*")}, "data"),
         ({"shape": "(2, 6, 8, 8)"}, "data"),
         ({"shape": "2\N{MULTIPLICATION SIGN}[5-7]X?x8"}, "data"),
+        ({"shape": "2 6 8 8"}, "data"),
+        ({"shape": ["9x9", "*x6x8x8"]}, "data"),
+        ({"shape": "9x9, *x6x8x8"}, "data"),
         ({"filter_shape": "6x4x3x3"}, "forward data filter"),
         ({"filter_shape": "*"}, "forward data filter"),
         ({"filter_shape": "*x3x3", "shape": "*x4x8x8", "operation": "*filter"}, "filter"),

@@ -124,7 +124,7 @@ def test_shipped_paths_are_relative_to_the_file(file, tmp_path):
     assert dnn.Config.load().shipped_tuning == (tmp_path / "tuned.json",)
 
 
-@pytest.mark.parametrize("name", ["VERSION", "HOME", "ROOT", "SERVICE_HOST", "LOG_LEVEL"])
+@pytest.mark.parametrize("name", ["VERSION", "HOME", "ROOT", "SERVICE", "RELEASE", "BIN_DIR"])
 def test_a_stray_variable_is_only_warned_of(monkeypatch, name):
     monkeypatch.setenv(f"DNNBACKEND_{name}", "0.1.0")
     with pytest.warns(RuntimeWarning, match=f"DNNBACKEND_{name} is not a setting"):

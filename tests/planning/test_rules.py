@@ -1,5 +1,7 @@
 """What rules do to plans, and to the steps of lowerings."""
 
+import weakref
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -145,6 +147,30 @@ class TestSettings:
         with pytest.raises(dnn.InvalidArgumentError, match="closed"):
             support.plan(one)
 
+    def test_a_plug_ins_own_with_config_is_used_and_its_close_runs_once(self):
+        calls = []
+
+        class Noting(ReferenceSupport):
+            def with_config(self, **changes):
+                calls.append(changes["allow_tf32"])
+                return super().with_config(**changes)
+
+            def close(self):
+                calls.append("close")
+                super().close()
+
+        with with_rules(Noting, {"allow_tf32": True}) as support:
+            activation(support)
+        assert calls == [True, "close"]
+
+    @pytest.mark.backend("rocm")
+    def test_closing_frees_the_handle_of_a_rules_copy(self, support):
+        config = dnn.Config(rules=[{"scratch_limit": "1GiB"}])
+        with dnn.get_backend("rocm", config=config) as opened:
+            handle = weakref.ref(opened.handle)
+            opened.runners(opened.problem("convolve", X, W, CONV))
+        assert handle() is None
+
 
 class TestSteps:
     def test_a_rule_reaches_a_step(self):
@@ -228,6 +254,22 @@ class TestRunOn:
         assert [step.algorithm for step in fused(support).steps][-1] == "host_fallback"
         x, w = (randn(*each.shape).astype(np.float32) for each in (X, W))
         assert_allclose(get(fused(support)(x, w)), get(fused(reference)(x, w)), atol=1e-5)
+
+    @pytest.mark.backend("rocm", "cuda")
+    def test_a_step_that_the_host_lacks_stays(self, support):
+        support = support.with_config(rules=[{"shape": "1x3x5x5", "run_on": "reference"}])
+        problem = support.problem("fused_convolve", X, W, CONV, bias=spec(3), activation="gelu")
+        with pytest.warns(RuntimeWarning, match="reference cannot run this step"):
+            assert not support.plan(problem, algorithm="unfused").compiled.uses_host
+
+    def test_a_named_lowering_keeps_its_steps_on_the_device(self, hosted):
+        support = hosted({"run_on": "reference"})
+        plan = support.plan(support.problem("convolve", X, W, CONV), algorithm="im2col")
+        assert not plan.compiled.uses_host
+
+    def test_the_general_limits_are_for_the_device(self):
+        support = with_rules(Fusing, {"run_on": "reference"}, denied_algorithms="numpy")
+        assert activation(support).steps[0].algorithm == "numpy"
 
     def test_the_host_backend_itself_makes_no_copies(self, reference):
         plan = activation(reference.with_config(rules=[{"run_on": "reference"}]))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import dnnbackend as dnn
-from tests.backends import Scripted, scripted
+from tests.backends import CLOCK, Scripted, scripted
 from tests.helpers import spec
 
 pytestmark = [pytest.mark.usefixtures("scripted_time"), pytest.mark.filterwarnings("error")]
@@ -117,6 +117,49 @@ class TestLooserSettings:
         assert f"it was made under stricter settings: {name} was" in chosen.explain()
 
 
+@pytest.mark.parametrize(
+    ("settings", "chosen"),
+    [
+        ({"deterministic": True}, "fusion"),
+        ({"denied_algorithms": "atomic"}, "fusion"),
+        ({"denied_algorithms": "steady"}, "unfused"),
+    ],
+)
+@pytest.mark.parametrize("step_has_a_record", [False, True])
+def test_a_lowering_is_allowed_only_with_the_steps_that_made_it_win(
+    tmp_path, settings, chosen, step_has_a_record
+):
+    def taking(name, seconds, **properties):
+        def launch(call):
+            CLOCK.now += seconds
+
+        return dnn.Runner(name, launch, handles=set(dnn.Feature), **properties)
+
+    class Backend(dnn.DnnSupport):
+        def fused_convolution_runners(self, problem):
+            yield taking("fusion", 0.005, deterministic=True)
+
+        def convolution_runners(self, problem):
+            yield taking("atomic", 0.001)
+            yield taking("steady", 0.05, deterministic=True)
+
+        def activation_runners(self, problem):
+            yield taking("only", 0.0001, deterministic=True)
+
+    def algorithm(**settings):
+        support = Backend(dnn.Config(tuning_dir=tmp_path, **settings))
+        x, conv = spec(1, 1, 3, 3), dnn.ConvolutionDescriptor()
+        return support.plan(
+            support.problem("fused_convolve", x, x, conv, activation="relu")
+        ).algorithm
+
+    assert algorithm(algorithm_mode="find") == "unfused"
+    for path in tmp_path.iterdir():
+        if not step_has_a_record and "fused_convolve" not in path.read_text():
+            path.unlink()
+    assert algorithm(**settings) == chosen
+
+
 def test_a_record_that_another_process_adds_later_is_found(tmp_path):
     support = scripted(tuning_dir=tmp_path / "store", scratch_limit="8GiB")
     assert plan(support).algorithm == "slow"
@@ -160,10 +203,16 @@ def test_explain_says_why_a_record_is_not_enough(export, tmp_path, script, setti
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("absent.json", "No such file"), ("empty", "no records"), ("cut.json", "Expecting")],
+    [
+        ("absent.json", "No such file"),
+        ("empty", "no records"),
+        ("cut.json", "Expecting"),
+        ("none.json", "no records"),
+    ],
 )
 def test_a_shipped_path_that_is_no_use_gives_one_warning(export, tmp_path, name, cause):
     (tmp_path / "empty").mkdir()
+    dnn.TuningStore(tmp_path / "empty").export_to(tmp_path / "none.json")
     (tmp_path / "cut.json").write_text('{"format": ')
     with pytest.warns(dnn.TuningStoreWarning, match=f"{name} of shipped_tuning: .*{cause}") as got:
         support = scripted(tuning_dir=tmp_path / "own", shipped_tuning=[tmp_path / name, export])

@@ -101,9 +101,15 @@ def test_otherwise_the_tensors_place_decides(support, place, name):
 
 
 def test_a_plug_in_that_is_missing_is_warned_of():
-    ours.configure(backend="absent:Backend")
     with pytest.warns(RuntimeWarning, match="as absent:Backend is unusable"):
-        assert ours.backend_for("cpu").name == "reference"
+        ours.configure(backend="absent:Backend")
+    assert ours.backend_for("cpu").name == "reference"
+
+
+def test_a_misspelt_name_is_refused_at_once():
+    with pytest.raises(dnn.ConfigError, match="did you mean 'reference'"):
+        ours.configure(backend="refrence")
+    assert ours.backend_for("cpu").name == "reference"
 
 
 def test_rules_apply(support, place):
