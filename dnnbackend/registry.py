@@ -129,7 +129,7 @@ def _open(
     backend: type[DnnSupport], config: Config, allocator: Allocator | None, dlpack_type: int | None
 ) -> DnnSupport | None:
     """None if it cannot use memory of that type."""
-    if not (dlpack_type is None or backend._may_use(dlpack_type)):
+    if not (dlpack_type is None or backend._may_use_memory(dlpack_type)):
         return None
     ordinal = _ordinal(backend, config)
     if not (dlpack_type is None or dlpack_type in backend.open_device(ordinal).dlpack_types):

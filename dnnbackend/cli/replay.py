@@ -77,10 +77,8 @@ def run(arguments: argparse.Namespace) -> int:
     files.check_outputs({f"--{form}": name for form, name in outputs.items()}, arguments.files)
     targets = [] if arguments.dry_run else open_targets(arguments.backend)
     workload = files.read_logs(arguments.files)
-    entries, rules = (
-        workload.entries,
-        (targets[0].support.config if targets else Config.load()).rules,
-    )
+    entries = workload.entries
+    rules = (targets[0].support.config if targets else Config.load()).rules
     if targets:
         rows = list(_rows(entries, targets, arguments))
     else:

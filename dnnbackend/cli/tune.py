@@ -77,7 +77,7 @@ def _tune(target: Target, entry: Entry, exhaustive: bool, known: set[str]) -> tu
 def _tune_all(target: Target, entries: Sequence[Entry], exhaustive: bool, prefix: str) -> bool:
     """Whether no problem failed. Each line that it prints starts with `prefix`."""
     support, verdicts = target.support, collections.Counter[str]()
-    shelves = support.tuning_store, *support._shipped
+    shelves = support.tuning_store, *support._shipped_tuning
     known = {str(record.to_json()) for shelf in shelves for record in shelf.records()}
     with progress(f"tuning {target.name}", len(entries), is_shown=not prefix) as advance:
         for entry in entries:

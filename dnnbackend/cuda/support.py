@@ -78,9 +78,9 @@ class CudnnSupport(GpuSupport):
     def version(self) -> str:
         return "cuDNN {}.{}.{}".format(*self._cudnn.version)
 
-    def _release(self) -> None:
+    def _drop_plans_and_handles(self) -> None:
         """The handles live on while a `with_config` copy or a plan uses them."""
-        super()._release()
+        super()._drop_plans_and_handles()
         self._open_selector = self._gemm = None
 
     @property

@@ -61,7 +61,7 @@ class GpuSupport(DnnSupport):
             return 0
 
     @classmethod
-    def _may_use(cls, dlpack_type: int) -> bool:
+    def _may_use_memory(cls, dlpack_type: int) -> bool:
         return dlpack_type in cls._DEVICE_CLASS.dlpack_types
 
     def _configure(self, config: Config) -> None:

@@ -228,7 +228,7 @@ class Candidates:
     def _offered(self, request: Request) -> Iterator[Candidate]:
         problem = request.problem
         try:
-            for runner in self.source._under(request.config).offered_runners(problem):
+            for runner in self.source._with_rule_settings(request.config).offered_runners(problem):
                 if runner.launch is _lowered_instead:
                     yield from self._placed(runner.name, request)
                 elif self._can_read_reserve(problem, runner.name):

@@ -32,7 +32,7 @@ class Source(Protocol):
     device: Device
     allocator: Allocator
     tuning_store: TuningStore
-    _shipped: tuple[Shelf, ...]
+    _shipped_tuning: tuple[Shelf, ...]
 
     @property
     def name(self) -> str: ...
@@ -43,7 +43,7 @@ class Source(Protocol):
     @property
     def _rules_hosts(self) -> Hosts: ...
 
-    def _under(self, config: Config) -> Self: ...
+    def _with_rule_settings(self, config: Config) -> Self: ...
 
     def _for_planning(self, function: Callable[..., _Result]) -> Callable[..., _Result]: ...
 

@@ -94,7 +94,7 @@ class Tuner:
 
     @property
     def _shelves(self) -> tuple[Shelf, ...]:
-        return self._source.tuning_store, *self._source._shipped
+        return self._source.tuning_store, *self._source._shipped_tuning
 
     def _stored(self, request: Request) -> Ranking | None:
         key = self._key(request)
@@ -211,7 +211,9 @@ class Tuner:
         had_memory, cut_short_at = True, None
         with Bench(problem, source.device, source.allocator, values) as bench:
             try:
-                source._under(config).search(problem, bench.call(), config.exhaustive_search)
+                source._with_rule_settings(config).search(
+                    problem, bench.call(), config.exhaustive_search
+                )
             except (UnsupportedError, LibraryError) as error:
                 log.warning("%s could not search for %s: %s", source.name, problem, error)
             limit = math.inf if config.find_time_limit is None else config.find_time_limit

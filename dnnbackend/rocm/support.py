@@ -82,9 +82,9 @@ class MIOpenSupport(GpuSupport):
             self._handle = Handle(self.device, self.allocator, *wanted)
         super()._configure(config)
 
-    def _release(self) -> None:
+    def _drop_plans_and_handles(self) -> None:
         """The handles are freed as soon as no copy of this support and no plan needs them."""
-        super()._release()
+        super()._drop_plans_and_handles()
         self._handle = self._blas = None
 
     def search(self, problem: Problem, call: Call, exhaustive: bool) -> None:

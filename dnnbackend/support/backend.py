@@ -97,7 +97,7 @@ class Backend(Methods):
         self.device = self.open_device(ordinal)
         self.allocator = self.device.allocator if allocator is None else allocator
         self.tuning_store = TuningStore(config.tuning_dir)
-        self._shipped = open_shipped(config.shipped_tuning)
+        self._shipped_tuning = open_shipped(config.shipped_tuning)
         self._configure(changed(config, device=ordinal))
 
     @classmethod
@@ -110,13 +110,13 @@ class Backend(Methods):
         return rank
 
     @classmethod
-    def _may_use(cls, dlpack_type: int) -> bool:
+    def _may_use_memory(cls, dlpack_type: int) -> bool:
         """False if it is known, without opening a device, that none can use this kind of memory."""
         return True
 
     @classmethod
     def _runs_on_the_host(cls) -> bool:
-        return cls._may_use(DeviceType.CPU) and cls.open_device(0).is_host
+        return cls._may_use_memory(DeviceType.CPU) and cls.open_device(0).is_host
 
     def _configure(self, config: Config) -> None:
         self.config = config
@@ -147,13 +147,13 @@ class Backend(Methods):
             raise ConfigError("with_config cannot change backend or device; call get_backend")
         other = copy.copy(self)
         if config.shipped_tuning != self.config.shipped_tuning:
-            other._shipped = open_shipped(config.shipped_tuning)
+            other._shipped_tuning = open_shipped(config.shipped_tuning)
         if config.tuning_dir != self.config.tuning_dir:
             other.tuning_store = TuningStore(config.tuning_dir)
         other._configure(config)
         return other
 
-    def _under(self, config: Config) -> Self:
+    def _with_rule_settings(self, config: Config) -> Self:
         """This backend under a rule's settings, so that its hooks find them in `self.config`."""
         if config is self.config or self._dispatcher is None:
             return self
@@ -167,17 +167,17 @@ class Backend(Methods):
         """Waits for the device, and frees the plans and cached memory. Later calls are refused."""
         if self._dispatcher is not None:
             self.device.synchronize()
-            self._release()
+            self._drop_plans_and_handles()
             self.device.quarantine.clear()
             self.device.allocator.trim()
 
-    def _release(self) -> None:
+    def _drop_plans_and_handles(self) -> None:
         """Drops what this object holds. Unlike a subclass's `close`, it frees nothing shared."""
         self._open().clear()
         self.pooling_cache.clear()
         self._rules_hosts.close()
         while self._copies_for_rules:
-            self._copies_for_rules.popitem()[1]._release()
+            self._copies_for_rules.popitem()[1]._drop_plans_and_handles()
         self._dispatcher = None
         vars(self).pop("run_operation", None)
 

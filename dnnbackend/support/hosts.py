@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
@@ -66,9 +65,7 @@ class RulesHosts:
     """Those that one backend's rules name in `run_on`. Making this checks the rules' names."""
 
     def __init__(self, owner: Backend, base: type[Backend]) -> None:
-        self._owner: Backend = weakref.proxy(
-            owner
-        )  # or a closed backend would wait for the collector
+        self._owner = owner
         self._opened: dict[Ruling, Backend] = {}
         self._classes: dict[str, Callable[[Config], Backend]] = {}
         for number, rule in enumerate(owner.config.rules, 1):
@@ -89,7 +86,8 @@ class RulesHosts:
             lifted = {"denied_algorithms": (), "scratch_limit": None, **ruling.changes}
             own = {"device": 0, "rules": (), "shipped_tuning": (), "log_commands": False}
             host = self._classes[str(ruling.run_on)](changed(ruling.config, **lifted, **own))
-            host.tuning_store, host._shipped = self._owner.tuning_store, self._owner._shipped
+            host.tuning_store = self._owner.tuning_store
+            host._shipped_tuning = self._owner._shipped_tuning
             self._opened.setdefault(ruling, host)
         return self._opened[ruling]
 
