@@ -15,7 +15,6 @@ import numpy
 from dnnbackend.arguments import abridged
 from dnnbackend.config import Config
 from dnnbackend.config.values import as_text
-from dnnbackend.errors import ConfigError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.runtime.spec import TensorSpec
@@ -35,6 +34,7 @@ _IS_AS_LOOSE: dict[str, Callable[[Any, Any], bool]] = {
 }
 _DEFAULTS = {name: attrs.fields_dict(Config)[name].default for name in _IS_AS_LOOSE}
 _LOOSEST = {"allow_deviations": True, "allow_tf32": True, "deterministic": False}  # the switches
+_KINDS = dict.fromkeys(_LOOSEST, bool) | {"denied_algorithms": list, "scratch_limit": int}
 
 
 class NewerFormatError(ValueError):
@@ -82,14 +82,12 @@ def problem_digest(key: Any) -> str:
     return digest([key.get("operation"), key.get("problem")])
 
 
-def _settings_in(key: Any) -> Config | None:
-    """None if they are not ours. An imported key may hold anything."""
-    settings = key.get("settings")
-    try:
-        is_ours = isinstance(settings, dict) and settings.keys() <= _IS_AS_LOOSE.keys()
-        return Config(**settings) if is_ours else None
-    except ConfigError:
-        return None
+def _are_our_settings(settings: Any) -> bool:
+    """An imported key may hold anything."""
+    if not isinstance(settings, dict):
+        return False
+    is_typed = all(type(value) is _KINDS.get(name) for name, value in settings.items())
+    return is_typed and all(type(each) is str for each in settings.get("denied_algorithms", ()))
 
 
 def mismatch(made: Any, wanted: Any) -> str | None:
@@ -99,13 +97,13 @@ def mismatch(made: Any, wanted: Any) -> str | None:
     for name in "backend", "device", "library":
         if made.get(name) != wanted[name]:
             return f"its {name} is {abridged(made.get(name))}, not {wanted[name]!r}"
-    if (theirs := _settings_in(made)) is None or made.keys() != wanted.keys():
+    if made.keys() != wanted.keys() or not _are_our_settings(made["settings"]):
         return "this release does not know its settings"
-    ours = _settings_in(wanted)
+    theirs, ours = _DEFAULTS | made["settings"], _DEFAULTS | wanted["settings"]
     for name, is_as_loose in _IS_AS_LOOSE.items():
-        if not is_as_loose(getattr(theirs, name), getattr(ours, name)):
-            values = (as_text(getattr(each, name)) for each in (theirs, ours))
-            return "it was made under stricter settings: {} was {}, and is {}".format(name, *values)
+        if not is_as_loose(theirs[name], ours[name]):
+            change = f"{name} was {as_text(theirs[name])}, and is {as_text(ours[name])}"
+            return f"it was made under stricter settings: {change}"
     return None
 
 
