@@ -191,12 +191,11 @@ class Planner:
         steps: tuple[Plan, ...],
         refused: Mapping[str, str],
     ) -> Choice:
-        below = (each.algorithm for step in steps for each in step.with_its_steps())
         return Choice(
             ranking.basis,
             pinned=request.algorithm is not None and not request.problem.is_empty,
             ruling=request.ruling,
-            unmet=self._preferences.unmet(request, [name, *below], refused),
+            unmet=self._preferences.unmet(request, name, steps, refused),
             seconds=ranking.times.get(name),
             record=ranking.record,
             passed_over=functools.partial(self._reasons, request, name, refused, ranking.times),

@@ -74,8 +74,10 @@ class Preferences:
             f"rule {request.ruling.number} prefers an algorithm of its step",
         )
 
-    def unmet(self, request: Request, used: list[str], refused: Mapping[str, str]) -> str | None:
-        """Why a plan that uses these algorithms is not what its rule asks for, if it is not."""
+    def unmet(
+        self, request: Request, chosen: str, steps: tuple[Plan, ...], refused: Mapping[str, str]
+    ) -> str | None:
+        """Why this algorithm, with these steps, is not what the rule asks for, if it is not."""
         ruling = request.ruling
         if request.algorithm or request.problem.is_empty or request.short_of_memory:
             return None
@@ -83,7 +85,8 @@ class Preferences:
             if request.problem.required_origin:
                 return "it must run where its forward pass did"
             return f"{ruling.run_on} cannot run this step"
-        if not ruling.algorithms or any(map(ruling.prefers, used)):
+        below = (each.algorithm for step in steps for each in step.with_its_steps())
+        if not ruling.algorithms or ruling.prefers(chosen) or any(map(ruling.prefers, below)):
             return None
         for name in filter(ruling.prefers, refused):
             return f"{name} is ruled out: {refused[name]}"

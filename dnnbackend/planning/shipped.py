@@ -15,6 +15,7 @@ from dnnbackend.planning.tuning_store import (
     TuningStore,
     TuningStoreWarning,
     read_export,
+    reason_of,
 )
 
 
@@ -46,7 +47,7 @@ def place_of_shelf(shelf: Shelf) -> Path:
 
 
 def _warn(path: Path, reason: object) -> None:
-    message = f"cannot use {path} of shipped_tuning: {getattr(reason, 'strerror', None) or reason}"
+    message = f"cannot use {path} of shipped_tuning: {reason_of(reason)}"
     warnings.warn(f"{message}; continuing without it", TuningStoreWarning, stacklevel=2)
 
 

@@ -76,13 +76,11 @@ class Tuner:
     def find(self, request: Request, values: Mapping[str, Any]) -> list[ProfileResult]:
         """Times the candidates, whatever is stored."""
         with _tuning:
-            return self._time(request, values)[0]
+            return self._time(request, set(self._candidates.names(request)), values)[0]
 
-    def _by_time(
-        self, request: Request, results: Iterable[ProfileResult], basis: str, **more: Any
-    ) -> Ranking:
+    def _by_time(self, request: Request, results: Iterable[ProfileResult], basis: str) -> Ranking:
         times = {result.algorithm: result.time for result in results}
-        return Ranking(_fastest_first(self._candidates.all(request), times), basis, times, **more)
+        return Ranking(_fastest_first(self._candidates.all(request), times), basis, times)
 
     def _key(self, request: Request) -> Any:
         source = self._source
@@ -104,7 +102,7 @@ class Tuner:
                 basis = f"the fastest in {'the tuning store' if is_own else place_of_shelf(shelf)}"
                 if record.key != key:
                     basis += ", under looser settings"
-                return self._by_time(request, record.results, basis, record=record)
+                return self._by_time(request, record.results, basis)._replace(record=record)
         return None
 
     def _nearest_first(self, key: Any) -> Iterator[tuple[Shelf, TuningRecord]]:
@@ -180,31 +178,28 @@ class Tuner:
     # Measured times
 
     def _tuned(self, request: Request) -> Ranking | None:
+        names = set(self._candidates.names(request))
         # A step has fewer candidates than any outer search of the same problem. So with them in
         # the claim, two ranks cannot each hold what the other's step needs.
-        search = [self._key(request), sorted(self._candidates.names(request))]
+        search = [self._key(request), sorted(names)]
         try:
             with _tuning, self._source.tuning_store.claim(search):
                 if ranking := self._stored(request):  # another thread or rank was quicker
                     return ranking
-                results, record = self._time(request, {})
+                results, record = self._time(request, names, {})
         except OutOfMemoryError as error:
             log.warning("%s cannot time %s: %s", self._source.name, request.problem, error)
             return None
         if not results:
             return None
-        more = {"record": record, "unused_records": lambda: self._unused(request)}
-        return self._by_time(request, results, "the fastest found", **more)
+        ranking = self._by_time(request, results, "the fastest found")
+        return ranking._replace(record=record, unused_records=lambda: self._unused(request))
 
     def _time(
-        self, request: Request, values: Mapping[str, Any]
+        self, request: Request, names: set[str], values: Mapping[str, Any]
     ) -> tuple[list[ProfileResult], TuningRecord | None]:
-        """Times the candidates and stores the results. With only one, it does neither."""
-        problem, config, names = (
-            request.problem,
-            request.config,
-            set(self._candidates.names(request)),
-        )
+        """Times the candidates and stores the results. With only one name, it does neither."""
+        problem, config = request.problem, request.config
         if len(names) < 2:
             return [], None
         source, results = self._source, list[ProfileResult]()

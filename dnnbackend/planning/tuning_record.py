@@ -77,9 +77,13 @@ def digest(key: Any) -> str:
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def problem_in(key: Any) -> list[Any]:
+    """What all keys of one problem share, whatever their backend, device and settings."""
+    return [key.get("operation"), key.get("problem")]
+
+
 def problem_digest(key: Any) -> str:
-    """The same for all keys of one problem, whatever their backend, device and settings."""
-    return digest([key.get("operation"), key.get("problem")])
+    return digest(problem_in(key))
 
 
 def _are_our_settings(settings: Any) -> bool:

@@ -27,6 +27,7 @@ from dnnbackend.planning.tuning_record import (
     check_format,
     digest,
     problem_digest,
+    problem_in,
 )
 
 RECORD_NAMES = "[0-9a-f]" * 32 + ".json"
@@ -64,7 +65,7 @@ def _as_json(document: Any, limit: int) -> bytes:
     return data
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: object) -> str:
     return str(getattr(error, "strerror", None) or error)
 
 
@@ -87,7 +88,7 @@ def read_export(path: str | os.PathLike[str]) -> list[TuningRecord]:
         records = _records_of(_read_json(Path(path), _MAX_EXPORT_BYTES))
         return list({digest(record.key): record for record in records}.values())
     except _UNREADABLE as error:
-        raise InvalidArgumentError(f"cannot import {path}: {_reason(error)}") from error
+        raise InvalidArgumentError(f"cannot import {path}: {reason_of(error)}") from error
 
 
 class TuningStore:
@@ -124,7 +125,7 @@ class TuningStore:
         with self._lock:
             warned, self._warned = self._warned, True
         if not warned:
-            message = f"cannot {action} the tuning record {path}: {_reason(error)}"
+            message = f"cannot {action} the tuning record {path}: {reason_of(error)}"
             warnings.warn(f"{message}; continuing without it", TuningStoreWarning, stacklevel=2)
 
     def _read(self, path: str) -> TuningRecord:
@@ -153,29 +154,33 @@ class TuningStore:
             self.folder.mkdir(parents=True, exist_ok=True)
         write_whole(Path(path), data)
         self._unsaved.pop(path, None)
-        self._index(path, record)
+        self._indexed_at = None  # the folder's time may be too coarse to show this write
 
     def get(self, key: Any) -> TuningRecord | None:
         """The record for a key from `tuning_key`, or None if it is missing or unreadable."""
         path = self._path(key)
         return self._unsaved.get(path) or self._try_read(path)
 
-    def _index(self, path: str, record: TuningRecord) -> None:
-        with self._lock:
-            self._keys.setdefault(problem_digest(record.key), {})[path] = record.key
-            self._indexed.add(path)
+    def _index_new_files(self) -> None:
+        if (modified := os.stat(self.folder).st_mtime_ns) == self._indexed_at:
+            return
+        for name in fnmatch.filter(os.listdir(self.folder), RECORD_NAMES):
+            path = os.path.join(self.folder, name)
+            if path not in self._indexed and (record := self._try_read(path)):
+                self._keys.setdefault(problem_digest(record.key), {})[path] = record.key
+                self._indexed.add(path)
+        self._indexed_at = modified
 
     def keys_like(self, key: Any) -> list[Any]:
         """The keys that records of this key's problem have had. It reads each new file once."""
-        with self._lock, contextlib.suppress(OSError):  # `get` has warned of such a folder
-            if (modified := os.stat(self.folder).st_mtime_ns) != self._indexed_at:
-                for name in fnmatch.filter(os.listdir(self.folder), RECORD_NAMES):
-                    path = os.path.join(self.folder, name)
-                    if path not in self._indexed and (record := self._try_read(path)):
-                        self._index(path, record)
-                self._indexed_at = modified
         with self._lock:
-            return list(self._keys.get(problem_digest(key), {}).values())
+            with contextlib.suppress(OSError):  # `get` has warned of such a folder
+                self._index_new_files()
+            found = dict(self._keys.get(problem_digest(key), {}))
+        for path, record in self._unsaved.copy().items():
+            if problem_in(record.key) == problem_in(key):
+                found[path] = record.key
+        return list(found.values())
 
     def claim(self, search: Any) -> contextlib.AbstractContextManager[object]:
         """Held while a problem is timed. It does nothing here; `dnnbackend tune` overrides it."""
@@ -190,7 +195,6 @@ class TuningStore:
                 self._unsaved[self._path(record.key)] = record
                 if len(self._unsaved) > _MAX_UNSAVED:
                     del self._unsaved[next(iter(self._unsaved))]
-            self._index(self._path(record.key), record)
             self._warn("write", self._path(record.key), error)
 
     def save(self, record: TuningRecord) -> None:
@@ -198,7 +202,7 @@ class TuningStore:
         try:
             self._write(record)
         except (OSError, ValueError) as error:
-            message = f"cannot write the tuning record {self._path(record.key)}: {_reason(error)}"
+            message = f"cannot write the tuning record {self._path(record.key)}: {reason_of(error)}"
             raise InvalidArgumentError(message) from error
 
     def is_unsaved(self, record: TuningRecord) -> bool:
@@ -232,7 +236,7 @@ class TuningStore:
         try:
             write_users_file(path, _as_json(document, _MAX_EXPORT_BYTES))
         except (OSError, ValueError) as error:
-            raise InvalidArgumentError(f"cannot export to {path}: {_reason(error)}") from error
+            raise InvalidArgumentError(f"cannot export to {path}: {reason_of(error)}") from error
         return len(records)
 
     def import_from(self, path: str | os.PathLike[str]) -> int:

@@ -31,14 +31,6 @@ def is_known(name: str) -> bool:
     return name in BUILT_IN or ":" in name or name in sources()  # listing plug-ins takes a while
 
 
-def is_name_of(name: str, backend: type) -> bool:
-    """Whether the name or path selects this very class. Nothing is imported."""
-    return sources().get(name.lower(), name) in (
-        backend,
-        f"{backend.__module__}:{backend.__name__}",
-    )
-
-
 def load(name: str, base: type[_Base]) -> type[_Base]:
     """The class of a known name or a `module:Class` path, which must derive from `base`."""
     source = BUILT_IN.get(name) or sources().get(name, name)

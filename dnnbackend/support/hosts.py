@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
 from dnnbackend.arguments import misspelling_of, suggest
@@ -36,16 +36,17 @@ def plan_on(host: Backend, problem: Problem, ruling: Ruling | None = None) -> Pl
     return host.plan(problem, algorithm=next(iter(choices), None))
 
 
-def _check_names(rule: Rule, owner: Backend) -> None:
+def _check_names(rule: Rule, owner: Backend, sources: Mapping[str, str | type]) -> None:
     """A name may be that of a plug-in which this node lacks, so only a misspelt one is an error."""
+    known, own_class = [owner.name, *sources], type(owner)
+    own_sources = own_class, f"{own_class.__module__}:{own_class.__name__}"
     named = [(key, name) for key in ("backend", "run_on") for name in names(rule.get(key))]
     for key, name in named:
-        known = [owner.name, *catalogue.sources()]
         is_unknown = not any(matches_any(each, [name]) for each in known)
         if is_unknown and misspelling_of(name.lower(), known):
             raise ValueError(f"{key} cannot be {name!r}; {suggest(name, known)}")
         is_other_name = key == "backend" and not matches_any(owner.name, [name])
-        if is_other_name and catalogue.is_name_of(name, type(owner)):
+        if is_other_name and sources.get(name.lower(), name) in own_sources:
             raise ValueError(f"backend cannot be {name!r}: give its own name, {owner.name!r}")
 
 
@@ -68,9 +69,11 @@ class RulesHosts:
         self._owner = owner
         self._opened: dict[Ruling, Backend] = {}
         self._classes: dict[str, Callable[[Config], Backend]] = {}
+        names_backends = any("backend" in rule or "run_on" in rule for rule in owner.config.rules)
+        sources = catalogue.sources() if names_backends else {}  # listing plug-ins takes a while
         for number, rule in enumerate(owner.config.rules, 1):
             try:
-                _check_names(rule, owner)
+                _check_names(rule, owner, sources)
                 if "run_on" in rule and matches_any(owner.name, rule.get("backend", ["*"])):
                     self._classes[rule["run_on"]] = _host_class(rule["run_on"], base)
             except ValueError as error:

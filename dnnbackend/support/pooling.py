@@ -1,7 +1,6 @@
 """What a backend remembers between max pooling's forward and backward calls."""
 
 import contextlib
-import functools
 import weakref
 from typing import Any, ClassVar, Unpack, cast
 
@@ -39,15 +38,6 @@ def _check_origin(reserve: object, x: Any, pooling: PoolingDescriptor) -> None:
     same_input = tuple(getattr(x, "shape", shape)) == shape
     if not (same_input and (pooling == descriptor or same_windows(pooling, descriptor, shape))):
         raise InvalidArgumentError(f"reserve is from another forward pass: {descriptor} on {shape}")
-
-
-@functools.lru_cache(256)
-def _has_its_own_rule(
-    config: Config, backend: str, x: TensorSpec, pooling: PoolingDescriptor
-) -> bool:
-    """Whether running `pool_training` in place of `pool` would change which rule applies."""
-    problems = (state_problem(each, (x,), (pooling,), None) for each in (POOL, POOL_TRAINING))
-    return len({first_match(config.rules, problem, backend) for problem in problems}) > 1
 
 
 class CachedPooling(PoolingMethods):
@@ -101,10 +91,17 @@ class CachedPooling(PoolingMethods):
             reserve = self.pooling_cache.find(x, y, pooling)
         dx = self.run_operation(POOL_BACKWARD, (x, y, dy, reserve), (pooling,), None, options)
         if looks_up and reserve is None:
-            config = self.config
-            is_ruled = config.rules and _has_its_own_rule(config, self.name, x.spec, pooling)
-            self.pooling_cache.note_miss(x, y, pooling, will_save=not is_ruled)
+            self.pooling_cache.note_miss(
+                x, y, pooling, lambda: self._is_ruled_alike(x.spec, pooling)
+            )
         return dx
+
+    def _is_ruled_alike(self, x: TensorSpec, pooling: PoolingDescriptor) -> bool:
+        """Whether `pool_training`, which the cache runs in its place, gets the rule of `pool`."""
+        if not (rules := self.config.rules):
+            return True
+        problems = (state_problem(each, (x,), (pooling,), None) for each in (POOL, POOL_TRAINING))
+        return len({first_match(rules, problem, self.name) for problem in problems}) == 1
 
     def _uses_pooling_cache(self, x: Operand, pooling: PoolingDescriptor, options: Options) -> bool:
         """False with `algorithm=`: caching runs `pool_training`, which may not offer that one."""

@@ -2,7 +2,7 @@
 
 import collections
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from dnnbackend.config import Config
@@ -40,7 +40,8 @@ class PoolingCache:
         self._max_bytes = config.pooling_cache_bytes
         self._max_entries = config.pooling_cache_entries if config.pooling_cache else 0
         self._entries: collections.OrderedDict[int, _Entry] = collections.OrderedDict()
-        self._trained: dict[Hashable, None] = {}  # ordered set of problems that had a backward pass
+        # The problems that had a backward pass, oldest first, and whether to save their indices.
+        self._trained: dict[Hashable, bool] = {}
         self._lock = new_lock()
         self._hits = self._misses = self._evictions = self._bytes = 0
 
@@ -64,7 +65,7 @@ class PoolingCache:
 
     def wants(self, x: Tensor, pooling: Hashable) -> bool:
         """Whether to save indices: only once this problem has had a backward pass."""
-        return bool(self._trained) and (x.spec, pooling) in self._trained
+        return bool(self._trained) and self._trained.get((x.spec, pooling), False)
 
     def store(self, x: Tensor, y: Tensor, pooling: Hashable, indices: Tensor) -> None:
         """Keeps `indices` until `y` or the memory of `x` is freed, or the entry is evicted."""
@@ -99,12 +100,15 @@ class PoolingCache:
             self._drop(id(y))
             return None
 
-    def note_miss(self, x: Tensor, y: Tensor, pooling: Hashable, will_save: bool = True) -> None:
-        """Counts a miss. With `will_save`, `pool` now saves this problem's indices if they fit."""
+    def note_miss(
+        self, x: Tensor, y: Tensor, pooling: Hashable, may_save: Callable[[], bool]
+    ) -> None:
+        """Counts a miss. `pool` now saves this problem's indices, if they fit and `may_save`."""
         with self._lock:
             self._misses += 1
-            if will_save and 4 * y.spec.size <= self._max_bytes:  # at four bytes for each index
-                self._trained[x.spec, pooling] = None
+            fits = 4 * y.spec.size <= self._max_bytes  # at four bytes for each index
+            if fits and (x.spec, pooling) not in self._trained:
+                self._trained[x.spec, pooling] = may_save()
                 if len(self._trained) > _MAX_TRAINED_PROBLEMS:
                     del self._trained[next(iter(self._trained))]
 

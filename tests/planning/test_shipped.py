@@ -160,6 +160,15 @@ def test_a_lowering_is_allowed_only_with_the_steps_that_made_it_win(
     assert algorithm(**settings) == chosen
 
 
+def test_a_looser_record_that_could_not_be_written_serves_too(tmp_path):
+    (tmp_path / "file").touch()
+    support = scripted(tuning_dir=tmp_path / "file/store", algorithm_mode="find")
+    with pytest.warns(dnn.TuningStoreWarning):
+        plan(support)
+    stricter = support.with_config(algorithm_mode="immediate", scratch_limit="8GiB")
+    assert plan(stricter).algorithm == "fast"
+
+
 def test_a_record_that_another_process_adds_later_is_found(tmp_path):
     support = scripted(tuning_dir=tmp_path / "store", scratch_limit="8GiB")
     assert plan(support).algorithm == "slow"
