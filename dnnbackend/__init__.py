@@ -19,6 +19,7 @@ from dnnbackend.ops.features import Feature
 from dnnbackend.ops.lrn import LrnDescriptor, LrnMode
 from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode
 from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.reduce import ReduceOperation
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.ops.tensor import ElementwiseOperation
 from dnnbackend.planning.plan import Plan
@@ -69,6 +70,7 @@ __all__ = [
     "PoolingMode",
     "Problem",
     "ProfileResult",
+    "ReduceOperation",
     "RnnCell",
     "RnnDescriptor",
     "Runner",

@@ -88,6 +88,22 @@ def as_ints(name: str, values: Any, minimum: int | None = 0) -> tuple[int, ...]:
     return tuple([as_int(entry, value, minimum) for value in given])
 
 
+def as_axis(name: str, value: object, tensor: str, shape: tuple[int, ...]) -> int:
+    """An axis of `shape`, counted from the start. A negative one counts from the end."""
+    if not -len(shape) <= (axis := as_int(name, value, None)) < len(shape):
+        raise InvalidArgumentError(f"{name} {axis} is outside {tensor}, which is {shape}")
+    return axis % len(shape)
+
+
+def as_axes(name: str, values: Any, tensor: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """One axis, or a sequence of different ones, each as from `as_axis`."""
+    given = as_ints(name, values, None) if is_sequence(values) else (as_int(name, values, None),)
+    axes = tuple(as_axis(f"{name} {given}: axis", each, tensor, shape) for each in given)
+    if len(set(axes)) < len(axes):
+        raise InvalidArgumentError(f"{name} {given} names an axis of {tensor} twice")
+    return axes
+
+
 def as_real(name: str, value: Any) -> float:
     """Converts a real number to a float. Infinities and NaN are accepted."""
     if isinstance(value, bool) or not isinstance(value, float | numbers.Real):

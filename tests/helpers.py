@@ -14,7 +14,12 @@ from dnnbackend.reference.formulas import evaluate
 
 KINDS = ["convolve", "convolve_backward_data", "convolve_backward_filter"]
 SMALL = Scope(without=frozenset({"thin"}))
-CASES = {operation: cases(operation, SMALL) for operation in dnn.DnnSupport.OPERATIONS}
+CASES = {
+    operation: __import__("hypothesis").strategies.deferred(
+        lambda operation=operation: cases(operation, SMALL)
+    )
+    for operation in dnn.DnnSupport.OPERATIONS
+}
 
 
 def put(support, values, shape=None, dtype="float32", layout=None):

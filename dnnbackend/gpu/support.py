@@ -10,25 +10,41 @@ from dnnbackend.config import Config
 from dnnbackend.errors import BackendUnavailableError
 from dnnbackend.gpu import kernel_cache
 from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.kernels.adaptive_pooling import adaptive_pooling_runners
+from dnnbackend.gpu.kernels.attention import attention_runners
 from dnnbackend.gpu.kernels.batch_norm import batch_norm_runner, over_batch
+from dnnbackend.gpu.kernels.cross_entropy import cross_entropy_runners
 from dnnbackend.gpu.kernels.ctc import ctc_runner
 from dnnbackend.gpu.kernels.depthwise import depthwise_runners
+from dnnbackend.gpu.kernels.group_norm import group_norm_runners
+from dnnbackend.gpu.kernels.layer_norm import layer_norm_runners
 from dnnbackend.gpu.kernels.matmul import matmul
 from dnnbackend.gpu.kernels.pointwise import pointwise
+from dnnbackend.gpu.kernels.reduce import reduce_runners
 from dnnbackend.gpu.kernels.reduction import Operands, Reduction
+from dnnbackend.gpu.kernels.resize import resize_runners
+from dnnbackend.gpu.kernels.softmax import softmax_runners
 from dnnbackend.gpu.kernels.source import runner
 from dnnbackend.gpu.kernels.transpose import transform
 from dnnbackend.gpu.kernels.windows import lrn_runner, pooling_runner
 from dnnbackend.ops.activation import ActivationProblem
+from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
+from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.cross_entropy import CrossEntropyProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.epilogue import EpilogueProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.group_norm import GroupNormProblem
+from dnnbackend.ops.layer_norm import LayerNormProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MATMUL, MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.reduce import ReduceProblem
+from dnnbackend.ops.resize import ResizeProblem
+from dnnbackend.ops.softmax import SoftmaxProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
 from dnnbackend.planning.runner import Runner
 from dnnbackend.support import DnnSupport
@@ -89,6 +105,30 @@ class GpuSupport(DnnSupport):
 
     def ctc_runners(self, problem: CtcProblem) -> Iterable[Runner]:
         yield ctc_runner(self.device, problem)
+
+    def softmax_runners(self, problem: SoftmaxProblem) -> Iterable[Runner]:
+        return softmax_runners(self.device, problem)
+
+    def cross_entropy_runners(self, problem: CrossEntropyProblem) -> Iterable[Runner]:
+        return cross_entropy_runners(self.device, problem)
+
+    def layer_norm_runners(self, problem: LayerNormProblem) -> Iterable[Runner]:
+        return layer_norm_runners(self.device, problem)
+
+    def group_norm_runners(self, problem: GroupNormProblem) -> Iterable[Runner]:
+        return group_norm_runners(self.device, problem)
+
+    def reduce_runners(self, problem: ReduceProblem) -> Iterable[Runner]:
+        return reduce_runners(self.device, problem)
+
+    def attention_runners(self, problem: AttentionProblem) -> Iterable[Runner]:
+        return attention_runners(self.device, problem)
+
+    def resize_runners(self, problem: ResizeProblem) -> Iterable[Runner]:
+        return resize_runners(self.device, problem)
+
+    def adaptive_pooling_runners(self, problem: AdaptivePoolingProblem) -> Iterable[Runner]:
+        return adaptive_pooling_runners(self.device, problem)
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
         # A last resort, because a lowering's copies let the vendor's tuned kernels run.

@@ -5,7 +5,7 @@ from typing import Any, Self, Unpack
 
 import attrs
 
-from dnnbackend.arguments import as_instance, as_int, as_real
+from dnnbackend.arguments import as_axis, as_instance, as_real
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.batch_norm import parameter_dtype
@@ -160,9 +160,7 @@ def concatenate(*arguments: Any) -> ConcatenateProblem:
     if not parts:
         raise InvalidArgumentError("tensors is empty")
     first = required(part_name(0), parts[0], DTYPES)
-    if not -first.rank <= as_int("axis", axis, None) < first.rank:
-        raise InvalidArgumentError(f"axis {axis} is outside tensors[0], which is {first.shape}")
-    axis = int(axis) % first.rank
+    axis = as_axis("axis", axis, part_name(0), first.shape)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for index, part in enumerate(parts):
         own = required(part_name(index), part, [first.dtype]).shape[axis : axis + 1] or (1,)

@@ -13,7 +13,7 @@ from dnnbackend.ops.features import BASE_FEATURES, DTYPE_FEATURES
 from dnnbackend.ops.features import Feature as Feature
 from dnnbackend.ops.operation import Operation, operation_of
 from dnnbackend.ops.reserve import Origin
-from dnnbackend.runtime.dtypes import FLOATS, DType
+from dnnbackend.runtime.dtypes import FLOATS, DType, accumulator
 from dnnbackend.runtime.spec import Layout, Shape, TensorSpec
 
 INDEX_LIMIT = 2**31  # vendor kernels count elements in 32-bit integers
@@ -319,6 +319,12 @@ def check_operand(name: str, spec: TensorSpec | None, shape: Shape, dtype: DType
     if spec.shape != tuple(shape):
         raise InvalidArgumentError(f"{name} must have shape {shape}, not {spec.shape}")
     return spec
+
+
+def check_parameter(name: str, spec: TensorSpec, shape: Shape, dtype: DType) -> TensorSpec:
+    """As `check_operand`, for a parameter that may be float32 where the data has 16 bits."""
+    allowed = list(dict.fromkeys([dtype, accumulator(dtype)]))
+    return check_operand(name, spec, shape, required(name, spec, allowed).dtype)
 
 
 def check_image(name: str, shape: Shape, min_rank: int = 3, max_rank: int = 5) -> None:

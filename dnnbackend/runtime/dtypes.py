@@ -22,12 +22,14 @@ float64: DType = numpy.dtype(numpy.float64)
 int8: DType = numpy.dtype(numpy.int8)
 int16: DType = numpy.dtype(numpy.int16)
 int32: DType = numpy.dtype(numpy.int32)
+int64: DType = numpy.dtype(numpy.int64)
+bool_: DType = numpy.dtype(numpy.bool_)
 uint8: DType = numpy.dtype(numpy.uint8)
 
 HALVES = (float16, bfloat16)
 FLOATS = (*HALVES, float32, float64)
 INTEGERS = (int8, int16, int32, uint8)
-DTYPES = (*FLOATS, *INTEGERS)
+DTYPES = (*FLOATS, *INTEGERS, int64, bool_)
 _CANONICAL = {dtype: dtype for dtype in DTYPES}
 
 

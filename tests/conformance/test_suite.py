@@ -21,6 +21,13 @@ from dnnbackend.conformance.report import Failure, Report, Result
 from dnnbackend.conformance.suite import PROFILES, conform, select, select_required
 from dnnbackend.reference import ReferenceSupport
 from tests.backends import by_formula
+from tests.conformance import (  # noqa: F401
+    wrong_attention,
+    wrong_linear,
+    wrong_resampling,
+    wrong_rows,
+    wrong_tensor,
+)
 from tests.conformance.queued_device import QueuedSupport
 from tests.conformance.wrong_backends import WRONG
 from tests.helpers import oracle

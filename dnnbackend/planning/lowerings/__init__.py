@@ -16,6 +16,18 @@ from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.lowerings import (
+    adaptive_pooling,
+    attention,
+    cross_entropy,
+    linear,
+    norm,
+    reduce,
+    resize,
+    softmax,
+    tensor,
+    transposed_convolution,
+)
 from dnnbackend.planning.lowerings.batch_norm import unfused_batch_norm
 from dnnbackend.planning.lowerings.composite import composed
 from dnnbackend.planning.lowerings.convolution import (
@@ -40,6 +52,18 @@ from dnnbackend.planning.lowerings.recipe import Recipe
 
 EMPTY = Lowering("empty", Problem, fill_empty, None)  # the only way to run an empty problem
 
+_FAMILIES = (
+    softmax,
+    cross_entropy,
+    norm,
+    reduce,
+    linear,
+    attention,
+    transposed_convolution,
+    resize,
+    adaptive_pooling,
+    tensor,
+)
 _TO_CONVOLUTION = "as_convolution", "as_forward_convolution"
 
 
@@ -65,6 +89,7 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
         Lowering("unfused", FusedConvolutionProblem, unfused, WITH_ANY_ACTIVATION, splits=True),
         Lowering("unfused", BatchNormProblem, unfused_batch_norm, WITH_ANY_ACTIVATION, splits=True),
     ),
+    tuple(each for family in _FAMILIES for each in family.BEFORE_COPIES),
     (Lowering("accumulate_after", Problem, accumulate_after, None),),
     (
         Lowering("as_convolution", MatmulProblem, matmul_as_convolution, excludes=("im2col",)),
@@ -87,6 +112,7 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
         Lowering("as_float64", ConvolutionProblem, as_float64),
     ),
     (Lowering("explicit_pad", ConvolutionProblem, partial(padded_copy, Feature.PADDING)),),
+    tuple(each for family in _FAMILIES for each in family.AFTER_COPIES),
 )
 
 _registered: dict[str, Lowering] = {}
