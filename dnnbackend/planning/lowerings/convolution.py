@@ -2,13 +2,14 @@
 
 import attrs
 
+from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem, parameter_shape
 from dnnbackend.ops.convolution import ConvolutionDescriptor, ConvolutionProblem, convolve
-from dnnbackend.ops.epilogue import EpilogueProblem
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.window import interior, padded_sizes
+from dnnbackend.planning.lowerings.epilogue import finish
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import float32, float64, int8
@@ -25,65 +26,39 @@ def unfused(problem: FusedConvolutionProblem, recipe: Recipe) -> bool:
         total = recipe.copy(total, recipe.temporary(plain.y.like(dtype=float32)))
     if bias := recipe.operands.get("bias"):
         bias = bias.reshape(parameter_shape(bias.spec, problem.y))
-    if not _finish_in_one_pass(problem, recipe, total, bias):
-        _finish_in_steps(problem, recipe, total, bias)
-    return True
-
-
-def _finish_in_one_pass(
-    problem: FusedConvolutionProblem, recipe: Recipe, total: Slot, bias: Slot | None
-) -> bool:
-    """Adds the rest of the fusion as one step, if the backend has a runner for that."""
-    addends = {"bias": bias, "side_input": recipe.operands.get("side_input")}
-    slots = {"x": total, "y": recipe["y"], **{name: at for name, at in addends.items() if at}}
-    epilogue = EpilogueProblem(x=total.spec, y=problem.y, activation=problem.activation)
-    epilogue = epilogue.with_operands({name: slot.spec for name, slot in slots.items()})
-    has_work = any(addends.values()) or problem.activation or problem.scaled
-    if problem.scale is not None or not has_work or not recipe.is_offered(epilogue):
-        return False
-    scales = {"x_scale": recipe.scale("conv_scale"), "side_scale": recipe.scale("side_scale")}
-    recipe.run(epilogue, slots, **scales)
-    return True
-
-
-def _finish_in_steps(
-    problem: FusedConvolutionProblem, recipe: Recipe, total: Slot, bias: Slot | None
-) -> None:
-    y, side = recipe["y"], recipe.operands.get("side_input")
-    integer = problem.dtype == int8
-    if integer and side is not None:
-        side = recipe.copy(side, recipe.temporary(total.spec))
-    result = total if integer else y
-
-    conv_scale, side_scale = recipe.scale("conv_scale"), recipe.scale("side_scale")
-    if bias is not None:
-        recipe.elementwise("add", total, bias, total, a_scale=conv_scale)
-    elif conv_scale != 1:
-        recipe.copy(total, total, conv_scale)
-
-    if problem.scale is not None and problem.offset is not None and problem.epsilon is not None:
-        slots = {"x": total, "y": result, **{name: recipe[name] for name in NORM_OPERANDS}}
-        if side is not None:
-            if side_scale != 1:
-                side = recipe.copy(side, recipe.temporary(side.spec.like()), side_scale)
-            slots["side_input"] = side
-        norm = BatchNormProblem(
-            kind="inference",
-            x=total.spec,
-            y=result.spec,
-            scale=problem.scale,
-            offset=problem.offset,
-            epsilon=problem.epsilon,
-            activation=problem.activation,
-        )
-        recipe.run(norm, slots)
+    if problem.epsilon is None:
+        scales = recipe.scale("conv_scale"), recipe.scale("side_scale")
+        side = recipe.operands.get("side_input")
+        finish(recipe, total, recipe["y"], problem.activation, bias, side, *scales)
     else:
-        if side is not None:
-            recipe.elementwise("add", total, side, result, b_scale=side_scale)
-        if problem.activation:
-            recipe.activate(result, result, problem.activation)
+        _finish_with_batch_norm(problem, recipe, total, bias, problem.epsilon)
+    return True
+
+
+def _finish_with_batch_norm(
+    problem: FusedConvolutionProblem, recipe: Recipe, total: Slot, bias: Slot | None, epsilon: float
+) -> None:
+    integer = problem.dtype == int8
+    result = total if integer else recipe["y"]
+    finish(recipe, total, total, IDENTITY, bias, x_scale=recipe.scale("conv_scale"))
+    slots = {"x": total, "y": result, **{name: recipe[name] for name in NORM_OPERANDS}}
+    if side := recipe.operands.get("side_input"):
+        if integer or "side_scale" in problem.scaled:
+            scaled = recipe.temporary(side.spec.like(dtype=total.dtype))
+            side = recipe.copy(side, scaled, recipe.scale("side_scale"))
+        slots["side_input"] = side
+    norm = BatchNormProblem(
+        kind="inference",
+        x=total.spec,
+        y=result.spec,
+        scale=recipe["scale"].spec,
+        offset=recipe["offset"].spec,
+        epsilon=epsilon,
+        activation=problem.activation,
+    )
+    recipe.run(norm, slots)
     if integer:
-        recipe.copy(result, y)
+        recipe.copy(result, recipe["y"])
 
 
 def flip_copy(problem: ConvolutionProblem, recipe: Recipe) -> bool:

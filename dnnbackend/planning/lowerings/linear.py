@@ -1,4 +1,74 @@
-from dnnbackend.planning.lowerings.lowering import Lowering
+"""A fully connected layer as matrix products."""
 
-BEFORE_COPIES: tuple[Lowering, ...] = ()
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.ops.activation import IDENTITY, Activation
+from dnnbackend.ops.bias import convolve_backward_bias
+from dnnbackend.ops.linear import LinearProblem, linear
+from dnnbackend.planning.lowerings.epilogue import finish, through_activation
+from dnnbackend.planning.lowerings.lowering import Lowering
+from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.steps import Slot
+from dnnbackend.runtime.spec import TensorSpec
+
+
+def unfused_linear(problem: LinearProblem, recipe: Recipe) -> bool:
+    if problem.kind == "backward":
+        _backward(problem, recipe)
+    elif total := recipe.operands.get("total"):
+        _forward(problem, recipe, total, IDENTITY)
+        recipe.activate(total, recipe["y"], problem.activation)
+    else:
+        _forward(problem, recipe, recipe["y"], problem.activation)
+    return True
+
+
+def _forward(problem: LinearProblem, recipe: Recipe, y: Slot, activation: Activation) -> None:
+    plain = linear(problem.x, problem.w, problem.bias, problem.side_input, None)
+    plain = plain.with_operands({"y": y.spec}, in_place=problem.in_place)
+    # A BLAS can often add the bias and the side input, but has few activations.
+    if problem.activation and recipe.is_offered(plain):
+        recipe.run(plain, {**{name: recipe[name] for name in plain.input_names}, "y": y})
+        if activation:
+            recipe.activate(y, y, activation)
+        return
+    product = recipe.temporary(TensorSpec(y.shape, y.dtype)) if problem.in_place else y
+    recipe.matmul(_matrices(recipe["x"]), recipe["w"].permute((1, 0)), _matrices(product))
+    addends = recipe.operands.get("bias"), recipe.operands.get("side_input")
+    finish(recipe, product, y, activation, *addends)
+
+
+def _backward(problem: LinearProblem, recipe: Recipe) -> None:
+    dtotal, dside = recipe["dy"], recipe.operands.get("dside")
+    if problem.activation:
+        if (total := recipe.operands.get("total")) is None:
+            _forward(problem, recipe, total := recipe.temporary(problem.y), IDENTITY)
+        dtotal = through_activation(
+            recipe, problem.activation, total, dtotal, dside or recipe.temporary(problem.y)
+        )
+    elif dside:
+        recipe.copy(dtotal, dside)
+    rows = _one_matrix(problem, recipe, dtotal)
+    recipe.matmul(_matrices(dtotal), recipe["w"], _matrices(recipe["dx"]))
+    recipe.matmul(rows.permute((1, 0)), _one_matrix(problem, recipe, recipe["x"]), recipe["dw"])
+    if problem.dbias:
+        recipe.run(convolve_backward_bias(rows.spec, False), {"dy": rows, "db": recipe["dbias"]})
+
+
+def _matrices(slot: Slot) -> Slot:
+    return slot if len(slot.shape) > 1 else slot[None]
+
+
+def _one_matrix(problem: LinearProblem, recipe: Recipe, slot: Slot) -> Slot:
+    """The slot with all its leading axes as one, through a copy if its strides need that."""
+    shape = problem.rows, slot.shape[-1]
+    try:
+        return slot.reshape(shape)
+    except InvalidArgumentError:
+        copy = recipe.temporary(TensorSpec(slot.shape, slot.dtype))
+        return recipe.copy(slot, copy).reshape(shape)
+
+
+BEFORE_COPIES: tuple[Lowering, ...] = (
+    Lowering("unfused", LinearProblem, unfused_linear, None, splits=True),
+)
 AFTER_COPIES: tuple[Lowering, ...] = ()
