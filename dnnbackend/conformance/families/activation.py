@@ -37,6 +37,16 @@ _APPROXIMATED = "gelu", "gelu_tanh", "silu", "mish", "exp", "log"
 _APPROXIMATION = 2**-16  # a thirty-second of float16's roundoff
 
 
+def total_activation(d: CaseBuilder) -> Activation | None:
+    """One that is defined everywhere, for a norm: a root's NaN would spread through its sums."""
+    activation = d.activation()
+    if activation and activation.mode in ("log", "sqrt", "exp"):  # so would exp's overflow
+        return Activation("silu")
+    return (
+        attrs.evolve(activation, gamma=2.0) if activation and activation.gamma % 1 else activation
+    )
+
+
 def _draw(d: CaseBuilder) -> Case:
     return d.case(ops.activate(d.tensor(d.any_shape()), d.any_activation()))
 
