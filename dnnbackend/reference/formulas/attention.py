@@ -33,11 +33,10 @@ def for_each_key_head(problem: AttentionProblem, values: Array) -> Array:
     return numpy.asarray(values.reshape(shape).sum(2))
 
 
-def weights(
-    problem: AttentionProblem, q: Array, k: Array, mask: Array | None, rows: slice
-) -> tuple[Array, Array]:
-    """For some queries, the softmax of the scores, and the logarithm of its divisor."""
-    scores = problem.scale * (q[:, :, rows] @ k.swapaxes(2, 3))
+def masked(
+    problem: AttentionProblem, scores: Array, mask: Array | None, rows: slice = slice(None)
+) -> Array:
+    """The scores of some queries, with the mask added, and -inf for each hidden key."""
     if mask is not None:
         part = numpy.broadcast_to(mask, problem.scores_shape)[:, :, rows]
         is_bool = part.dtype == bool_
@@ -45,11 +44,22 @@ def weights(
     if problem.causal:
         queries, keys = map(numpy.arange, problem.scores_shape[2:])
         scores = numpy.where(keys <= queries[rows, None], scores, -numpy.inf)
+    return scores
+
+
+def softmax(scores: Array) -> tuple[Array, Array]:
+    """Each query's weights, which are zero if it has no key, and the logarithm of their divisor."""
     largest = scores.max(3, keepdims=True, initial=-numpy.inf)
     has_no_key = largest == -numpy.inf
     powers = numpy.exp(scores - numpy.where(has_no_key, 0, largest))
     divisor = numpy.where(has_no_key, 1, total(powers, 3))
     return powers / divisor, (largest + numpy.log(divisor))[..., 0]
+
+
+def weights(
+    problem: AttentionProblem, q: Array, k: Array, mask: Array | None, rows: slice
+) -> tuple[Array, Array]:
+    return softmax(masked(problem, problem.scale * (q[:, :, rows] @ k.mT), mask, rows))
 
 
 @register_formula(ATTENTION)
@@ -72,11 +82,11 @@ def backward(problem: AttentionProblem, given: SimpleNamespace) -> dict[str, Arr
     repeated = tuple(axis for axis, size in enumerate(dmask.shape) if size == 1)
     for rows in query_blocks(problem):
         p, dy = weights(problem, q, k, given.mask, rows)[0], given.dy[:, :, rows]
-        dp = dy @ v.swapaxes(2, 3)
+        dp = dy @ v.mT
         dscores = p * (dp - total(p * dp, 3))
         dq[:, :, rows] = problem.scale * (dscores @ k)
-        dk += problem.scale * (dscores.swapaxes(2, 3) @ q[:, :, rows])
-        dv += p.swapaxes(2, 3) @ dy
+        dk += problem.scale * (dscores.mT @ q[:, :, rows])
+        dv += p.mT @ dy
         if problem.dmask:
             dmask[:, :, slice(None) if 2 in repeated else rows] += total(dscores, repeated)
     results = {"dq": dq, "dk": for_each_key_head(problem, dk), "dv": for_each_key_head(problem, dv)}
