@@ -20,6 +20,7 @@ from dnnbackend.ops.lrn import LrnDescriptor, LrnMode
 from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.reduce import ReduceOperation
+from dnnbackend.ops.resize import ResizeMode
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.ops.tensor import ElementwiseOperation
 from dnnbackend.planning.plan import Plan
@@ -71,6 +72,7 @@ __all__ = [
     "Problem",
     "ProfileResult",
     "ReduceOperation",
+    "ResizeMode",
     "RnnCell",
     "RnnDescriptor",
     "Runner",
