@@ -13,7 +13,7 @@ import numpy
 from dnnbackend.conformance.registry import checks_for
 from dnnbackend.ops.problem import Problem
 from dnnbackend.reference.formulas import evaluate
-from dnnbackend.runtime.dtypes import FLOATS, Array, DType, store
+from dnnbackend.runtime.dtypes import FLOATS, Array, DType, bool_, store
 from dnnbackend.runtime.spec import TensorSpec
 
 
@@ -81,6 +81,8 @@ class Case:
         checks = checks_for(self.problem.op.name)
         if name in checks.ranges:
             values = rng.uniform(*checks.ranges[name], shape)
+        elif spec.dtype == bool_:
+            values = rng.integers(0, 2, shape)
         elif spec.dtype not in FLOATS:
             limits = numpy.iinfo(spec.dtype)
             reach = 3 if self.data == Data.INTEGERS else limits.max + 1

@@ -5,7 +5,7 @@ from typing import Any
 import numpy
 
 from dnnbackend.conformance.bounds.model import UNDECIDED, roundoff
-from dnnbackend.runtime.dtypes import FLOATS, Array, float64, store
+from dnnbackend.runtime.dtypes import FLOATS, Array, bool_, float64, store, uint8
 
 
 class WrongValue(AssertionError):
@@ -15,7 +15,7 @@ class WrongValue(AssertionError):
 def _rounded(values: Any, like: Array) -> Array:
     result = numpy.empty_like(like)
     store(result, numpy.asarray(values))
-    return result.astype(float64)
+    return result
 
 
 def compare(name: str, got: Array, expected: Array, bound: Array) -> float:
@@ -28,12 +28,15 @@ def compare(name: str, got: Array, expected: Array, bound: Array) -> float:
         AssertionError: That fraction is over 1. It names the worst element.
     """
     with numpy.errstate(all="ignore"):
-        wide = got.astype(float64)
+        # A bool is read as a byte, so that one that is neither 0 nor 1 is wrong.
+        stored = got.view(uint8) if got.dtype == bool_ else got
+        wide = stored.astype(float64)
         # A result that saturated or overflowed is right if a value within the bound would too.
         low, high = _rounded(expected - bound, got), _rounded(expected + bound, got)
-        same = (wide == _rounded(expected, got)) | (numpy.isnan(wide) & numpy.isnan(expected))
+        same = (stored == _rounded(expected, got)) | (numpy.isnan(wide) & numpy.isnan(expected))
         ratio = numpy.where(same, 0, abs(wide - expected) / bound)
         reachable = (low <= wide) & (wide <= high) & ((got.dtype not in FLOATS) | numpy.isinf(wide))
+        reachable &= bound != 0  # only `same` tells int64 values apart beyond 2**53
         undecided = (bound == UNDECIDED) | (numpy.isinf(bound) & ~numpy.isinf(expected))
         ratio = numpy.where(
             reachable | undecided, 0, numpy.where(numpy.isnan(ratio), numpy.inf, ratio)
@@ -42,7 +45,7 @@ def compare(name: str, got: Array, expected: Array, bound: Array) -> float:
     if worst > 1:
         at = tuple(int(i) for i in numpy.unravel_index(ratio.argmax(), ratio.shape))
         raise WrongValue(
-            f"{name}{list(at)} is {wide[at]}, not {expected[at]} within {bound[at]:.3g}; "
+            f"{name}{list(at)} is {stored[at].item()}, not {expected[at]} within {bound[at]:.3g}; "
             f"{(ratio > 1).sum()} of {ratio.size} elements are wrong"
         )
     return worst

@@ -29,6 +29,8 @@ _STREAM_NON_BLOCKING = 1
 _EVENT_DISABLE_TIMING = 2
 _CAPTURE_RELAXED = 2
 
+_SEED_BYTES = 1 << 16  # what `full` uploads, and then doubles on the device
+
 # A busy-wait kernel. Each step depends on the previous one, so it takes four cycles or more.
 _STALL_STEPS_PER_SECOND = 5e8
 _STALL = """
@@ -293,6 +295,19 @@ class GpuDevice(Device):
     def stall(self, stream: Stream, seconds: float) -> None:
         steps = struct.pack("i", round(seconds * _STALL_STEPS_PER_SECOND))
         self.bound(self.kernel(_STALL, "stall"))(1, 1, steps, stream.handle)
+
+    def _repeat_element(self, element: bytes, pointer: int, nbytes: int, stream: int) -> None:
+        if len(set(element)) == 1:
+            self.call("MemsetAsync", pointer, element[0], nbytes, stream)
+            return
+        done = min(nbytes, _SEED_BYTES)
+        super()._repeat_element(element, pointer, done, stream)
+        kind = getattr(self._copy_kinds, f"{self.PREFIX}MemcpyDeviceToDevice")
+        while done < nbytes:
+            self.call(
+                "MemcpyAsync", pointer + done, pointer, min(done, nbytes - done), kind, stream
+            )
+            done *= 2
 
     def raw_stream_is_capturing(self, stream: int) -> bool:
         return bool(stream and int(self.call("StreamIsCapturing", stream)))

@@ -25,7 +25,7 @@ from dnnbackend.gpu.kernels.reduction import Operands, Reduction
 from dnnbackend.gpu.kernels.resize import resize_runners
 from dnnbackend.gpu.kernels.softmax import softmax_runners
 from dnnbackend.gpu.kernels.source import runner
-from dnnbackend.gpu.kernels.transpose import transform
+from dnnbackend.gpu.kernels.transpose import fill, transform
 from dnnbackend.gpu.kernels.windows import lrn_runner, pooling_runner
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
@@ -36,6 +36,7 @@ from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.cross_entropy import CrossEntropyProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.epilogue import EpilogueProblem
+from dnnbackend.ops.features import WITH_ANY_TYPE
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.group_norm import GroupNormProblem
 from dnnbackend.ops.layer_norm import LayerNormProblem
@@ -168,7 +169,7 @@ class GpuSupport(DnnSupport):
         yield runner(partial(pointwise, self.device, body, *operands, problem.SCALES))
 
     def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
-        yield runner(partial(transform, self.device, problem))
+        yield attrs.evolve(runner(partial(transform, self.device, problem)), handles=WITH_ANY_TYPE)
 
     def fill_runners(self, problem: FillProblem) -> Iterable[Runner]:
-        yield runner(partial(pointwise, self.device, "y = value;", {"y": problem.y}, {}, ["value"]))
+        yield attrs.evolve(runner(partial(fill, self.device, problem)), handles=WITH_ANY_TYPE)

@@ -5,7 +5,7 @@ from typing import Any, Self, Unpack
 
 import attrs
 
-from dnnbackend.arguments import as_axis, as_instance, as_real
+from dnnbackend.arguments import as_axis, as_instance
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.batch_norm import parameter_dtype
@@ -23,7 +23,7 @@ from dnnbackend.ops.problem import (
     required,
 )
 from dnnbackend.ops.window import Padding, Pads, as_amounts, padded_sizes, pairs
-from dnnbackend.runtime.dtypes import DTYPES, int8, int16
+from dnnbackend.runtime.dtypes import DTYPES, fill_value, int8, int16
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
@@ -64,7 +64,7 @@ class BorderProblem(CompositeProblem):
 
     def launch_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         refuse_others(self, given, self.VALUES if self.kind == "pad" else ())
-        return {"value": as_real("value", given.get("value", 0))}
+        return {"value": fill_value(given.get("value", 0), self.dtype)}
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)

@@ -48,3 +48,5 @@ BASE_DTYPES = frozenset(
     {"float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "uint8"}
 )
 DTYPE_FEATURES = {dtype: str(dtype) for dtype in DTYPES if str(dtype) not in BASE_DTYPES}
+# The `handles` of code that copies or fills tensors of every type.
+WITH_ANY_TYPE = BASE_FEATURES.union(DTYPE_FEATURES.values())

@@ -7,13 +7,13 @@ from typing import Any, Unpack
 import attrs
 import numpy
 
-from dnnbackend.arguments import as_choice, as_finite, as_real
+from dnnbackend.arguments import as_choice, as_finite
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.problem import PointwiseProblem, refuse_others, required, scaled_names
-from dnnbackend.runtime.dtypes import DTYPES
+from dnnbackend.runtime.dtypes import DTYPES, fill_value
 from dnnbackend.runtime.spec import Layout, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
@@ -49,7 +49,7 @@ class FillProblem(PointwiseProblem):
 
     def launch_values(self, given: Mapping[str, Any]) -> dict[str, Any]:
         refuse_others(self, given, self.VALUES)
-        return {"value": as_real("value", given.get("value", 0))}
+        return {"value": fill_value(given.get("value", 0), self.dtype)}
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
@@ -148,7 +148,8 @@ class TensorMethods(Methods):
         Args:
             x: A tensor of any type and strides.
             layout: "channels_first" or "channels_last". By default, that of `x`.
-            dtype: By default, that of `x`. Conversion to integers rounds and saturates.
+            dtype: By default, that of `x`. Conversion to integers rounds and saturates, and to
+                bool is `!= 0`.
             scale: Multiplies `x`.
             **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
 

@@ -14,10 +14,10 @@ from dnnbackend.planning.runner import Call, blank_call
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
-from dnnbackend.runtime.dtypes import FLOATS, Array
+from dnnbackend.runtime.dtypes import FLOATS
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
-from dnnbackend.runtime.tensor import Tensor
+from dnnbackend.runtime.tensor import Tensor, upload_repeated
 
 SAMPLES = 5
 _GIVE_UP_RATIO = 3  # stop sampling a plan that is this many times slower than the best
@@ -42,14 +42,6 @@ class Timeable(Protocol):
     scratch_bytes: int
 
     def __call__(self, *operands: Any, stream: Stream, **values: Any) -> Any: ...
-
-
-def upload_repeated(tensor: Tensor, values: Array, stream: Stream) -> None:
-    """Fills the tensor's memory, gaps included, with these values over and over."""
-    (low, high), pattern = tensor.spec.extent, values.astype(tensor.dtype)
-    for at in range(low, high, pattern.nbytes or 1):
-        nbytes = min(pattern.nbytes, high - at)
-        tensor.device.raw_upload(tensor.pointer + at, pattern.ctypes.data, nbytes, stream.handle)
 
 
 class Bench:

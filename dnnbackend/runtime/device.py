@@ -16,7 +16,7 @@ from dnnbackend.locks import cached_property, new_lock
 from dnnbackend.runtime import captures, graph, imports
 from dnnbackend.runtime.allocator import Allocator, CachingAllocator
 from dnnbackend.runtime.dlpack import DeviceType
-from dnnbackend.runtime.dtypes import Array, as_dtype, store, uint8
+from dnnbackend.runtime.dtypes import Array, as_dtype, fill_value, store, uint8
 from dnnbackend.runtime.exports import Quarantine
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import Layout, TensorSpec
@@ -26,6 +26,7 @@ from dnnbackend.runtime.tensor import Tensor, array_at
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _CUDA_STREAMS_KEPT = 64
+_PATTERN_BYTES = 1 << 20  # the most that `full` uploads at once
 _wrapping = new_lock()
 
 
@@ -263,6 +264,55 @@ class Device(abc.ABC):
         stream = self.resolve_stream(stream)
         memory = DeviceMemory.allocate(allocator or self.allocator, lead + high, stream)
         return Tensor(memory, spec, memory.pointer + lead)
+
+    def zeros(
+        self,
+        shape: TensorSpec | Sequence[int],
+        dtype: Any = None,
+        *,
+        layout: Layout | str | None = None,
+        stream: Stream | None = None,
+        allocator: Allocator | None = None,
+    ) -> Tensor:
+        """Allocates a tensor of zeros. It is `full` with the value 0."""
+        return self.full(shape, 0, dtype, layout=layout, stream=stream, allocator=allocator)
+
+    def full(
+        self,
+        shape: TensorSpec | Sequence[int],
+        value: float,
+        dtype: Any = None,
+        *,
+        layout: Layout | str | None = None,
+        stream: Stream | None = None,
+        allocator: Allocator | None = None,
+    ) -> Tensor:
+        """Allocates a tensor, and enqueues the work that sets every element to `value`.
+
+        The other arguments are those of `empty`. For an integer type, `value` rounds half to even
+        and saturates.
+
+        Raises:
+            InvalidArgumentError: An argument is invalid.
+            OutOfMemoryError: There is no room, even after freeing the caches.
+            CaptureError: A graph is being captured.
+        """
+        stream = self.resolve_stream(stream)
+        captures.refuse("device.zeros or device.full", stream)
+        tensor = self.empty(shape, dtype, layout=layout, stream=stream, allocator=allocator)
+        element = numpy.empty((), tensor.dtype)
+        store(element, numpy.asarray(fill_value(value, tensor.dtype)))
+        if tensor.size:
+            low, high = tensor.spec.extent
+            self._repeat_element(element.tobytes(), tensor.pointer + low, high - low, stream.handle)
+        return tensor
+
+    def _repeat_element(self, element: bytes, pointer: int, nbytes: int, stream: int) -> None:
+        """Enqueues writes of `element`, end to end, over `nbytes` from `pointer` on."""
+        pattern = numpy.frombuffer(element * (min(nbytes, _PATTERN_BYTES) // len(element)), uint8)
+        for at in range(0, nbytes, pattern.size):
+            count = min(pattern.size, nbytes - at)
+            self.raw_upload(pointer + at, pattern.ctypes.data, count, stream)
 
     def wrap(
         self, pointer: int, spec: TensorSpec, *, owner: object = None, read_only: bool = False

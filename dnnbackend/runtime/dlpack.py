@@ -28,10 +28,11 @@ class DeviceType(IntEnum):
 
 
 _CODES = {
-    **dict.fromkeys([dtypes.int8, dtypes.int16, dtypes.int32], 0),
+    **dict.fromkeys([dtypes.int8, dtypes.int16, dtypes.int32, dtypes.int64], 0),
     dtypes.uint8: 1,
     **dict.fromkeys([dtypes.float16, dtypes.float32, dtypes.float64], 2),
     dtypes.bfloat16: 4,
+    dtypes.bool_: 6,
 }
 _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
 

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy
 from numpy.typing import NDArray
 
-from dnnbackend.arguments import abridged
+from dnnbackend.arguments import abridged, as_real
 from dnnbackend.errors import InvalidArgumentError
 
 DType: TypeAlias = numpy.dtype[Any]
@@ -28,8 +28,9 @@ uint8: DType = numpy.dtype(numpy.uint8)
 
 HALVES = (float16, bfloat16)
 FLOATS = (*HALVES, float32, float64)
-INTEGERS = (int8, int16, int32, uint8)
+INTEGERS = (int8, int16, int32, uint8)  # those that quantized data may have
 DTYPES = (*FLOATS, *INTEGERS, int64, bool_)
+_BEYOND_FLOAT32 = frozenset({float64, int32, int64})
 _CANONICAL = {dtype: dtype for dtype in DTYPES}
 
 
@@ -49,7 +50,7 @@ def as_dtype(name: str, value: Any) -> DType:
 
 def accumulator(*dtypes: DType) -> DType:
     """The type to compute in: float32, unless it would lose digits of an operand."""
-    return float64 if float64 in dtypes or int32 in dtypes else float32
+    return float32 if _BEYOND_FLOAT32.isdisjoint(dtypes) else float64
 
 
 def ignoring_float_errors(compute: Callable[[], _Result]) -> _Result:
@@ -66,13 +67,37 @@ def ignoring_float_errors(compute: Callable[[], _Result]) -> _Result:
     return contextvars.copy_context().run(in_copy)
 
 
+def _saturated(values: Array, dtype: DType) -> Array:
+    """The nearest values of an integer type."""
+    limits = numpy.iinfo(dtype)
+    if values.dtype.kind in "iu":  # not through float64, which has too few digits for int64
+        own = numpy.iinfo(values.dtype)
+        return numpy.asarray(values.clip(max(limits.min, own.min), min(limits.max, own.max)))
+    rounded = numpy.rint(numpy.nan_to_num(values.astype(float64)))
+    if dtype == int64:  # its maximum is no float64, and rounds up
+        fits = rounded < 2.0**63
+        return numpy.where(fits, (fits * rounded).clip(limits.min).astype(dtype), limits.max)
+    return numpy.asarray(numpy.clip(rounded, limits.min, limits.max))
+
+
 def store(destination: Array, values: Array) -> None:
-    """Writes values in the destination's type. Integers round half to even and saturate."""
-    if destination.dtype in INTEGERS and values.dtype != destination.dtype:
-        limits = numpy.iinfo(destination.dtype)
-        rounded = numpy.rint(numpy.nan_to_num(values.astype(float64)))
-        values = numpy.clip(rounded, limits.min, limits.max)
+    """Writes values in the destination's type.
+
+    Integers round half to even and saturate, and a bool is true for anything but 0.
+    """
     if values.dtype == destination.dtype:
         numpy.copyto(destination, values)
-    else:
-        ignoring_float_errors(lambda: numpy.copyto(destination, values, casting="unsafe"))
+        return
+    if destination.dtype.kind in "iu":
+        values = _saturated(values, destination.dtype)
+    ignoring_float_errors(lambda: numpy.copyto(destination, values, casting="unsafe"))
+
+
+def fill_value(value: Any, dtype: DType) -> float:
+    """Checks the `value` to fill a tensor with. For bool and int64 it becomes an exact int."""
+    if dtype not in (bool_, int64):
+        return as_real("value", value)
+    is_whole = isinstance(value, int | numpy.integer | numpy.bool_) and abs(int(value)) < 2**63
+    element = numpy.empty((), dtype)
+    store(element, numpy.asarray(value if is_whole else as_real("value", value)))
+    return int(element)

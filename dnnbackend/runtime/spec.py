@@ -68,8 +68,8 @@ class TensorSpec:
 
     Args:
         shape: The sizes of up to 8 axes.
-        dtype: float16, bfloat16, float32, float64, int8, int16, int32 or uint8, as a name or
-            anything else that `numpy.dtype` accepts.
+        dtype: float16, bfloat16, float32, float64, int8, int16, int32, int64, uint8 or bool, as a
+            name or anything else that `numpy.dtype` accepts.
         strides: In elements; they may be zero or negative. None means packed channels-first.
         aligned: Whether the first element's address is a multiple of the device's `alignment`.
 

@@ -11,6 +11,7 @@ from dnnbackend.runtime import captures, dlpack, exports
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import Shape, TensorSpec
+from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.views import Viewable
 
 _OVERLAP_EFFORT = 100_000
@@ -40,9 +41,9 @@ def array_at(pointer: int, spec: TensorSpec, owner: object, read_only: bool = Fa
 class Tensor(Viewable):
     """A typed, strided view of device memory.
 
-    Operations return tensors, and so do `Device.to_device`, `empty`, `wrap` and `as_tensor`.
-    Indexing, `permute`, `reshape` and `broadcast_to` give views and never copy. Other libraries
-    can share a tensor through DLPack, and on CUDA through `__cuda_array_interface__`.
+    Operations return tensors, and so do `Device.to_device`, `empty`, `zeros`, `full`, `wrap` and
+    `as_tensor`. Indexing, `permute`, `reshape` and `broadcast_to` give views and never copy.
+    Other libraries can share a tensor through DLPack, and on CUDA through `__cuda_array_interface__`.
 
     Attributes:
         spec: The `TensorSpec`: shape, type and strides.
@@ -124,3 +125,11 @@ class Tensor(Viewable):
         packed = self.spec.is_packed(self.layout)
         order = self.layout if packed else f"strides {self.strides}"
         return f"<Tensor {self.shape} {self.dtype} {order} on {self.device}>"
+
+
+def upload_repeated(tensor: Tensor, values: Array, stream: Stream) -> None:
+    """Fills the tensor's memory, gaps included, with these values over and over."""
+    (low, high), pattern = tensor.spec.extent, values.astype(tensor.dtype)
+    for at in range(low, high, pattern.nbytes or 1):
+        nbytes = min(pattern.nbytes, high - at)
+        tensor.device.raw_upload(tensor.pointer + at, pattern.ctypes.data, nbytes, stream.handle)

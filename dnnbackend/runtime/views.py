@@ -53,6 +53,16 @@ class Viewable:
         return self.spec.shape
 
     @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self.spec.rank
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return self.spec.size
+
+    @property
     def dtype(self) -> DType:
         """The element type, as a NumPy dtype."""
         return self.spec.dtype
@@ -103,13 +113,14 @@ class Viewable:
         """Returns a view with the axes reordered.
 
         Args:
-            axes: Axis `i` of the view is axis `axes[i]` of this tensor. No negative axes.
+            axes: Axis `i` of the view is axis `axes[i]` of this tensor. A negative one counts
+                from the end.
 
         Raises:
             InvalidArgumentError: `axes` is not a permutation of the tensor's axes.
         """
-        axes = as_ints("axes", axes)
-        if sorted(axes) != list(range(self.spec.rank)):
+        axes = as_ints("axes", axes, None)
+        if sorted(axis + self.ndim if axis < 0 else axis for axis in axes) != [*range(self.ndim)]:
             raise InvalidArgumentError(f"axes {axes} must permute the axes of shape {self.shape}")
         return self._view(tuple(self.shape[a] for a in axes), tuple(self.strides[a] for a in axes))
 

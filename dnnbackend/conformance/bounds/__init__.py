@@ -32,7 +32,7 @@ def allowed(
         bounds = {}
         for name, values in expected.items():
             dtype = problem.operands[name].dtype
-            last = rounding(values, dtype) if dtype in FLOATS else 0
+            last = rounding(values.astype(float64), dtype) if dtype in FLOATS else 0
             error = errors[name]
             bound = numpy.where(error == UNDECIDED, error, numpy.maximum(error + last, 0))
             bounds[name] = numpy.broadcast_to(bound, values.shape)

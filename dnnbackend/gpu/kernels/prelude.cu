@@ -21,7 +21,7 @@ DEVICE Index first_item() { return Index(blockIdx.x) * Index(blockDim.x) + Index
 DEVICE Index item_step() { return Index(gridDim.x) * Index(blockDim.x); }
 DEVICE Real infinity() { return __uint_as_float(0x7f800000u); }
 
-// Conversions. Integers round half to even and saturate, and NaN becomes 0.
+// Conversions. Integers round half to even and saturate, and NaN becomes 0. A bool is x != 0.
 
 template <class T> DEVICE Real widen(T x) { return Real(x); }
 DEVICE Real widen(bfloat16 x) { return __uint_as_float(unsigned(x.bits) << 16); }
@@ -55,6 +55,11 @@ DEVICE void narrow(int8& to, Real x) {
 DEVICE void narrow(uint8& to, Real x) { to = uint8(saturated(x, 0, 255)); }
 DEVICE void narrow(int16& to, Real x) { to = int16(saturated(x, -32768, 32767)); }
 DEVICE void narrow(int32& to, Real x) { to = int32(saturated(x, -2147483648.0, 2147483647.0)); }
+DEVICE void narrow(int64& to, Real x) {
+  const Real limit = 9223372036854775808.0;  // one more than the maximum, which no Real can hold
+  to = x >= limit ? 0x7fffffffffffffffLL : int64(saturated(x, -limit, limit));
+}
+DEVICE void narrow(bool& to, Real x) { to = x != 0; }
 DEVICE void narrow(bfloat16& to, Real x) {
 #if __CUDA_ARCH__ >= 800
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"(float(x)));

@@ -1,7 +1,8 @@
 // y = scale * x, where x is contiguous along one axis and y along another. A block moves a tile
 // through shared memory, so that both its loads and its stores are coalesced.
 // Macros: X and Y are the types. X_SPAN and Y_SPAN are a tile's sizes along the axes on which x
-// and y are contiguous, and X_LANES and Y_LANES the lengths of their vectors.
+// and y are contiguous, and X_LANES and Y_LANES the lengths of their vectors. MOVES_BITS leaves out
+// the product, which would change a NaN's bits.
 
 constexpr int THREADS = 256;
 enum Operand { OF_Y, OF_X };
@@ -48,8 +49,10 @@ KERNEL __launch_bounds__(THREADS) transpose(const Arguments a) {
     each_vector<OF_Y, Y_SPAN, Y_LANES>(a, corner, [&](int, int along, int across, Index offset) {
       Stored y;
 #pragma unroll
-      for (int lane = 0; lane < Y_LANES; ++lane)
-        y.set(lane, Real(a.scale) * tile[along + lane][across]);
+      for (int lane = 0; lane < Y_LANES; ++lane) {
+        const Real x = tile[along + lane][across];
+        y.set(lane, MOVES_BITS ? x : Real(a.scale) * x);
+      }
       Stored::at(a.y, offset) = y;
     });
     __syncthreads();

@@ -11,7 +11,7 @@ from dnnbackend.ops.activation import WITH_ANY_ACTIVATION
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
-from dnnbackend.ops.features import Feature
+from dnnbackend.ops.features import WITH_ANY_TYPE, Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
@@ -74,7 +74,7 @@ def _conversion(name: str, *, other_layout: bool = False, widen: bool = False) -
 # In order of preference. A step of the problem's own class may use only later stages, so lowering
 # always ends.
 _STAGES: tuple[tuple[Lowering, ...], ...] = (
-    (Lowering("composed", CompositeProblem, composed, splits=True),),
+    (Lowering("composed", CompositeProblem, composed, WITH_ANY_TYPE, splits=True),),
     (Lowering("recomputed_indices", PoolingProblem, recomputed_indices),),
     (Lowering("batch_slices", Problem, batch_slices, None),),
     (

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy
 
-from dnnbackend.ops.features import BASE_FEATURES
+from dnnbackend.ops.features import WITH_ANY_TYPE
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.tensor import FillProblem, TransformProblem
 from dnnbackend.planning.runner import Call, Runner
@@ -29,4 +29,4 @@ def _fill(call: Call) -> None:
 def host_copy_runners(problem: Problem, name: str = NAME) -> Iterator[Runner]:
     if isinstance(problem, TransformProblem | FillProblem):
         launch = _fill if isinstance(problem, FillProblem) else _transform
-        yield Runner(name, launch, handles=BASE_FEATURES, deterministic=True)
+        yield Runner(name, launch, handles=WITH_ANY_TYPE, deterministic=True)

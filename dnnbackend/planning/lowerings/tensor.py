@@ -1,4 +1,42 @@
-from dnnbackend.planning.lowerings.lowering import Lowering
+"""Copies and arithmetic for backends that have only the older types and operations."""
 
-BEFORE_COPIES: tuple[Lowering, ...] = ()
+import attrs
+
+from dnnbackend.ops.features import WITH_ANY_TYPE
+from dnnbackend.ops.tensor import FillProblem, TransformProblem
+from dnnbackend.planning.lowerings.lowering import Lowering
+from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.steps import Slot
+from dnnbackend.runtime.dtypes import bool_, int32, int64, uint8
+from dnnbackend.runtime.spec import MAX_RANK, TensorSpec
+
+
+def _reinterpreted(slot: Slot) -> Slot:
+    """A view of bools as bytes, or of each int64 as its two halves."""
+    spec = slot.spec
+    if spec.dtype == bool_:
+        spec = TensorSpec(spec.shape, uint8, spec.strides, spec.aligned)
+    elif spec.dtype == int64:
+        strides = *(2 * step for step in spec.strides), 1
+        spec = TensorSpec((*spec.shape, 2), int32, strides, spec.aligned)
+    return attrs.evolve(slot, spec=spec)
+
+
+def reinterpreted(problem: TransformProblem | FillProblem, recipe: Recipe) -> bool:
+    """Moves bool and int64 data as other integers, where the bits need no conversion."""
+    source, target = problem.dtype, problem.y.dtype
+    is_verbatim = source == target and not problem.scaled
+    if source == bool_:
+        applies = is_verbatim or target not in (bool_, int64)
+    else:
+        is_copy = isinstance(problem, TransformProblem) and is_verbatim
+        applies = source == int64 and is_copy and problem.y.rank < MAX_RANK
+    if applies:
+        recipe.rerun({name: _reinterpreted(slot) for name, slot in recipe.operands.items()})
+    return applies
+
+
+BEFORE_COPIES: tuple[Lowering, ...] = (
+    Lowering("reinterpreted", (TransformProblem, FillProblem), reinterpreted, WITH_ANY_TYPE),
+)
 AFTER_COPIES: tuple[Lowering, ...] = ()

@@ -10,7 +10,7 @@ from dnnbackend.arguments import as_instance
 from dnnbackend.errors import InvalidArgumentError, UnsupportedError
 from dnnbackend.ops.operation import Operation
 from dnnbackend.ops.problem import Problem
-from dnnbackend.runtime.dtypes import Array, DType, float64, ignoring_float_errors
+from dnnbackend.runtime.dtypes import Array, DType, float64, ignoring_float_errors, int64
 from dnnbackend.runtime.spec import Shape
 
 Formula = Callable[[Any, SimpleNamespace], dict[str, Array]]
@@ -58,8 +58,8 @@ def evaluator(
         arguments = {**absent, **given}
         for each in read:
             array = numpy.asarray(given[each])
-            is_index = each in problem.INDEX_OPERANDS
-            arguments[each] = array if is_index else array.astype(dtype, copy=False)
+            is_kept = each in problem.INDEX_OPERANDS or array.dtype == int64  # no float holds it
+            arguments[each] = array if is_kept else array.astype(dtype, copy=False)
         results = ignoring_float_errors(lambda: formula(problem, SimpleNamespace(**arguments)))
         return results if in_blocks else _checked(name, results, shapes)
 

@@ -46,7 +46,7 @@ def elementwise(problem: ElementwiseProblem, given: SimpleNamespace) -> dict[str
 
 @register_formula(TRANSFORM)
 def transform(problem: TransformProblem, given: SimpleNamespace) -> dict[str, Array]:
-    return {"y": numpy.asarray(given.scale * given.x)}
+    return {"y": numpy.asarray(given.x if given.scale == 1 else given.scale * given.x)}
 
 
 @register_formula(FILL)
