@@ -1,8 +1,9 @@
 """Checks that time and memory grow no faster than the work, at ten times the batch or sequence.
 
-python -m benchmarks.growth [--backend NAME]
+python -m benchmarks.growth [--backend NAME] [-k TEXT]
 
-It exits with 1 if either grows faster.
+It exits with 1 if either grows faster. Attention's work grows with the square of the sequence, but
+its memory must not.
 """
 
 import argparse
@@ -17,7 +18,7 @@ import numpy as np
 import dnnbackend as dnn
 
 FACTOR = 10
-ALLOWED_TIME = 13  # above FACTOR, to allow for caches and noise
+ALLOWED_TIME = 1.3  # times the growth of the work, to allow for caches and noise
 ALLOWED_MEMORY = 10.5  # above FACTOR, because the pool rounds sizes up
 ROUNDS = 7
 
@@ -27,8 +28,8 @@ Work = Callable[[], object]
 def calls(support: dnn.DnnSupport, scale: int) -> Iterator[tuple[str, Work]]:
     rng = np.random.default_rng(0)
 
-    def random(*shape: int) -> dnn.Tensor:
-        return support.device.to_device((rng.random(shape, np.float32) - 0.5) / 8)
+    def random(*shape: int, dtype: str = "float32") -> dnn.Tensor:
+        return support.device.to_device((rng.random(shape, np.float32) - 0.5) / 8, dtype=dtype)
 
     x, dy = random(8 * scale, 64, 56, 56), random(8 * scale, 64, 56, 56)
     w, conv = random(64, 64, 3, 3), dnn.ConvolutionDescriptor(padding=1)
@@ -60,6 +61,15 @@ def calls(support: dnn.DnnSupport, scale: int) -> Iterator[tuple[str, Work]]:
         targets = rng.integers(1, 29, (batch, 30)), [30] * batch, [steps] * batch
         yield f"CTC, by {axis}", partial(support.ctc_loss, random(steps, batch, 29), *targets)
 
+    def attend(q: dnn.Tensor, k: dnn.Tensor, v: dnn.Tensor) -> object:
+        y, reserve = support.attention_training(q, k, v, causal=True)
+        return support.attention_backward(q, k, v, y, q, causal=True, reserve=reserve)
+
+    for dtype in "float16", "float32":  # a backend may have other kernels for each
+        qkv = [random(1, 4, 512 * scale, 64, dtype=dtype) for _ in range(3)]
+        yield f"Attention, {dtype}", partial(support.attention, *qkv)
+        yield f"Attention training step, {dtype}", partial(attend, *qkv)
+
 
 def seconds(support: dnn.DnnSupport, work: Work) -> float:
     support.device.synchronize()
@@ -85,17 +95,22 @@ def working_bytes(support: dnn.DnnSupport, work: Work) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backend")
-    support, is_met = dnn.get_backend(parser.parse_args().backend), True
+    parser.add_argument("-k", default="", metavar="TEXT", help="only the calls that contain it")
+    args = parser.parse_args()
+    support, is_met = dnn.get_backend(args.backend), True
     is_timed = not support.device.is_simulated
     print(f"{support.version} on {support.device.name}\n")
     print("| Call | Time | Working memory | Result |\n|---|---|---|---|")
     for (name, small), (_, large) in zip(calls(support, 1), calls(support, FACTOR), strict=True):
+        if args.k.lower() not in name.lower():
+            continue
         before, after = (working_bytes(support, work) / 2**20 for work in (small, large))
         is_linear, growth = after <= ALLOWED_MEMORY * max(before, 0.1), "not timed"
         if is_timed:
             times = [[seconds(support, work) for work in (small, large)] for _ in range(ROUNDS)]
             ratio = np.median([long / short for short, long in times])
-            is_linear, growth = is_linear and ratio <= ALLOWED_TIME, f"{ratio:.1f}x"
+            work = FACTOR**2 if name.startswith("Attention") else FACTOR
+            is_linear, growth = is_linear and ratio <= ALLOWED_TIME * work, f"{ratio:.1f}x"
         verdict = "met" if is_linear else "**missed**"
         is_met = is_met and is_linear
         print(f"| {name} | {growth} | {before:.1f} to {after:.1f} MiB | {verdict} |", flush=True)

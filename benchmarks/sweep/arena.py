@@ -40,6 +40,10 @@ class SharedArena(Arena):
     def random(self, *shape: int, scale: float = 1.0, dtype: str | None = None) -> Pair:
         return self.share(self._uniform(shape, scale, dtype))
 
+    def integers(self, limit: int, *shape: int) -> Pair:
+        place = {"device": self.peer_device, "generator": self._generator}
+        return self.share(torch.randint(limit, shape, **place))
+
     def image(self, *shape: int, scale: float = 1.0, dtype: str | None = None) -> Pair:
         if self.layout == "channels_first":
             return self.random(*shape, scale=scale, dtype=dtype)

@@ -47,7 +47,7 @@ class Judge:
     def verdict(self, results: Any) -> dict[str, Any]:
         """The fields `error`, and `failure` or `peer_error` if they apply. It spoils `results`."""
         got = [_in_torch(each) for each in listed(results)[: len(self._want)]]
-        tolerance = TOLERANCES[str(got[0].dtype).removeprefix("torch.")]
+        tolerance = max(TOLERANCES[str(each.dtype).removeprefix("torch.")] for each in got)
         errors, limits, fields = _errors(got, self._want), [tolerance] * len(got), {}
         if tolerance and max(errors) > tolerance:
             self._truth = self._truth or _expected(self._wide())

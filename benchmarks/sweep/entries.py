@@ -1,6 +1,6 @@
 """The sweep's problems: each layer in every direction, format and batch size."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -48,12 +48,13 @@ class Entry:
         }
 
 
-def entries(networks: Mapping[str, list[Layer]]) -> list[Entry]:
+def entries(networks: Mapping[str, list[Layer]], batches: Sequence[int] = BATCHES) -> list[Entry]:
     return [
-        Entry(network, layer, direction, dtype, LAYOUTS[dtype], batch)
+        Entry(network, layer, direction, dtype, layout, batch)
         for network, layers in networks.items()
         for layer in layers
         for direction in layer.directions
         for dtype in layer.dtypes
-        for batch in BATCHES
+        for layout in layer.layouts or [LAYOUTS[dtype]]
+        for batch in batches
     ]

@@ -6,11 +6,19 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from benchmarks.side_by_side.report import duration, markdown
-from benchmarks.side_by_side.rows import BATCHES
 from benchmarks.sweep.entries import Record
 from benchmarks.sweep.layers import Int8
+from benchmarks.sweep.modern_layers import Attention, GroupNorm, LayerNorm
 
 GEOMEAN, FLOOR = 1.0, 0.8  # for each family, direction and format
+OWN_BARS = {  # in place of those two
+    (LayerNorm.family, "forward"): (1.3, 0.9),
+    (LayerNorm.family, "backward"): (1.3, 0.9),
+    (GroupNorm.family, "forward"): (1.3, 0.9),
+    (GroupNorm.family, "backward"): (1.3, 0.9),
+    (Attention.family, "forward"): (0.9, 0),
+    (Attention.family, "backward"): (0.7, 0),
+}
 TARGETS = {  # for the geometric mean, in TARGET_FORMAT
     "depthwise + bias + SiLU": 2.0,
     "1 x 1 + bias + SiLU or GELU": 1.8,
@@ -89,12 +97,12 @@ def _is_met(group: list[Record], geomean: float, floor: float = 0) -> bool:
     return is_sound and _geomean(group) >= geomean
 
 
-_FIGURES = "Problems", "Geomean", *(f"Batch {n}" for n in BATCHES), "Lowest", f"Under {FLOOR}x"
+_FIGURES = "Problems", "Geomean", "Batch 1", "Larger", "Lowest", f"Under {FLOOR}x"
 
 
 def _figures(group: list[Record]) -> list[str]:
     ratios = [each["ratio"] for each in worst_first(group)]
-    batches = (_geomean(each for each in group if each["batch"] == batch) for batch in BATCHES)
+    batches = (_geomean(r for r in group if (r["batch"] > 1) == larger) for larger in (False, True))
     shown = (f"{r:.2f}x" if r else "" for r in (_geomean(group), *batches, min(ratios, default=0)))
     return [str(len(group)), *shown, str(sum(ratio < FLOOR for ratio in ratios))]
 
@@ -103,8 +111,10 @@ def sweep(records: Sequence[Record]) -> Report:
     against_torch = [each for each in records if each["family"] != Int8.family]
     families, targets, results = [], [], []
     for names, group in _grouped(against_torch, "family", "direction", "format"):
-        results.append(_is_met(group, GEOMEAN, FLOOR))
-        families.append([*names, *_figures(group), verdict(results[-1])])
+        geomean, floor = OWN_BARS.get(names[:2], (GEOMEAN, FLOOR))
+        results.append(_is_met(group, geomean, floor))
+        bar = f"{geomean}x" + (f", {floor}x" if floor else "")
+        families.append([*names, *_figures(group), bar, verdict(results[-1])])
     for (name, format), group in _grouped((r for r in records if r["target"]), "target", "format"):
         judged = ["", ""]
         if format == TARGET_FORMAT:
@@ -117,8 +127,8 @@ def sweep(records: Sequence[Record]) -> Report:
         failed,
         section("The worst problems", ["Problem", "Peer", "Ours", "Ratio", "Algorithm"], rows),
         section(
-            f"Families: the target is a geomean of {GEOMEAN}x, and none under {FLOOR}x",
-            ["Family", "Direction", "Format", *_FIGURES, "Result"],
+            "Families: the target is for the geomean, and then the lowest",
+            ["Family", "Direction", "Format", *_FIGURES, "Target", "Result"],
             families,
         ),
         section("Targets", ["Row", "Format", *_FIGURES, "Target", "Result"], targets),

@@ -15,12 +15,13 @@ from benchmarks.side_by_side.convolutions import Convolution  # noqa: E402
 from benchmarks.sweep import report  # noqa: E402
 from benchmarks.sweep.__main__ import main  # noqa: E402
 from benchmarks.sweep.entries import entries  # noqa: E402
+from benchmarks.sweep.modern_networks import modern_entries  # noqa: E402
 from benchmarks.sweep.networks import NETWORKS  # noqa: E402
 from benchmarks.sweep.worker import Settings, Worker  # noqa: E402
 from dnnbackend.reference import ReferenceSupport  # noqa: E402
 from tests.cli.faulty import LastElementWrong  # noqa: E402
 
-ENTRIES = entries(NETWORKS)
+ENTRIES = entries(NETWORKS) + modern_entries()
 
 
 def outcome(support, entry, **settings):
@@ -54,8 +55,34 @@ def test_every_family_and_direction_gives_the_peers_answer(reference):
         assert (record["failure"], record.get("peer_error")) == (None, None), entry.label
         assert json.loads(json.dumps(record))["problem"]
     stems = "convolve", "fused", "batch_norm", "pool", "lrn", "rnn", "ctc", "activate"
+    stems += (
+        "softmax",
+        "cross",
+        "reduce",
+        "resize",
+        "adaptive",
+        "linear",
+        "layer",
+        "group",
+        "attention",
+    )
     wanted = {name for name in reference.OPERATIONS if name.startswith(stems)}
-    assert called == wanted - {"convolve_quantized"} | {"matmul"}
+    left_out = {name for name in wanted if name.startswith(("convolve_quant", "convolve_transp"))}
+    assert called == wanted - left_out | {"matmul"}
+
+
+def test_every_modern_layer_gives_the_peers_answer(reference):
+    for entry in modern_entries():
+        if entry.dtype == "float16" and entry.batch > 1 and entry.layout != "channels_first":
+            record = outcome(reference, entry)
+            assert (record["failure"], record.get("peer_error")) == (None, None), entry.label
+
+
+def test_a_seed_draws_other_sizes_for_the_same_rows():
+    usual, drawn = modern_entries(), modern_entries(seed=1)
+    assert drawn == modern_entries(seed=1) != modern_entries(seed=2)
+    assert [each.layer.family for each in drawn] == [each.layer.family for each in usual]
+    assert len(set(usual) & set(drawn)) < len(usual) / 10
 
 
 @pytest.mark.parametrize("text", ["dense convolution, forward, float32", "int8"])
@@ -88,10 +115,14 @@ def test_a_slow_problem_or_a_missed_target_shows_whatever_the_rest():
     assert report.sweep(records("dense", 8.0, 0.8)).is_met
     text, is_met = report.sweep(records("dense", 8.0, 0.5))
     assert not is_met
-    assert "| 2 | 2.00x | 2.00x |  | 0.50x | 1 | **missed** |" in text
+    assert "| 2 | 2.00x | 2.00x |  | 0.50x | 1 | 1.0x, 0.8x | **missed** |" in text
     assert text.index("| 0.50x | some") < text.index("| 8.00x | some")
     assert not report.sweep(records("groups of 1 at 112x112 + bias + silu", 1.9)).is_met
     assert report.sweep(records("int8", 0.85)).is_met
+    assert not report.sweep(records("layer norm, backward", 1.2)).is_met
+    assert not report.sweep(records("group norm + SiLU, forward", 8.0, 0.85)).is_met
+    assert not report.sweep(records("attention, forward", 0.75)).is_met
+    assert report.sweep(records("attention, backward", 0.75)).is_met
 
 
 class EndsAtLrnBackward(ReferenceSupport):
