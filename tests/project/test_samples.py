@@ -30,6 +30,7 @@ NOT_RUN_HERE = {
     "apt-get install clang-19": ".ci/run does it",
     "pip install *": ".ci/installs installs a wheel, a git URL and the plug-in; .ci/run the rest",
     "*examples/resnet50.py*": "test_examples.py runs it on each backend",
+    "*examples/transcribe.py*": "test_transcribe.py runs it",
     "./run examples/train_ocr.py --backend reference": "test_examples.py runs it",
     "tests/hipsim/run MIOpenDriver *": "tests/hipsim/test_miopen_driver.py runs the driver",
     "dnnbackend conform --backend reference": "it takes 30 s, so .ci/installs runs it",
