@@ -97,7 +97,7 @@ def main() -> int:
     parser.add_argument("--backend")
     parser.add_argument("-k", default="", metavar="TEXT", help="only the calls that contain it")
     args = parser.parse_args()
-    support, is_met = dnn.get_backend(args.backend), True
+    support, results = dnn.get_backend(args.backend), []
     is_timed = not support.device.is_simulated
     print(f"{support.version} on {support.device.name}\n")
     print("| Call | Time | Working memory | Result |\n|---|---|---|---|")
@@ -112,9 +112,11 @@ def main() -> int:
             work = FACTOR**2 if name.startswith("Attention") else FACTOR
             is_linear, growth = is_linear and ratio <= ALLOWED_TIME * work, f"{ratio:.1f}x"
         verdict = "met" if is_linear else "**missed**"
-        is_met = is_met and is_linear
+        results.append(is_linear)
         print(f"| {name} | {growth} | {before:.1f} to {after:.1f} MiB | {verdict} |", flush=True)
-    return 0 if is_met else 1
+    if not results:
+        parser.error(f"no call contains {args.k!r}")
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":
