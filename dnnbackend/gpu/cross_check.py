@@ -13,10 +13,10 @@ import numpy
 
 from dnnbackend.errors import OutOfMemoryError, UnsupportedError
 from dnnbackend.ops.convolution import ConvolutionProblem
-from dnnbackend.planning.profiling import upload_repeated
 from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.runtime.dtypes import Array, uint8
 from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.tensor import upload_repeated
 from dnnbackend.support import DnnSupport
 
 log = logging.getLogger("dnnbackend")

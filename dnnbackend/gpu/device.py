@@ -18,8 +18,10 @@ from dnnbackend.locks import cached_property, new_lock
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.capture_gate import CaptureGate
 from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.graph import Enqueue
 from dnnbackend.runtime.stream import Stream
+from dnnbackend.runtime.tensor import Tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -296,18 +298,20 @@ class GpuDevice(Device):
         steps = struct.pack("i", round(seconds * _STALL_STEPS_PER_SECOND))
         self.bound(self.kernel(_STALL, "stall"))(1, 1, steps, stream.handle)
 
-    def _repeat_element(self, element: bytes, pointer: int, nbytes: int, stream: int) -> None:
-        if len(set(element)) == 1:
-            self.call("MemsetAsync", pointer, element[0], nbytes, stream)
+    def _repeat_element(self, element: Array, tensor: Tensor, stream: Stream) -> None:
+        (low, high), data = tensor.spec.extent, element.tobytes()
+        start, nbytes = tensor.pointer + low, high - low
+        if len(set(data)) == 1:
+            self.call("MemsetAsync", start, data[0], nbytes, stream.handle)
             return
         done = min(nbytes, _SEED_BYTES)
-        super()._repeat_element(element, pointer, done, stream)
+        seed = element.repeat(done // len(data))
+        self.raw_upload(start, seed.ctypes.data, done, stream.handle)
         kind = getattr(self._copy_kinds, f"{self.PREFIX}MemcpyDeviceToDevice")
         while done < nbytes:
-            self.call(
-                "MemcpyAsync", pointer + done, pointer, min(done, nbytes - done), kind, stream
-            )
-            done *= 2
+            count = min(done, nbytes - done)
+            self.call("MemcpyAsync", start + done, start, count, kind, stream.handle)
+            done += count
 
     def raw_stream_is_capturing(self, stream: int) -> bool:
         return bool(stream and int(self.call("StreamIsCapturing", stream)))

@@ -21,12 +21,12 @@ from dnnbackend.runtime.exports import Quarantine
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import Layout, TensorSpec
 from dnnbackend.runtime.stream import Stream, download, on_stream_or_default
-from dnnbackend.runtime.tensor import Tensor, array_at
+from dnnbackend.runtime.tensor import Tensor, array_at, upload_repeated
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _CUDA_STREAMS_KEPT = 64
-_PATTERN_BYTES = 1 << 20  # the most that `full` uploads at once
+_PATTERN_ELEMENTS = 1 << 18  # the most that `full` uploads at once
 _wrapping = new_lock()
 
 
@@ -303,16 +303,12 @@ class Device(abc.ABC):
         element = numpy.empty((), tensor.dtype)
         store(element, numpy.asarray(fill_value(value, tensor.dtype)))
         if tensor.size:
-            low, high = tensor.spec.extent
-            self._repeat_element(element.tobytes(), tensor.pointer + low, high - low, stream.handle)
+            self._repeat_element(element, tensor, stream)
         return tensor
 
-    def _repeat_element(self, element: bytes, pointer: int, nbytes: int, stream: int) -> None:
-        """Enqueues writes of `element`, end to end, over `nbytes` from `pointer` on."""
-        pattern = numpy.frombuffer(element * (min(nbytes, _PATTERN_BYTES) // len(element)), uint8)
-        for at in range(0, nbytes, pattern.size):
-            count = min(pattern.size, nbytes - at)
-            self.raw_upload(pointer + at, pattern.ctypes.data, count, stream)
+    def _repeat_element(self, element: Array, tensor: Tensor, stream: Stream) -> None:
+        """Fills the tensor's memory, gaps included. Any device can do that by uploads."""
+        upload_repeated(tensor, element.repeat(min(tensor.spec.span, _PATTERN_ELEMENTS)), stream)
 
     def wrap(
         self, pointer: int, spec: TensorSpec, *, owner: object = None, read_only: bool = False

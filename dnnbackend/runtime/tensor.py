@@ -43,7 +43,7 @@ class Tensor(Viewable):
 
     Operations return tensors, and so do `Device.to_device`, `empty`, `zeros`, `full`, `wrap` and
     `as_tensor`. Indexing, `permute`, `reshape` and `broadcast_to` give views and never copy.
-    Other libraries can share a tensor through DLPack, and on CUDA through `__cuda_array_interface__`.
+    Other libraries can share one through DLPack, and on CUDA through `__cuda_array_interface__`.
 
     Attributes:
         spec: The `TensorSpec`: shape, type and strides.
