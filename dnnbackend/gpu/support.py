@@ -11,6 +11,7 @@ from dnnbackend.errors import BackendUnavailableError
 from dnnbackend.gpu import kernel_cache
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.adaptive_pooling import adaptive_pooling_runners
+from dnnbackend.gpu.kernels.arithmetic import elementwise_backward_runners, elementwise_runners
 from dnnbackend.gpu.kernels.attention import attention_runners
 from dnnbackend.gpu.kernels.batch_norm import batch_norm_runner, over_batch
 from dnnbackend.gpu.kernels.cross_entropy import cross_entropy_runners
@@ -35,6 +36,7 @@ from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.cross_entropy import CrossEntropyProblem
 from dnnbackend.ops.ctc import CtcProblem
+from dnnbackend.ops.elementwise_backward import ElementwiseBackwardProblem
 from dnnbackend.ops.epilogue import EpilogueProblem
 from dnnbackend.ops.features import WITH_ANY_TYPE
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
@@ -51,13 +53,6 @@ from dnnbackend.planning.runner import Runner
 from dnnbackend.support import DnnSupport
 
 _Result = TypeVar("_Result")
-
-_OPERATIONS = {
-    "add": "a_scale * a + b_scale * b",
-    "multiply": "(a_scale * a) * (b_scale * b)",
-    "min": "smaller(a_scale * a, b_scale * b)",
-    "max": "larger(a_scale * a, b_scale * b)",
-}
 
 
 class GpuSupport(DnnSupport):
@@ -164,9 +159,10 @@ class GpuSupport(DnnSupport):
         yield attrs.evolve(kernel, handles={*kernel.handles, problem.FAMILY})
 
     def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
-        operands = {"y": problem.y}, {"a": problem.a, "b": problem.b}
-        body = f"y = {_OPERATIONS[problem.operation]};"
-        yield runner(partial(pointwise, self.device, body, *operands, problem.SCALES))
+        return elementwise_runners(self.device, problem)
+
+    def elementwise_backward_runners(self, problem: ElementwiseBackwardProblem) -> Iterable[Runner]:
+        return elementwise_backward_runners(self.device, problem)
 
     def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
         yield attrs.evolve(runner(partial(transform, self.device, problem)), handles=WITH_ANY_TYPE)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import numpy
 
@@ -18,7 +19,12 @@ from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
-from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
+from dnnbackend.ops.tensor import (
+    WITH_ANY_ARITHMETIC,
+    ElementwiseProblem,
+    FillProblem,
+    TransformProblem,
+)
 from dnnbackend.planning.lowerings.host_copies import host_copy_runners
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.reference.fast import pointwise
@@ -42,10 +48,12 @@ def _direct(problem: Problem) -> Runner:
     return host_runner("direct", launch, handles=problem.features, last_resort=True)
 
 
-def _numpy(problem: Problem, launch: Launch | None = None) -> tuple[Runner, Runner]:
+def _numpy(
+    problem: Problem, launch: Launch | None = None, **declared: Any
+) -> tuple[Runner, Runner]:
     """The runner `numpy`, by default the formula in the accumulator's type, and the oracle."""
     if launch is not None:
-        return host_runner("numpy", launch), _direct(problem)
+        return host_runner("numpy", launch, **declared), _direct(problem)
     launch = formula(problem, accumulator(problem.dtype))
     return host_runner("numpy", launch, handles=problem.features), _direct(problem)
 
@@ -100,7 +108,7 @@ class ReferenceSupport(DnnSupport):
         return _numpy(problem, pointwise.activation(problem))
 
     def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
-        return _numpy(problem, pointwise.elementwise(problem))
+        return _numpy(problem, pointwise.elementwise(problem), handles=WITH_ANY_ARITHMETIC)
 
     def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
         return *host_copy_runners(problem, "numpy"), _direct(problem)

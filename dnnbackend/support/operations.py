@@ -9,6 +9,7 @@ from dnnbackend.ops.composite import CompositeMethods
 from dnnbackend.ops.convolution import ConvolutionMethods
 from dnnbackend.ops.cross_entropy import CrossEntropyMethods
 from dnnbackend.ops.ctc import CtcMethods
+from dnnbackend.ops.elementwise_backward import ElementwiseBackwardMethods
 from dnnbackend.ops.fused_convolution import FusedConvolutionMethods
 from dnnbackend.ops.group_norm import GroupNormMethods
 from dnnbackend.ops.layer_norm import LayerNormMethods
@@ -38,6 +39,7 @@ class Operations(
     MatmulMethods,
     CompositeMethods,
     TensorMethods,
+    ElementwiseBackwardMethods,
     SoftmaxMethods,
     CrossEntropyMethods,
     LayerNormMethods,

@@ -9,7 +9,7 @@ from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.activation import ActivationLike, ActivationProblem, as_activation
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.problem import Problem, scaled_names
-from dnnbackend.ops.tensor import ElementwiseOperation, ElementwiseProblem, TransformProblem, fill
+from dnnbackend.ops.tensor import NUMBER, TransformProblem, elementwise, fill
 from dnnbackend.planning.steps import Passed, Slot, Step
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import TensorSpec
@@ -118,12 +118,29 @@ class Recipe:
         return y
 
     def elementwise(
-        self, operation: str, a: Slot, b: Slot, y: Slot, a_scale: Scale = 1.0, b_scale: Scale = 1.0
+        self,
+        operation: str,
+        a: Slot | Scale,
+        b: Slot | Scale,
+        y: Slot,
+        a_scale: Scale = 1.0,
+        b_scale: Scale = 1.0,
     ) -> Slot:
-        """`y = operation(a_scale * a, b_scale * b)`. `y` may be `a` or `b`."""
-        operation = ElementwiseOperation(operation)
-        problem = ElementwiseProblem(a=a.spec, b=b.spec, y=y.spec, operation=operation)
-        self.run(problem, {"a": a, "b": b, "y": y}, a_scale=a_scale, b_scale=b_scale)
+        """`y = operation(a_scale * a, b_scale * b)`. `y` may be `a` or `b`.
+
+        One of the two may be a number, or a `Passed` one, with no scale.
+        """
+        slots = {name: x for name, x in {"a": a, "b": b, "y": y}.items() if isinstance(x, Slot)}
+        values = {"a_scale": a_scale, "b_scale": b_scale}
+        replaced = None
+        for name, x in ("a", a), ("b", b):
+            if not isinstance(x, Slot):
+                if values[f"{name}_scale"] != 1:
+                    raise InvalidArgumentError(f"{name} is a number, so {name}_scale must be 1")
+                replaced, values[NUMBER] = name, x
+        # Stated on `y` alone, since `run` gives each operand its slot's spec.
+        problem = elementwise(y.spec, y.spec, operation, frozenset(), replaced)
+        self.run(problem, slots, **values)
         return y
 
     def matmul(self, a: Slot, b: Slot, y: Slot, accumulate: bool = False) -> Slot:

@@ -1,9 +1,26 @@
 """Copies and arithmetic for backends that have only the older types and operations."""
 
+from collections.abc import Callable, Iterable
+from typing import Any
+
 import attrs
 
+from dnnbackend.ops.activation import WITH_ANY_ACTIVATION, ActivationProblem
+from dnnbackend.ops.elementwise_backward import ElementwiseBackwardProblem
 from dnnbackend.ops.features import WITH_ANY_TYPE
-from dnnbackend.ops.tensor import FillProblem, TransformProblem
+from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.tensor import (
+    WITH_ANY_ARITHMETIC,
+    ElementwiseProblem,
+    FillProblem,
+    TransformProblem,
+)
+from dnnbackend.planning.lowerings.activation import older_activations
+from dnnbackend.planning.lowerings.arithmetic import (
+    older_arithmetic,
+    older_gradients,
+    summed_gradients,
+)
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.steps import Slot
@@ -36,7 +53,23 @@ def reinterpreted(problem: TransformProblem | FillProblem, recipe: Recipe) -> bo
     return applies
 
 
+def _stand_in(
+    name: str, problem: Any, build: Callable[[Any, Recipe], bool], handles: Iterable[str]
+) -> Lowering:
+    """A lowering that is offered only without a runner, since it could never beat one."""
+
+    def build_if_needed(problem: Problem, recipe: Recipe) -> bool:
+        return not recipe.is_offered(problem) and build(problem, recipe)
+
+    return Lowering(name, problem, build_if_needed, handles)
+
+
 BEFORE_COPIES: tuple[Lowering, ...] = (
-    Lowering("reinterpreted", (TransformProblem, FillProblem), reinterpreted, WITH_ANY_TYPE),
+    _stand_in("reinterpreted", (TransformProblem, FillProblem), reinterpreted, WITH_ANY_TYPE),
+    Lowering("summed_gradients", ElementwiseBackwardProblem, summed_gradients),
 )
-AFTER_COPIES: tuple[Lowering, ...] = ()
+AFTER_COPIES: tuple[Lowering, ...] = (
+    _stand_in("older_arithmetic", ElementwiseProblem, older_arithmetic, WITH_ANY_ARITHMETIC),
+    _stand_in("older_gradients", ElementwiseBackwardProblem, older_gradients, WITH_ANY_ARITHMETIC),
+    _stand_in("older_activations", ActivationProblem, older_activations, WITH_ANY_ACTIVATION),
+)

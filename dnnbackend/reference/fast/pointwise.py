@@ -23,8 +23,8 @@ def activation(problem: ActivationProblem) -> Launch:
 
 def elementwise(problem: ElementwiseProblem) -> Launch:
     def unscaled(call: Call) -> None:
-        a, b, y = map(numpy.asarray, (call.a, call.b, call.y))
-        OPERATIONS[problem.operation](a, b, out=y)
+        a, b = (call.number if x is None else numpy.asarray(x) for x in (call.a, call.b))
+        OPERATIONS[problem.operation](a, b, out=numpy.asarray(call.y))
 
     if problem.scaled or problem.dtype in HALVES:
         return formula_in_blocks(problem, problem.y)
