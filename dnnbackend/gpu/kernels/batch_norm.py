@@ -1,26 +1,19 @@
 """Batch norm by our own kernels, for any strides and type."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.reduction import Operands, Reduction
-from dnnbackend.gpu.kernels.source import runner
+from dnnbackend.gpu.kernels.moments import wide_moments
+from dnnbackend.gpu.kernels.reduction import Operands, Reduction, over_axes, reductions_runner
 from dnnbackend.ops.batch_norm import BatchNormProblem
-from dnnbackend.planning.runner import Call, Launch, Runner
-from dnnbackend.runtime.dtypes import float64
-from dnnbackend.runtime.regions import Regions
+from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.spec import TensorSpec
 
 _SAVED = "saved_mean saved_inv_std"
 
-_FINISH_STATISTICS = """
-    const double shift = sums[0] * share, difference = sums[1] * share - shift * shift;
-    const double biased = difference < 0 ? 0 : difference;
-    saved_mean = centre + shift;
-    saved_inv_std = rsqrt(biased + epsilon);
-"""
+_SAVE = "saved_mean = pivot + shift; saved_inv_std = rsqrt(biased + epsilon);"
 _UPDATE_RUNNING = """
     mean = (1 - factor) * mean + factor * saved_mean;
     variance = (1 - factor) * variance + factor * biased * correction;
@@ -30,9 +23,7 @@ _USE_RUNNING = "saved_mean = mean; saved_inv_std = rsqrt(variance + epsilon);"
 
 def over_batch(parameter: TensorSpec, data: TensorSpec) -> TensorSpec:
     """A parameter, shaped to broadcast over the data."""
-    ones = (1,) * (data.rank - 1 - parameter.rank)
-    shape, strides = parameter.shape + ones, parameter.strides + ones
-    return TensorSpec(shape, parameter.dtype, strides, parameter.aligned)
+    return over_axes(parameter, range(parameter.rank, data.rank - 1))
 
 
 class _Passes:
@@ -41,8 +32,8 @@ class _Passes:
     def __init__(self, problem: BatchNormProblem) -> None:
         self.problem = problem
         self.recomputes = problem.kind == "backward" and not (problem.frozen or problem.saved_mean)
-        self.parameter = TensorSpec(problem.scale.shape, problem.scale.dtype)
-        specs = {**dict.fromkeys(_SAVED.split(), self.parameter), **problem.operands}
+        parameter = TensorSpec(problem.scale.shape, problem.scale.dtype)
+        specs = {**dict.fromkeys(_SAVED.split(), parameter), **problem.operands}
         self.specs = {
             name: over_batch(spec, problem.x) if name in problem.PARAMETERS else spec
             for name, spec in specs.items()
@@ -59,39 +50,17 @@ class _Passes:
         if self.problem.kind != "training":
             yield self._backward() if self.problem.kind == "backward" else self._inference()
 
-    def _pick(self, names: str) -> Mapping[str, TensorSpec]:
-        return {name: self.specs[name] for name in names.split() if name in self.specs}
-
     def _operands(self, inputs: str, outputs: str = "") -> Operands:
-        """Those of the named operands that the problem has."""
-        return Operands(self._pick(inputs), self._pick(outputs))
+        return Operands.among(self.specs, inputs, outputs)
 
     def _statistics(self) -> Iterator[Reduction]:
-        """Finds the mean and variance in one read, and in training goes on to write y.
-
-        The moments are taken about one of the values, so that a large mean does not cancel them.
-        They are in double, which has the range for any square of a float32, and the digits for
-        when that value is an outlier. float64 has no digits to spare, so its mean is found first.
-        """
-        problem, start, known = self.problem, "centre = isfinite(first) ? first : 0;", ""
-        if problem.dtype == float64:
-            start, known = "centre = saved_mean;", "saved_mean"
-            yield Reduction(
-                elements=self._operands("x"),
-                results=self._operands("", known),
-                terms=["x"],
-                finish="saved_mean = sums[0] * share;",
-            )
+        """Finds the mean and variance, and in training goes on to write y."""
+        problem = self.problem
         running, count = " ".join(problem.updated), problem.count
         statistics = Reduction(
             elements=self._operands("x"),
-            results=self._operands(f"{known} scale offset {running}", f"{_SAVED} {running}"),
-            variables=["centre"],
-            start=start,
-            setup="const double deviation = double(x) - centre;",
-            terms=["deviation", "deviation * deviation"],
-            wide=True,
-            finish=_FINISH_STATISTICS + (_UPDATE_RUNNING if running else ""),
+            results=self._operands(f"scale offset {running}", f"{_SAVED} {running}"),
+            finish=_SAVE + (_UPDATE_RUNNING if running else ""),
             scalars=["factor"],
             constants={"epsilon": problem.epsilon, "correction": count / max(count - 1, 1)},
             activation=problem.activation,
@@ -99,7 +68,7 @@ class _Passes:
         if problem.kind == "training":
             elements, spread = self._operands("x side_input", "y"), "y = activation(z);"
             statistics = attrs.evolve(statistics, elements=elements, spread=self.normalise + spread)
-        yield statistics
+        return wide_moments(statistics)
 
     def _inference(self) -> Reduction:
         return Reduction(
@@ -139,19 +108,4 @@ class _Passes:
 
 
 def batch_norm_runner(device: GpuDevice, problem: BatchNormProblem) -> Runner:
-    passes, regions = _Passes(problem), Regions()
-    reductions = list(passes)
-    regions.add(max(each.scratch_bytes for each in reductions))
-    saved = {name: regions.add(passes.parameter) for name in _SAVED.split() if passes.recomputes}
-
-    def prepare() -> Launch:
-        launches = [each.prepare(device) for each in reductions]
-
-        def launch(call: Call) -> None:
-            vars(call).update((name, each.within(call.scratch)) for name, each in saved.items())
-            for each in launches:
-                each(call)
-
-        return launch
-
-    return runner(prepare, regions.nbytes)
+    return reductions_runner(device, problem, _Passes(problem))

@@ -1,9 +1,45 @@
-from collections.abc import Iterable
+"""Layer norm and RMS norm by our own kernels, for any strides and type."""
+
+from collections.abc import Iterator
+
+import attrs
 
 from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.kernels.norm import PARAMETER_TERMS, SAVED, Norm, with_statistics
+from dnnbackend.gpu.kernels.reduction import Reduction, over_axes, reductions_runner
 from dnnbackend.ops.layer_norm import LayerNormProblem
 from dnnbackend.planning.runner import Runner
+from dnnbackend.runtime.dtypes import accumulator
+from dnnbackend.runtime.spec import TensorSpec
 
 
-def layer_norm_runners(device: GpuDevice, problem: LayerNormProblem) -> Iterable[Runner]:
-    return ()
+def _backward(problem: LayerNormProblem, norm: Norm) -> Iterator[Reduction]:
+    """Where a block holds whole rows, it tallies the parameters' gradients as it writes dx."""
+    dx = norm.data_gradient()
+    part = TensorSpec(problem.x.shape[problem.axis :], accumulator(problem.dtype))
+    tally = " ".join(f"{name}_part = {PARAMETER_TERMS[name]};" for name in norm.gradients)
+    tallies = {f"{name}_part": part for name in norm.gradients}
+    both = attrs.evolve(dx, spread=dx.spread + tally, tallies=tallies)
+    if both.is_held and problem.axis:
+        yield both
+        yield from norm.summed_parts(TensorSpec((both.blocks, *part.shape), part.dtype))
+    else:
+        yield dx
+        yield from norm.parameter_gradients()
+
+
+def _reductions(problem: LayerNormProblem) -> Iterator[Reduction]:
+    axes = range(problem.axis, problem.x.rank)
+    specs = {
+        name: over_axes(spec, axes) if name in SAVED.split() else spec
+        for name, spec in with_statistics(problem).items()
+    }
+    norm = Norm(problem, specs, axes)
+    if problem.kind != "backward" or problem.lacks_statistics:
+        yield from norm.forward()
+    if problem.kind == "backward":
+        yield from _backward(problem, norm)
+
+
+def layer_norm_runners(device: GpuDevice, problem: LayerNormProblem) -> Iterator[Runner]:
+    yield reductions_runner(device, problem, _reductions(problem))

@@ -6,28 +6,48 @@ from typing import Any
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.axes import axes_fields, item_count, merged_axes, radix_fields
+from dnnbackend.gpu.kernels.axes import Axis, axes_fields, item_count, merged_axes, radix_fields
 from dnnbackend.gpu.kernels.pointwise import NamedArguments
-from dnnbackend.gpu.kernels.source import Kernel, blocks_for, common_macros
-from dnnbackend.gpu.kernels.tiling import Tiling, choose_tiling
+from dnnbackend.gpu.kernels.source import Kernel, blocks_for, common_macros, runner
+from dnnbackend.gpu.kernels.tiling import Tiling, Work
 from dnnbackend.ops.activation import IDENTITY, Activation
-from dnnbackend.planning.runner import Call, Launch
-from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.ops.features import WITH_ANY_TYPE
+from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.runner import Call, Launch, Runner
+from dnnbackend.runtime.dtypes import FLOATS, accumulator
+from dnnbackend.runtime.regions import Regions
+from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.views import broadcast_strides
 
 _DOUBLE_BYTES = 8
+_GENERIC_RANK = 2  # axes are padded to this many, so that more problems share a kernel
 
 
 @attrs.frozen
 class Operands:
-    """Operands of one shape, by their names on the call. A result may be read and written."""
+    """Operands by their names on the call. A result may be read and written."""
 
-    inputs: Mapping[str, TensorSpec]
+    inputs: Mapping[str, TensorSpec] = attrs.field(factory=dict)
     outputs: Mapping[str, TensorSpec] = attrs.field(factory=dict)
 
     @property
     def all(self) -> dict[str, TensorSpec]:
         return {**self.inputs, **self.outputs}
+
+    @classmethod
+    def among(cls, specs: Mapping[str, TensorSpec], inputs: str, outputs: str = "") -> "Operands":
+        """Those of the named operands that `specs` has."""
+        both = inputs.split(), outputs.split()
+        return cls(*({name: specs[name] for name in names if name in specs} for names in both))
+
+
+def over_axes(spec: TensorSpec, axes: Iterable[int]) -> TensorSpec:
+    """A view with new axes of size 1 at these rising positions, so that it broadcasts over them."""
+    shape, strides = list(spec.shape), list(spec.strides)
+    for axis in axes:
+        shape.insert(axis, 1)
+        strides.insert(axis, 0)
+    return TensorSpec(shape, spec.dtype, strides, spec.aligned)
 
 
 def _one_line(statements: Iterable[str]) -> str:
@@ -36,153 +56,235 @@ def _one_line(statements: Iterable[str]) -> str:
 
 @attrs.define(kw_only=True)
 class Reduction:
-    """Sums `terms` over the axes where the results have size 1. Names work as in `pointwise`.
+    """Sums `terms` over some axes. Names work as in `pointwise`.
 
     The statements run in the order of the attributes. All can read the results' operands and
-    `variables`. The launch uses the first `scratch_bytes` of the call's scratch.
+    `variables`, and those for an element can read its `position` in its sum. The launch uses the
+    first `scratch_bytes` of the call's scratch.
 
     Attributes:
-        elements: The operands with the full shape.
-        results: The operands with one value for each sum.
+        elements: The operands with the first one's shape, or inputs that broadcast to it.
+        results: The operands with one value for each sum. Only `start` can read an integer one.
+        axes: What to sum over. By default, the axes where the first of the results has size 1.
         variables: More names that have a value for each result.
+        indices: Likewise, for integers.
         start: Runs for each result. `first` is the first input's first element for that result.
+        peak: An expression, whose largest value becomes the variable `pivot`. The terms may see a
+            lower pivot, and `rebase` then corrects `sums[i]` for its `drop` below a higher one.
+        centre: Or an expression whose mean becomes `pivot`. This needs `is_held`.
         setup: Runs for each element, before the terms and again before `spread`.
-        terms: What to sum. A few at a time are summed as `Real`, unless `wide`, and all else in
-            double. With none, `spread` is a pointwise pass that runs `start` only once.
-        finish: Sets a result's outputs from the doubles `sums[i]`, and `share`, which is one over
-            the number of elements in a sum.
-        spread: Sets an element's outputs.
+        terms: What to sum. A batch is summed as `Real`, unless `wide`, and all else in double.
+            With none, `spread` is a pointwise pass that runs `start` only once.
+        finish: Sets a result's outputs from `sums[i]`, and `share`, which is one over the number of
+            elements in a sum.
+        spread: Sets an element's outputs and tallies.
+        tallies: Packed outputs that lack the results' axes, and are summed over them. Each of the
+            `blocks` writes its part after the previous one's. This needs `is_held`.
     """
 
     elements: Operands
-    results: Operands
+    results: Operands = Operands()
+    axes: Sequence[int] | None = None
     variables: Sequence[str] = ()
+    indices: Sequence[str] = ()
     start: str = ""
+    peak: str = ""
+    rebase: str = ""
+    centre: str = ""
     setup: str = ""
     terms: Sequence[str] = ()
     wide: bool = False
     finish: str = ""
     spread: str = ""
+    tallies: Mapping[str, TensorSpec] = attrs.field(factory=dict)
     scalars: Sequence[str] = ()
     constants: Mapping[str, float] = attrs.field(factory=dict)
     activation: Activation = IDENTITY
+    _kept: Sequence[Axis] = attrs.field(init=False)
     _tiling: Tiling = attrs.field(init=False)
 
     def __attrs_post_init__(self) -> None:
-        full = list(self.elements.all.values())
-        shape, result = full[0].shape, next(iter(self.results.all.values())).shape
-        kept_shape = (1,) * (len(shape) - len(result)) + result
+        shape, kept_shape = self._first.shape, self.kept_shape
         summed_shape = tuple(n if k == 1 else 1 for n, k in zip(shape, kept_shape, strict=True))
-        strides = [broadcast_strides(spec, shape) for spec in self._operands.values()]
-        kept = merged_axes(kept_shape, strides)
-        summed = merged_axes(summed_shape, strides[: len(full)])
-        self._tiling = choose_tiling(
-            kept, summed, full, len(self.elements.inputs), bool(self.terms)
+        strides = [broadcast_strides(spec, shape) for spec in self.operands.values()]
+        varying = [*self.elements.all.values(), *self.tallies.values()]
+        self._kept = merged_axes(kept_shape, strides)
+        work = Work(
+            kept=merged_axes(kept_shape, strides[: len(varying)]),
+            summed=merged_axes(summed_shape, strides[: len(varying)]),
+            specs=varying,
+            reads=sum(spec.shape == shape for spec in self.elements.inputs.values()),
+            spreads=bool(self.elements.outputs),
+            tallies=bool(self.tallies),
         )
+        if self._totals:
+            self._tiling = (not self.wide and work.held()) or work.streamed()
+        else:
+            self._tiling = work.without_sums()
 
     @property
-    def _operands(self) -> dict[str, TensorSpec]:
-        return {**self.elements.all, **self.results.all}
+    def kept_shape(self) -> Shape:
+        shape = self._first.shape
+        if self.axes is not None:
+            return tuple(1 if axis in self.axes else size for axis, size in enumerate(shape))
+        result = next(iter(self.results.all.values())).shape
+        return (1,) * (len(shape) - len(result)) + result
 
     @property
-    def _variables(self) -> list[str]:
-        return [*self.results.all, *self.variables]
+    def operands(self) -> dict[str, TensorSpec]:
+        return {**self.elements.all, **self.tallies, **self.results.all}
 
     @property
-    def _takes_two_launches(self) -> bool:
-        return bool(self.terms) and self._tiling.splits > 1
+    def _first(self) -> TensorSpec:
+        return next(iter(self.elements.inputs.values()))
+
+    @property
+    def _reals(self) -> list[str]:
+        results = [name for name, spec in self.results.all.items() if spec.dtype in FLOATS]
+        return ["pivot", *results, *self.variables]
+
+    @property
+    def _totals(self) -> int:
+        return len(self.terms) + bool(self.peak)
+
+    @property
+    def is_held(self) -> bool:
+        """Whether each result's elements fit in one block's registers."""
+        return self._tiling.is_held
+
+    @property
+    def is_split(self) -> bool:
+        """Whether blocks share a result, which takes two launches."""
+        return bool(self._totals) and self._tiling.splits > 1
+
+    @property
+    def blocks(self) -> int:
+        tiling = self._tiling
+        return tiling.tallying_blocks if self.tallies else blocks_for(tiling.tiles, 1)
 
     @property
     def _partial_bytes(self) -> int:
-        return _DOUBLE_BYTES * self._tiling.splits * len(self.terms) * item_count(self._tiling.kept)
+        return _DOUBLE_BYTES * self._tiling.splits * self._totals * item_count(self._kept)
 
     @property
     def scratch_bytes(self) -> int:
-        started = _DOUBLE_BYTES * len(self._variables) * item_count(self._tiling.kept)
-        return self._partial_bytes + started if self._takes_two_launches else 0
+        started = _DOUBLE_BYTES * (len(self._reals) + len(self.indices)) * item_count(self._kept)
+        return self._partial_bytes + started if self.is_split else 0
 
     def _statements(self, named: NamedArguments) -> dict[str, str]:
         """The macros that hold C source."""
-        elements, results, operands = self.elements, self.results, self._operands
+        elements, results, operands = self.elements, self.results, self.operands
+
+        def address(name: str) -> str:
+            at = list(operands).index(name)
+            return f"arguments.data[{at}], offsets[{at}]"
 
         def place(name: str, lanes: int | str = 1) -> str:
-            at = list(operands).index(name)
-            return (
-                f"Lanes<{operands[name].dtype}, {lanes}>::at(arguments.data[{at}], offsets[{at}])"
-            )
+            return f"Lanes<{operands[name].dtype}, {lanes}>::at({address(name)})"
 
-        reads = [*(f"const Real {name} = in.{name}[lane];" for name in elements.inputs), self.setup]
+        reads = [f"const Real {name} = in.{name}[lane];" for name in elements.inputs]
         statements = {
             "SCALARS": named.scalar_loads(),
-            "VARIABLES": [", ".join(self._variables)],
+            "VARIABLES": [
+                *(f"Real {name};" for name in self._reals),
+                *(f"Index {name};" for name in self.indices),
+            ],
             "VECTORS": [
-                *(f"Loaded<{spec.dtype}> {name};" for name, spec in elements.inputs.items()),
-                *(f"Lanes<{spec.dtype}, LANES> {name};" for name, spec in elements.outputs.items()),
+                *(
+                    f"Loaded<{spec.dtype}, {1 if self._tiling.repeats(at) else 'N'}> {name};"
+                    for at, (name, spec) in enumerate(elements.inputs.items())
+                ),
+                *(f"Lanes<{spec.dtype}, N> {name};" for name, spec in elements.outputs.items()),
             ],
-            "LOAD_VECTORS": [
-                f"in.{name} = (const decltype(in.{name})&){place(name, 'LANES')};"
-                for name in elements.inputs
+            "LOAD_VECTORS": [f"in.{name}.load({address(name)});" for name in elements.inputs],
+            "STORE_VECTORS": [
+                f"{place(name, 'place.COUNT')} = out.{name};" for name in elements.outputs
             ],
-            "STORE_VECTORS": [f"{place(name, 'LANES')} = out.{name};" for name in elements.outputs],
             "START": [
                 f"const Real first = {place(next(iter(operands)))}[0];",
-                *(f"{name} = {place(name)}[0];" for name in results.inputs),
+                *(
+                    f"{name} = {place(name)}[0];"
+                    if spec.dtype in FLOATS
+                    else f"const int64 {name} = {place(name)}.lane[0];"
+                    for name, spec in results.inputs.items()
+                ),
                 self.start,
             ],
-            "ADD": [*reads, *(f"sums[{at}] += {term};" for at, term in enumerate(self.terms))],
+            "PIVOT_TERM": [*reads, f"return {self.peak or self.centre or 0};"],
+            "REBASE": [self.rebase],
+            "ADD": [
+                *reads,
+                self.setup,
+                *(f"sums[{at}] += {term};" for at, term in enumerate(self.terms)),
+            ],
             "FINISH": [self.finish],
             "STORE": [f"{place(name)}.set(0, {name});" for name in results.outputs],
             "SPREAD": [
                 *reads,
-                *(f"Real {name};" for name in elements.outputs),
+                self.setup,
+                *(f"Real {name};" for name in (*elements.outputs, *self.tallies)),
                 self.spread,
                 *(f"out.{name}.set(lane, {name});" for name in elements.outputs),
+                *(f"tallies[{at}] += {name};" for at, name in enumerate(self.tallies)),
+            ],
+            "STORE_TALLY": [
+                f"if (tally == {at}) {place(name, 'LANES')} = values;"
+                for at, name in enumerate(self.tallies)
             ],
         }
         return {macro: _one_line(each) for macro, each in statements.items()}
 
     def _macros(self, named: NamedArguments) -> dict[str, Any]:
-        tiling, size = self._tiling, next(iter(self._operands.values())).size
+        tiling, specs = self._tiling, self.operands.values()
+        least_rank = _GENERIC_RANK if tiling.is_generic else 1
         return {
-            **common_macros(self._operands.values(), items=size),
+            **common_macros(specs, items=self._first.size),
+            "REAL": accumulator(*(spec.dtype for spec in specs if spec.dtype in FLOATS)),
             **named.macros(),
             **self._statements(named),
-            "ELEMENT_OPERANDS": len(self.elements.all),
-            "KEPT_RANK": len(tiling.kept),
-            "SUMMED_RANK": len(tiling.summed),
+            "ELEMENT_OPERANDS": len(self.elements.all) + len(self.tallies),
+            "KEPT_RANK": max(len(self._kept), least_rank),
+            "SUMMED_RANK": max(len(tiling.summed), least_rank),
             "COLUMNS_ADJOIN": tiling.columns_adjoin,
+            "CONTIGUOUS": tiling.is_contiguous,
+            "RAGGED": tiling.is_ragged,
             "LANES": tiling.lanes,
             "COLUMNS": tiling.columns,
             "ROWS": tiling.rows,
             "UNROLL": tiling.unroll,
             "TERMS": len(self.terms),
+            "TALLIES": len(self.tallies),
+            "PEAKS": bool(self.peak),
+            "CENTRES": bool(self.centre),
             "WIDE": self.wide,
             "SPREADS": bool(self.elements.outputs),
         }
 
     def prepare(self, device: GpuDevice) -> Launch:
-        named = NamedArguments(list(self._operands), self.scalars, self.constants, self.activation)
+        named = NamedArguments(list(self.operands), self.scalars, self.constants, self.activation)
         tiling, macros, partial_bytes = self._tiling, self._macros(named), self._partial_bytes
-        count = next(iter(self._operands.values())).size // item_count(tiling.kept)
+        count = self._first.size // item_count(self._kept)
 
         def kernel(sums: bool, finishes: bool) -> Kernel:
             tasks = tiling.tiles * (tiling.splits if sums or self.elements.outputs else 1)
             fields: list[float] = [
-                *axes_fields(tiling.kept, len(tiling.kept)),
-                *axes_fields(tiling.summed, len(tiling.summed)),
+                *axes_fields(self._kept, macros["KEPT_RANK"]),
+                *axes_fields(tiling.summed, macros["SUMMED_RANK"]),
                 *radix_fields(tiling.tiles),
-                *(tasks, tiling.splits, tiling.batches, 1 / count),
+                *(tasks, tiling.splits, tiling.batches, count, 1 / count),
                 *named.fields(),
             ]
             phase = {**macros, "SUMS": sums, "FINISHES": finishes}
-            grid = blocks_for(tasks, 1), tiling.columns * tiling.rows
-            letters = named.launch_format + "QQ"
-            return Kernel(device, "reduction", "reduce", phase, fields, letters, *grid)
+            source = (
+                ("strand held", "reduce_held") if self.is_held else ("strand reduction", "reduce")
+            )
+            grid = self.blocks if self.is_held else blocks_for(tasks, 1), tiling.threads
+            return Kernel(device, *source, phase, fields, named.launch_format + "QQ", *grid)
 
-        if self._takes_two_launches:
+        if self.is_split:
             kernels = [kernel(sums=True, finishes=False), kernel(sums=False, finishes=True)]
         else:
-            kernels = [kernel(sums=bool(self.terms), finishes=True)]
+            kernels = [kernel(sums=bool(self._totals), finishes=True)]
 
         def launch(call: Call) -> None:
             values, scratch = named.values(call), call.scratch.pointer if kernels[1:] else 0
@@ -190,3 +292,24 @@ class Reduction:
                 each(call.stream, *values, scratch, scratch + partial_bytes)
 
         return launch
+
+
+def reductions_runner(device: GpuDevice, problem: Problem, steps: Iterable[Reduction]) -> Runner:
+    """Runs them in turn. An operand that the problem lacks is a packed temporary in scratch."""
+    reductions, regions = list(steps), Regions()
+    regions.add(max(each.scratch_bytes for each in reductions))
+    specs = {name: spec for each in reductions for name, spec in each.operands.items()}
+    temporaries = {n: regions.add(spec) for n, spec in specs.items() if n not in problem.operands}
+
+    def prepare() -> Launch:
+        launches = [each.prepare(device) for each in reductions]
+
+        def launch(call: Call) -> None:
+            vars(call).update((n, each.within(call.scratch)) for n, each in temporaries.items())
+            for each in launches:
+                each(call)
+
+        return launch
+
+    kernel = runner(prepare, regions.nbytes)
+    return attrs.evolve(kernel, handles={*kernel.handles, *WITH_ANY_TYPE, *problem.op.features})

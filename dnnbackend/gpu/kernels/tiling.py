@@ -1,4 +1,4 @@
-"""Decides how the blocks and threads of reduction.cu share the work."""
+"""Decides how the blocks and threads of a reduction share the work. See strand.cu."""
 
 from collections.abc import Sequence
 
@@ -12,17 +12,24 @@ _BLOCKS_WANTED = 264  # two for each multiprocessor of a large GPU
 _BUSY_BLOCKS = 96  # this many can use most of the memory's bandwidth
 _THREADS_WANTED = 1 << 16  # with fewer, a thread takes a smaller batch
 _FEW_THREADS, _MANY_THREADS = THREADS // 2, THREADS * 2  # in a block
+_WARP = 32
 _FEW_OWNED = 4  # results for each thread, whose sums take registers and shared memory
 _BATCH_BYTES = 64  # what a thread loads at once from each operand
 _USUAL_UNROLL, _MOST_UNROLL = 4, 8
 _SECTOR_BYTES, _LINE_BYTES = 32, 128  # the least that memory delivers, and a cache's line
 # In the time that a second launch costs, a block gets through so many bytes, or separate lines.
 _LAUNCH_BYTES, _LAUNCH_LINES = 96 << 10, 1024
+_LEAST_RAGGED = 16  # vectors in a row, for the two at its ends to matter little
+_MOST_HELD = 32  # elements in a thread's registers
+_TINY = 4096  # with so few elements, no tiling is faster than another
 
 
 @attrs.frozen
 class Tiling:
-    """The names are those of reduction.cu. `summed` is counted in vectors."""
+    """The names are those of strand.cu. `summed` is counted in vectors.
+
+    `is_held` selects held.cu. `is_generic` says that the kernel should serve other sizes too.
+    """
 
     kept: Sequence[Axis]
     summed: Sequence[Axis]
@@ -32,6 +39,13 @@ class Tiling:
     rows: int
     unroll: int
     splits: int = 1
+    is_ragged: bool = False
+    is_held: bool = False
+    is_generic: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.columns * self.rows
 
     @property
     def tiles(self) -> int:
@@ -42,6 +56,22 @@ class Tiling:
     def batches(self) -> int:
         return -(-item_count(self.summed) // (self.rows * self.unroll))
 
+    @property
+    def tallying_blocks(self) -> int:
+        """As many as run at once, since each leaves a part for another launch to sum."""
+        rounds = -(-self.tiles // (_BLOCKS_WANTED * THREADS // self.threads))
+        return -(-self.tiles // rounds)
+
+    @property
+    def is_contiguous(self) -> bool:
+        is_a_run = len(self.summed) == 1 and set(self.summed[0][1]) == {self.lanes}
+        return is_a_run and not (self.columns_adjoin or self.is_generic)
+
+    def repeats(self, operand: int) -> bool:
+        """Whether one element of an operand serves a whole vector."""
+        _, steps = (self.kept if self.columns_adjoin else self.summed)[0]
+        return self.lanes > 1 and not steps[operand]
+
     def split(self, most: int) -> "Tiling":
         """Shares each tile evenly among at most so many blocks."""
         each = -(-self.batches // max(most, 1))
@@ -49,17 +79,25 @@ class Tiling:
 
 
 @attrs.frozen
-class _Work:
-    """What to tile. `specs` are the operands with the full shape, and `reads` of them inputs."""
+class Work:
+    """What to tile. The axes have the strides of `specs`, the operands that vary within a sum.
+
+    Attributes:
+        reads: How many of those are inputs with the full shape.
+        spreads: Whether any is an output.
+        tallies: Whether any is summed over the results.
+    """
 
     kept: Sequence[Axis]
     summed: Sequence[Axis]
     specs: Sequence[TensorSpec]
     reads: int
+    spreads: bool
+    tallies: bool
 
     @property
     def itemsize(self) -> int:
-        return max(spec.dtype.itemsize for spec in self.specs)
+        return self.specs[0].dtype.itemsize
 
     @property
     def columns_adjoin(self) -> bool:
@@ -67,64 +105,105 @@ class _Work:
         results, depth = item_count(self.kept), item_count(self.summed)
         return results > 1 and (depth == 1 or abs(self.kept[0][1][0]) < abs(self.summed[0][1][0]))
 
-    def tiling(self, row_bytes: int, threads: int, most_lanes: int = VECTOR_BYTES) -> Tiling:
-        """Blocks that read at least `row_bytes` in a row, and have at most `threads`."""
+    def _may_be_ragged(self, lanes: int) -> bool:
+        """Whether the rows are long runs, and each is misaligned alike in every operand."""
+        (length, steps), *outer = self.summed
+        is_long_run = not outer and set(steps) == {1} and length >= _LEAST_RAGGED * lanes
+        are_alike = all(len({step % lanes for step in steps}) == 1 for _, steps in self.kept)
+        is_aligned = all(spec.aligned for spec in self.specs)
+        return is_long_run and are_alike and is_aligned and not self.tallies
+
+    def _one_thread(self, most_lanes: int = VECTOR_BYTES) -> Tiling:
+        """A block of one thread, with the widest vectors that the operands allow."""
         kept, summed, adjoin = self.kept, self.summed, self.columns_adjoin
-        across, depth = item_count(kept), item_count(summed)
-        limit, specs = min(VECTOR_BYTES // self.itemsize, most_lanes), dict(enumerate(self.specs))
+        limit = min(VECTOR_BYTES // self.itemsize, most_lanes)
+        axes = [*kept, *summed] if adjoin else [*summed, *kept]
+        moving = {at: spec for at, spec in enumerate(self.specs) if axes[0][1][at]}
         if adjoin:
-            lanes = widest_vector(min(limit, power_of_two(depth)), [*kept, *summed], specs)
-            across //= lanes
-        else:
-            lanes = widest_vector(limit, [*summed, *kept], specs)
-            summed, depth = in_vectors(summed, lanes), depth // lanes
+            lanes = widest_vector(min(limit, power_of_two(item_count(summed))), axes, moving)
+            return Tiling(kept, summed, adjoin, lanes, 1, 1, 1)
+        lanes = widest_vector(limit, axes, moving)
+        is_ragged = lanes < limit // 2 and self._may_be_ragged(limit)
+        lanes = limit if is_ragged else lanes
+        return Tiling(kept, in_vectors(summed, lanes), adjoin, lanes, 1, 1, 1, is_ragged=is_ragged)
+
+    def _tiling(self, row_bytes: int, threads: int, most_lanes: int = VECTOR_BYTES) -> Tiling:
+        """Blocks that read at least `row_bytes` in a row, and have at most `threads`."""
+        one = self._one_thread(most_lanes)
+        adjoin, lanes, across, depth = one.columns_adjoin, one.lanes, one.tiles, one.batches
         vector_bytes = lanes * self.itemsize
         affordable = max(power_of_two(-(-across * depth // _THREADS_WANTED)), _USUAL_UNROLL)
         batch_bytes = _BATCH_BYTES // (2 if self.reads > 2 else 1)  # registers are limited
         unroll = min(batch_bytes // vector_bytes, _MOST_UNROLL, affordable)
         adjacent = min(max(row_bytes // vector_bytes, 1), power_of_two(across if adjoin else depth))
         least_rows, least_columns = (lanes, adjacent) if adjoin else (adjacent, 1)
+        least_rows = 2 * lanes if one.is_ragged else least_rows  # a thread for each loose element
         rows = max(min(power_of_two(-(-depth // unroll)), threads // least_columns), least_rows)
         columns = max(min(min(threads, THREADS) // rows, power_of_two(across)), least_columns)
         unroll = min(unroll, power_of_two(-(-depth // rows)))
-        return Tiling(kept, summed, adjoin, lanes, columns, rows, unroll)
+        return attrs.evolve(one, columns=columns, rows=rows, unroll=unroll)
 
-    def across_results(self) -> Tiling:
+    def _across_results(self) -> Tiling:
         """For sums of strided elements, such as a channel's in channels-last data."""
         if item_count(self.summed) <= _LAUNCH_LINES:
-            whole = self.tiling(_SECTOR_BYTES, _MANY_THREADS, _FEW_OWNED)
+            whole = self._tiling(_SECTOR_BYTES, _MANY_THREADS, _FEW_OWNED)
             is_busy = whole.tiles >= _BUSY_BLOCKS
-            return whole if is_busy else self.tiling(VECTOR_BYTES, _MANY_THREADS, _FEW_OWNED)
+            return whole if is_busy else self._tiling(VECTOR_BYTES, _MANY_THREADS, _FEW_OWNED)
         # Each of a tile's blocks reads all their partial sums, so only a tile with few is wide.
         is_wide = item_count(self.kept) * self.itemsize >= 4 * _LINE_BYTES
         row_bytes = _LINE_BYTES if is_wide else _LINE_BYTES // 2
         if self.reads == 1:
-            shared = self.tiling(row_bytes, _MANY_THREADS, _FEW_OWNED)
+            shared = self._tiling(row_bytes, _MANY_THREADS, _FEW_OWNED)
         else:  # two such large blocks would not fit a multiprocessor's registers
-            shared = self.tiling(row_bytes, THREADS)
+            shared = self._tiling(row_bytes, THREADS)
         return shared.split(_BLOCKS_WANTED // shared.tiles)
 
-    def along_sums(self) -> Tiling:
+    def _along_sums(self) -> Tiling:
         """For sums of adjacent elements."""
         # Large blocks keep fewer tiles in progress, so a second pass finds them in the cache.
-        needs_cache = len(self.specs) > self.reads
-        is_small = item_count(self.kept) > _BLOCKS_WANTED and not needs_cache
-        whole = self.tiling(_SECTOR_BYTES, THREADS if is_small else _MANY_THREADS)
+        is_small = item_count(self.kept) > _BLOCKS_WANTED and not self.spreads
+        whole = self._tiling(_SECTOR_BYTES, THREADS if is_small else _MANY_THREADS)
         tile_bytes = whole.columns * item_count(self.summed) * self.itemsize * self.reads
         if whole.tiles >= _BUSY_BLOCKS or tile_bytes <= _LAUNCH_BYTES:
             return whole
         return whole.split(_BLOCKS_WANTED // whole.tiles)
 
+    def streamed(self) -> Tiling:
+        """For reduction.cu, which takes any sizes."""
+        return self._across_results() if self.columns_adjoin else self._along_sums()
 
-def choose_tiling(
-    kept: Sequence[Axis],
-    summed: Sequence[Axis],
-    specs: Sequence[TensorSpec],
-    reads: int,
-    has_sums: bool,
-) -> Tiling:
-    work = _Work(kept, summed, specs, reads)
-    if has_sums:
-        return work.across_results() if work.columns_adjoin else work.along_sums()
-    free = work.tiling(_LINE_BYTES, _FEW_THREADS)
-    return free.split(free.batches)
+    def without_sums(self) -> Tiling:
+        free = self._tiling(_LINE_BYTES, _FEW_THREADS)
+        return free.split(free.batches)
+
+    def _held_across(self) -> Tiling:
+        one = self._one_thread(_FEW_OWNED)
+        columns = _LINE_BYTES // (one.lanes * self.itemsize)
+        unroll = _MOST_HELD // one.lanes // self.reads
+        rows = min(power_of_two(-(-one.batches // unroll)), _MANY_THREADS // columns)
+        columns = max(columns, _FEW_THREADS // rows)
+        return attrs.evolve(one, columns=columns, rows=rows, unroll=-(-one.batches // rows))
+
+    def _held_along(self) -> Tiling:
+        one = self._one_thread()
+        vectors, vector_bytes = one.batches, one.lanes * self.itemsize
+        affordable = -(-one.tiles * vectors // _THREADS_WANTED)
+        unroll = min(_BATCH_BYTES // self.reads // vector_bytes, _MOST_UNROLL, affordable)
+        least = 2 * one.lanes if one.is_ragged else min(_SECTOR_BYTES // vector_bytes, vectors)
+        rows = min(max(-(-vectors // max(unroll, 1)), least), _MANY_THREADS)
+        rows = power_of_two(rows) if rows < _WARP else -(-rows // _WARP) * _WARP
+        columns = max((THREADS if self.tallies else _FEW_THREADS) // rows, 1)
+        return attrs.evolve(one, columns=columns, rows=rows, unroll=-(-vectors // rows))
+
+    def held(self) -> Tiling | None:
+        """For held.cu, if the registers have room for a result's elements."""
+        depth = item_count(self.summed)
+        if depth <= _WARP * _USUAL_UNROLL and depth * item_count(self.kept) <= _TINY:
+            block = _FEW_THREADS // _WARP, _WARP, _USUAL_UNROLL
+            return Tiling(self.kept, self.summed, False, 1, *block, is_held=True, is_generic=True)
+        if self.columns_adjoin and self.tallies:
+            return None
+        tiling = self._held_across() if self.columns_adjoin else self._held_along()
+        room = _MOST_HELD // (2 if self.tallies else 1) // (2 if self.itemsize > 4 else 1)
+        fits = tiling.unroll * tiling.lanes <= room and tiling.unroll <= 2 * _MOST_UNROLL
+        return attrs.evolve(tiling, is_held=True) if fits else None

@@ -1,0 +1,188 @@
+// What the kernels of reduction.cu and held.cu share: a thread's elements, and a result's variables.
+//
+// A block takes a tile of WIDTH results. Its threads form COLUMNS across the tile, and ROWS along
+// the summed axes. Each loads a batch of UNROLL vectors at once, so as to wait for memory once.
+//
+// Macros, apart from those:
+//   COLUMNS_ADJOIN  whether adjacent threads, and a vector's LANES, run across results
+//   CONTIGUOUS      whether each result's elements lie side by side in every operand
+//   RAGGED          whether such a run may begin and end between vectors
+//   TERMS, TALLIES  the number of sums for each result, and for each position among its elements
+//   PEAKS, CENTRES  whether the pivot is the largest of some values, or their mean
+//   SPREADS         whether there is a second pass
+//   the others      counts of operands and axes, and the statements of `Reduction` in reduction.py
+
+#define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+constexpr int THREADS = COLUMNS * ROWS;
+constexpr int OWNED = COLUMNS_ADJOIN ? LANES : 1;  // results for each thread
+constexpr int WIDTH = COLUMNS * OWNED;
+
+DEVICE int own_column() { return COLUMNS_ADJOIN ? threadIdx.x % COLUMNS : threadIdx.x / ROWS; }
+DEVICE int own_row() { return COLUMNS_ADJOIN ? threadIdx.x / COLUMNS : threadIdx.x % ROWS; }
+
+// A peak starts here. Terms subtract it, and -inf would make NaN of the elements that are -inf.
+DEVICE Real lowest_peak() {
+  return !TERMS ? -infinity() : sizeof(Real) == 4 ? -0x1.fffffep127 : -0x1.fffffffffffffp1023;
+}
+
+DEVICE Real centre_near(Real value) { return isfinite(value) ? value : 0; }
+
+struct Result;
+
+struct Arguments {
+  Axes<OPERANDS, KEPT_RANK> kept;
+  Axes<ELEMENT_OPERANDS, SUMMED_RANK> summed;  // the operands with the full shape come first
+  Radix tiles;
+  int64 tasks, splits, batches, count;
+  double share;
+  ActivationParameters activation;
+  void* data[OPERANDS];
+  double scalars[MAX_SCALARS];
+  // What the first launch hands to the second, which may overwrite the inputs as it goes.
+  double* partial;  // [splits][totals][kept.count]
+  Result* started;  // [kept.count]
+};
+
+// An input's vector. 16-bit values stay in pairs, or the compiler would give each a register.
+template <class T, int N, bool PAIRED = sizeof(T) == 2 && N != 1> struct Loaded {
+  Lanes<T, N> values;
+  DEVICE void load(const void* data, Index offset) { values = values.at(data, offset); }
+  DEVICE Real operator[](int lane) const { return values[lane]; }
+};
+template <class T, int N> struct Loaded<T, N, true> {
+  Lanes<unsigned, N / 2> values;
+  DEVICE void load(const void* data, Index offset) { values = values.at((T*)data + offset, 0); }
+  DEVICE Real operator[](int lane) const {
+    return widen(T{(unsigned short)(values.lane[lane / 2] >> lane % 2 * 16)});
+  }
+};
+
+template <int N> struct Vectors { VECTORS };
+
+#define NAMES                                                                \
+  const Activation activation(Activation::ACTIVATION, arguments.activation); \
+  SCALARS
+
+// The variables of one result, and the statements that can see them.
+struct Result {
+  VARIABLES
+
+  DEVICE void start(const Arguments& arguments, Index index) {
+    Index offsets[OPERANDS] = {};
+    arguments.kept.advance(offsets, index);
+    if (PEAKS) pivot = lowest_peak();
+    NAMES
+    START
+  }
+  template <int N> DEVICE Real pivot_term(const Vectors<N>& in, int lane) const { PIVOT_TERM }
+  template <int N, class Sum>
+  DEVICE void add(const Arguments& arguments, const Vectors<N>& in, int lane, Index position,
+                  Sum* sums) const {
+    NAMES
+    ADD
+  }
+  template <class Sum> DEVICE void finish(const Arguments& arguments, const Sum* sums) {
+    const Sum share = arguments.share;
+    NAMES
+    FINISH
+  }
+  DEVICE void store(const Arguments& arguments, Index index) const {
+    Index offsets[OPERANDS] = {};
+    arguments.kept.advance(offsets, index);
+    STORE
+  }
+  template <int N>
+  DEVICE void spread(const Arguments& arguments, const Vectors<N>& in, int lane, Index position,
+                     Vectors<N>& out, Real* tallies) const {
+    NAMES
+    SPREAD
+  }
+};
+
+// Where a vector is. `step` is its place in the batch, and `position` counts its result's elements.
+template <int N> struct Place {
+  static constexpr int COUNT = N;
+  int step;
+  Index position, offsets[ELEMENT_OPERANDS];
+
+  DEVICE Index of(int lane) const { return COLUMNS_ADJOIN ? position : position + lane; }
+};
+
+// One thread's elements: every ROWS-th vector of a column, a batch at a time.
+struct Strand {
+  Index origin[OPERANDS], row, depth;
+  Index head = 0, edges = 0;  // the elements before the first vector; and those outside any
+  Vectors<LANES> held[UNROLL];
+  Vectors<1> edge;
+
+  DEVICE Strand(const Arguments& arguments, Index result) : origin(), row(own_row()) {
+    const bool exists = result < Index(arguments.kept.count);
+    depth = exists ? arguments.summed.count : 0;
+    arguments.kept.advance(origin, exists ? result : 0);
+    if (RAGGED && exists) {
+      head = -origin[0] & (LANES - 1);
+      depth = (Index(arguments.count) - head) / LANES;
+      edges = Index(arguments.count) - depth * LANES;
+    }
+  }
+
+  template <class Visit> DEVICE void each(const Arguments& arguments, Index batch, Visit visit) {
+    FOR(step, UNROLL) {
+      const Index item = (batch * UNROLL + step) * ROWS + row;
+      Place<LANES> place = {step, head + item * (LANES / OWNED)};
+      FOR(i, ELEMENT_OPERANDS) place.offsets[i] = origin[i] + (CONTIGUOUS ? place.position : 0);
+      if (item < depth) {
+        if (!CONTIGUOUS) arguments.summed.advance(place.offsets, item);
+        visit(held[step], place);
+      }
+    }
+    if constexpr (RAGGED) {
+      Place<1> place = {0, row < head ? row : row + depth * LANES};
+      FOR(i, ELEMENT_OPERANDS) place.offsets[i] = origin[i] + place.position;
+      if (batch == 0 && row < edges) visit(edge, place);
+    }
+  }
+
+  DEVICE void load(const Arguments& arguments, Index batch) {
+    each(arguments, batch, [&](auto& in, auto place) {
+      const Index* offsets = place.offsets;
+      LOAD_VECTORS
+    });
+  }
+
+  // Adds each result's terms for the pivot to its entry of `pivots`, or raises that to their peak.
+  DEVICE void seek(const Arguments& arguments, Index batch, const Result* results, Real* pivots) {
+    each(arguments, batch, [&](const auto& in, auto place) {
+      FOR(lane, place.COUNT) {
+        const Real term = results[lane % OWNED].pivot_term(in, lane);
+        Real& pivot = pivots[lane % OWNED];
+        pivot = PEAKS ? larger(pivot, term) : pivot + term;
+      }
+    });
+  }
+
+  // `sums` has a run of SLOTS for each result.
+  template <int SLOTS, class Sum>
+  DEVICE void add(const Arguments& arguments, Index batch, const Result* results, Sum* sums) {
+    each(arguments, batch, [&](const auto& in, auto place) {
+      FOR(lane, place.COUNT) {
+        results[lane % OWNED].add(arguments, in, lane, place.of(lane), sums + lane % OWNED * SLOTS);
+      }
+    });
+  }
+
+  // `tallies` is [UNROLL][LANES][TALLIES].
+  DEVICE void spread(const Arguments& arguments, Index batch, const Result* results,
+                     Real* tallies = nullptr) {
+    each(arguments, batch, [&](const auto& in, auto place) {
+      Vectors<place.COUNT> out;
+      FOR(lane, place.COUNT) {
+        Real* own = tallies + (place.step * LANES + lane) * TALLIES;
+        results[lane % OWNED].spread(arguments, in, lane, place.of(lane), out, own);
+      }
+      const Index* offsets = place.offsets;
+      STORE_VECTORS
+    });
+  }
+};
