@@ -35,8 +35,9 @@ class GroupNormProblem(NormProblem, ImageProblem):
         return self.x.shape[0], self.groups
 
     @property
-    def count(self) -> int:
-        return math.prod(self.x.shape[1:]) // self.groups
+    def grouped_shape(self) -> Shape:
+        samples, channels, *spatial = self.x.shape
+        return samples, self.groups, channels // self.groups, math.prod(spatial)
 
     def independent_axes(self) -> Iterable[Axis]:
         names = [name for name in self.operands if name not in _AFFINE]

@@ -34,8 +34,8 @@ class LayerNormProblem(NormProblem):
         return self.x.shape[: self.axis]
 
     @property
-    def count(self) -> int:
-        return math.prod(self.x.shape[self.axis :])
+    def grouped_shape(self) -> Shape:
+        return math.prod(self.statistics_shape), 1, math.prod(self.x.shape[self.axis :]), 1
 
     @property
     def is_centred(self) -> bool:

@@ -1,12 +1,14 @@
 """What layer norm and group norm share. Both take their statistics within one sample."""
 
 import abc
+import math
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
 import attrs
 
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.problem import Problem, check_operand, check_parameter
 from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.spec import Shape, TensorSpec
@@ -15,6 +17,8 @@ from dnnbackend.runtime.tensor import Tensor
 NORM_SCALE, NORM_OFFSET = "norm_scale", "norm_offset"
 WIDE_PARAMETERS = "wide_parameters"  # float32 for 16-bit data
 NORM_FEATURES = NORM_SCALE, NORM_OFFSET, WIDE_PARAMETERS
+# Axes of `NormProblem.grouped_shape`.
+WITHIN_GROUP, SHARING_A_PARAMETER = (2, 3), (0, 3)
 
 
 class NormResult(NamedTuple):
@@ -45,6 +49,7 @@ class NormProblem(Problem):
     doffset: TensorSpec | None = None
     epsilon: float
 
+    activation = IDENTITY  # only group norm makes this a field
     empty_result = 0.0
 
     @property
@@ -54,8 +59,18 @@ class NormProblem(Problem):
 
     @property
     @abc.abstractmethod
+    def grouped_shape(self) -> Shape:
+        """`x` as `(samples, groups, channels of a group, positions)`, in row-major order."""
+
+    @property
     def count(self) -> int:
         """The number of elements that share their statistics."""
+        return math.prod(self.grouped_shape[2:])
+
+    @property
+    def parameter_shape(self) -> Shape:
+        """The shape in which a parameter broadcasts over `grouped_shape`."""
+        return *self.grouped_shape[1:3], 1
 
     @property
     def is_centred(self) -> bool:

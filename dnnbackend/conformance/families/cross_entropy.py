@@ -64,8 +64,7 @@ def _adjust(case: Case, arrays: dict[str, Array], rng: numpy.random.Generator) -
         logits = masked(arrays["logits"].astype(float64), 1, rng)
         rows.overwrite(arrays["logits"], problem.logits, logits)
         # An int64 label that is cut to 32 bits would turn 2**32 into a class.
-        strays = -1, classes, problem.ignore - 1, limits.min, limits.max, 2**32
-        strays = tuple(min(each, limits.max) for each in strays)
+        strays = numpy.minimum([-1, classes, problem.ignore - 1, limits.min, 2**32], limits.max)
         labels = numpy.where(rng.random(shape) < 0.25, rng.choice(strays, shape), labels)
     if problem.ignore <= limits.max:
         labels = numpy.where(rng.random(shape) < 0.2, problem.ignore, labels)
@@ -92,7 +91,7 @@ def _loss_error(problem: CrossEntropyProblem, x: Array, logs: Array, is_label: A
 def _bound(problem: CrossEntropyProblem, given: Context) -> Errors:
     logs, classes = softmax(given.logits, 1, log=True), _classes(problem)
     labels = given.labels[:, None].astype(int64)
-    is_label = labels == numpy.indices(logs.shape, sparse=True)[1]
+    is_label = labels == rows.places(logs, 1)
     terms = numpy.exp(logs) + is_label + problem.smoothing / classes
     of_gradient = probability_error(logs, classes, problem.dtype)
     of_gradient += 4 * roundoff(accumulator(problem.dtype)) * terms

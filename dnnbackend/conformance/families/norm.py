@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -17,15 +18,18 @@ from dnnbackend.conformance.families.normalisation import Inexact, Normalisation
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import group_norm, layer_norm
 from dnnbackend.ops.layer_norm import RMS
-from dnnbackend.ops.norm import NORM_OFFSET, NORM_SCALE, WIDE_PARAMETERS, NormProblem
-from dnnbackend.ops.operation import Operation
-from dnnbackend.reference.formulas.norm import (
-    activation_of,
-    as_rows,
-    parameter_shape,
-    parameter_sums,
+from dnnbackend.ops.norm import (
+    NORM_OFFSET,
+    NORM_SCALE,
+    SHARING_A_PARAMETER,
+    WIDE_PARAMETERS,
+    WITHIN_GROUP,
+    NormProblem,
 )
-from dnnbackend.runtime.dtypes import Array, DType, accumulator
+from dnnbackend.ops.operation import Operation
+from dnnbackend.reference.formulas.norm import as_outputs, group_means, parameters
+from dnnbackend.reference.formulas.reduce import total
+from dnnbackend.runtime.dtypes import DType, accumulator
 from dnnbackend.runtime.spec import Shape, TensorSpec
 
 if TYPE_CHECKING:
@@ -111,55 +115,38 @@ def _training(problem: NormProblem) -> NormProblem:
 # Bounds
 
 
-def _over_rows(problem: NormProblem, statistic: Callable[..., Array], values: Array) -> Array:
-    """Each element's row's statistic."""
-    found = statistic(as_rows(problem, values), axis=1)
-    return found.repeat(problem.count).reshape(values.shape)
-
-
-def _statistics(problem: NormProblem, given: Context) -> tuple[Normalisation, Statistics]:
-    """A backward pass may find them again even if they were saved, so it has the same errors."""
-    average, x = partial(_over_rows, problem, numpy.mean), given.x
-    norm = Normalisation(average, problem.count, problem.dtype, problem.is_centred)
-    # A kernel may take its sums about any one element of the row.
-    shift = _over_rows(problem, numpy.max, abs(x - average(x))) if problem.is_centred else 0
-    return norm, norm.statistics(x, problem.epsilon, given.traits, shift)
-
-
-def _affine(problem: NormProblem, given: Context) -> tuple[Any, Any]:
-    shape = parameter_shape(problem)
-    scale = 1 if given.scale is None else given.scale.reshape(shape)
-    return scale, 0 if given.offset is None else given.offset.reshape(shape)
+def _unit(problem: NormProblem, given: Context) -> tuple[Normalisation, Statistics, Inexact]:
+    """A backward pass may find the statistics again even if they were saved."""
+    x = given.x.reshape(problem.grouped_shape)
+    norm = Normalisation(group_means, problem.count, problem.dtype, problem.is_centred)
+    # A kernel may take its sums about any one element of the group.
+    shift = abs(x - group_means(x)).max(WITHIN_GROUP, keepdims=True) if problem.is_centred else 0
+    found = norm.statistics(x, problem.epsilon, given.traits, shift)
+    return norm, found, norm.unit(x, found.mean, found.inv_std)
 
 
 def _bound(problem: NormProblem, given: Context) -> Errors:
-    norm, (mean, _, inv_std) = _statistics(problem, given)
-    z = norm.affine(norm.unit(given.x, mean, inv_std), *_affine(problem, given))
-
-    def saved(errors: Array) -> Array:
-        return as_rows(problem, errors)[:, 0].reshape(problem.statistics_shape)
-
-    return {
-        "y": through(activation_of(problem), z.value, z.error, problem.dtype),
+    norm, (mean, _, inv_std), unit = _unit(problem, given)
+    z = norm.affine(unit, *parameters(problem, given))
+    return as_outputs(
+        problem,
+        y=through(problem.activation, z.value, z.error, problem.dtype),
         # A running mean turns an infinity into NaN.
-        "saved_mean": saved(numpy.where(numpy.isinf(mean.value), UNDECIDED, mean.error)),
-        "saved_inv_std": saved(inv_std.error),
-    }
+        saved_mean=numpy.where(numpy.isinf(mean.value), UNDECIDED, mean.error),
+        saved_inv_std=inv_std.error,
+    )
 
 
 def _bound_backward(problem: NormProblem, given: Context) -> Errors:
-    norm, (mean, _, inv_std) = _statistics(problem, given)
-    unit, (scale, offset) = norm.unit(given.x, mean, inv_std), _affine(problem, given)
+    (norm, found, unit), shape = _unit(problem, given), problem.grouped_shape
+    scale, offset = parameters(problem, given)
     z = norm.affine(unit, scale, offset)
-    dz = norm.activation_gradient(activation_of(problem), z, given.dy)
+    dz = norm.activation_gradient(problem.activation, z, given.dy.reshape(shape))
+    count = math.prod(shape[axis] for axis in SHARING_A_PARAMETER)
+    doffset, dscale = norm.sums(dz, unit, partial(total, axes=SHARING_A_PARAMETER), count)
     inner = norm.through_statistics(Inexact(abs(scale) * dz.value, abs(scale) * dz.error), unit)
-    errors = {"dx": norm.dx_error(inner, inv_std)}
-    if parameter := problem.scale or problem.offset:
-        count = problem.x.size // parameter.size
-        doffset, dscale = norm.sums(dz, unit, partial(parameter_sums, problem), count)
-        errors["dscale"] = dscale.error.reshape(parameter.shape)
-        errors["doffset"] = doffset.error.reshape(parameter.shape)
-    return errors
+    of_dx = norm.dx_error(inner, found.inv_std)
+    return as_outputs(problem, dx=of_dx, dscale=dscale.error, doffset=doffset.error)
 
 
 def _register(draw: _Draw, fixed: _Fixed, *operations: Operation[Any]) -> None:

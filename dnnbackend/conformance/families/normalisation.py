@@ -50,7 +50,7 @@ class Normalisation:
     ) -> Statistics:
         """The sums may be taken about a point that lies up to `shift` from the mean."""
         count, dtype = self.count, self.dtype
-        mean = self.average(x) if self.is_centred else 0
+        mean: Any = self.average(x) if self.is_centred else 0
         variance = self.average((x - mean) ** 2)
         of_mean = self.is_centred * sum_error(count + 1, self.average(abs(x)) + shift, dtype)
         of_variance = sum_error(count + 4, variance + shift**2, dtype) + of_mean**2

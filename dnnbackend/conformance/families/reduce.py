@@ -74,10 +74,10 @@ def _bound(problem: ReduceProblem, given: Context) -> Errors:
 
 
 def _bound_backward(problem: ReduceProblem, given: Context) -> Errors:
-    """A share of `dy` may be taken by a reciprocal."""
+    """A share of `dy` may be taken by a reciprocal, and that by `pow`."""
     if problem.operation == ReduceOperation.SUM:
         return {"dx": EXACT}
-    return {"dx": 4 * roundoff(accumulator(problem.dtype)) * abs(given.oracle(problem)["dx"])}
+    return {"dx": 8 * roundoff(accumulator(problem.dtype)) * abs(given.oracle(problem)["dx"])}
 
 
 register_checks(ops.REDUCE, Checks(_draw, _bound, partial(_fixed, "forward"), terms=_count))

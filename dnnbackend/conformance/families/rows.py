@@ -39,6 +39,11 @@ def row_major(d: CaseBuilder, shape: Shape, dtype: DType | None = None) -> Tenso
     return d.tensor(shape, dtype) if d.style == "strided" else d.parameter(shape, dtype)
 
 
+def places(values: Array, axis: int) -> Array:
+    """Each element's index within its row, in a shape that broadcasts."""
+    return numpy.arange(values.shape[axis]).reshape(-1, *[1] * (values.ndim - axis - 1))
+
+
 def some_rows(rng: numpy.random.Generator, values: Array, axis: int, share: float) -> Array:
     """A mask that picks whole rows at random."""
     return rng.random((*values.shape[:axis], 1, *values.shape[axis + 1 :])) < share

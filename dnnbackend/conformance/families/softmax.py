@@ -55,8 +55,8 @@ def _fixed(operation: str, operands: int, dtype: DType) -> Iterator[Case]:
 
 def masked(logits: Array, axis: int, rng: numpy.random.Generator) -> Array:
     """With -inf over the start of some rows, which trips a running maximum, and all of others."""
-    place = numpy.indices(logits.shape, sparse=True)[axis]
-    start = rows.some_rows(rng, logits, axis, 0.3) & (place < logits.shape[axis] * 3 // 4)
+    is_early = rows.places(logits, axis) < logits.shape[axis] * 3 // 4
+    start = rows.some_rows(rng, logits, axis, 0.3) & is_early
     return numpy.where(start | rows.some_rows(rng, logits, axis, 0.15), -numpy.inf, logits)
 
 
