@@ -8,6 +8,7 @@ import attrs
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.compiled import Compiled
 from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.runtime.dtypes import DType
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 from dnnbackend.runtime.views import Viewable
@@ -35,6 +36,13 @@ class Slot(Viewable):
         axes = [axis for axis in zip(sizes, strides, strict=True) if axis[0] > 1] or [(1, 1)]
         shape, steps = zip(*axes, strict=True)
         return self._view(shape, steps, start * self.dtype.itemsize)
+
+    def pieces(self, dtype: DType) -> Self:
+        """A view of each element's bits as narrower integers, along a new last axis."""
+        count = self.dtype.itemsize // dtype.itemsize
+        strides = *(count * step for step in self.strides), 1
+        spec = TensorSpec((*self.shape, count), dtype, strides, self.spec.aligned)
+        return attrs.evolve(self, spec=spec)
 
 
 @attrs.frozen
