@@ -16,12 +16,11 @@ from dnnbackend.config import Config
 from dnnbackend.conformance.child import Child, ChildLostError
 from dnnbackend.driver import parse_command
 from dnnbackend.errors import DnnError
-from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.support import DnnSupport
 
 _NHWC = "-I NHWC -f NHWC -O NHWC"
 _3X3 = "-c 128 -H 28 -W 28 -k 128 -p 1 -q 1"
-# MIOpenDriver commands, without the batch size.
+# MIOpenDriver commands. The batch size replaces BATCH, or else is added as -n.
 LAYERS = {
     "ResNet 3x3": f"conv {_3X3} -F 1",
     "ResNet 3x3, float16 channels-last": f"convfp16 {_3X3} {_NHWC} -F 1",
@@ -44,13 +43,23 @@ LAYERS = {
         "--pad_d 1 -p 1 -q 1 -F 1"
     ),
     "Speech LSTM": "rnn -m lstm -k 40 -W 256 -H 256 -l 2 -b 1 -c 1 -F 1",
+    "Classifier softmax": "softmax -c 1000 -H 1 -W 1 -m 0 -F 1",
+    "ViT layer norm": "layernormfp16 -X BATCHx197x768 -o 2 -m 1",
+    "U-Net group norm": "groupnormfp16 -c 320 -D 0 -H 32 -W 32 -g 32 -m 1",
+    "ResNet global mean": "reducefp16 -D BATCH,2048,7,7 -R 2,3 -O 5",
 }
 
 _RANKS = 3  # the chosen algorithm and the next two, whose times show whether the ranking is right
+_RANKED_FAMILIES = "convolution", "softmax", "layer_norm", "group_norm", "reduce"
 _BATCH, _ITERATIONS = 32, 5  # on a GPU; on a CPU or the simulator both are 1
 _TIMEOUT_SECONDS = 60  # for one layer
 
 Row = dict[str, Any]
+
+
+def command_of(name: str, batch: int) -> str:
+    text = LAYERS[name]
+    return text.replace("BATCH", str(batch)) if "BATCH" in text else f"{text} -n {batch}"
 
 
 def _measure(
@@ -59,12 +68,12 @@ def _measure(
     """Measures a layer with the algorithm of the requested rank, or returns None if it has none."""
     name, rank = request
     is_cpu = support.device.is_host or support.device.is_simulated
-    text = f"{LAYERS[name]} -n {1 if is_cpu else _BATCH}"
+    text = command_of(name, 1 if is_cpu else _BATCH)
     command = parse_command(text)
     job, algorithm = command.jobs[0], None
     if rank:
         others = []
-        if isinstance(job.problem, ConvolutionProblem):
+        if job.problem.FAMILY in _RANKED_FAMILIES:
             with contextlib.suppress(DnnError):
                 chosen = support.plan(job.problem).algorithm
                 runners = support.runners(job.problem)

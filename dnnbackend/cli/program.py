@@ -23,7 +23,6 @@ _SUBCOMMANDS = {
     "check": ("cli.check", "test and time a backend for five minutes, and write one report"),
 }
 _ASKS_FOR_HELP = "-h", "--help", "help"
-_OPERATIONS = "conv, CBAInfer, bnorm, pool, lrn, activ, rnn, rnn_seq, ctc"
 _LISTED = "\n".join(f"  {name:<11}{summary}" for name, (_, summary) in _SUBCOMMANDS.items())
 _HELP = f"""\
 usage: dnnbackend COMMAND [ARGUMENTS]
@@ -32,7 +31,8 @@ Runs MIOpenDriver's commands and logs on any backend, verified and timed.
 
 commands:
   OPERATION  run one problem, given in MIOpenDriver's flags:
-             {_OPERATIONS}
+             conv, CBAInfer, bnorm, pool, lrn, activ, rnn, rnn_seq, ctc,
+             softmax, layernorm, t5layernorm, groupnorm, reduce
              (a suffix gives the type, as in convfp16, convbfp16 and convint8)
 {_LISTED}
 

@@ -83,6 +83,7 @@ class ActivationFlags:
 
 
 PASSES = shown("F", "forw", 0, flags.integer(0, 2), "1 forward, 2 backward, 0 both")
+FORWARD_FIRST = attrs.evolve(PASSES, default="1")
 _FLAGS = ActivationFlags("mABG", ("mode", "alpha", "beta", "gamma"), (3, 1, 1, 1))
 
 

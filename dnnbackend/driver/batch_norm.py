@@ -21,7 +21,6 @@ EPSILON = BatchNorm(None, None).epsilon  # the driver has no flag for it, so use
 MODE_HELP = "0 per-activation, 1 spatial"
 
 _SWAPPED = "a logged -s or -r alone is read as ROCm 6.4 means it; ROCm 7.2 means the other flag"
-_NO_BLENDING = "the result is not blended with the old output"
 _ACTIVATION = ActivationFlags(
     "fxyz", ("activ_mode", "activ_alpha", "activ_beta", "activ_gamma"), (0, 1, 1, 1)
 )
@@ -93,8 +92,7 @@ BNORM = Family(
         flags.PRINT_CONV,
         flags.TUNING_POLICY,
         flags.BUFFER_CHECK,
-        refused("A", "alpha", "1", _NO_BLENDING, flags.real),
-        refused("B", "beta", "0", _NO_BLENDING, flags.real),
+        *flags.NO_BLENDING,
         refused("I", "inverse_variance", "0", "inference takes the variance itself"),
     ),
     _read,

@@ -2,7 +2,16 @@
 
 import attrs
 
+from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.problem import Problem
+
+
+class OutsideInterfaceError(UnsupportedError):
+    """One of MIOpenDriver's operations that dnnbackend does not have."""
+
+    def __init__(self, base: str) -> None:
+        super().__init__(f"{base} is an operation outside dnnbackend's interface")
+        self.base = base
 
 
 @attrs.frozen(cache_hash=True)

@@ -17,6 +17,7 @@ Parse = Callable[[str], Any]  # raises ValueError for bad text
 Values = dict[str, Any]  # keyed by the flag's long name
 
 INT_LIMIT = 2**31 - 1  # the driver's flags are C ints
+IMAGE_SIZES = "ncHWk"
 
 
 def integer(minimum: int = 0, maximum: int = INT_LIMIT) -> Parse:
@@ -139,6 +140,11 @@ NO_FILES = "tensors are generated, never read from or written to files"
 PRINT_CONV = inert("P", "printconv", "1", "shapes are always printed", SWITCH)
 PAD_VALUE = inert("r", "pad_val", "0", "the driver pads with zeros too", real)
 DUMP_OUTPUT = inert("o", "dump_output", "0", NO_FILES, SWITCH)
+NOT_BLENDED = "the result is not blended with the old output"
+NO_BLENDING = (
+    refused("A", "alpha", "1", NOT_BLENDED, real),
+    refused("B", "beta", "0", NOT_BLENDED, real),
+)
 
 
 @attrs.frozen(slots=False, eq=False)
@@ -151,6 +157,7 @@ class Family:
     ]  # command name to dtype; of several for a dtype, the first is printed
     flags: tuple[Flag, ...]
     read: Callable[["Given", DType], Sequence[Job]]
+    size_flags: str = IMAGE_SIZES  # the short names of those that give an operand's size
 
     @cached_property
     def by_long(self) -> Mapping[str, Flag]:

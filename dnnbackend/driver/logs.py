@@ -9,8 +9,8 @@ from typing import NamedTuple, TextIO
 
 import attrs
 
-from dnnbackend.driver.command import Command, Controls, Job
-from dnnbackend.driver.parsing import PROGRAM, OutsideInterfaceError
+from dnnbackend.driver.command import Command, Controls, Job, OutsideInterfaceError
+from dnnbackend.driver.parsing import PROGRAM
 from dnnbackend.driver.printing import DIFFERS
 from dnnbackend.driver.recognising import (
     LOGGED,
@@ -18,8 +18,8 @@ from dnnbackend.driver.recognising import (
     Note,
     Reading,
     candidates,
+    gives_a_size,
     has_a_flag,
-    has_a_size,
     read_command,
     read_other_line,
     without_comment,
@@ -212,7 +212,7 @@ class Workload:
         notes = [*command.notes, *line.notes]
         if DIFFERS in line.text:
             notes.append(_APPROXIMATE)
-        if not has_a_size(text):
+        if not gives_a_size(text):
             notes.append(_DEFAULTS)
         for note in notes:
             self.notes.setdefault(note, f"{name}:{line.number}")

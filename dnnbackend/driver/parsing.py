@@ -8,33 +8,31 @@ import attrs
 from dnnbackend.arguments import suggest
 from dnnbackend.driver.activation import ACTIV
 from dnnbackend.driver.batch_norm import BNORM
-from dnnbackend.driver.command import Command, Controls
+from dnnbackend.driver.command import Command, Controls, OutsideInterfaceError
 from dnnbackend.driver.convolution import CONV
 from dnnbackend.driver.ctc import CTC
 from dnnbackend.driver.flags import Family, Given, Values
 from dnnbackend.driver.fusion import CBA_INFER
 from dnnbackend.driver.lrn import LRN
+from dnnbackend.driver.norm import GROUP_NORM, LAYER_NORM, RMS_NORM
 from dnnbackend.driver.pooling import OLDER_POOL, POOL, is_older_form
+from dnnbackend.driver.reduce import REDUCE
 from dnnbackend.driver.rnn import RNN, RNN_SEQ
-from dnnbackend.errors import InvalidArgumentError, UnsupportedError
+from dnnbackend.driver.softmax import SOFTMAX
+from dnnbackend.errors import InvalidArgumentError
 
-FAMILIES = (CONV, CBA_INFER, BNORM, POOL, LRN, ACTIV, RNN, RNN_SEQ, CTC)
+FAMILIES = (
+    *(CONV, CBA_INFER, BNORM, POOL, LRN, ACTIV, RNN, RNN_SEQ, CTC),
+    *(SOFTMAX, LAYER_NORM, RMS_NORM, GROUP_NORM, REDUCE),
+)
 BASES = {base: family for family in FAMILIES for base in family.bases}
 
 PROGRAM = "MIOpenDriver"
 _OTHER_BASES = re.compile(
-    r"(softmax|gemm|dropout|tensorop|reduce(extreme|calculation)?|(add|t5)?layernorm|groupnorm"
+    r"(gemm|dropout|tensorop|reduce(extreme|calculation|int8?)|addlayernorm"
     r"|sum|cat|argmax|(transformers)?(amp)?adamw?|getitem|rope|prelu|kthvalue|glu"
-    r"|(soft|multi)marginloss|conv(?=b?fp8))(b?fp(8|16|32|64))?"
+    r"|(soft|multi)marginloss|(conv|reduce)(?=b?fp8))(b?fp(8|16|32|64))?"
 )
-
-
-class OutsideInterfaceError(UnsupportedError):
-    """One of MIOpenDriver's operations that dnnbackend does not have."""
-
-    def __init__(self, base: str) -> None:
-        super().__init__(f"{base} is an operation outside dnnbackend's interface")
-        self.base = base
 
 
 def is_base(word: str) -> bool:

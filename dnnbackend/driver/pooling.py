@@ -12,6 +12,7 @@ from dnnbackend.driver.flags import COUNT, SIZE, Family, Flag, Given, Values, in
 from dnnbackend.driver.tensors import (
     LAYOUTS,
     at_least_2d,
+    joined,
     layout_name,
     read_axes,
     read_image,
@@ -55,7 +56,7 @@ def _read_tensor(given: Given, long: str, like: TensorSpec) -> TensorSpec:
         return like
     shape, strides = given[long]
     if shape != like.shape:
-        raise given.error(long, f"its sizes must be {_joined(like.shape)}")
+        raise given.error(long, f"its sizes must be {joined(like.shape)}")
     spec = TensorSpec(shape, like.dtype, strides)
     if spec.overlaps_itself():
         raise given.error(long, "with these strides, elements overlap")
@@ -102,15 +103,11 @@ def is_older_form(words: Sequence[str]) -> bool:
     return has_one_size or not names.isdisjoint(OLDER_POOL.by_spelling.keys() - POOL.by_spelling)
 
 
-def _joined(numbers: Shape) -> str:
-    return "x".join(map(str, numbers))
-
-
 def _write_tensor(spec: TensorSpec) -> str:
-    sizes = _joined((*spec.shape[:2], *at_least_2d(spec.shape[2:])))
+    sizes = joined((*spec.shape[:2], *at_least_2d(spec.shape[2:])))
     has_gaps = not spec.is_packed(spec.layout) and spec.rank > 3
     if has_gaps and min(spec.strides) >= 0 and not spec.overlaps_itself():
-        return f"{sizes},{_joined(spec.strides)}"
+        return f"{sizes},{joined(spec.strides)}"
     return f"{sizes},{write_layout(spec)}".rstrip(",")
 
 

@@ -4,7 +4,19 @@ from typing import Any
 
 import attrs
 
-from dnnbackend.driver import activation, batch_norm, convolution, ctc, fusion, lrn, pooling, rnn
+from dnnbackend.driver import (
+    activation,
+    batch_norm,
+    convolution,
+    ctc,
+    fusion,
+    lrn,
+    norm,
+    pooling,
+    reduce,
+    rnn,
+    softmax,
+)
 from dnnbackend.driver.command import Job
 from dnnbackend.driver.flags import Family, Values
 from dnnbackend.driver.parsing import PROGRAM, parse_command
@@ -14,10 +26,14 @@ from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.group_norm import GroupNormProblem
+from dnnbackend.ops.layer_norm import LayerNormProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.reduce import ReduceProblem
 from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.ops.softmax import SoftmaxProblem
 
 DIFFERS = " # differs in "
 
@@ -58,6 +74,16 @@ def _values(job: Job) -> tuple[Family, Values]:
             return rnn.write(problem, job)
         case CtcProblem():
             return ctc.CTC, ctc.write(problem, job)
+        case SoftmaxProblem():
+            return softmax.SOFTMAX, softmax.write(problem)
+        case LayerNormProblem(rms=True):
+            return norm.RMS_NORM, norm.write_rms_norm(problem)
+        case LayerNormProblem():
+            return norm.LAYER_NORM, norm.write_layer_norm(problem)
+        case GroupNormProblem():
+            return norm.GROUP_NORM, norm.write_group_norm(problem)
+        case ReduceProblem():
+            return reduce.REDUCE, reduce.write(problem)
     raise UnsupportedError("MIOpenDriver has no such operation")
 
 

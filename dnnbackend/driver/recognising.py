@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from dnnbackend.driver.command import Command
+from dnnbackend.driver.flags import IMAGE_SIZES
 from dnnbackend.driver.parsing import (
     BASES,
     FAMILIES,
@@ -26,7 +27,7 @@ _SIZE_NAMES = {
     spelling
     for family in FAMILIES
     for spelling, flag in family.by_spelling.items()
-    if set(flag.shorts) & set("ncHWk")
+    if flag.shorts[0] in IMAGE_SIZES
 }
 _SIZE_FLAG = rf"(?:{'|'.join(sorted(_SIZE_NAMES))})[\"']?(?:\s++|=)[\"'`]?[0-9$]"
 _NEXT_SIZE = rf"(?:\s++\S++){{0,40}}?\s++{_SIZE_FLAG}\S*+"
@@ -74,7 +75,15 @@ _AFTER_A_WORD = re.compile(r"[A-Za-z]\s")
 
 # To detect a truncated line: MIOpen's logger always writes one of these flags after the sizes.
 # Families that are not listed use _DIRECTION.
-_LAST_LOGGED = {"CBAInfer": ("-g", "-m", "-j"), "lrn": ("-n",), "ctc": ("-k",)}
+_LAST_LOGGED = {
+    "CBAInfer": ("-g", "-m", "-j"),
+    "lrn": ("-n",),
+    "ctc": ("-k",),
+    "softmax": ("-B",),
+    "layernorm": ("-m",),
+    "t5layernorm": ("-m",),
+    "reduce": ("-R",),
+}
 _DIRECTION = ("-F", "--forw", "-t")
 _CUT_SHORT = "the logged command is cut short"
 
@@ -150,8 +159,14 @@ def has_a_flag(text: str) -> bool:
     return _HAS_FLAG.search(text) is not None
 
 
-def has_a_size(text: str) -> bool:
-    return _HAS_SIZE.search(text) is not None
+def gives_a_size(text: str) -> bool:
+    """Whether text that starts with an operation's name has one of that operation's sizes."""
+    base, *rest = words_of(text) or [""]
+    family = BASES.get(base)
+    if family is None or family.size_flags == IMAGE_SIZES:
+        return _HAS_SIZE.search(text) is not None
+    given = (family.by_spelling.get(word.partition("=")[0]) for word in rest)
+    return any(flag.shorts[0] in family.size_flags for flag in given if flag)
 
 
 def candidates(line: str) -> Iterator[Candidate]:
@@ -189,7 +204,9 @@ def _why_not_run(text: str, rest: list[str], place: Place) -> Note | None:
         return _NO_FLAGS
     starts_in_words = len(rest) > 1 and rest[0].isalpha() and rest[1].isalpha()
     is_a_mention = place is Place.SENTENCE and _CONTINUES_AS_PROSE.search(text)
-    return _PROSE if starts_in_words or (is_a_mention and not has_a_size(text)) else None
+    is_a_verb = text.startswith("reduce ") and any(map(str.isalpha, rest))  # "reduce -n to 8"
+    is_prose = starts_in_words or ((is_a_mention or is_a_verb) and not gives_a_size(text))
+    return _PROSE if is_prose else None
 
 
 def read_command(text: str, place: Place) -> Reading:
@@ -231,7 +248,7 @@ def read_other_line(line: str, comment: str, follows_command: bool) -> Reading:
         return InvalidArgumentError(
             "these flags have no command; to continue a line, end it with a backslash"
         )
-    if has_a_size(line) and _STRAY_COMMAND.search(line):
+    if _HAS_SIZE.search(line) and _STRAY_COMMAND.search(line):
         return InvalidArgumentError(
             f"it looks like a command; start the line with it, or put {PROGRAM} before it"
         )

@@ -15,6 +15,10 @@ _NAMES = {
 LAYOUTS = {name: key for key, name in _NAMES.items()}
 
 
+def joined(numbers: Shape) -> str:
+    return "x".join(map(str, numbers))
+
+
 def layout_name(text: str) -> str:
     return text and str(choice(*LAYOUTS)(text))
 

@@ -57,7 +57,7 @@ def check(cli, monkeypatch):
 
 
 def test_every_layer_is_a_valid_command():
-    assert all(parse_command(f"{each} -n 2").jobs for each in layers.LAYERS.values())
+    assert all(parse_command(layers.command_of(name, 2)).jobs for name in layers.LAYERS)
 
 
 def test_it_times_layers_runs_the_suite_and_writes_one_file(support, check, monkeypatch):

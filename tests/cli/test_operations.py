@@ -24,6 +24,14 @@ COMMANDS = [
     "rnn -n 3,2 -k 3 -W 4 -H 4 -m lstm -b 1",
     "rnn_seq -n 3 -k 3 -K 1,3,0 -I 3 -W 4 -H 4 -l 2 -U 1 -P 0.5 -L 5",
     "ctc -n 3 -k 9,7 -l 3,0,2",
+    f"softmax {IMAGE} -a 2",
+    f"softmaxfp16 {IMAGE} -m 0",
+    "layernorm -N 2 -C 4 -H 7 -W 6 -L NHWC -o 2 -m 1",
+    "layernormbfp16 -X 2x3x40 -o 2",
+    "t5layernormfp16 -X 2x3x40",
+    f"groupnorm {IMAGE} -D 0 -g 2 -m 1 -F 0",
+    "reduce -D 2,3,4 -R 0,2 -O 3 -F 0",
+    "reducefp64 -D 2,3,4 -R 0,1,2 -O 5",
 ]
 
 FOLDED = [
@@ -39,6 +47,12 @@ FOLDED = [
     "lrn -n 9 -c 8 -H 5 -W 5 -m within",
     "activ -n 9 -c 8 -H 2 -W 2",
     "rnn -n 12 -k 3 -W 4 -H 4 -m lstm",
+    "softmax -n 9 -c 8 -H 5 -W 7",
+    "layernorm -N 12 -C 8 -H 2 -W 5 -o 2 -m 1",
+    "t5layernorm -X 12x7x5",
+    "groupnorm -n 12 -c 8 -D 0 -H 2 -W 2 -m 1 -F 0",
+    "reduce -D 9,2,8,3 -R 1,3 -O 2 -F 0",
+    "reducefp16 -D 9,2,8,3 -R 0,1 -O 5 -F 0",
 ]
 
 
@@ -77,8 +91,11 @@ def test_a_wrong_result_fails_and_has_no_time(cli, fault):
     assert {result["kernel_seconds"] for result in ran.json["results"]} == {None}
 
 
-def test_a_small_error_in_a_long_sum_is_found(cli):
-    command = "conv -n 64 -c 1 -k 1 -H 32 -W 32 -F 4 -i 1 --json"
+@pytest.mark.parametrize(
+    "problem", ["conv -n 64 -c 1 -k 1 -H 32 -W 32 -F 4", "reduce -D 2,65536 -R 1"]
+)
+def test_a_small_error_in_a_long_sum_is_found(cli, problem):
+    command = f"{problem} -i 1 --json"
     assert statuses(cli(command)) == {"verified"}
     assert statuses(cli(f"{command} {FAULTY}LastElementWrong")) == {"wrong"}
 
@@ -133,6 +150,8 @@ def test_time_and_wall_can_be_turned_off(cli):
     "command",
     [
         *(f"{base} -n 2000000000 -c 2000000000" for base in ("conv", "bnorm", "CBAInfer")),
+        *(f"{base} -n 2000000000 -c 2000" for base in ("softmax", "layernorm", "groupnorm")),
+        "reduce -D 2000000000,2000000 -R 0,1",
         "rnn -H 2000000000",
         "ctc -n 64 -k 1000000 -l 500000",
         "pool -W 9x9x4x900 -y 2000000000 -p 1999999999 -v 2000000000",

@@ -41,7 +41,7 @@ def test_an_operations_help_has_every_flag(cli, family):
     [
         ("", "usage"),
         ("repaly x", "did you mean 'replay'"),
-        ("softmax -n 1", "outside dnnbackend's interface"),
+        ("dropout -n 1", "outside dnnbackend's interface"),
         ("MIOpenDriver", "there is no command"),
         ("conv --backend", "--backend needs a name"),
         ("conv --backend reference --backend reference", "twice"),

@@ -55,6 +55,19 @@ COMMANDS = [
     "rnn_seq -n 3 -k 4 -K 4,2,1 -I 2 -W 5 -H 6 -F 1",
     "ctc",
     "ctc -n 3 -c 6 -b 6 -k 9,12,8 -l 2,3",
+    "softmax -n 2",
+    f"softmaxfp16 {IMAGE} -a 2 -F 2",
+    "layernorm -N 2",
+    "layernormfp16 -N 2 -C 3 -D 2 -H 4 -W 5 -o 4 -m 1 -F 1",
+    "layernorm -N 2 -C 0 -H 0 -W 5 -o 1 -m 1 -F 1",
+    "layernorm -X 2x3x4x5",
+    "layernormbfp16 -X 2x3x5 -o 2 -m 1",
+    "t5layernorm -X 2x3x5 -F 1",
+    "groupnorm -n 8 -W 1",
+    "groupnormfp16 -n 16 -c 4 -D 0 -H 3 -W 5 -g 2 -m 1",
+    "groupnormbfp16 -n 8 -H 0",
+    "reduce -D 2,3,4",
+    "reducefp64 -D 5,7 -R 1 -O 5",
 ]
 
 # What MIOpen's log calls each operand.
@@ -66,6 +79,10 @@ DESCRIPTORS = {
     "activation": {"x": "xDesc", "y": "yDesc"},
     "rnn": {"h0": "hx?Desc"},
     "ctc": {"logits": "probsDesc", "gradient": "gradientsDesc"},
+    "softmax": {"y": "yDesc"},
+    "layer_norm": {"x": "xDesc", "scale": "weightDesc"},
+    "group_norm": {"x": "xDesc", "scale": "weightDesc"},
+    "reduce": {"x": "aDesc"},
 }
 
 
@@ -94,13 +111,17 @@ def test_shapes_agree_and_its_log_replays(cli, tmp_path, command):
     log = driver(words, tmp_path, MIOPEN_ENABLE_LOGGING="1", MIOPEN_ENABLE_LOGGING_CMD="1")
     if "Long Name: time Not Found" in log:
         pytest.skip("in ROCm 7.2 the driver's rnn reads a flag that it never declared")
+    if command.startswith("layernorm") and re.search("Input Flag: [NX] Not Found", log):
+        pytest.skip("ROCm 6.4 takes layernorm's sizes in -X, and ROCm 7.2 in a flag each")
     jobs = parse_command(words).jobs
     problem = jobs[0].problem
     for name, descriptor in DESCRIPTORS[problem.FAMILY].items():
         if "trans" in words:
             name = {"x": "y", "y": "x"}.get(name, name)
+        if name not in problem.operands and problem.FAMILY in ("layer_norm", "group_norm"):
+            continue
         shape = getattr(problem, name).shape
-        if name == "scale":
+        if name == "scale" and problem.FAMILY == "batch_norm":
             shape = (1, *shape, *[1] * (problem.x.rank - 1 - len(shape)))
         assert shape in logged_shapes(log, descriptor), name
     if words[0] == "rnn_seq":
@@ -120,6 +141,27 @@ def test_shapes_agree_and_its_log_replays(cli, tmp_path, command):
         assert " ".join(format_command(jobs[0]).words) in replayed
 
 
+def test_replay_reads_what_miopen_logs_for_our_calls(support, cli, tmp_path):
+    commands = [
+        "softmax -n 2 -c 4 -H 7 -W 10 -a 2 -m 1 -F 2",
+        "layernorm -N 6 -C 1 -H 1 -W 5 -o 3 -m 1 -F 1",
+        "t5layernorm -X 6x1x1x5 -m 5 -F 1",
+        "groupnorm -n 8 -c 8 -D 0 -H 2 -W 3 -g 4 -m 1 -F 1",
+        "reduce -D 8,12 -R 1 -O 3 -F 1",
+    ]
+    code = (
+        "from dnnbackend.cli import main\n"
+        f"for each in {commands}: main([*each.split(), '--backend=rocm', '--explain', '-i=1'])"
+    )
+    environment = {**os.environ, "MIOPEN_ENABLE_LOGGING_CMD": "1"}
+    with (tmp_path / "log").open("w") as log:
+        root = Path(__file__).parents[2]
+        subprocess.run([sys.executable, "-c", code], env=environment, cwd=root, stderr=log)
+    ran = cli("replay log --json")
+    assert ran.status == 0, ran.err
+    assert {each["command"] for each in ran.json["problems"]} == set(commands)
+
+
 @pytest.mark.parametrize("flags", ["-F 0 -M 0", "-F 4 -u 2 -v 2 -p 1 -q 1", "-F 2 -M 1"])
 def test_miopen_logs_our_fusion_as_the_same_command(support, flags):
     if "-F 2" not in flags:
@@ -136,7 +178,10 @@ def test_miopen_logs_our_fusion_as_the_same_command(support, flags):
 
 @pytest.mark.parametrize(
     "base",
-    ["conv", "CBAInfer", "CAInfer", "bnorm", "pool", "lrn", "activ", "rnn", "rnn_seq", "ctc"],
+    [
+        *("conv", "CBAInfer", "CAInfer", "bnorm", "pool", "lrn", "activ", "rnn", "rnn_seq", "ctc"),
+        *("softmax", "layernorm", "t5layernorm", "groupnorm", "reduce"),
+    ],
 )
 def test_we_know_every_flag(base, tmp_path):
     if base.endswith("Infer"):

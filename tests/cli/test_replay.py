@@ -16,7 +16,7 @@ NARROW = "tests.backends:Narrow"
 @pytest.fixture
 def log(tmp_path):
     path = tmp_path / "model.log"
-    path.write_text(f"{CONV}\nnoise\n{LRN}\n{CONV}\nMIOpenDriver softmax -n 2\n")
+    path.write_text(f"{CONV}\nnoise\n{LRN}\n{CONV}\nMIOpenDriver dropout -n 2\n")
     return path
 
 
@@ -24,7 +24,7 @@ def test_replay_merges_runs_and_lists_what_is_outside(support, cli, log):
     ran = cli(f"replay model.log --backend {support.name} --json r.json --csv r.csv --html r.html")
     assert ran.status == 0
     assert "2 distinct problems in 3 calls" in ran.out
-    assert "softmax (1 line)" in ran.out
+    assert "dropout (1 line)" in ran.out
     texts = [(log.parent / f"r.{form}").read_text() for form in ("json", "csv", "html")]
     report, simulated = json.loads(texts[0]), "simulated" in support.device.name
     assert report["backends"][0]["counts"] == {"verified": 2}

@@ -158,7 +158,7 @@ def test_a_name_without_flags_gets_a_note(cli, tmp_path, line):
 
 
 def test_a_list_names_its_operations_outside_the_interface():
-    assert read(f"softmax -n 2 -c 8\n{COMMAND}").outside == {"softmax": 1}
+    assert read(f"dropout -n 2 -c 8\n{COMMAND}").outside == {"dropout": 1}
 
 
 def test_memory_does_not_grow_with_repeats():

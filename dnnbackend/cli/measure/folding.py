@@ -11,6 +11,7 @@ import numpy
 
 from dnnbackend.driver import Job
 from dnnbackend.ops.convolution import ConvolutionBase
+from dnnbackend.ops.norm import NormProblem
 from dnnbackend.ops.problem import Axis, Problem
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import TensorSpec
@@ -49,6 +50,8 @@ def _shrunk(problem: Problem, kept: list[tuple[Axis, int]]) -> Problem:
     if isinstance(small, ConvolutionBase):  # the folded axis may have been the groups
         groups = small.x.shape[1] // small.w.shape[1]
         return attrs.evolve(small, conv=attrs.evolve(small.conv, groups=groups))
+    if isinstance(small, NormProblem):  # a backward pass has `y` as a field, but not as an operand
+        return attrs.evolve(small, y=small.x)
     return small
 
 

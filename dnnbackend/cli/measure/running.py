@@ -17,8 +17,10 @@ from dnnbackend.conformance.case import Data, forward_of
 from dnnbackend.driver import Controls, Job
 from dnnbackend.errors import DnnError, UnsupportedError
 from dnnbackend.ops.bias import BiasGradientProblem
+from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.reduce import ReduceOperation, ReduceProblem
 from dnnbackend.planning.plan import Plan
 from dnnbackend.support import DnnSupport
 
@@ -41,7 +43,7 @@ def _reserve_maker(problem: Problem) -> Problem | None:
 def planned(support: DnnSupport, problem: Problem, algorithm: str | None = None) -> Plan:
     if (forward := _reserve_maker(problem)) is not None:
         problem = problem.with_operands({}, origin=support.plan(forward).origin)
-    if not isinstance(problem, ConvolutionProblem):  # -S does not apply to `conv`'s bias passes
+    if isinstance(problem, CompositeProblem | BiasGradientProblem):  # `conv -S` skips bias passes
         return support.plan(problem)
     if algorithm and algorithm.isdigit():  # a MIOpen solution id, the suffix of a runner's name
         names = (runner.name for runner in support.runners(problem))
@@ -51,7 +53,9 @@ def planned(support: DnnSupport, problem: Problem, algorithm: str | None = None)
 
 def _has_long_sums(problem: Problem) -> bool:
     """Whether the error bound could hide a missing term, so that an exact check is needed too."""
-    is_sum = isinstance(problem, ConvolutionProblem | BiasGradientProblem)
+    is_sum = isinstance(problem, ConvolutionProblem | BiasGradientProblem) or (
+        isinstance(problem, ReduceProblem) and problem.operation == ReduceOperation.SUM
+    )
     return is_sum and problem.flops > 2 * _LONG_SUM * problem.outputs[0].size
 
 
