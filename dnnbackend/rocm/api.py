@@ -144,6 +144,41 @@ class CTCLossAlgo(IntEnum):
     DETERMINISTIC = 0
 
 
+class SoftmaxAlgorithm(IntEnum):
+    ACCURATE = 1
+    LOG = 2
+
+
+class SoftmaxMode(IntEnum):
+    CHANNEL = 1
+
+
+class ReduceTensorOp(IntEnum):
+    ADD = 0
+    MIN = 2
+    MAX = 3
+    AVG = 5
+
+
+class NanPropagation(IntEnum):
+    PROPAGATE_NAN = 1
+
+
+class ReduceTensorIndices(IntEnum):
+    NO_INDICES = 0
+
+
+class IndicesType(IntEnum):
+    MIOPEN_32BIT_INDICES = 0
+
+
+class NormMode(IntEnum):
+    ELEMENTWISE_AFFINE = 0
+    WEIGHT_BIAS = 1
+    ELEMENTWISE_AFFINE_T5 = 4
+    WEIGHT_BIAS_T5 = 5
+
+
 class ConvSolution(ctypes.Structure):
     _fields_ = (
         ("time", c_float),
@@ -313,5 +348,31 @@ _CTC: Signatures = {
     "miopenCTCLoss": (_object, *_tensor, *_targets, _data, *_tensor, _enum, _object, *_workspace),
 }
 
+_SOFTMAX: Signatures = {
+    "miopenSoftmaxForward_V2": (_object, _scalar, *_tensor, _scalar, *_tensor, _enum, _enum),
+    "miopenSoftmaxBackward_V2": (_object, _scalar, *_tensor * 2, _scalar, *_tensor, _enum, _enum),
+}
+
+_REDUCE: Signatures = {
+    **_lifetime("ReduceTensorDescriptor"),
+    "miopenSetReduceTensorDescriptor": (_object, *(_enum,) * 5),
+    "miopenGetReductionWorkspaceSize": (*(_object,) * 4, _size_out),
+    "miopenReduceTensor": (_object, _object, *_workspace * 2, *(_scalar, *_tensor) * 2),
+}
+
+_norm = (_object, _enum)  # handle, mode
+_NORMS: Signatures = {
+    "miopenLayerNormForward": (*_norm, *_tensor * 3, c_float, c_int, *_tensor * 3),
+    "miopenGetLayerNormBackwardWorkspaceSize": (
+        *(*_norm, *(_object,) * 5, c_int),
+        *(*(_object,) * 3, _size_out),
+    ),
+    "miopenLayerNormBackward": (*_norm, *_workspace, *_tensor * 5, c_int, *_tensor * 3),
+    "miopenT5LayerNormForward": (*_norm, *_tensor * 2, c_float, *_tensor * 2),
+    "miopenGetT5LayerNormBackwardWorkspaceSize": (*_norm, *(_object,) * 6, _size_out),
+    "miopenT5LayerNormBackward": (*_norm, *_workspace, *_tensor * 6),
+    "miopenGroupNormForward": (*_norm, *_tensor * 3, c_uint64, c_float, *_tensor * 3),
+}
+
 SIGNATURES = _BASICS | _CONVOLUTION | _FUSION | _BATCH_NORM | _POOLING | _LRN | _ACTIVATION
-SIGNATURES |= _FIND | _RNN | _CTC
+SIGNATURES |= _FIND | _RNN | _CTC | _SOFTMAX | _REDUCE | _NORMS

@@ -12,11 +12,15 @@ from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.group_norm import GroupNormProblem
+from dnnbackend.ops.layer_norm import LayerNormProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.reduce import ReduceProblem
 from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.ops.softmax import SoftmaxProblem
 from dnnbackend.planning.runner import DEVIATIONS, Call, Runner
 from dnnbackend.rocm import (
     activation,
@@ -27,8 +31,11 @@ from dnnbackend.rocm import (
     fused_convolution,
     install,
     lrn,
+    norm,
     pooling,
+    reduce,
     rnn,
+    softmax,
     user_files,
     variables,
 )
@@ -129,6 +136,25 @@ class MIOpenSupport(GpuSupport):
         # Our kernel is first: MIOpen's waits for the stream, and compiles for nearly every batch.
         yield from super().ctc_runners(problem)
         yield from ctc.runners(self.handle, problem)
+
+    def softmax_runners(self, problem: SoftmaxProblem) -> Iterable[Runner]:
+        # Our kernel is first: MIOpen's reads a long row three times, one element at a time.
+        yield from super().softmax_runners(problem)
+        yield from softmax.runners(self.handle, problem)
+
+    def layer_norm_runners(self, problem: LayerNormProblem) -> Iterable[Runner]:
+        # Our kernel is first: MIOpen's reads each row twice, and has a one-pass variance.
+        yield from super().layer_norm_runners(problem)
+        yield from norm.runners(self.handle, problem)
+
+    def group_norm_runners(self, problem: GroupNormProblem) -> Iterable[Runner]:
+        yield from super().group_norm_runners(problem)  # as for layer norm
+        yield from norm.runners(self.handle, problem)
+
+    def reduce_runners(self, problem: ReduceProblem) -> Iterable[Runner]:
+        # Our kernel is first: MIOpen launches a kernel to prepare for each one that reduces.
+        yield from super().reduce_runners(problem)
+        yield from reduce.runners(self.handle, problem)
 
     def rnn_runners(self, problem: RnnProblem) -> Iterable[Runner]:
         yield from rnn.runners(self.handle, problem)

@@ -16,7 +16,7 @@ DATA_TYPES = {
     int8: DataType.INT8,
     int32: DataType.INT32,
 }
-# Apart from convolution, kernels refuse or misread all other types; batch norm truncates bfloat16.
+# Apart from convolution, kernels refuse or misread all other types; the norms truncate bfloat16.
 KERNEL_TYPES = (float16, float32)
 
 _LAYOUTS = {

@@ -93,6 +93,7 @@ def miopen_problems(support):
     fused = support.problem(
         "fused_convolve", x, w, conv, bias=spec(4), batch_norm=norm(4), activation="relu"
     )
+    rows, channel, saved = spec(8, 4), spec(4), spec(8)
     return [
         *((each, name) for each in convolutions for name in solutions(support, each)),
         (fused, "fusion_cbna" if has_opencl_convolutions(support) else "unfused"),
@@ -108,6 +109,15 @@ def miopen_problems(support):
         (support.problem("activate", x, "tanh"), "miopen"),
         (support.problem("activate_backward", x, x, x, "tanh"), "miopen"),
         (support.problem("rnn_forward", spec(3, 2, 4), spec(rnn.parameter_count), rnn), "miopen"),
+        (support.problem("softmax", rows), "miopen"),
+        (support.problem("softmax_backward", rows, rows), "miopen"),
+        (support.problem("layer_norm_training", rows, channel, channel), "miopen"),
+        (
+            support.problem("layer_norm_backward", rows, rows, saved_inv_std=saved, rms=True),
+            "miopen",
+        ),
+        (support.problem("group_norm", rows, 4), "miopen"),
+        (support.problem("reduce", "sum", rows, 1), "miopen"),
     ]
 
 

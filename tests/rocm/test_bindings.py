@@ -16,6 +16,7 @@ pytestmark = pytest.mark.backend("rocm")
 SCALARS = {
     "bool": ctypes.c_bool,
     "int": ctypes.c_int,
+    "int32_t": ctypes.c_int32,
     "unsigned int": ctypes.c_uint,
     "float": ctypes.c_float,
     "double": ctypes.c_double,
@@ -116,7 +117,8 @@ def test_rocblass_enums_have_the_declared_values(rocblas_header, enum):
 def test_functions_are_exported_and_take_the_declared_types(support, header):
     expected = dict(api.SIGNATURES)
     if install.load().miopen_version < (3, 5):
-        del expected["miopenExecuteFusionPlan_v2"]
+        del expected["miopenExecuteFusionPlan_v2"], expected["miopenLayerNormBackward"]
+        del expected["miopenGetLayerNormBackwardWorkspaceSize"]
     assert {name: header.parameters(name) for name in expected} == expected
     assert [name for name in expected if not support.handle.miopen.has(name)] == []
 
