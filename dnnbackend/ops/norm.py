@@ -114,7 +114,7 @@ class NormProblem(Problem):
             saved_mean=mean,
             saved_inv_std=inv_std,
             dy=dy,
-            dx=TensorSpec.packed(dy.shape, dy.dtype, self.layout_of("dy", dy.layout)),
+            dx=TensorSpec.packed(dy.shape, dy.dtype, self.layout_of("x", dy.layout)),
             dscale=self.scale and TensorSpec(self.scale.shape, self.scale.dtype),
             doffset=self.offset and TensorSpec(self.offset.shape, self.offset.dtype),
         )

@@ -8,7 +8,8 @@ import pytest
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
-from tests.helpers import get, put
+import dnnbackend as dnn
+from tests.helpers import get, put, spec
 
 LOG2 = math.log(2)
 ROOT = math.sqrt(1.5)  # -1, 0, 1 normalise to -ROOT, 0, ROOT
@@ -197,6 +198,21 @@ class TestReduce:
         assert_close(support.reduce("sum", x, 1), [0, 0])
         assert_close(support.reduce("mean", x, 1), [nan, nan])
         assert support.reduce("max", x, 0).shape == (0,)
+
+
+def test_results_follow_the_layout_of_x_or_dy(support):
+    first, last = (spec(2, 4, 3, layout=layout) for layout in dnn.Layout)
+    labels = spec(2, 3, dtype="int32")
+    results = [
+        support.problem("softmax", last).y,
+        support.problem("softmax_backward", first, last).dx,
+        support.problem("cross_entropy", last, labels).gradient,
+        support.problem("group_norm", last, 2).y,
+        support.problem("group_norm_backward", first, last, 2).dx,
+        support.problem("reduce", "sum", last, 0, keepdims=True).y,
+    ]
+    assert {result.layout for result in results} == {"channels_last"}
+    assert support.problem("layer_norm_backward", last, last).dx == first
 
 
 def test_an_empty_batch_has_zero_parameter_gradients(support):
