@@ -12,29 +12,13 @@ from dnnbackend.conformance.check import check
 from dnnbackend.conformance.deviations import algorithms
 from dnnbackend.ops.features import BASE_DTYPES
 from tests.backends import by_formula
+from tests.compatibility.released import Released
 from tests.compatibility.test_plugins import assert_nothing_new
 from tests.helpers import CASES, spec
 
 FAMILIES = "softmax", "cross_entropy", "layer_norm", "group_norm", "reduce"
 OPERATIONS = [name for name in dnn.DnnSupport.OPERATIONS if name.startswith(FAMILIES)]
 FLOAT32 = np.dtype("float32")
-
-
-class Released(dnn.DnnSupport):
-    """Claims every feature that the release had, and notes the problems that it is handed."""
-
-    def __init__(self, config=None):
-        super().__init__(config)
-        self.handed = []
-
-    def elementwise_runners(self, problem):
-        def prepare():
-            self.handed.append(problem)
-            return by_formula(problem)
-
-        yield dnn.Runner("mine", prepare=prepare, handles=set(dnn.Feature))
-
-    activation_runners = transform_runners = fill_runners = elementwise_runners
 
 
 class Plain(dnn.DnnSupport):
@@ -83,8 +67,9 @@ def test_a_backends_own_reduction_is_used():
 
 
 def test_an_activation_that_the_plugin_lacks_is_refused_not_dropped():
+    support = Released()
     with pytest.raises(dnn.UnsupportedError, match=r"nothing runs its step activate\(.*log"):
-        Released().group_norm(np.ones((1, 2, 2), np.float32), 1, activation="log")
+        support.plan(support.problem("group_norm", spec(1, 2, 2), 1, activation="log"))
 
 
 def test_the_steps_grow_with_the_logarithm_of_the_row():
