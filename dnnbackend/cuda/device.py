@@ -30,7 +30,8 @@ def nvrtc_compiler(architecture: str) -> Compiler:
         binding=_binding("nvrtc"),
         prefix="nvrtc",
         file_name="kernel.cu",
-        options=(f"--gpu-architecture={architecture}", "--std=c++17"),
+        # Without the last, NVRTC 13.0 takes a generic lambda in a template for a host function.
+        options=(f"--gpu-architecture={architecture}", "--std=c++17", "-default-device"),
         product="CUBIN",
         libraries=("libnvrtc.so",),
     )
