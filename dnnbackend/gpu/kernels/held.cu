@@ -46,7 +46,6 @@ template <int SIZE, int STRIDE, int ROOM> struct Team {
   }
 };
 
-constexpr int SLOTS = TERMS ? TERMS : 1;  // an array cannot be empty
 using Column = Team<ROWS, COLUMNS_ADJOIN ? COLUMNS : 1, OWNED * SLOTS>;
 
 // A thread's share of one tile. Making it starts the loads.
@@ -76,7 +75,7 @@ struct Share {
       }
     }
     Real sums[OWNED * SLOTS] = {};
-    strand.add<SLOTS>(arguments, 0, owned, sums);
+    strand.add(arguments, 0, owned, sums);
     if (TERMS) column.combine<OWNED * SLOTS>(sums);
     FOR(i, OWNED) owned[i].finish(arguments, sums + i * SLOTS);
     if (strand.row == 0 && exists(arguments)) FOR(i, OWNED) owned[i].store(arguments, index + i);

@@ -4,8 +4,6 @@
 // launch SUMS and a second FINISHES. Otherwise one does both. With WIDE, even a batch is summed in
 // double.
 
-constexpr int TOTALS = TERMS + PEAKS;      // a peak comes after the sums
-constexpr int SLOTS = TOTALS ? TOTALS : 1;  // an array cannot be empty
 constexpr int FAN_IN = 8;
 
 DEVICE void clear(double* totals) {
@@ -74,10 +72,10 @@ DEVICE void add_batch(const Arguments& arguments, Strand& strand, Index batch, R
     }
   }
   if constexpr (WIDE) {
-    strand.add<SLOTS>(arguments, batch, owned, totals);
+    strand.add(arguments, batch, owned, totals);
   } else {
     Real few[OWNED * SLOTS] = {};
-    strand.add<SLOTS>(arguments, batch, owned, few);
+    strand.add(arguments, batch, owned, few);
     FOR(i, OWNED) FOR(term, TERMS) totals[i * SLOTS + term] += few[i * SLOTS + term];
   }
 }

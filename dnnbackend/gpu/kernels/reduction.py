@@ -198,7 +198,7 @@ class Reduction:
             ],
             "LOAD_VECTORS": [f"in.{name}.load({address(name)});" for name in elements.inputs],
             "STORE_VECTORS": [
-                f"{place(name, 'place.COUNT')} = out.{name};" for name in elements.outputs
+                f"{place(name, 'N')} = out.{name};" for name in elements.outputs
             ],
             "START": [
                 f"const Real first = {place(next(iter(operands)))}[0];",
@@ -245,6 +245,7 @@ class Reduction:
             "ELEMENT_OPERANDS": len(self.elements.all) + len(self.tallies),
             "KEPT_RANK": max(len(self._kept), least_rank),
             "SUMMED_RANK": max(len(tiling.summed), least_rank),
+            "HELD": tiling.is_held,
             "COLUMNS_ADJOIN": tiling.columns_adjoin,
             "CONTIGUOUS": tiling.is_contiguous,
             "RAGGED": tiling.is_ragged,

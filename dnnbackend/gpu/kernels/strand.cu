@@ -4,6 +4,7 @@
 // the summed axes. Each loads a batch of UNROLL vectors at once, so as to wait for memory once.
 //
 // Macros, apart from those:
+//   HELD            whether the kernel is that of held.cu
 //   COLUMNS_ADJOIN  whether adjacent threads, and a vector's LANES, run across results
 //   CONTIGUOUS      whether each result's elements lie side by side in every operand
 //   RAGGED          whether such a run may begin and end between vectors
@@ -17,6 +18,8 @@
 constexpr int THREADS = COLUMNS * ROWS;
 constexpr int OWNED = COLUMNS_ADJOIN ? LANES : 1;  // results for each thread
 constexpr int WIDTH = COLUMNS * OWNED;
+constexpr int TOTALS = TERMS + (PEAKS && !HELD);  // a running peak comes after the sums
+constexpr int SLOTS = TOTALS ? TOTALS : 1;        // an array cannot be empty
 
 DEVICE int own_column() { return COLUMNS_ADJOIN ? threadIdx.x % COLUMNS : threadIdx.x / ROWS; }
 DEVICE int own_row() { return COLUMNS_ADJOIN ? threadIdx.x / COLUMNS : threadIdx.x % ROWS; }
@@ -100,21 +103,53 @@ struct Result {
   }
 };
 
-// Where a vector is. `step` is its place in the batch, and `position` counts its result's elements.
-template <int N> struct Place {
-  static constexpr int COUNT = N;
+// One vector of each operand. `step` is its place in the batch, and `position` in its sum.
+template <int N> struct Piece {
+  Vectors<N>& in;
   int step;
   Index position, offsets[ELEMENT_OPERANDS];
 
-  DEVICE Index of(int lane) const { return COLUMNS_ADJOIN ? position : position + lane; }
+  DEVICE Index position_of(int lane) const { return COLUMNS_ADJOIN ? position : position + lane; }
+
+  DEVICE void load(const Arguments& arguments) { LOAD_VECTORS }
+
+  DEVICE void seek(const Result* results, Real* pivots) const {
+    FOR(lane, N) {
+      const Real term = results[lane % OWNED].pivot_term(in, lane);
+      Real& pivot = pivots[lane % OWNED];
+      pivot = PEAKS ? larger(pivot, term) : pivot + term;
+    }
+  }
+
+  template <class Sum>
+  DEVICE void add(const Arguments& arguments, const Result* results, Sum* sums) const {
+    FOR(lane, N) {
+      const int own = lane % OWNED;
+      results[own].add(arguments, in, lane, position_of(lane), sums + own * SLOTS);
+    }
+  }
+
+  DEVICE void spread(const Arguments& arguments, const Result* results, Real* tallies) const {
+    Vectors<N> out;
+    FOR(lane, N) {
+      Real* own = tallies + (step * LANES + lane) * TALLIES;
+      results[lane % OWNED].spread(arguments, in, lane, position_of(lane), out, own);
+    }
+    STORE_VECTORS
+  }
 };
+
+// A macro, since NVRTC 13.0 has no generic lambdas.
+#define EACH_PIECE(action)                                                                       \
+  FOR(step, UNROLL) if (item(batch, step) < depth) whole_piece(arguments, batch, step).action; \
+  if (RAGGED && batch == 0 && row < loose_count) loose_piece().action
 
 // One thread's elements: every ROWS-th vector of a column, a batch at a time.
 struct Strand {
   Index origin[OPERANDS], row, depth;
-  Index head = 0, edges = 0;  // the elements before the first vector; and those outside any
-  Vectors<LANES> held[UNROLL];
-  Vectors<1> edge;
+  Index head = 0, loose_count = 0;  // the elements before the first vector; and those outside any
+  Vectors<LANES> whole[UNROLL];
+  Vectors<1> loose;
 
   DEVICE Strand(const Arguments& arguments, Index result) : origin(), row(own_row()) {
     const bool exists = result < Index(arguments.kept.count);
@@ -123,66 +158,42 @@ struct Strand {
     if (RAGGED && exists) {
       head = -origin[0] & (LANES - 1);
       depth = (Index(arguments.count) - head) / LANES;
-      edges = Index(arguments.count) - depth * LANES;
+      loose_count = Index(arguments.count) - depth * LANES;
     }
   }
 
-  template <class Visit> DEVICE void each(const Arguments& arguments, Index batch, Visit visit) {
-    FOR(step, UNROLL) {
-      const Index item = (batch * UNROLL + step) * ROWS + row;
-      Place<LANES> place = {step, head + item * (LANES / OWNED)};
-      FOR(i, ELEMENT_OPERANDS) place.offsets[i] = origin[i] + (CONTIGUOUS ? place.position : 0);
-      if (item < depth) {
-        if (!CONTIGUOUS) arguments.summed.advance(place.offsets, item);
-        visit(held[step], place);
-      }
-    }
-    if constexpr (RAGGED) {
-      Place<1> place = {0, row < head ? row : row + depth * LANES};
-      FOR(i, ELEMENT_OPERANDS) place.offsets[i] = origin[i] + place.position;
-      if (batch == 0 && row < edges) visit(edge, place);
-    }
-  }
-
-  DEVICE void load(const Arguments& arguments, Index batch) {
-    each(arguments, batch, [&](auto& in, auto place) {
-      const Index* offsets = place.offsets;
-      LOAD_VECTORS
-    });
-  }
+  DEVICE void load(const Arguments& arguments, Index batch) { EACH_PIECE(load(arguments)); }
 
   // Adds each result's terms for the pivot to its entry of `pivots`, or raises that to their peak.
   DEVICE void seek(const Arguments& arguments, Index batch, const Result* results, Real* pivots) {
-    each(arguments, batch, [&](const auto& in, auto place) {
-      FOR(lane, place.COUNT) {
-        const Real term = results[lane % OWNED].pivot_term(in, lane);
-        Real& pivot = pivots[lane % OWNED];
-        pivot = PEAKS ? larger(pivot, term) : pivot + term;
-      }
-    });
+    EACH_PIECE(seek(results, pivots));
   }
 
-  // `sums` has a run of SLOTS for each result.
-  template <int SLOTS, class Sum>
+  // `sums` is [OWNED][SLOTS].
+  template <class Sum>
   DEVICE void add(const Arguments& arguments, Index batch, const Result* results, Sum* sums) {
-    each(arguments, batch, [&](const auto& in, auto place) {
-      FOR(lane, place.COUNT) {
-        results[lane % OWNED].add(arguments, in, lane, place.of(lane), sums + lane % OWNED * SLOTS);
-      }
-    });
+    EACH_PIECE(add(arguments, results, sums));
   }
 
   // `tallies` is [UNROLL][LANES][TALLIES].
   DEVICE void spread(const Arguments& arguments, Index batch, const Result* results,
                      Real* tallies = nullptr) {
-    each(arguments, batch, [&](const auto& in, auto place) {
-      Vectors<place.COUNT> out;
-      FOR(lane, place.COUNT) {
-        Real* own = tallies + (place.step * LANES + lane) * TALLIES;
-        results[lane % OWNED].spread(arguments, in, lane, place.of(lane), out, own);
-      }
-      const Index* offsets = place.offsets;
-      STORE_VECTORS
-    });
+    EACH_PIECE(spread(arguments, results, tallies));
+  }
+
+ private:
+  DEVICE Index item(Index batch, int step) const { return (batch * UNROLL + step) * ROWS + row; }
+
+  DEVICE Piece<LANES> whole_piece(const Arguments& arguments, Index batch, int step) {
+    Piece<LANES> piece = {whole[step], step, head + item(batch, step) * (LANES / OWNED)};
+    FOR(i, ELEMENT_OPERANDS) piece.offsets[i] = origin[i] + (CONTIGUOUS ? piece.position : 0);
+    if (!CONTIGUOUS) arguments.summed.advance(piece.offsets, item(batch, step));
+    return piece;
+  }
+
+  DEVICE Piece<1> loose_piece() {
+    Piece<1> piece = {loose, 0, row < head ? row : row + depth * LANES};
+    FOR(i, ELEMENT_OPERANDS) piece.offsets[i] = origin[i] + piece.position;
+    return piece;
   }
 };
