@@ -17,6 +17,7 @@ from dnnbackend.ops.convolution import ConvolutionDescriptor
 from dnnbackend.ops.dropout import DropoutState
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.lrn import LrnDescriptor, LrnMode
+from dnnbackend.ops.padding import PadMode
 from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.reduce import ReduceOperation
@@ -66,6 +67,7 @@ __all__ = [
     "LrnDescriptor",
     "LrnMode",
     "OutOfMemoryError",
+    "PadMode",
     "Plan",
     "PoolingDescriptor",
     "PoolingMode",

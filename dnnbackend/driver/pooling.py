@@ -20,6 +20,7 @@ from dnnbackend.driver.tensors import (
     write_layout,
     write_padding,
 )
+from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.pooling import (
     PoolingDescriptor,
     PoolingProblem,
@@ -113,6 +114,8 @@ def _write_tensor(spec: TensorSpec) -> str:
 
 def write(problem: PoolingProblem) -> Values:
     pooling, x, y = problem.pooling, problem.x, problem.y
+    if pooling.dilation != 1:
+        raise UnsupportedError("MIOpenDriver has no dilated pooling")
     others = (
         ("output", y, x.like(y.shape)),
         ("doutput", problem.dy, y.like()),

@@ -20,6 +20,7 @@ from dnnbackend.gpu.kernels.depthwise import depthwise_runners
 from dnnbackend.gpu.kernels.group_norm import group_norm_runners
 from dnnbackend.gpu.kernels.layer_norm import layer_norm_runners
 from dnnbackend.gpu.kernels.matmul import matmul
+from dnnbackend.gpu.kernels.padding import padding_runners
 from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.reduce import reduce_runners
 from dnnbackend.gpu.kernels.reduction import Operands, Reduction
@@ -44,7 +45,8 @@ from dnnbackend.ops.group_norm import GroupNormProblem
 from dnnbackend.ops.layer_norm import LayerNormProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MATMUL, MatmulProblem
-from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.padding import PaddingProblem
+from dnnbackend.ops.pooling import WITH_DILATION, PoolingProblem
 from dnnbackend.ops.reduce import ReduceProblem
 from dnnbackend.ops.resize import ResizeProblem
 from dnnbackend.ops.softmax import SoftmaxProblem
@@ -94,7 +96,7 @@ class GpuSupport(DnnSupport):
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
         if not problem.lacks_indices:
-            yield pooling_runner(self.device, problem)
+            yield attrs.evolve(pooling_runner(self.device, problem), handles=WITH_DILATION)
 
     def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
         yield lrn_runner(self.device, problem)
@@ -163,6 +165,9 @@ class GpuSupport(DnnSupport):
 
     def elementwise_backward_runners(self, problem: ElementwiseBackwardProblem) -> Iterable[Runner]:
         return elementwise_backward_runners(self.device, problem)
+
+    def padding_runners(self, problem: PaddingProblem) -> Iterable[Runner]:
+        return padding_runners(self.device, problem)
 
     def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
         yield attrs.evolve(runner(partial(transform, self.device, problem)), handles=WITH_ANY_TYPE)

@@ -22,7 +22,7 @@ from dnnbackend.ops.problem import (
     refuse_others,
     required,
 )
-from dnnbackend.ops.window import Padding, Pads, as_amounts, padded_sizes, pairs
+from dnnbackend.ops.window import Pads, as_amounts, padded_sizes, pairs
 from dnnbackend.runtime.dtypes import DTYPES, fill_value, int8, int16
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor
@@ -332,44 +332,6 @@ class CompositeMethods(Methods):
             raise InvalidArgumentError(f"tensors must be a list, not {type(tensors).__name__}")
         return self.run_operation(CONCATENATE, tensors, (axis,), None, options)
 
-    def pad(
-        self, x: Operand, padding: Padding, *, value: float = 0, **options: Unpack[Options]
-    ) -> Tensor:
-        """Adds a border to the spatial axes.
-
-        Args:
-            x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
-            padding: An int, or an int or `(before, after)` for each spatial axis.
-            value: What fills the border.
-            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
-
-        Returns:
-            `y`, in the type and layout of `x`.
-
-        Raises:
-            InvalidArgumentError: `padding` is negative, or does not fit the axes of `x`.
-            UnsupportedError: This backend cannot run the call.
-        """
-        settings = (as_amounts("padding", padding),)
-        return self.run_operation(PAD, (x,), settings, {"value": value}, options)
-
-    def slice(self, x: Operand, trim: Padding, **options: Unpack[Options]) -> Tensor:
-        """A copy without a border on the spatial axes.
-
-        Args:
-            x: The input, `(N, C, *spatial)`, with 1 to 3 spatial axes.
-            trim: An int, or an int or `(before, after)` for each spatial axis.
-            **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.
-
-        Returns:
-            `y`, in the type and layout of `x`.
-
-        Raises:
-            InvalidArgumentError: `trim` is negative, or leaves nothing of `x`.
-            UnsupportedError: This backend cannot run the call.
-        """
-        return self.run_operation(SLICE, (x,), (as_amounts("trim", trim),), None, options)
-
 
 BIAS_ADD = register_operation(
     Operation(
@@ -422,30 +384,6 @@ CONCATENATE = register_operation(
         CompositeMethods.concatenate,
         variadic="tensors",
         outputs="y",
-        dtypes=DTYPES,
-    )
-)
-PAD = register_operation(
-    Operation(
-        "pad",
-        BorderProblem,
-        pad,
-        CompositeMethods.pad,
-        inputs="x",
-        outputs="y",
-        kinds="pad",
-        dtypes=DTYPES,
-    )
-)
-SLICE = register_operation(
-    Operation(
-        "slice",
-        BorderProblem,
-        slice_,
-        CompositeMethods.slice,
-        inputs="x",
-        outputs="y",
-        kinds="slice",
         dtypes=DTYPES,
     )
 )

@@ -9,7 +9,7 @@ import attrs
 
 from dnnbackend.arguments import as_choice, as_flag, as_instance, as_ints, checked
 from dnnbackend.errors import InvalidArgumentError, UnsupportedError
-from dnnbackend.ops.features import Feature
+from dnnbackend.ops.features import BASE_FEATURES, Feature
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.problem import (
@@ -34,6 +34,10 @@ from dnnbackend.runtime.dtypes import int32
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
+# Not `Feature.DILATION`, which runners claimed before pooling had any.
+POOLING_DILATION = "pooling_dilation"
+WITH_DILATION = BASE_FEATURES | {POOLING_DILATION}
+
 
 class PoolingMode(StrEnum):
     """What pooling takes of each window."""
@@ -55,8 +59,9 @@ class PoolingDescriptor:
         mode: "max"; "average", which leaves padding out of the divisor; or "average_inclusive".
         window: An int, or one for each spatial axis.
         stride: Likewise. It defaults to the window.
-        padding: As for a convolution. Each amount must be smaller than the window.
+        padding: As for a convolution. Each amount must be smaller than the dilated window.
         ceil_mode: Whether to round the output size up, so that the last window may overhang.
+        dilation: The step between a window's elements: an int, or one for each spatial axis.
 
     Raises:
         InvalidArgumentError: A setting has the wrong type, or is out of range.
@@ -67,14 +72,26 @@ class PoolingDescriptor:
     stride: PerAxis | None = checked(_as_stride, default=None)
     padding: Padding = checked(as_padding, default=0)
     ceil_mode: bool = checked(as_flag, default=False)
+    dilation: PerAxis = checked(as_per_axis, default=1)
 
     def output_shape(self, x_shape: Shape) -> Shape:
         """The shape of `y`. Raises `InvalidArgumentError` if the window does not fit."""
         return _resolve(self, as_ints("x_shape", x_shape))[1]
 
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        """A field that is newer than the pickle takes its default."""
+        PoolingDescriptor.__init__(self, **state)
+
 
 class ResolvedPooling(PoolingDescriptor):
-    """A descriptor as backends see it. `ceil_mode` is set only where it adds a window."""
+    """A descriptor as backends see it. `ceil_mode` is set only where it adds a window.
+
+    Without any dilation, that field keeps its default, which tuning records leave out. `spacing`
+    always has an entry for each axis.
+    """
 
     __slots__ = ()
     mode: PoolingMode
@@ -82,11 +99,30 @@ class ResolvedPooling(PoolingDescriptor):
     stride: Shape
     padding: Pads
 
+    @property
+    def spacing(self) -> Shape:
+        return per_axis("dilation", self.dilation, len(self.window))
 
-def _window_count(size: int, window: int, step: int, pad: tuple[int, int], ceil: bool) -> int:
-    count = (size + sum(pad) - window + (step - 1 if ceil else 0)) // step + 1
+    @property
+    def reach(self) -> Shape:
+        """How far each window extends along each axis."""
+        return _reach(self.window, self.spacing)
+
+
+def _reach(window: Shape, spacing: Shape) -> Shape:
+    return tuple((size - 1) * gap + 1 for size, gap in zip(window, spacing, strict=True))
+
+
+def _window_count(size: int, reach: int, step: int, pad: tuple[int, int], ceil: bool) -> int:
+    count = (size + sum(pad) - reach + (step - 1 if ceil else 0)) // step + 1
     starts_in_end_padding = (count - 1) * step >= size + pad[0]
     return count - 1 if starts_in_end_padding else count
+
+
+def _steps_over_x(size: int, gap: int, step: int, before: int, count: int) -> bool:
+    """Whether a window that starts in the padding has its next element beyond the axis."""
+    starts = range(-before, 0, step)[: min(count, size + 1)]  # the remainders then repeat
+    return gap > size and any(start % gap >= size for start in starts)
 
 
 def _resolve(pooling: PoolingDescriptor, x: Shape) -> tuple[ResolvedPooling, Shape]:
@@ -94,15 +130,23 @@ def _resolve(pooling: PoolingDescriptor, x: Shape) -> tuple[ResolvedPooling, Sha
     check_image("x", x)
     window = per_axis("window", pooling.window, len(x) - 2)
     stride = window if pooling.stride is None else per_axis("stride", pooling.stride, len(x) - 2)
-    pads = resolve_padding(pooling.padding, x[2:], window, stride)
-    if any(max(pad) >= size for pad, size in zip(pads, window, strict=True)):
-        raise InvalidArgumentError(f"padding {pads} must be smaller than the window {window}")
-    axes = list(zip(x[2:], window, stride, pads, strict=True))
+    gaps = per_axis("dilation", pooling.dilation, len(x) - 2)
+    spacing = tuple(gap if size > 1 else 1 for size, gap in zip(window, gaps, strict=True))
+    reach = _reach(window, spacing)
+    named = f"window {window}" if reach == window else f"window {window} with dilation {spacing}"
+    pads = resolve_padding(pooling.padding, x[2:], reach, stride)
+    if any(max(pad) >= size for pad, size in zip(pads, reach, strict=True)):
+        raise InvalidArgumentError(f"padding {pads} must be smaller than the {named}")
+    axes = list(zip(x[2:], reach, stride, pads, strict=True))
     sizes = [_window_count(*axis, pooling.ceil_mode) for axis in axes]
     if min(sizes) < 1:
-        raise InvalidArgumentError(f"window {window} is larger than x {x} with padding {pads}")
+        raise InvalidArgumentError(f"{named} is larger than x {x} with padding {pads}")
+    if any(map(_steps_over_x, x[2:], spacing, stride, (before for before, _ in pads), sizes)):
+        raise InvalidArgumentError(f"a {named} holds only padding {pads}, and nothing of x {x}")
     overhangs = sizes != [_window_count(*axis, False) for axis in axes]
-    return ResolvedPooling(pooling.mode, window, stride, pads, overhangs), (*x[:2], *sizes)
+    dilation = 1 if reach == window else spacing
+    resolved = ResolvedPooling(pooling.mode, window, stride, pads, overhangs, dilation)
+    return resolved, (*x[:2], *sizes)
 
 
 def same_windows(first: PoolingDescriptor, second: PoolingDescriptor, x_shape: Shape) -> bool:
@@ -143,10 +187,11 @@ class PoolingProblem(ImageProblem):
         is_max = self.pooling.mode == PoolingMode.MAX
         return is_max and self.kind == "backward" and self.indices is None
 
-    def own_features(self) -> Mapping[Feature, bool]:
+    def own_features(self) -> Mapping[str, bool]:
         return {
             **window_features(self.pooling.padding, self.pooling.stride),
             Feature.CEIL_MODE: self.pooling.ceil_mode,
+            POOLING_DILATION: self.pooling.dilation != 1,
             Feature.INDICES: self.indices is not None,
         }
 
@@ -257,7 +302,15 @@ class PoolingMethods(Methods):
 
 
 POOL = register_operation(
-    Operation("pool", PoolingProblem, pool, PoolingMethods.pool, inputs="x", outputs="y")
+    Operation(
+        "pool",
+        PoolingProblem,
+        pool,
+        PoolingMethods.pool,
+        inputs="x",
+        outputs="y",
+        features=[POOLING_DILATION],
+    )
 )
 POOL_TRAINING = register_operation(
     Operation(
@@ -269,6 +322,7 @@ POOL_TRAINING = register_operation(
         outputs="y indices",
         result=PoolingResult,
         kinds="training",
+        features=[POOLING_DILATION],
     )
 )
 POOL_BACKWARD = register_operation(
@@ -280,5 +334,6 @@ POOL_BACKWARD = register_operation(
         inputs="x y dy indices",
         outputs="dx",
         kinds="backward",
+        features=[POOLING_DILATION],
     )
 )

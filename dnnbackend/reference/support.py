@@ -16,7 +16,7 @@ from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MatmulProblem
-from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.pooling import WITH_DILATION, PoolingProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.tensor import (
@@ -84,7 +84,7 @@ class ReferenceSupport(DnnSupport):
         window = problem.pooling.window
         if math.prod(window) - math.prod(map(min, window, problem.x.shape[2:])) > _MAX_IDLE_TAPS:
             raise UnsupportedError(f"a window may exceed x by at most {_MAX_IDLE_TAPS:,} elements")
-        return _numpy(problem, pooling(problem))
+        return _numpy(problem, pooling(problem), handles=WITH_DILATION)
 
     def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
         return _numpy(problem, formula_in_blocks(problem, problem.x, (0,)))

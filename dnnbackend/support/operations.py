@@ -17,6 +17,7 @@ from dnnbackend.ops.linear import LinearMethods
 from dnnbackend.ops.lrn import LrnMethods
 from dnnbackend.ops.matmul import MatmulMethods
 from dnnbackend.ops.operation import operations
+from dnnbackend.ops.padding import PaddingMethods
 from dnnbackend.ops.pooling import PoolingMethods
 from dnnbackend.ops.reduce import ReduceMethods
 from dnnbackend.ops.resize import ResizeMethods
@@ -38,6 +39,7 @@ class Operations(
     ActivationMethods,
     MatmulMethods,
     CompositeMethods,
+    PaddingMethods,
     TensorMethods,
     ElementwiseBackwardMethods,
     SoftmaxMethods,

@@ -43,7 +43,7 @@ def test_the_quick_profile_catches_a_wrong_backend(fault):
     operation, backend = WRONG[fault]
     # Any failure fails the profile, so the type that the fault is about may as well come first.
     about = next(
-        (name for name in ("int8", "bfloat16") if name in fault),
+        (name for name in ("int8", "int64", "bfloat16") if name in fault),
         "float16" if "16" in fault else "float32",
     )
     pairs = sorted(

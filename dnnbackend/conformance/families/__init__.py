@@ -16,6 +16,7 @@ from dnnbackend.conformance.families import (  # noqa: F401
     lrn,
     matmul,
     norm,
+    padding,
     pooling,
     reduce,
     resize,

@@ -80,21 +80,6 @@ def _draw_concatenate(d: CaseBuilder) -> Case:
     return d.case(ops.concatenate(*parts, axis))
 
 
-def _padding(d: CaseBuilder) -> ops.BorderProblem:
-    shape = d.image()
-    widths = (0, 1) if max(shape) > 1000 else (0, 1, 2, 3)
-    return ops.pad(d.tensor(shape), [(d.pick(*widths), d.pick(*widths)) for _ in shape[2:]])
-
-
-def _draw_pad(d: CaseBuilder) -> Case:
-    return d.case(_padding(d), value=d.pick(0, -1.5, -math.inf, 300))
-
-
-def _draw_slice(d: CaseBuilder) -> Case:
-    padding = _padding(d)
-    return d.case(ops.slice_(d.tensor(padding.y.shape), padding.amounts))
-
-
 def _fixed(operation: str, dtype: DType) -> Iterator[Case]:
     spec = partial(TensorSpec, dtype=dtype)
     x, conv = typical_image(dtype), ConvolutionDescriptor(padding=1)
@@ -105,8 +90,6 @@ def _fixed(operation: str, dtype: DType) -> Iterator[Case]:
         "convolve_quantized": (x, TensorSpec((8, 8, 3, 3), int8), scales, conv),
         "matmul_quantized": (spec((8, 8)), TensorSpec((8, 8), int8), scales),
         "concatenate": ([x, x],),
-        "pad": (x, 1),
-        "slice": (x, 1),
     }
     yield Case(describe(operation, *arguments[operation]))
 
@@ -170,5 +153,3 @@ register_checks(
     ),
 )
 register_checks(ops.CONCATENATE, Checks(_draw_concatenate, _copied, partial(_fixed, "concatenate")))
-register_checks(ops.PAD, Checks(_draw_pad, _copied, partial(_fixed, "pad")))
-register_checks(ops.SLICE, Checks(_draw_slice, _copied, partial(_fixed, "slice")))

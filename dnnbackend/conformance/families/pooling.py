@@ -17,7 +17,7 @@ from dnnbackend.ops import pooling as ops
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode, PoolingProblem
 from dnnbackend.ops.problem import Problem
-from dnnbackend.runtime.dtypes import DType, int32
+from dnnbackend.runtime.dtypes import DType, float32, int32
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.support.describing import describe
 
@@ -33,16 +33,22 @@ def draw_shape(d: CaseBuilder) -> tuple[Shape, PoolingDescriptor]:
     stride = tuple(1 if Feature.STRIDE in d.scope.without else d.pick(1, 2, 2, 3) for _ in window)
     if SQUARE in d.scope.favoured and largest > 2:
         window, stride = (d.pick(1, 2, 3, 5, 7),) * len(window), stride[:1] * len(window)
+    is_dilated = largest > 2 and d.has(ops.POOLING_DILATION, 5) and d.flag()
+    dilation = tuple(d.pick(2, 1, 3) if is_dilated else 1 for _ in window)
+    reach = [(size - 1) * gap + 1 for size, gap in zip(window, dilation, strict=True)]
     padded = d.has(Feature.PADDING)
-    before = after = [d.pick(*range(size)) if padded else 0 for size in window]
+    before = after = [d.pick(*range(size)) if padded else 0 for size in reach]
     if padded and d.has(Feature.ASYMMETRIC, 3):
-        after = [d.pick(*range(size)) for size in window]
+        after = [d.pick(*range(size)) for size in reach]
     pads = tuple(zip(before, after, strict=True))
-    sizes = [
-        max(n - sum(pad), 1) + more - 1 for n, pad, more in zip(window, pads, beyond, strict=True)
-    ]
+    # No axis is shorter than its dilation, so that every window holds something of x.
+    axes = zip(reach, pads, dilation, beyond, strict=True)
+    sizes = [max(n - sum(pad), gap) + more - 1 for n, pad, gap, more in axes]
     mode, ceil_mode = d.pick(PoolingMode.MAX, *PoolingMode), d.has(Feature.CEIL_MODE, 3)
-    return (batch, channels, *sizes), PoolingDescriptor(mode, window, stride, pads, ceil_mode)
+    pooling = PoolingDescriptor(
+        mode, window, stride, pads, ceil_mode, dilation if is_dilated else 1
+    )
+    return (batch, channels, *sizes), pooling
 
 
 def _draw(d: CaseBuilder) -> Case:
@@ -65,14 +71,18 @@ def _draw_backward(d: CaseBuilder) -> Case:
 
 
 def _fixed(operation: str, dtype: DType) -> Iterator[Case]:
+    def stated(x: TensorSpec, pooling: PoolingDescriptor) -> Problem:
+        y = x.like(pooling.output_shape(x.shape))
+        return describe(operation, *((x, y, y) if operation == "pool_backward" else (x,)), pooling)
+
     x, pooling = typical_image(dtype), PoolingDescriptor("max", 2)
-    y = x.like(pooling.output_shape(x.shape))
-    operands = (x, y, y) if operation == "pool_backward" else (x,)
-    problem = describe(operation, *operands, pooling)
     for data in Data.NORMAL, Data.INTEGERS, Data.NON_FINITE:
-        yield Case(problem, data=data)
+        yield Case(stated(x, pooling), data=data)
     if operation == "pool_training":  # indices that do not fit in a byte
-        yield Case(describe(operation, TensorSpec((1, 2, 18, 18), dtype), pooling))
+        yield Case(stated(TensorSpec((1, 2, 18, 18), dtype), pooling))
+    if dtype == float32:
+        for mode in "max", "average":
+            yield Case(stated(x, PoolingDescriptor(mode, 3, 2, 1, True, dilation=(2, 3))))
 
 
 def _bound(problem: PoolingProblem, given: Context) -> Errors:

@@ -107,6 +107,7 @@ def _draw_transform(d: CaseBuilder) -> Case:
 
 def _fixed_transform(dtype: DType) -> Iterator[Case]:
     yield Case(describe("transform", typical_image(dtype)))
+    yield Case(describe("transform", typical_image(dtype), dtype="bool"))
 
 
 def _bound_transform(problem: Problem, given: Context) -> Errors:

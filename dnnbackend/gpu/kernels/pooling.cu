@@ -1,7 +1,7 @@
 // Pooling. Macros: MODE is a Mode, and INDICES says whether the forward pass saves indices.
 // WHOLE_WINDOWS says that every average divides by the window's size.
-// WINDOW and STRIDE have three sizes each. They are constants, so that loops unroll and a thread's
-// loads are all in flight at once.
+// WINDOW, STRIDE and DILATION have three sizes each. They are constants, so that loops unroll and a
+// thread's loads are all in flight at once.
 
 enum Mode { MAX, AVERAGE, AVERAGE_INCLUSIVE };
 constexpr int MOST_UNROLLED = 27, BATCH = 9;
@@ -20,20 +20,30 @@ DEVICE constexpr Index pick(int axis, Index d, Index h, Index w) {
 }
 DEVICE constexpr Index window(int axis) { return pick(axis, WINDOW); }
 DEVICE constexpr Index stride(int axis) { return pick(axis, STRIDE); }
-// The most windows that cover one position.
+DEVICE constexpr Index dilation(int axis) { return pick(axis, DILATION); }
+DEVICE constexpr Index reach(int axis) { return (window(axis) - 1) * dilation(axis) + 1; }
+DEVICE constexpr bool is_dilated() { return dilation(0) > 1 || dilation(1) > 1 || dilation(2) > 1; }
+// The most undilated windows that cover one position.
 DEVICE constexpr Index overlap(int axis) { return (window(axis) - 1) / stride(axis) + 1; }
 
-// Calls `visit(p, load(p))` for each position in `box`, in row-major order. The box lies within
-// the D x H x W positions from `corner`. If those are few, a batch of them is loaded at once.
+// The first position that is not negative, in steps of the dilation from `start`.
+DEVICE Index first_inside(Index start, int axis) {
+  if (dilation(axis) == 1) return max(start, Index(0));
+  return start >= 0 ? start : (start + 1) % dilation(axis) + dilation(axis) - 1;
+}
+
+// Calls `visit(p, load(p))`, in row-major order, for those of the D x H x W positions from `corner`
+// that lie in `box`, which starts at one. They are the dilation apart. If they are few, a batch of
+// them is loaded at once.
 template <Index D, Index H, Index W, class Load, class Visit>
 DEVICE void each_in_box(const Box& box, const Position& corner, Load load, Visit visit) {
   Position p = corner;
   if constexpr (D * double(H) * W <= MOST_UNROLLED) {
     constexpr int COUNT = D * H * W;
     const auto move_to = [&](int at) {
-      p.at[0] = corner.at[0] + at / (H * W);
-      p.at[1] = corner.at[1] + at / W % H;
-      p.at[2] = corner.at[2] + at % W;
+      p.at[0] = corner.at[0] + at / (H * W) * dilation(0);
+      p.at[1] = corner.at[1] + at / W % H * dilation(1);
+      p.at[2] = corner.at[2] + at % W * dilation(2);
       return at < COUNT && box.contains(p);
     };
 #pragma unroll
@@ -45,7 +55,9 @@ DEVICE void each_in_box(const Box& box, const Position& corner, Load load, Visit
       for (int i = 0; i < BATCH; ++i) if (move_to(first + i)) visit(p, held[i]);
     }
   } else {
-    FOR_EACH(p, box) visit(p, load(p));
+    for (p.at[0] = box.low[0]; p.at[0] < box.high[0]; p.at[0] += dilation(0))
+      for (p.at[1] = box.low[1]; p.at[1] < box.high[1]; p.at[1] += dilation(1))
+        for (p.at[2] = box.low[2]; p.at[2] < box.high[2]; p.at[2] += dilation(2)) visit(p, load(p));
   }
 }
 
@@ -61,10 +73,11 @@ DEVICE Real share_of(const Arguments& a, const Position& output) {
   const Position start = window_start(a, output);
   Real divisor = 1;
   for (int axis = 0; axis < 3; ++axis) {
-    const Index low = start.at[axis], high = low + window(axis), size = a.x.size(2 + axis);
+    const Index low = start.at[axis], high = low + reach(axis), size = a.x.size(2 + axis);
+    const auto taps = [&](Index span) { return (span + dilation(axis) - 1) / dilation(axis); };
     if (WHOLE_WINDOWS || window(axis) == 1) divisor *= window(axis);
-    else if (MODE == AVERAGE_INCLUSIVE) divisor *= min(high, size + Index(a.after[axis])) - low;
-    else divisor *= min(high, size) - max(low, Index(0));
+    else if (MODE == AVERAGE_INCLUSIVE) divisor *= taps(min(high, size + Index(a.after[axis])) - low);
+    else divisor *= taps(min(high, size) - first_inside(low, axis));
   }
   return 1 / divisor;
 }
@@ -75,8 +88,8 @@ KERNEL pool_forward(const Arguments a) {
     Position first = start;
     Box covered;
     for (int axis = 0; axis < 3; ++axis) {
-      covered.low[axis] = first.at[axis] = max(start.at[axis], Index(0));
-      covered.high[axis] = min(start.at[axis] + window(axis), a.x.size(2 + axis));
+      covered.low[axis] = first.at[axis] = first_inside(start.at[axis], axis);
+      covered.high[axis] = min(start.at[axis] + reach(axis), a.x.size(2 + axis));
     }
     Real result[LANES];
     Indices indices;
@@ -103,14 +116,50 @@ KERNEL pool_forward(const Arguments a) {
   }
 }
 
+// Calls `visit(output, load(output))` for each window that covers a position in x.
+template <class Load, class Visit>
+DEVICE void each_covering(const Arguments& a, const Position& input, Load load, Visit visit) {
+  Position corner = input;
+  for (int axis = 3 - SPATIAL; axis < 3; ++axis)
+    corner.at[axis] = (input.at[axis] + Index(a.before[axis])) / stride(axis) + 1 - overlap(axis);
+  // The first of these windows may end before this element.
+  const Position first = window_start(a, corner);
+  Box covering;
+  for (int axis = 0; axis < 3; ++axis) {
+    const bool misses = first.at[axis] + window(axis) <= input.at[axis];
+    covering.low[axis] = max(corner.at[axis] + misses, Index(0));
+    covering.high[axis] = min(corner.at[axis] + overlap(axis), a.y.size(2 + axis));
+  }
+  each_in_box<overlap(0), overlap(1), overlap(2)>(covering, corner, load, visit);
+}
+
+// The same for dilated windows. It tries the start that each tap implies, counted from the padding.
+template <class Load, class Visit>
+DEVICE void each_dilated(const Arguments& a, const Position& input, Load load, Visit visit) {
+  Position corner = input;
+  Box starts;
+  for (int axis = 0; axis < 3; ++axis) {
+    const Index last = input.at[axis] + Index(a.before[axis]);
+    corner.at[axis] = last + 1 - reach(axis);
+    starts.low[axis] = first_inside(corner.at[axis], axis);
+    starts.high[axis] = min(last, (a.y.size(2 + axis) - 1) * stride(axis)) + 1;
+  }
+  const auto output_at = [](Position start) {
+    for (int axis = 0; axis < 3; ++axis) start.at[axis] /= stride(axis);
+    return start;
+  };
+  const auto load_at = [&](const Position& start) { return load(output_at(start)); };
+  each_in_box<WINDOW>(starts, corner, load_at, [&](const Position& start, const auto& loaded) {
+    if (start.at[0] % stride(0) + start.at[1] % stride(1) + start.at[2] % stride(2) == 0)
+      visit(output_at(start), loaded);
+  });
+}
+
 // Each element of dx gathers from the windows that cover it, so no atomics are needed.
 KERNEL pool_backward(const Arguments a) {
   struct Source { Values dy; Indices indices; };
   for (Index item = first_item(); item < a.x.count(); item += item_step()) {
     const Position input = a.x.position(item);
-    Position corner = input;
-    for (int axis = 3 - SPATIAL; axis < 3; ++axis)
-      corner.at[axis] = (input.at[axis] + Index(a.before[axis])) / stride(axis) + 1 - overlap(axis);
     Real result[LANES] = {};
     const auto load = [&](const Position& output) {
       Source source = {a.y.load(a.y_data, output)};
@@ -126,15 +175,8 @@ KERNEL pool_backward(const Arguments a) {
         FOR_LANES result[lane] += from.dy[lane] * share;
       }
     };
-    // The first of these windows may end before this element.
-    const Position first = window_start(a, corner);
-    Box covering;
-    for (int axis = 0; axis < 3; ++axis) {
-      const bool misses = first.at[axis] + window(axis) <= input.at[axis];
-      covering.low[axis] = max(corner.at[axis] + misses, Index(0));
-      covering.high[axis] = min(corner.at[axis] + overlap(axis), a.y.size(2 + axis));
-    }
-    each_in_box<overlap(0), overlap(1), overlap(2)>(covering, corner, load, gather);
+    if constexpr (is_dilated()) each_dilated(a, input, load, gather);
+    else each_covering(a, input, load, gather);
     Values dx;
     FOR_LANES dx.set(lane, result[lane]);
     a.x.store(a.x_data, input, dx);

@@ -2,86 +2,44 @@
 
 import math
 from functools import partial
-from typing import Any
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.axes import radix_fields
+from dnnbackend.gpu.kernels.image import channel_lanes, image_fields, image_macros
 from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.reduction import Operands, Reduction
-from dnnbackend.gpu.kernels.source import (
-    VECTOR_BYTES,
-    Kernel,
-    blocks_for,
-    common_macros,
-    runner,
-)
+from dnnbackend.gpu.kernels.source import Kernel, blocks_for, runner
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.planning.runner import Call, Launch, Runner
 from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.regions import Regions
-from dnnbackend.runtime.spec import Layout, TensorSpec
+from dnnbackend.runtime.spec import TensorSpec
 
 _LONG_SUM = 4096  # a float32 sum of more terms loses too much accuracy
-_PLANES = 4  # a thread takes so many channels-first planes, which share its index arithmetic
-_BUSY_THREADS = 1 << 15  # fewer leave most of a GPU idle
 _WIDE_WINDOW = 32  # threads share an average of this many values, as one would mostly wait
-
-
-def _images(*specs: TensorSpec, lanes: int = 1) -> list[int]:
-    """The fields of an `Image` (image.cu) for each spec."""
-    fields = []
-    for spec in specs:
-        missing = 5 - spec.rank
-        sizes = [spec.shape[0], spec.shape[1] // lanes, *[1] * missing, *spec.shape[2:]]
-        fields += [math.prod(sizes), *(field for size in sizes for field in radix_fields(size))]
-        fields += [*spec.strides[:2], *[0] * missing, *spec.strides[2:]]
-    return fields
-
-
-def _macros(problem: PoolingProblem | LrnProblem, lanes: int, *reach: int) -> dict[str, Any]:
-    """image.cu's macros. `reach` widens INDEX, as the padded input may far exceed any operand."""
-    return {
-        **common_macros(problem.operands.values(), *reach),
-        "REAL": accumulator(problem.dtype),
-        "T": problem.dtype,
-        "LANES": lanes,
-        "SPATIAL": problem.x.rank - 2,
-        "CHANNELS_LAST": problem.layout == Layout.CHANNELS_LAST,
-    }
-
-
-def _lanes(problem: PoolingProblem) -> tuple[int, bool]:
-    """How many channels a thread takes, and whether threads run along the channels."""
-    specs, channels = problem.operands.values(), problem.x.shape[1]
-    if all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in specs):
-        return math.gcd(VECTOR_BYTES // problem.dtype.itemsize, channels), True
-    if problem.layout == Layout.CHANNELS_LAST:
-        return 1, True
-    is_large = problem.outputs[0].size >= _BUSY_THREADS * _PLANES
-    return math.gcd(_PLANES, channels) if is_large else 1, False
 
 
 def _by_windows(device: GpuDevice, problem: PoolingProblem) -> Launch:
     """Any pooling, with a thread for each vector of the result."""
     pooling, specs, backward = problem.pooling, problem.operands, problem.kind == "backward"
     x, y = ("dx", "dy") if backward else ("x", "y")
-    lanes, in_vectors = _lanes(problem)
+    lanes, in_vectors = channel_lanes(problem)
     ones = [1] * (5 - problem.x.rank)
     counts_padding = pooling.mode == "average_inclusive" and not pooling.ceil_mode
     macros = {
-        **_macros(problem, lanes, *pooling.window, *pooling.stride),
+        **image_macros(problem, lanes, *pooling.reach, *pooling.stride),
         "CHANNELS_LAST": in_vectors,
         "MODE": pooling.mode.name,
         "INDICES": problem.indices is not None,
         "WINDOW": ", ".join(map(str, [*ones, *pooling.window])),
         "STRIDE": ", ".join(map(str, [*ones, *pooling.stride])),
+        "DILATION": ", ".join(map(str, [*ones, *pooling.spacing])),
         "WHOLE_WINDOWS": counts_padding or _stays_inside(problem),
     }
     if pooling.mode != "max" and math.prod(pooling.window) > _LONG_SUM:
         macros["REAL"] = "float64"
     before, after = zip(*[(0, 0)] * len(ones), *pooling.padding, strict=True)
-    images = _images(specs[x], specs[y], problem.indices or specs[y], lanes=lanes)
+    images = image_fields(specs[x], specs[y], problem.indices or specs[y], lanes=lanes)
     name = "pool_backward" if backward else "pool_forward"
     fields, blocks = [*before, *after, *images], blocks_for(problem.outputs[0].size // lanes)
     kernel = Kernel(device, "image pooling", name, macros, fields, "QQQ", blocks)
@@ -103,7 +61,8 @@ def _as_reduction(problem: PoolingProblem) -> Reduction:
     x, y, window = problem.x, problem.y, problem.pooling.window
     moves = zip(y.shape[2:], problem.pooling.stride, x.strides[2:], strict=True)
     between = [stride * step if count > 1 else 0 for count, stride, step in moves]
-    strides = (*x.strides[:2], *between, *x.strides[2:])
+    within = [gap * step for gap, step in zip(problem.pooling.spacing, x.strides[2:], strict=True)]
+    strides = (*x.strides[:2], *between, *within)
     ones = (1,) * len(window)
     return Reduction(
         elements=Operands({"x": TensorSpec(y.shape + window, x.dtype, strides, x.aligned)}),
@@ -137,8 +96,8 @@ def lrn_runner(device: GpuDevice, problem: LrnProblem) -> Runner:
         moves = [1, 0, 0, 0] if lrn.axes == (1,) else [0, 0, 1, 1]
         fields: list[float] = [far * on for far in lrn.reach for on in moves]
         fields += [lrn.bias, lrn.weight, lrn.beta]
-        fields += _images(problem.x, problem.outputs[0], problem.dy or problem.x, terms)
-        macros, blocks = _macros(problem, 1), blocks_for(problem.x.size)
+        fields += image_fields(problem.x, problem.outputs[0], problem.dy or problem.x, terms)
+        macros, blocks = image_macros(problem, 1), blocks_for(problem.x.size)
         kernels = [
             Kernel(device, "image lrn", name, macros, fields, "5Q", blocks)
             for name in (["lrn_backward_terms", "lrn_backward"] if backward else ["lrn_forward"])

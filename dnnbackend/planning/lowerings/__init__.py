@@ -11,10 +11,11 @@ from dnnbackend.ops.activation import WITH_ANY_ACTIVATION
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
-from dnnbackend.ops.features import WITH_ANY_TYPE, Feature
+from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.matmul import MatmulProblem
-from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.padding import WITH_ANY_BORDER
+from dnnbackend.ops.pooling import WITH_DILATION, PoolingProblem
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.lowerings import (
     adaptive_pooling,
@@ -48,6 +49,7 @@ from dnnbackend.planning.lowerings.general import (
 )
 from dnnbackend.planning.lowerings.im2col import convolution_as_matmul
 from dnnbackend.planning.lowerings.lowering import Lowering
+from dnnbackend.planning.lowerings.pooling import phases
 from dnnbackend.planning.lowerings.recipe import Recipe
 
 EMPTY = Lowering("empty", Problem, fill_empty, None)  # the only way to run an empty problem
@@ -74,15 +76,16 @@ def _conversion(name: str, *, other_layout: bool = False, widen: bool = False) -
 # In order of preference. A step of the problem's own class may use only later stages, so lowering
 # always ends.
 _STAGES: tuple[tuple[Lowering, ...], ...] = (
-    (Lowering("composed", CompositeProblem, composed, WITH_ANY_TYPE, splits=True),),
-    (Lowering("recomputed_indices", PoolingProblem, recomputed_indices),),
+    (Lowering("composed", CompositeProblem, composed, WITH_ANY_BORDER, splits=True),),
+    (Lowering("phases", PoolingProblem, phases, WITH_DILATION),),
+    (Lowering("recomputed_indices", PoolingProblem, recomputed_indices, WITH_DILATION),),
     (Lowering("batch_slices", Problem, batch_slices, None),),
     (
         Lowering(
             "as_2d",
             (ConvolutionBase, PoolingProblem, BatchNormProblem),
             as_2d,
-            WITH_ANY_ACTIVATION,
+            WITH_ANY_ACTIVATION | WITH_DILATION,
         ),
     ),
     (

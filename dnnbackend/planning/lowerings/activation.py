@@ -22,10 +22,11 @@ def _odds(x: Term) -> Term:
     return x.then("sigmoid") / (x * -1.0).then("sigmoid")
 
 
-def _exp(x: Term) -> Term:
-    """In two factors, since a sigmoid may be 0 where the exponential is still subnormal."""
+def _exp(x: Term, dy: Term | None = None) -> Term:
+    """Times any `dy`. It has two factors, since a sigmoid may be 0 where it is still subnormal."""
     floor = -80.0 if x.slot.dtype == float32 else -700.0
-    return _odds(x.combine("max", floor)) * _odds((x - floor).combine("min", 0.0))
+    normal, rest = _odds(x.combine("max", floor)), _odds((x - floor).combine("min", 0.0))
+    return (normal * dy if dy else normal) * rest
 
 
 def _sqrt(x: Term) -> Term:
@@ -79,7 +80,7 @@ _FUNCTIONS: dict[str, Callable[[Term], Term]] = {
     "mish": lambda x: x * x.then("softplus").then("tanh"),
 }
 _GRADIENTS: dict[str, Callable[[Term, Term], Term]] = {
-    "exp": lambda x, dy: dy * _exp(x),
+    "exp": _exp,
     "log": lambda x, dy: dy / x,
     "sqrt": _sqrt_gradient,
     "gelu": _gelu_gradient,

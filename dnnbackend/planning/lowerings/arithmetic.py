@@ -36,18 +36,16 @@ def older_arithmetic(problem: ElementwiseProblem, recipe: Recipe) -> bool:
     return True
 
 
-def _sum_into(recipe: Recipe, terms: Slot, total: Slot) -> None:
+def sum_into(recipe: Recipe, terms: Slot, total: Slot) -> Slot:
     """Sums over the axes along which `total` broadcasts to `terms`."""
     total = total[(None,) * (terms.ndim - total.ndim)]
     axes = [axis for axis, size in enumerate(total.shape) if size != terms.shape[axis]]
     if not axes:
-        recipe.copy(terms, total)
-        return
+        return recipe.copy(terms, total)
     problem = reduce(terms.spec, "sum", axes, keepdims=True)
     sums = total if total.dtype == terms.dtype else recipe.temporary(problem.y)
     recipe.run(problem, {"x": terms, "y": sums})
-    if sums is not total:
-        recipe.copy(sums, total)
+    return total if sums is total else recipe.copy(sums, total)
 
 
 def summed_gradients(problem: ElementwiseBackwardProblem, recipe: Recipe) -> bool:
@@ -63,7 +61,7 @@ def summed_gradients(problem: ElementwiseBackwardProblem, recipe: Recipe) -> boo
         terms = {name: recipe.temporary(wide) for name in summed}
         recipe.rerun({name: recipe[name].broadcast_to(dy.shape) for name in "ab"} | terms)
     for name, each in terms.items():
-        _sum_into(recipe, each, recipe[name])
+        sum_into(recipe, each, recipe[name])
     return True
 
 

@@ -10,7 +10,9 @@ from dnnbackend.ops.composite import (
     SeparableProblem,
 )
 from dnnbackend.ops.convolution import ConvolutionDescriptor, convolve
+from dnnbackend.ops.padding import PaddingProblem
 from dnnbackend.ops.window import interior
+from dnnbackend.planning.lowerings.padding import border_gradient, repeated_border
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.steps import Passed
 
@@ -20,6 +22,10 @@ def composed(problem: CompositeProblem, recipe: Recipe) -> bool:
         case BiasAddProblem():
             bias = recipe["bias"].reshape(parameter_shape(problem.bias, problem.x))
             recipe.elementwise("add", recipe["x"], bias, recipe["y"])
+        case PaddingProblem(kind="pad"):
+            repeated_border(problem, recipe)
+        case PaddingProblem():
+            border_gradient(problem, recipe)
         case BorderProblem(kind="pad"):
             padded = recipe.fill(recipe["y"], Passed("value"))
             recipe.copy(recipe["x"], padded[interior(problem.x.shape[2:], problem.amounts)])

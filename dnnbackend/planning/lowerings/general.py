@@ -81,6 +81,8 @@ def as_2d(problem: ConvolutionBase | PoolingProblem | BatchNormProblem, recipe: 
     field = "pooling" if isinstance(problem, PoolingProblem) else "conv"
     descriptor = getattr(problem, field)
     plain = {"padding": (0, 0), "stride": 1, "window" if field == "pooling" else "dilation": 1}
+    if isinstance(problem, PoolingProblem) and problem.pooling.dilation != 1:
+        plain["dilation"] = 1
     lifted = {name: (value, *getattr(descriptor, name)) for name, value in plain.items()}
     recipe.rerun(slots, **{field: attrs.evolve(descriptor, **lifted)})
     return True

@@ -20,17 +20,18 @@ def _pool_axis(problem: PoolingProblem, x: Array, axis: int) -> Array:
     """The maxima or sums along one spatial axis, looping over its windows or their taps."""
     pooling, count, size = problem.pooling, problem.y.shape[2 + axis], x.shape[2 + axis]
     window, step, before = pooling.window[axis], pooling.stride[axis], pooling.padding[axis][0]
+    gap, reach = pooling.spacing[axis], pooling.reach[axis]
     is_max = pooling.mode == PoolingMode.MAX
     combine, initial = (numpy.maximum, -numpy.inf) if is_max else (numpy.add, 0)
     y = numpy.full_like(x, initial, shape=(*x.shape[: 2 + axis], count, *x.shape[3 + axis :]))
     source, target = x.swapaxes(0, 2 + axis), y.swapaxes(0, 2 + axis)
     if count < window:
         for at, start in enumerate(range(-before, count * step - before, step)):
-            combine.reduce(source[max(start, 0) : start + window], out=target[at])
+            combine.reduce(source[max(start, start % gap) : start + reach : gap], out=target[at])
         return y
-    for offset in range(-before, window - before):
+    for offset in range(-before, reach - before, gap):
         first = max(-(offset // step), 0)  # the first window whose tap is past the padding
-        taps = source[first * step + offset : size : step][: count - first]
+        taps = source[first * step + offset : size : step][: max(count - first, 0)]
         into = target[first : first + len(taps)]
         combine(into, taps, out=into)
     return y
@@ -43,7 +44,9 @@ def _divisors(problem: PoolingProblem) -> Array:
         starts = numpy.arange(problem.y.shape[2 + axis]) * pooling.stride[axis] - before
         size = problem.x.shape[2 + axis]
         low, high = (-before, size + after) if is_inclusive else (0, size)
-        counts = (starts + pooling.window[axis]).clip(low, high) - starts.clip(low, high)
+        window, gap = pooling.window[axis], pooling.spacing[axis]
+        below_low, below_high = ((-((starts - end) // gap)).clip(0, window) for end in (low, high))
+        counts = below_high - below_low
         divisors = numpy.multiply.outer(divisors, counts)
     return divisors
 

@@ -12,6 +12,7 @@ from dnnbackend.reference.formulas import (  # noqa: F401
     linear,
     lrn,
     norm,
+    padding,
     pooling,
     reduce,
     resize,

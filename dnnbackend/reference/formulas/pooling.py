@@ -23,10 +23,11 @@ def _window_elements(
     """For each position in the window, every window's element. `beyond` fills the overhang."""
     pooling = problem.pooling
     sizes = padded_sizes(x.shape[2:], pooling.padding)
-    axes = zip(problem.y.shape[2:], pooling.stride, pooling.window, sizes, strict=True)
+    axes = zip(problem.y.shape[2:], pooling.stride, pooling.reach, sizes, strict=True)
     overhang = tuple((0, max((count - 1) * step + n - size, 0)) for count, step, n, size in axes)
     padded = pad(pad(x, pooling.padding, padding), overhang, beyond)
-    return [padded[met] for _, met in taps(pooling.window, problem.y.shape[2:], pooling.stride)]
+    places = taps(pooling.window, problem.y.shape[2:], pooling.stride, pooling.spacing)
+    return [padded[met] for _, met in places]
 
 
 def _divisors(problem: PoolingProblem, like: Array) -> Array:
@@ -97,11 +98,11 @@ def pool_backward(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, 
         padded_sizes(sizes, pooling.padding),
         share.shape[2:],
         pooling.stride,
-        pooling.window,
+        pooling.reach,
         strict=True,
     )
-    room = [max(size, (count - 1) * step + window) for size, count, step, window in axes]
+    room = [max(size, (count - 1) * step + reach) for size, count, step, reach in axes]
     dx = numpy.zeros_like(share, shape=(*share.shape[:2], *room))
-    for _, met in taps(pooling.window, share.shape[2:], pooling.stride):
+    for _, met in taps(pooling.window, share.shape[2:], pooling.stride, pooling.spacing):
         dx[met] += share
     return {"dx": dx[interior(sizes, pooling.padding)]}

@@ -9,10 +9,7 @@ from dnnbackend.ops.bias import CONVOLVE_BACKWARD_BIAS, BiasGradientProblem
 from dnnbackend.ops.composite import (
     BIAS_ADD,
     CONCATENATE,
-    PAD,
-    SLICE,
     BiasAddProblem,
-    BorderProblem,
     ConcatenateProblem,
 )
 from dnnbackend.ops.elementwise_backward import ELEMENTWISE_BACKWARD, ElementwiseBackwardProblem
@@ -25,8 +22,6 @@ from dnnbackend.ops.tensor import (
     FillProblem,
     TransformProblem,
 )
-from dnnbackend.ops.window import interior
-from dnnbackend.reference.formulas import windows
 from dnnbackend.reference.formulas.batch_norm import over_batch
 from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.runtime.dtypes import Array
@@ -116,13 +111,3 @@ def matmul(problem: MatmulProblem, given: SimpleNamespace) -> dict[str, Array]:
 def concatenate(problem: ConcatenateProblem, given: SimpleNamespace) -> dict[str, Array]:
     parts = [getattr(given, name) for name in problem.input_names]
     return {"y": numpy.concatenate(parts, problem.axis)}
-
-
-@register_formula(PAD)
-def pad(problem: BorderProblem, given: SimpleNamespace) -> dict[str, Array]:
-    return {"y": windows.pad(given.x, problem.amounts, given.value)}
-
-
-@register_formula(SLICE)
-def slice_(problem: BorderProblem, given: SimpleNamespace) -> dict[str, Array]:
-    return {"y": given.x[interior(problem.y.shape[2:], problem.amounts)]}
