@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, Unpack
+from typing import ClassVar, NamedTuple, Unpack
 
 import attrs
 
@@ -38,6 +38,7 @@ class LinearProblem(Problem):
     """
 
     FAMILY = "linear"
+    FIELDS: ClassVar[Mapping[str, str]] = {"dy": "y"}
 
     x: TensorSpec
     w: TensorSpec
@@ -45,7 +46,6 @@ class LinearProblem(Problem):
     bias: TensorSpec | None = None
     side_input: TensorSpec | None = None
     total: TensorSpec | None = None
-    dy: TensorSpec | None = None
     dx: TensorSpec | None = None
     dw: TensorSpec | None = None
     dbias: TensorSpec | None = None
@@ -140,7 +140,7 @@ def linear_backward(
         forward,
         kind="backward",
         total=reserve,
-        dy=check_operand("dy", dy, y.shape, y.dtype),
+        y=check_operand("dy", dy, y.shape, y.dtype),
         dx=TensorSpec(forward.x.shape, y.dtype),
         dw=TensorSpec(forward.w.shape, y.dtype),
         dbias=bias and TensorSpec(bias.shape, y.dtype),

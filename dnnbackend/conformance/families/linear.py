@@ -106,7 +106,7 @@ def _bound_backward(problem: LinearProblem, given: Context) -> Errors:
         total, of_total = (given.total, 0) if problem.total else _rounded_total(problem, given)
         dtotal = dtotal * slope(activation, total)
         error = abs(given.dy) * slope_error(activation, total, of_total, dtype)
-    rounded = error + rounding(dtotal, dtype) if activation else error
+    rounded = error + rounding(abs(dtotal) + 2 * error, dtype) if activation else error
     # Where a slope is out of the type's range or domain, so may be any sum that it is part of.
     is_wild = ~numpy.isfinite((abs(dtotal) + rounded).astype(dtype).astype(float))
     rows, of_rows, wild, x = (

@@ -8,6 +8,7 @@ import attrs
 from dnnbackend.arguments import as_instance
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.activation import WITH_ANY_ACTIVATION
+from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
@@ -29,6 +30,7 @@ from dnnbackend.planning.lowerings import (
     tensor,
     transposed_convolution,
 )
+from dnnbackend.planning.lowerings.attention_masks import additive_mask, whole_mask_gradient
 from dnnbackend.planning.lowerings.batch_norm import unfused_batch_norm
 from dnnbackend.planning.lowerings.composite import composed
 from dnnbackend.planning.lowerings.convolution import (
@@ -79,6 +81,8 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
     (Lowering("composed", CompositeProblem, composed, WITH_ANY_BORDER, splits=True),),
     (Lowering("phases", PoolingProblem, phases, WITH_DILATION),),
     (Lowering("recomputed_indices", PoolingProblem, recomputed_indices, WITH_DILATION),),
+    (Lowering("additive_mask", AttentionProblem, additive_mask, None),),
+    (Lowering("whole_mask_gradient", AttentionProblem, whole_mask_gradient, None),),
     (Lowering("batch_slices", Problem, batch_slices, None),),
     (
         Lowering(
@@ -113,9 +117,9 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
         _conversion("as_float32", widen=True),
         _conversion("as_float32_other_layout", other_layout=True, widen=True),
         Lowering("as_float64", ConvolutionProblem, as_float64),
+        *(each for family in _FAMILIES for each in family.AFTER_COPIES),
     ),
     (Lowering("explicit_pad", ConvolutionProblem, partial(padded_copy, Feature.PADDING)),),
-    tuple(each for family in _FAMILIES for each in family.AFTER_COPIES),
 )
 
 _registered: dict[str, Lowering] = {}

@@ -40,10 +40,11 @@ def _forward(problem: LinearProblem, recipe: Recipe, y: Slot, activation: Activa
 def _backward(problem: LinearProblem, recipe: Recipe) -> None:
     dtotal, dside = recipe["dy"], recipe.operands.get("dside")
     if problem.activation:
+        packed = TensorSpec(problem.y.shape, problem.dtype)
         if (total := recipe.operands.get("total")) is None:
-            _forward(problem, recipe, total := recipe.temporary(problem.y), IDENTITY)
+            _forward(problem, recipe, total := recipe.temporary(packed), IDENTITY)
         dtotal = through_activation(
-            recipe, problem.activation, total, dtotal, dside or recipe.temporary(problem.y)
+            recipe, problem.activation, total, dtotal, dside or recipe.temporary(packed)
         )
     elif dside:
         recipe.copy(dtotal, dside)
