@@ -82,4 +82,5 @@ _C_TYPES: dict[type, tuple[AttributeType, Any]] = {
     enums.NanPropagation: (AttributeType.NAN_PROPOGATION, ctypes.c_int),
     enums.NumericalNote: (AttributeType.NUMERICAL_NOTE, ctypes.c_int),
     enums.PointwiseMode: (AttributeType.POINTWISE_MODE, ctypes.c_int),
+    enums.ReduceOperator: (AttributeType.REDUCTION_OPERATOR_TYPE, ctypes.c_int),
 }

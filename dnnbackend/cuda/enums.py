@@ -2,7 +2,7 @@
 
 from enum import IntEnum
 
-from dnnbackend.runtime.dtypes import bfloat16, float16, float32, float64
+from dnnbackend.runtime.dtypes import bfloat16, bool_, float16, float32, float64, int32
 
 
 class DataType(IntEnum):
@@ -11,7 +11,9 @@ class DataType(IntEnum):
     FLOAT = 0
     DOUBLE = 1
     HALF = 2
+    INT32 = 4
     BFLOAT16 = 9
+    BOOLEAN = 11
 
 
 class ConvolutionMode(IntEnum):
@@ -25,7 +27,23 @@ class PointwiseMode(IntEnum):
     """CUDNN_POINTWISE_*"""
 
     ADD = 0
+    MUL = 1
+    DIV = 6
+    SUB = 9
+    EXP = 13
+    LOG = 15
+    IDENTITY = 21
     RELU_FWD = 100
+    CMP_GE = 303
+    GEN_INDEX = 501
+    BINARY_SELECT = 601
+
+
+class ReduceOperator(IntEnum):
+    """CUDNN_REDUCE_TENSOR_*"""
+
+    ADD = 0
+    MAX = 3
 
 
 class HeuristicMode(IntEnum):
@@ -203,6 +221,11 @@ class Kind(IntEnum):
     OPERATIONGRAPH = 15
     VARIANT_PACK = 16
     TENSOR = 17
+    MATMUL = 18
+    OPERATION_MATMUL = 19
+    REDUCTION = 21
+    OPERATION_REDUCTION = 22
+    OPERATION_RESHAPE = 31
 
 
 class AttributeType(IntEnum):
@@ -222,6 +245,7 @@ class AttributeType(IntEnum):
     NUMERICAL_NOTE = 11
     POINTWISE_MODE = 14
     BACKEND_DESCRIPTOR = 15
+    REDUCTION_OPERATOR_TYPE = 18
     BEHAVIOR_NOTE = 19
 
 
@@ -231,6 +255,7 @@ class Attribute(IntEnum):
     POINTWISE_MODE = 0
     POINTWISE_MATH_PREC = 1
     POINTWISE_NAN_PROPAGATION = 2
+    POINTWISE_AXIS = 9
     CONVOLUTION_COMP_TYPE = 100
     CONVOLUTION_CONV_MODE = 101
     CONVOLUTION_DILATIONS = 102
@@ -273,6 +298,7 @@ class Attribute(IntEnum):
     OPERATION_POINTWISE_YDESC = 753
     OPERATION_POINTWISE_ALPHA1 = 754
     OPERATION_POINTWISE_ALPHA2 = 755
+    OPERATION_POINTWISE_TDESC = 758
     OPERATIONGRAPH_HANDLE = 800
     OPERATIONGRAPH_OPS = 801
     TENSOR_BYTE_ALIGNMENT = 900
@@ -281,6 +307,7 @@ class Attribute(IntEnum):
     TENSOR_STRIDES = 903
     TENSOR_UNIQUE_ID = 906
     TENSOR_IS_VIRTUAL = 907
+    TENSOR_IS_BY_VALUE = 908
     VARIANT_PACK_UNIQUE_IDS = 1000
     VARIANT_PACK_DATA_POINTERS = 1001
     VARIANT_PACK_WORKSPACE = 1003
@@ -288,6 +315,18 @@ class Attribute(IntEnum):
     ENGINE_GLOBAL_INDEX = 1301
     ENGINE_NUMERICAL_NOTE = 1303
     ENGINE_BEHAVIOR_NOTE = 1305
+    MATMUL_COMP_TYPE = 1500
+    OPERATION_MATMUL_ADESC = 1520
+    OPERATION_MATMUL_BDESC = 1521
+    OPERATION_MATMUL_CDESC = 1522
+    OPERATION_MATMUL_DESC = 1523
+    REDUCTION_OPERATOR = 1600
+    REDUCTION_COMP_TYPE = 1601
+    OPERATION_REDUCTION_XDESC = 1610
+    OPERATION_REDUCTION_YDESC = 1611
+    OPERATION_REDUCTION_DESC = 1612
+    OPERATION_RESHAPE_XDESC = 2200
+    OPERATION_RESHAPE_YDESC = 2201
 
 
 DATA_TYPES = {
@@ -295,4 +334,6 @@ DATA_TYPES = {
     bfloat16: DataType.BFLOAT16,
     float32: DataType.FLOAT,
     float64: DataType.DOUBLE,
+    int32: DataType.INT32,
+    bool_: DataType.BOOLEAN,
 }

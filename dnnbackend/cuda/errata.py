@@ -65,6 +65,11 @@ def is_faulty(handle: Handle, engine: Engine, problem: Problem) -> bool:
     return False
 
 
+def uses_atomics(problem: Problem) -> bool:
+    """Whether every engine adds in no fixed order, although its notes do not say so."""
+    return problem.op.name == "attention_backward"
+
+
 def undeclared_traits(handle: Handle, engine: Engine, problem: Problem) -> Iterator[Trait]:
     """The traits that the engine's notes leave out."""
     # Tensor cores take several groups at once, and so spread a NaN among them.

@@ -6,7 +6,7 @@ import functools
 from dnnbackend.cuda.descriptor import Descriptor
 from dnnbackend.cuda.engines import Engine
 from dnnbackend.cuda.enums import Attribute, Kind
-from dnnbackend.cuda.graph import Build, operand_ids, operation_graph
+from dnnbackend.cuda.graph import Build, built
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.problem import Problem
@@ -41,7 +41,8 @@ def _planned(
 ) -> tuple[Launch, int]:
     cudnn = handle.cudnn
     with handle.planning():
-        config = engine.configure(cudnn, operation_graph(handle, build, problem, scales))
+        graph = built(handle, build, problem, scales)
+        config = engine.configure(cudnn, graph.finish())
         plan = Descriptor(
             cudnn,
             Kind.EXECUTION_PLAN,
@@ -54,19 +55,23 @@ def _planned(
     # launch. A steady loop gets the same addresses from its allocator again and again.
     @functools.lru_cache(PACKS_PER_PLAN)
     def pack_for(addresses: Addresses) -> Descriptor:
-        scratch, *pointers = addresses
+        scratch, *operands = addresses
+        start = workspace_in(scratch)
+        pointers = dict(zip(graph.operand_ids.values(), operands, strict=True))
+        pointers |= {number: start + offset for number, offset in graph.offsets.items()}
+        pointers |= {number: ctypes.addressof(each) for number, each in graph.constants.items()}
         return Descriptor(
             cudnn,
             Kind.VARIANT_PACK,
-            VARIANT_PACK_UNIQUE_IDS=list(operand_ids(problem).values()),
-            VARIANT_PACK_DATA_POINTERS=[ctypes.c_void_p(pointer) for pointer in pointers],
-            VARIANT_PACK_WORKSPACE=ctypes.c_void_p(workspace_in(scratch)),
+            VARIANT_PACK_UNIQUE_IDS=list(pointers),
+            VARIANT_PACK_DATA_POINTERS=[ctypes.c_void_p(pointer) for pointer in pointers.values()],
+            VARIANT_PACK_WORKSPACE=ctypes.c_void_p(start + graph.temporaries.nbytes),
         )
 
     def enqueue(stream: Stream, addresses: Addresses) -> None:
         handle.execute(stream, plan, pack_for(addresses))
 
-    return AddressLaunch(problem, enqueue), scratch_for(workspace_bytes)
+    return AddressLaunch(problem, enqueue), scratch_for(graph.temporaries.nbytes + workspace_bytes)
 
 
 def prepare(handle: Handle, build: Build, problem: Problem, engine: Engine) -> tuple[Launch, int]:

@@ -1,4 +1,4 @@
-"""Matrix products by cuBLASLt, for matmul and for 1 x 1 convolutions."""
+"""Matrix products by cuBLASLt, for matmul, linear and 1 x 1 convolutions."""
 
 import ctypes
 import functools
@@ -34,6 +34,7 @@ _MATMUL_HANDLES = frozenset(
     {Feature.BROADCAST, Feature.STRIDED, Feature.UNALIGNED, Feature.LARGE, *MATMUL.features}
 )
 FUSIONS = frozenset({Feature.BIAS, Feature.SIDE_INPUT, Feature.ACTIVATION, Feature.IN_PLACE})
+_HOPPER = 90
 _PROPOSALS = 4
 _MAX_WORKSPACE_BYTES = 32 << 20
 _POINTER_BYTES = ctypes.sizeof(c_void_p)
@@ -191,6 +192,9 @@ class Gemm:
 
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
+        # cuBLAS does not document whether its ReLU propagates NaN. On Hopper it was seen to. Its
+        # GELU is a coarse form of the tanh approximation.
+        self.activations = ("identity", "relu") if device.capability == _HOPPER else ("identity",)
 
     @cached_property
     def _handle(self) -> Owned:

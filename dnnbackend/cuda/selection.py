@@ -10,7 +10,7 @@ import attrs
 from dnnbackend.cuda import errata, execution
 from dnnbackend.cuda.engines import Engine, proposed_engines
 from dnnbackend.cuda.enums import HeuristicMode, NumericalNote
-from dnnbackend.cuda.graph import Build, operation_graph
+from dnnbackend.cuda.graph import Build, built
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.errors import UnsupportedError
 from dnnbackend.ops.convolution import ConvolutionBase
@@ -41,14 +41,15 @@ def _proposals(
 ) -> tuple[Engine, ...]:
     try:
         with handle.planning():
-            graph = operation_graph(handle, build, problem, execution.stand_in_scales(problem))
-            engines = proposed_engines(handle.cudnn, graph, mode)
+            graph = built(handle, build, problem, execution.stand_in_scales(problem))
+            engines = proposed_engines(handle.cudnn, graph.finish(), mode)
     except UnsupportedError:
         return ()
     sound = [e for e in engines if e.is_precise and not errata.is_faulty(handle, e, problem)]
     if _fills_tensor_cores(problem):  # the heuristic may put a scalar engine first, at 6x the time
         sound.sort(key=lambda engine: NumericalNote.TENSOR_CORE not in engine.numerical_notes)
-    return tuple(sound)
+    extra = graph.temporaries.nbytes
+    return tuple(attrs.evolve(e, workspace_bytes=e.workspace_bytes + extra) for e in sound)
 
 
 class EngineSelector:
@@ -104,7 +105,7 @@ class EngineSelector:
             Runner,
             engine.name,
             handles=problem.features,
-            deterministic=engine.is_deterministic,
+            deterministic=engine.is_deterministic and not errata.uses_atomics(problem),
             traits=self._traits(engine, problem),
         )
 

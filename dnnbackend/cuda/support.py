@@ -6,6 +6,7 @@ from itertools import chain
 
 from dnnbackend.config import Config
 from dnnbackend.cuda import (
+    attention,
     batch_norm,
     batch_norm_training,
     convolution,
@@ -15,6 +16,7 @@ from dnnbackend.cuda import (
     gemm,
     groups,
     im2col,
+    linear,
     one_by_one,
     pooling,
     rnn,
@@ -28,10 +30,12 @@ from dnnbackend.cuda.selection import EngineSelector
 from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.cross_check import cross_checked
 from dnnbackend.gpu.support import GpuSupport
+from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.linear import LinearProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.rnn import RnnProblem
@@ -118,6 +122,13 @@ class CudnnSupport(GpuSupport):
     def matmul_runners(self, problem: MatmulProblem) -> Iterator[Runner]:
         yield from (self._gemm or self._refuse()).matmul_runners(problem)
         yield from super().matmul_runners(problem)
+
+    def linear_runners(self, problem: LinearProblem) -> Iterator[Runner]:
+        return linear.runners(self._gemm or self._refuse(), problem)
+
+    def attention_runners(self, problem: AttentionProblem) -> Iterator[Runner]:
+        yield from attention.runners(self._selector, problem)
+        yield from super().attention_runners(problem)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterator[Runner]:
         yield from super().batch_norm_runners(problem)

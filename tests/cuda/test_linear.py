@@ -1,0 +1,34 @@
+"""Which fully connected layers are one cuBLASLt product."""
+
+import pytest
+
+import dnnbackend as dnn
+from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.check import check
+
+pytestmark = pytest.mark.backend("cuda")
+
+
+def layer(support, leading, outputs, dtype, **settings):
+    x, w, bias, y = (
+        dnn.TensorSpec(shape, dtype)
+        for shape in ((*leading, 48), (outputs, 48), (outputs,), (*leading, outputs))
+    )
+    return support.problem("linear", x, w, bias=bias, side_input=y, **settings)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    ("leading", "outputs"), [((3, 10), 40), ((), 40), ((1,), 7), ((5,), 1), ((4, 1), 16)]
+)
+def test_the_bias_and_the_side_input_are_fused(support, leading, outputs, dtype):
+    problem = layer(support, leading, outputs, dtype)
+    assert support.plan(problem).algorithm == "gemm0"
+    assert "gemm0" in check(support, Case(problem))
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+def test_any_other_activation_is_one_more_step(support, activation):
+    problem = layer(support, (3, 10), 40, "float16", activation=activation)
+    assert [step.algorithm for step in support.plan(problem).steps] == ["gemm0", "kernel"]
+    assert "unfused" in check(support, Case(problem))
