@@ -57,7 +57,8 @@ def unit_norm(support, shape, epsilon=1e-5):
 
 def oracle(case):
     """The oracle's inputs, in float64, and its results."""
-    arrays = {n: a if n == "indices" else a.astype(np.float64) for n, a in case.arrays().items()}
+    kept = case.problem.INDEX_OPERANDS
+    arrays = {n: a if n in kept else a.astype(np.float64) for n, a in case.arrays().items()}
     given = oracle_inputs(case, arrays)
     return given, evaluate(case.problem, given)
 

@@ -11,41 +11,66 @@ from numpy.testing import assert_allclose
 import dnnbackend as dnn
 from dnnbackend.conformance.case import Data, forward_of
 from dnnbackend.ops.composite import bias_add
-from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.padding import pad
+from dnnbackend.ops.softmax import softmax
+from dnnbackend.ops.tensor import elementwise
 from dnnbackend.reference.formulas import evaluate
+from dnnbackend.runtime.dtypes import FLOATS
 from tests.helpers import CASES, oracle
 
-# Each gradient that a backward pass gives, and each that it takes, with the forward's operand.
-GIVES = {"dx": "x", "dw": "w", "db": "bias", "dscale": "scale", "doffset": "offset"}
-GIVES |= {"dside": "side_input", "dh0": "h0", "dc0": "c0", "dparams": "params"}
-TAKES = {"dy": "y", "dh": "h", "dc": "c"}
+# Each gradient that a backward pass takes, with the forward's result.
+TAKES = {"dy": "y", "dh": "h", "dc": "c", "dloss": "loss"}
 
 BACKWARD = [name for name in CASES if "backward" in name]
 
 
+def operand_of(problem, gradient):
+    """The forward's operand for a gradient that a backward pass gives."""
+    if problem.op.name == "convolve_backward_bias":
+        return "bias"
+    return {"dside": "side_input", "gradient": "logits"}.get(gradient, gradient.removeprefix("d"))
+
+
+def widened(problem):
+    """In float64, so that nothing is rounded between the two passes."""
+    specs = problem.operands.items()
+    return problem.with_operands(
+        {name: spec.like(dtype="float64") if spec.dtype in FLOATS else spec for name, spec in specs}
+    )
+
+
 def smooth(case):
     """In float64 and without ties, so that a small step crosses no kink."""
-    problem = case.problem
-    specs = {
-        n: s if n == "indices" else s.like(dtype="float64") for n, s in problem.operands.items()
-    }
-    problem = problem.with_operands(specs, **({"accumulate": False} if problem.updated else {}))
+    problem = widened(case.problem)
+    problem = attrs.evolve(problem, accumulate=False) if problem.updated else problem
     assume(not problem.is_empty)
     return attrs.evolve(case, problem=problem, data=Data.NORMAL)
 
 
+def logits_of(problem, y):
+    """An input that gives this softmax."""
+    return y if problem.log else np.log(y)
+
+
 def forward_and_inputs(problem, inputs, rng):
     """The forward problem, with values for the operands that the backward one lacks."""
-    if isinstance(problem, ConvolutionProblem):
-        forward = attrs.evolve(problem, kind="forward")
-    elif problem.op.name == "convolve_backward_bias":
+    inputs = {"factor": 0.0, "value": 0.0, **inputs}
+    if problem.op.name == "convolve_backward_bias":
         forward = bias_add(problem.dy, problem.db)
+    elif problem.op.name == "softmax_backward":
+        forward = softmax(problem.y, problem.axis, problem.log)
+        inputs["x"] = logits_of(problem, inputs["y"])
+    elif problem.op.name == "elementwise_backward":
+        replaced = "a" if problem.a is None else "b" if problem.b is None else None
+        forward = elementwise(problem.a, problem.b, problem.operation, problem.scaled, replaced)
+    elif problem.op.name == "pad_backward":
+        forward = pad(problem.x, problem.amounts, problem.mode)
     else:
-        forward = forward_of(problem)
-    inputs = {"factor": 0.0, **inputs}
-    for name in {GIVES[gradient] for gradient in problem.output_names} - inputs.keys():
-        shape = problem.operands["db" if name == "bias" else f"d{name}"].shape
-        inputs[name] = np.zeros(shape) if name in ("h0", "c0") else rng.normal(size=shape)
+        forward = forward_of(problem) or attrs.evolve(problem, kind="forward")
+    for gradient in problem.output_names:
+        name, shape = operand_of(problem, gradient), problem.operands[gradient].shape
+        if name not in inputs:
+            inputs[name] = np.zeros(shape) if name in ("h0", "c0") else rng.normal(size=shape)
     for name in forward.operands.keys() & {"x", "w"} - inputs.keys():
         inputs[name] = rng.normal(size=forward.operands[name].shape)
     return forward, inputs
@@ -58,6 +83,8 @@ def test_gradients_agree_with_finite_differences(operation):
         case, rng = smooth(case), np.random.default_rng(0)
         inputs, gradients = oracle(case)
         assume(all(np.isfinite(gradient).all() for gradient in gradients.values()))
+        # A mask of the lowest number would swallow a small step.
+        assume(not np.any(inputs.get("mask") == np.finfo(float).min))
         forward, inputs = forward_and_inputs(case.problem, inputs, rng)
         weights = {name: np.nan_to_num(inputs[d]) for d, name in TAKES.items() if d in inputs}
 
@@ -67,7 +94,8 @@ def test_gradients_agree_with_finite_differences(operation):
 
         for name, gradient in gradients.items():
             direction, h = rng.normal(size=gradient.shape), 1e-7
-            ahead, here, behind = (loss(GIVES[name], s * h * direction) for s in (1, 0, -1))
+            operand = operand_of(case.problem, name)
+            ahead, here, behind = (loss(operand, s * h * direction) for s in (1, 0, -1))
             size = abs(gradient * direction).sum() + abs(here) + 1
             assume(abs(ahead - 2 * here + behind) < 1e-5 * h * size)  # not on a kink
             slope = (ahead - behind) / (2 * h)
