@@ -2,10 +2,11 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn, cast, overload
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 import dnnbackend as dnn
@@ -16,6 +17,8 @@ DTYPES = {
     torch.float32: "float32",
     torch.float64: "float64",
     torch.int32: "int32",
+    torch.int64: "int64",
+    torch.bool: "bool",
 }
 DEVICE_TYPES = ("cpu", "cuda")  # PyTorch calls ROCm's GPUs "cuda" too
 _DLPACK_TYPES = {"reference": 1, "cuda": 2, "rocm": 10}  # of each built-in backend's memory
@@ -117,7 +120,7 @@ def _stream(device: dnn.Device, handle: int) -> dnn.Stream:
 @functools.lru_cache(4096)
 def _spec(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int]) -> dnn.TensorSpec:
     if dtype not in DTYPES:
-        raise dnn.InvalidArgumentError(f"tensors must hold floats, not {dtype}")
+        raise dnn.InvalidArgumentError(f"the adapter takes no tensors of {dtype}")
     return dnn.TensorSpec(tuple(shape), DTYPES[dtype], strides)
 
 
@@ -160,10 +163,10 @@ class Bridge:
         elif not self.support.device.is_host:  # an accelerator that shares the CPU's memory
             self.support = cast(dnn.DnnSupport, _Waiting(self.support))
 
-    def wrap(self, tensor: Tensor | None) -> Any:
-        """A view of the tensor's memory. It needs no owner: PyTorch's reuse is stream-ordered."""
-        if tensor is None:
-            return None
+    def wrap(self, tensor: object) -> Any:
+        """A view of a tensor's memory. It needs no owner: PyTorch's reuse is stream-ordered."""
+        if not isinstance(tensor, Tensor):  # an absent operand, or a setting
+            return tensor
         if tensor.device != self._device:
             raise dnn.InvalidArgumentError(f"tensors are on {self._device} and {tensor.device}")
         spec = _spec(tensor.shape, tensor.dtype, tensor.stride())
@@ -172,6 +175,33 @@ class Bridge:
     def into(self, *results: Tensor | None) -> dict[str, Any]:
         """The `out=` and `stream=` arguments that write these tensors on the current stream."""
         return {"out": tuple(map(self.wrap, results)), "stream": self.stream}
+
+
+@overload
+def run(method: str, *arguments: Any, out: Tensor, **keywords: Any) -> Tensor: ...
+@overload
+def run(
+    method: str, *arguments: Any, out: tuple[Tensor | None, ...], **keywords: Any
+) -> tuple[Any, ...]: ...
+def run(method: str, *arguments: Any, out: Any, **keywords: Any) -> Any:
+    """Calls a method of the backend on PyTorch's tensors, unless they have only shapes.
+
+    Returns:
+        `out`, whose tensors it has written. A None there is a result that this call lacks. It comes
+        back as an empty tensor, since an operator can return nothing else.
+    """
+    first, *others = (out,) if isinstance(out, Tensor) else out
+    if not (first.is_meta or isinstance(first, FakeTensor)):
+        bridge = Bridge(first)
+        has_one_result = all(each is None for each in others)
+        getattr(bridge.support, method)(
+            *map(bridge.wrap, arguments),
+            **{name: bridge.wrap(value) for name, value in keywords.items()},
+            **(bridge.into(first) if has_one_result else bridge.into(first, *others)),
+        )
+    if not others:
+        return out
+    return first, *[first.new_empty(0) if each is None else each for each in others]
 
 
 class _NoSecondDerivativeError(dnn.UnsupportedError, RuntimeError):

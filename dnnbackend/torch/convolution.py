@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import Bridge, no_second_derivative
+from dnnbackend.torch.activation import activate_backward
+from dnnbackend.torch.bridge import run
 from dnnbackend.torch.tensors import PerAxis, autocast, empty_image, per_axis, sizes_of
 
 _SLOPE_KNOWN_FROM_OUTPUT = ("relu", "relu6", "clipped_relu", "band_pass", "leaky_relu")
@@ -69,62 +70,32 @@ def _forward(
     side_input: Tensor | None,
     activation: str | None,
 ) -> Tensor:
-    bridge = Bridge(x)
     y, conv = _empty_y(x, w, geometry), _descriptor(groups, *geometry)
     if bias is None and side_input is None and activation is None:
-        bridge.support.convolve(bridge.wrap(x), bridge.wrap(w), conv, **bridge.into(y))
-    else:
-        parts = {
-            "bias": bridge.wrap(bias),
-            "side_input": bridge.wrap(side_input),
-            "activation": activation,
-        }
-        bridge.support.fused_convolve(
-            bridge.wrap(x), bridge.wrap(w), conv, **parts, **bridge.into(y)
-        )
-    return y
+        return run("convolve", x, w, conv, out=y)
+    parts = {"bias": bias, "side_input": side_input, "activation": activation}
+    return run("fused_convolve", x, w, conv, **parts, out=y)
 
 
 @torch.library.custom_op("dnnbackend::convolve_backward_data", mutates_args=())
 def _backward_data(
     dy: Tensor, w: Tensor, shape: Sequence[int], geometry: Sequence[int], groups: int
 ) -> Tensor:
-    bridge = Bridge(dy)
     dx, conv = _empty_gradient(dy, w, shape), _descriptor(groups, *geometry)
-    bridge.support.convolve_backward_data(
-        bridge.wrap(dy), bridge.wrap(w), conv, shape, **bridge.into(dx)
-    )
-    return dx
+    return run("convolve_backward_data", dy, w, conv, shape, out=dx)
 
 
 @torch.library.custom_op("dnnbackend::convolve_backward_filter", mutates_args=())
 def _backward_filter(
     x: Tensor, dy: Tensor, shape: Sequence[int], geometry: Sequence[int], groups: int
 ) -> Tensor:
-    bridge = Bridge(x)
     dw, conv = _empty_gradient(x, dy, shape), _descriptor(groups, *geometry)
-    bridge.support.convolve_backward_filter(
-        bridge.wrap(x), bridge.wrap(dy), conv, shape, **bridge.into(dw)
-    )
-    return dw
+    return run("convolve_backward_filter", x, dy, conv, shape, out=dw)
 
 
 @torch.library.custom_op("dnnbackend::convolve_backward_bias", mutates_args=())
 def _backward_bias(dy: Tensor) -> Tensor:
-    bridge = Bridge(dy)
-    db = dy.new_empty(dy.shape[1])
-    bridge.support.convolve_backward_bias(bridge.wrap(dy), **bridge.into(db))
-    return db
-
-
-@torch.library.custom_op("dnnbackend::activate_backward", mutates_args=())
-def _activate_backward(z: Tensor, y: Tensor, dy: Tensor, activation: str) -> Tensor:
-    bridge = Bridge(y)
-    dz = torch.empty_like(y)
-    bridge.support.activate_backward(
-        bridge.wrap(z), bridge.wrap(y), bridge.wrap(dy), activation, **bridge.into(dz)
-    )
-    return dz
+    return run("convolve_backward_bias", dy, out=dy.new_empty(dy.shape[1]))
 
 
 def _save_forward(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -146,7 +117,7 @@ def _forward_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         y, *addends = for_activation
         # Recompute the activation's input, unless its slope is known from the output.
         z = _forward(x, w, *ctx.settings, *addends, None) if addends else y
-        dy = _activate_backward(z, y, dy, ctx.activation)
+        dy = activate_backward(z, y, dy, ctx.activation)
     dx = _backward_data(dy, w, x.shape, *ctx.settings) if needs_x else None
     dw = _backward_filter(x, dy, w.shape, *ctx.settings) if needs_w else None
     dbias = _backward_bias(dy) if needs_bias else None
@@ -187,12 +158,10 @@ _forward.register_fake(_empty_y)
 _backward_data.register_fake(_empty_gradient)
 _backward_filter.register_fake(_empty_gradient)
 _backward_bias.register_fake(lambda dy: dy.new_empty(dy.shape[1]))
-_activate_backward.register_fake(lambda z, y, dy, activation: torch.empty_like(y))
 _forward.register_autograd(_forward_gradients, setup_context=_save_forward)
 _backward_data.register_autograd(_data_gradients, setup_context=_save_pair)
 _backward_filter.register_autograd(_filter_gradients, setup_context=_save_pair)
 _backward_bias.register_autograd(_bias_gradients, setup_context=_save_shape)
-_activate_backward.register_autograd(no_second_derivative("a fused activation"))
 
 
 def fused_convolve(
@@ -267,6 +236,18 @@ def convolve(
     return fused_convolve(x, w, bias, stride, padding, dilation, groups)
 
 
+def _extended(x: Tensor, extras: Sequence[int], geometry: Sequence[int]) -> Tensor:
+    """Each whole stride of output padding needs one more position, of zeros, in `x`."""
+    amounts: list[int] = []
+    for extra, (_, _, stride, dilation) in zip(extras, _axes(geometry), strict=True):
+        if not 0 <= extra < max(stride, dilation):
+            raise dnn.InvalidArgumentError(
+                f"output_padding {extras} must be from 0 to less than the stride or the dilation"
+            )
+        amounts = [0, extra // stride, *amounts]
+    return torch.nn.functional.pad(x, amounts) if any(amounts) else x
+
+
 def convolve_transposed(
     x: Tensor,
     w: Tensor,
@@ -286,7 +267,7 @@ def convolve_transposed(
         stride: One number for all spatial axes, or one for each.
         padding: Removed from both sides of each axis of the result, given like `stride`.
         output_padding: Added to the end of each axis of the result, given like `stride`. It must
-            be smaller than the stride.
+            be smaller than the stride or the dilation.
         groups: The number of groups that the channels are split into.
         dilation: The spacing of the filter's taps, given like `stride`.
 
@@ -308,5 +289,6 @@ def convolve_transposed(
     ]
     if any(size < 1 for size in sizes):
         raise dnn.InvalidArgumentError(f"padding {padding} leaves nothing of x {x.shape}")
+    x = _extended(x, extras, geometry)
     y: Tensor = _backward_data(x, w, [batch, filters * groups, *sizes], geometry, groups)
     return y if bias is None else y + bias.view(-1, *[1] * len(sizes))

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import dnnbackend as dnn
-from dnnbackend.torch.bridge import Bridge, no_second_derivative
-from dnnbackend.torch.tensors import wide_dtype
+from dnnbackend.torch.bridge import no_second_derivative, run
+from dnnbackend.torch.tensors import check_reduction, wide_dtype
 
 
 def _empty(logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -25,11 +24,9 @@ def _forward(
     blank: int,
     zero_infeasible: bool,
 ) -> tuple[Tensor, Tensor]:
-    bridge = Bridge(logits)
-    results = _empty(logits)
     on_host = [each.cpu().numpy() for each in (labels, label_lengths, input_lengths)]
-    options = {"blank": blank, "zero_infeasible": zero_infeasible, **bridge.into(*results)}
-    bridge.support.ctc_loss(bridge.wrap(logits), *on_host, **options)
+    results = _empty(logits)
+    run("ctc_loss", logits, *on_host, blank=blank, zero_infeasible=zero_infeasible, out=results)
     return results
 
 
@@ -86,8 +83,7 @@ def ctc_loss(
             fit together, or `reduction` is unknown.
         UnsupportedError: The backend cannot run this problem.
     """
-    if reduction not in ("none", "mean", "sum"):
-        raise dnn.InvalidArgumentError(f"reduction must be none, mean or sum, not {reduction!r}")
+    check_reduction(reduction)
     if torch.is_autocast_enabled(logits.device.type):
         logits = logits.to(wide_dtype(logits))
     lengths, frames = (torch.as_tensor(each).flatten() for each in (target_lengths, input_lengths))

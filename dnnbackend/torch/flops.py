@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from dnnbackend.torch import convolution, recurrent  # noqa: F401, as they define the operators
+# These define the operators.
+from dnnbackend.torch import attention, convolution, fully_connected, recurrent  # noqa: F401
 
 _Shape = Sequence[int]
 _operators = torch.ops.dnnbackend
@@ -39,6 +40,21 @@ def _backward_data(dy: _Shape, w: _Shape, *_: Any, out_shape: _Shape) -> int:
 @register_flop_formula(_operators.convolve_backward_filter)
 def _backward_filter(x: _Shape, dy: _Shape, *_: Any, out_shape: _Shape) -> int:
     return _convolution(dy, out_shape)
+
+
+@register_flop_formula(_operators.linear)
+def _linear(x: _Shape, w: _Shape, *_: Any, out_shape: Any) -> int:
+    return 2 * math.prod(x) * w[0]
+
+
+@register_flop_formula(_operators.attention)
+def _attention(q: _Shape, k: _Shape, v: _Shape, *_: Any, out_shape: Any) -> int:
+    return 2 * math.prod(q[:3]) * k[2] * (k[3] + v[3])
+
+
+@register_flop_formula(_operators.attention_backward)
+def _attention_backward(q: _Shape, k: _Shape, v: _Shape, *_: Any, out_shape: Any) -> int:
+    return 2 * math.prod(q[:3]) * k[2] * (3 * k[3] + 2 * v[3])  # it finds the scores again
 
 
 @register_flop_formula(_operators.rnn)

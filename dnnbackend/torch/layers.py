@@ -1,6 +1,5 @@
 """The forward passes of converted modules. Each is mixed into the `torch.nn` class it serves."""
 
-import operator
 import sys
 import warnings
 from collections.abc import Callable
@@ -51,10 +50,6 @@ def _as_batch(function: Callable[..., Tensor], x: Tensor, rank: int, *arguments:
     return function(x, *arguments) if x.dim() == rank else function(x[None], *arguments)[0]
 
 
-def _as_tuple(value: Any) -> tuple[int, ...]:
-    return tuple(value) if isinstance(value, tuple | list) else (value,)
-
-
 class Layer:
     """The base of the mixins. `self` is also the stock `torch.nn` module, with its attributes."""
 
@@ -86,9 +81,6 @@ class Layer:
 
 
 class Convolution(Layer):
-    def is_expressible(self: Any) -> bool:
-        return bool(self.padding_mode == "zeros")
-
     def forward(self: Any, input: Tensor) -> Any:
         rank = len(self.kernel_size) + 2
         if not _can_run(self, input, rank - 1, rank):
@@ -96,15 +88,17 @@ class Convolution(Layer):
         return self._ours_or_stock(self._convolve, input)
 
     def _convolve(self: Any, x: Tensor) -> Tensor:
-        settings = self.stride, self.padding, self.dilation, self.groups
+        padding = self.padding
+        if self.padding_mode != "zeros":  # by PyTorch's pad, which keeps the second derivative
+            x = nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
+            padding = 0
+        settings = self.stride, padding, self.dilation, self.groups
         return _as_batch(convolve, x, len(self.kernel_size) + 2, self.weight, self.bias, *settings)
 
 
 class TransposedConvolution(Layer):
     def is_expressible(self: Any) -> bool:
-        extras, strides = self.output_padding, self.stride
-        fits = len(extras) == len(strides) and all(map(operator.lt, extras, strides))
-        return fits and self.padding_mode == "zeros"
+        return len(self.output_padding) == len(self.stride) and self.padding_mode == "zeros"
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
         rank = len(self.kernel_size) + 2
@@ -151,8 +145,9 @@ class Pooling(Layer):
     SPATIAL_AXES: int
 
     def is_expressible(self: Any) -> bool:
-        extras = getattr(self, "return_indices", False) or getattr(self, "divisor_override", None)
-        return not extras and set(_as_tuple(getattr(self, "dilation", 1))) == {1}
+        return not (
+            getattr(self, "return_indices", False) or getattr(self, "divisor_override", None)
+        )
 
     def forward(self: Any, input: Tensor) -> Any:
         rank = self.SPATIAL_AXES + 2
@@ -165,7 +160,8 @@ class Pooling(Layer):
         if hasattr(self, "count_include_pad"):
             mode = "average_inclusive" if self.count_include_pad else "average"
         settings = self.kernel_size, self.stride or None, self.padding, self.ceil_mode
-        return _as_batch(pool, x, self.SPATIAL_AXES + 2, mode, *settings)
+        dilation = getattr(self, "dilation", 1)
+        return _as_batch(pool, x, self.SPATIAL_AXES + 2, mode, *settings, dilation)
 
 
 class Lrn(Layer):

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import Bridge, no_second_derivative
+from dnnbackend.torch.bridge import Bridge, no_second_derivative, run
+from dnnbackend.torch.operators import differentiable
 from dnnbackend.torch.tensors import empty_image, is_eager, may_be_differentiated, wide_dtype
 
 
@@ -217,44 +218,17 @@ def batch_norm(
     return y
 
 
-def _empty_like_x(x: Tensor, *_: Any) -> Tensor:
-    return empty_image(x.shape, x)
+def _lrn_forward(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
+    return run("lrn", x, dnn.LrnDescriptor(size, alpha, beta, k), out=empty_image(x.shape, x))
 
 
-@torch.library.custom_op("dnnbackend::lrn", mutates_args=())
-def _lrn(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
-    bridge = Bridge(x)
-    y = _empty_like_x(x)
-    bridge.support.lrn(bridge.wrap(x), dnn.LrnDescriptor(size, alpha, beta, k), **bridge.into(y))
-    return y
+def _lrn_backward(x: Tensor, dy: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
+    y = _lrn_forward(x, size, alpha, beta, k)  # not saved, as an in-place activation may follow
+    descriptor = dnn.LrnDescriptor(size, alpha, beta, k)
+    return run("lrn_backward", x, y, dy, descriptor, out=torch.empty_like(y))
 
 
-@torch.library.custom_op("dnnbackend::lrn_backward", mutates_args=())
-def _lrn_backward(
-    x: Tensor, y: Tensor, dy: Tensor, size: int, alpha: float, beta: float, k: float
-) -> Tensor:
-    bridge = Bridge(x)
-    dx, descriptor = _empty_like_x(x), dnn.LrnDescriptor(size, alpha, beta, k)
-    bridge.support.lrn_backward(
-        bridge.wrap(x), bridge.wrap(y), bridge.wrap(dy), descriptor, **bridge.into(dx)
-    )
-    return dx
-
-
-def _save_lrn(ctx: Any, inputs: Any, output: Tensor) -> None:
-    x, *ctx.settings = inputs
-    ctx.save_for_backward(x)  # not y, which an in-place activation may be about to change
-
-
-def _lrn_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    [x] = ctx.saved_tensors
-    return _lrn_backward(x, _lrn(x, *ctx.settings), dy, *ctx.settings), None, None, None, None
-
-
-_lrn.register_fake(_empty_like_x)
-_lrn_backward.register_fake(_empty_like_x)
-_lrn.register_autograd(_lrn_gradients, setup_context=_save_lrn)
-_lrn_backward.register_autograd(no_second_derivative("LRN"))
+_lrn = differentiable("lrn", _lrn_forward, _lrn_backward)
 
 
 def lrn(x: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:

@@ -1,7 +1,7 @@
 """The adapter's rules for the shape, layout and type of PyTorch's tensors."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 import dnnbackend as dnn
 
 PerAxis = int | Sequence[int]
+_Setting = TypeVar("_Setting", bound=float | None)
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -37,6 +38,7 @@ def sizes_of(tensor: Tensor) -> Sequence[int]:
 def may_be_differentiated(*operands: Tensor | None) -> bool:
     """Whether a backward pass may follow. A trace or an export may later be run with gradients."""
     needs = any(each is not None and each.requires_grad for each in operands)
+    needs = needs or torch._C._are_functorch_transforms_active()  # vmap hides `requires_grad`
     return (needs and torch.is_grad_enabled()) or is_jit_tracing() or is_exporting()
 
 
@@ -51,7 +53,11 @@ def empty_image(shape: Sequence[int], *operands: Tensor) -> Tensor:
     return torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=layout)
 
 
-def per_axis(name: str, value: PerAxis, x: Tensor) -> list[int]:
+def row_major_like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty(tensor.shape)
+
+
+def per_axis(name: str, value: _Setting | Sequence[_Setting], x: Tensor) -> list[_Setting]:
     """Expands a setting to one value for each spatial axis of `x`."""
     axes = x.dim() - 2
     if not 1 <= axes <= 3:
@@ -65,10 +71,21 @@ def per_axis(name: str, value: PerAxis, x: Tensor) -> list[int]:
 def autocast(first: Tensor, *others: Tensor | None) -> list[Any]:
     """The operands in autocast's type, if it is on. PyTorch leaves float64 alone, and so do we."""
     tensors, kind = [first, *others], first.device.type
-    if not torch.is_autocast_enabled(kind):
+    if first.is_meta or not torch.is_autocast_enabled(kind):
         return tensors
     dtype = torch.get_autocast_dtype(kind)
     return [t if t is None or t.dtype == torch.float64 else t.to(dtype) for t in tensors]
+
+
+def autocast_to_wide(x: Tensor) -> Tensor:
+    """For results that need float32's range. PyTorch's autocast widens those only on a GPU."""
+    is_widened = x.is_cuda and x.is_floating_point() and torch.is_autocast_enabled("cuda")
+    return x.to(wide_dtype(x)) if is_widened else x
+
+
+def check_reduction(reduction: str) -> None:
+    if reduction not in ("none", "mean", "sum"):
+        raise dnn.InvalidArgumentError(f"reduction must be none, mean or sum, not {reduction!r}")
 
 
 def wide_dtype(data: Tensor) -> torch.dtype:

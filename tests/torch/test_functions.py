@@ -178,6 +178,7 @@ def test_bad_calls_raise_the_librarys_errors(place):
         lambda: ours.convolve(x, w, padding="full"),
         lambda: ours.convolve(x, w, stride=(1, 1, 1)),
         lambda: ours.convolve_transposed(x, w.transpose(0, 1), padding=4),
+        lambda: ours.convolve_transposed(x, w.transpose(0, 1), stride=2, output_padding=2),
         lambda: ours.pool(x, "median", 2),
         lambda: ours.pool(x, "max", 2, 0),
         lambda: ours.batch_norm(x, None, None),

@@ -106,10 +106,14 @@ MODULES = {
     "conv1d_unbatched": (lambda: nn.Conv1d(2, 3, 3, padding="same"), (2, 6)),
     "conv3d": (lambda: nn.Conv3d(2, 4, 2, (1, 2, 1), groups=2), (2, 2, 3, 4, 3)),
     "conv_empty_batch": (lambda: nn.Conv2d(2, 3, 1), (0, 2, 3, 3)),
+    "conv_reflected": (lambda: nn.Conv2d(2, 3, 3, 2, (2, 1), padding_mode="reflect"), (2, 2, 4, 5)),
+    "conv_circular": (lambda: nn.Conv1d(2, 3, 4, padding="same", padding_mode="circular"), (2, 6)),
     "transposed": (lambda: nn.ConvTranspose2d(2, 4, 3, 2, 1, 1, groups=2), (2, 2, 3, 3)),
+    "transposed_far": (lambda: nn.ConvTranspose2d(2, 2, 2, 2, 0, (1, 2), dilation=3), (2, 2, 3, 3)),
     "cumulative_norm": (lambda: nn.BatchNorm1d(3, momentum=None), (5, 3)),
     "bare_norm": (lambda: nn.BatchNorm3d(2, affine=False, track_running_stats=False), (2,) * 5),
     "max_pool1d": (lambda: nn.MaxPool1d(3, 2, 1, ceil_mode=True), (2, 8)),
+    "dilated_pool": (lambda: nn.MaxPool2d(3, 2, 1, (2, 1), ceil_mode=True), (2, 2, 8, 5)),
     "average_pool": (lambda: nn.AvgPool2d(3, 2, 1, ceil_mode=True), (2, 2, 6, 5)),
     "lrn": (lambda: nn.LocalResponseNorm(3, 0.5), (2, 4, 3)),
     "gru_batch_first": (lambda: nn.GRU(3, 4, 2, batch_first=True), (2, 5, 3)),
@@ -148,10 +152,9 @@ def test_what_cannot_be_expressed_is_left_alone():
     hooked.register_forward_hook(lambda *_: None)
     patched.forward = torch.relu
     model = nn.Sequential(
-        *(Mine(1, 1, 1), hooked, patched, nn.Conv2d(1, 1, 3, padding=1, padding_mode="reflect")),
-        *(nn.MaxPool2d(2, dilation=2), nn.MaxPool2d(2, return_indices=True), nn.LazyConv2d(1, 1)),
+        *(Mine(1, 1, 1), hooked, patched, nn.Linear(1, 1), nn.LayerNorm(1), nn.GELU()),
+        *(nn.AdaptiveAvgPool2d(1), nn.MaxPool2d(2, return_indices=True), nn.LazyConv2d(1, 1)),
         *(nn.AvgPool2d(2, divisor_override=3), nn.LocalResponseNorm(2), nn.SyncBatchNorm(1)),
-        nn.ConvTranspose1d(1, 1, 2, output_padding=1, dilation=2),
         nn.utils.parametrizations.weight_norm(nn.Conv2d(1, 1, 1)),
     )
     before = list(map(type, model.modules()))
