@@ -12,6 +12,8 @@ from dnnbackend.ops.window import PerAxis, as_per_axis, per_axis
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import MAX_ELEMENTS, Shape, TensorSpec
 
+FLOAT32_INTEGERS = 2**24  # every integer up to this is exact
+
 
 class Taps(NamedTuple):
     """A sparse matrix along one axis: `result[targets[i]] += weights[i] * source[sources[i]]`."""

@@ -13,13 +13,18 @@ from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.problem import check_image, required
-from dnnbackend.ops.resampling import ResamplingProblem, Taps, hashable, resampled_shape
+from dnnbackend.ops.resampling import (
+    FLOAT32_INTEGERS,
+    ResamplingProblem,
+    Taps,
+    hashable,
+    resampled_shape,
+)
 from dnnbackend.ops.window import PerAxis
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
 LINEAR_RESIZE, ALIGN_CORNERS = "linear_resize", "align_corners"
-_FLOAT32_INTEGERS = 2**24
 
 
 class ResizeMode(StrEnum):
@@ -55,7 +60,7 @@ class ResizeProblem(ResamplingProblem):
 
         As in PyTorch, that is float32 arithmetic, unless float32 cannot count the positions.
         """
-        is_short = max(*self.x.shape[2:], *self.y.shape[2:]) <= _FLOAT32_INTEGERS
+        is_short = max(*self.x.shape[2:], *self.y.shape[2:]) <= FLOAT32_INTEGERS
         return numpy.float32(old) / numpy.float32(new) if is_short else numpy.float64(old / new)
 
     def grid(self, old: int, new: int) -> Grid:

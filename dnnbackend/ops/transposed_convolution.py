@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple, Unpack
+from typing import ClassVar, NamedTuple, Unpack
 
 import attrs
 
@@ -37,10 +37,12 @@ class TransposedGradients(NamedTuple):
 class TransposedConvolutionProblem(ImageProblem):
     """`y = activation(total)`, where `total` is the transposed convolution plus the bias.
 
-    `total` is the reserve, as in `LinearProblem`. The output padding shows in the shape of `y`.
+    `total` is the reserve, as in `LinearProblem`. The output padding shows in the shape of `y`,
+    which in the backward pass describes `dy`.
     """
 
     FAMILY = "transposed_convolution"
+    FIELDS: ClassVar[dict[str, str]] = {"dy": "y"}
     PARAMETERS = ("bias", "dbias")
 
     x: TensorSpec
@@ -48,7 +50,6 @@ class TransposedConvolutionProblem(ImageProblem):
     y: TensorSpec
     bias: TensorSpec | None = None
     total: TensorSpec | None = None
-    dy: TensorSpec | None = None
     dx: TensorSpec | None = None
     dw: TensorSpec | None = None
     dbias: TensorSpec | None = None
@@ -179,7 +180,7 @@ def convolve_transposed_backward(
         forward,
         kind="backward",
         total=reserve,
-        dy=dy,
+        y=dy,
         dx=dy.like(forward.x.shape),
         dw=dy.like(forward.w.shape),
         dbias=bias and bias.like(),

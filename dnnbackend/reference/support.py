@@ -25,6 +25,7 @@ from dnnbackend.ops.tensor import (
     FillProblem,
     TransformProblem,
 )
+from dnnbackend.ops.transposed_convolution import TransposedConvolutionProblem
 from dnnbackend.planning.lowerings.host_copies import host_copy_runners
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.reference.fast import pointwise
@@ -75,6 +76,11 @@ class ReferenceSupport(DnnSupport):
         return *convolution_runners(problem, self.config), _direct(problem)
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterable[Runner]:
+        return (_direct(problem),)
+
+    def transposed_convolution_runners(
+        self, problem: TransposedConvolutionProblem
+    ) -> Iterable[Runner]:
         return (_direct(problem),)
 
     def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:

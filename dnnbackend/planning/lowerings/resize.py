@@ -1,4 +1,106 @@
-from dnnbackend.planning.lowerings.lowering import Lowering
+"""Resizing from copies and sums."""
 
-BEFORE_COPIES: tuple[Lowering, ...] = ()
-AFTER_COPIES: tuple[Lowering, ...] = ()
+import math
+from collections.abc import Iterator
+
+import numpy
+
+from dnnbackend.ops.features import BASE_FEATURES
+from dnnbackend.ops.reduce import reduce
+from dnnbackend.ops.resampling import Taps
+from dnnbackend.ops.resize import RESIZE, ResizeMode, ResizeProblem
+from dnnbackend.planning.lowerings.lowering import Lowering
+from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.steps import Slot
+from dnnbackend.runtime.dtypes import accumulator
+
+_MOST_STEPS = 4096  # each is planned and launched separately
+_LONGEST_AXIS = 2**22  # planning visits every position
+_HANDLES = BASE_FEATURES | set(RESIZE.features)
+
+
+def _repeats(problem: ResizeProblem, old: int, new: int) -> bool:
+    """Whether each element along the axis is only copied, and all equally often."""
+    if old in (1, new):
+        return True
+    if problem.mode == ResizeMode.LINEAR or new % old or new > _LONGEST_AXIS:
+        return False
+    # Rounding breaks the pattern for some factors, such as 41.
+    return numpy.array_equal(problem.taps(old, new).sources, numpy.arange(old).repeat(new // old))
+
+
+def as_broadcast(problem: ResizeProblem, recipe: Recipe) -> bool:
+    """Splits each axis of `y` into that of `x` and the repeats, to copy along those or sum them."""
+    if not all(_repeats(problem, old, new) for old, new in problem.sizes):
+        return False
+    x, y = (
+        (recipe["dx"], recipe["dy"]) if problem.kind == "backward" else (recipe["x"], recipe["y"])
+    )
+    split = [size for old, new in problem.sizes for size in (old, new // old)]
+    y = y.reshape((*y.shape[:2], *split))
+    x = x[(slice(None), slice(None), *[slice(None), None] * len(problem.sizes))]
+    if problem.kind == "backward":
+        recipe.run(reduce(y.spec, "sum", range(3, y.spec.rank, 2), True), {"x": y, "y": x})
+    else:
+        recipe.copy(x.broadcast_to(y.shape), y)
+    return True
+
+
+def _diagonals(taps: Taps, count: int, size: int) -> Iterator[tuple[slice, slice, float]]:
+    """The taps as slices of the result and the source that have one weight."""
+    periods = math.gcd(count, size)
+    target_step, source_step = count // periods, size // periods
+    period, phase = divmod(taps.targets, target_step)
+    keys = numpy.stack([period, taps.weights, taps.sources - period * source_step, phase])
+    order = numpy.lexsort(keys)
+    moves = numpy.diff(keys[:, order])
+    breaks = numpy.flatnonzero((moves[0] != 1) | moves[1:].any(0))
+    for first, last in zip(order[[0, *breaks + 1]], order[[*breaks, -1]], strict=True):
+        yield (
+            slice(taps.targets[first], taps.targets[last] + 1, target_step),
+            slice(taps.sources[first], taps.sources[last] + 1, source_step),
+            float(taps.weights[first]),
+        )
+
+
+def _along_axis(problem: ResizeProblem, recipe: Recipe, axis: int, source: Slot, to: Slot) -> bool:
+    taps = problem.taps(*problem.sizes[axis - 2])
+    if problem.kind == "backward":
+        taps = taps.transposed()
+    only_copies = problem.mode == ResizeMode.NEAREST and problem.kind == "forward"
+    if not only_copies:
+        recipe.fill(to)
+    leading = (slice(None),) * axis
+    for targets, sources, weight in _diagonals(taps, to.shape[axis], source.shape[axis]):
+        term, total = source[(*leading, sources)], to[(*leading, targets)]
+        if only_copies:
+            recipe.copy(term, total)
+        else:
+            recipe.elementwise("add", total, term, total, b_scale=weight)
+        if len(recipe.steps) > _MOST_STEPS:
+            return False
+    return True
+
+
+def by_slices(problem: ResizeProblem, recipe: Recipe) -> bool:
+    """Each axis in turn. The weights repeat along it, so a strided slice takes many at once."""
+    if max(map(max, problem.sizes)) > _LONGEST_AXIS:
+        return False
+    values, result = (recipe[name] for name in problem.operands)
+    if (wide := accumulator(values.dtype)) != values.dtype:
+        values = recipe.copy(values, recipe.temporary(values.spec.like(dtype=wide)))
+    for axis, size in enumerate(result.shape):
+        if size != values.shape[axis]:
+            shape = (*result.shape[: axis + 1], *values.shape[axis + 1 :])
+            resized = recipe.temporary(values.spec.like(shape))
+            if not _along_axis(problem, recipe, axis, values, resized):
+                return False
+            values = resized
+    recipe.copy(values, result)
+    return True
+
+
+BEFORE_COPIES: tuple[Lowering, ...] = (
+    Lowering("as_broadcast", ResizeProblem, as_broadcast, _HANDLES),
+)
+AFTER_COPIES: tuple[Lowering, ...] = (Lowering("by_slices", ResizeProblem, by_slices, _HANDLES),)

@@ -17,14 +17,14 @@ from dnnbackend.reference.formulas.windows import pad
 from dnnbackend.runtime.dtypes import Array
 
 
-def _extended(problem: TransposedConvolutionProblem, x: Array) -> Array:
+def extended(problem: TransposedConvolutionProblem, x: Array) -> Array:
     """`x`, with zeros for any further results of the plain convolution."""
     sizes = zip(problem.plain.y.shape[2:], x.shape[2:], strict=True)
     return pad(x, tuple((0, full - size) for full, size in sizes))
 
 
 def before_activation(problem: TransposedConvolutionProblem, given: SimpleNamespace) -> Array:
-    operands = SimpleNamespace(dy=_extended(problem, given.x), w=given.w)
+    operands = SimpleNamespace(dy=extended(problem, given.x), w=given.w)
     values = convolution.convolve_backward_data(problem.plain, operands)["dx"]
     return values if given.bias is None else values + over_batch(given.bias, values)
 
@@ -43,7 +43,7 @@ def backward(problem: TransposedConvolutionProblem, given: SimpleNamespace) -> d
     if problem.activation:
         values = before_activation(problem, given) if given.total is None else given.total
         dtotal = dtotal * slope(problem.activation, values)
-    operands = SimpleNamespace(x=dtotal, w=given.w, dy=_extended(problem, given.x))
+    operands = SimpleNamespace(x=dtotal, w=given.w, dy=extended(problem, given.x))
     results = {
         "dx": convolution.convolve(problem.plain, operands)["y"][tuple(map(slice, given.x.shape))],
         "dw": convolution.convolve_backward_filter(problem.plain, operands)["dw"],
