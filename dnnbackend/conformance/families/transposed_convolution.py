@@ -1,0 +1,159 @@
+"""Checks of transposed convolution."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy
+
+from dnnbackend.conformance.bounds import sums
+from dnnbackend.conformance.bounds.model import UNDECIDED, Context, Errors, rounding, sum_error
+from dnnbackend.conformance.case import FINITE, Case, Data, terms, typical_image
+from dnnbackend.conformance.families.activation import slope_error, through
+from dnnbackend.conformance.families.convolution import draw_shapes
+from dnnbackend.conformance.registry import Checks, register_checks
+from dnnbackend.ops import transposed_convolution as ops
+from dnnbackend.ops.convolution import ConvolutionDescriptor, ConvolutionProblem, filter_reach
+from dnnbackend.ops.features import Feature
+from dnnbackend.ops.transposed_convolution import TransposedConvolutionProblem
+from dnnbackend.ops.window import pairs, per_axis
+from dnnbackend.reference.formulas.activation import slope
+from dnnbackend.reference.formulas.batch_norm import over_batch
+from dnnbackend.reference.formulas.transposed_convolution import extended
+from dnnbackend.runtime.dtypes import Array, DType
+from dnnbackend.runtime.spec import Shape, TensorSpec
+
+if TYPE_CHECKING:
+    from dnnbackend.conformance.strategies.builder import CaseBuilder
+
+# Cases
+
+
+def _as_training(problem: TransposedConvolutionProblem) -> TransposedConvolutionProblem:
+    y, unused = problem.y.like(), dict.fromkeys(("dx", "dw", "dbias"))
+    outputs = {"y": y, "total": y if problem.activation else None}
+    return problem.with_operands(outputs | unused, kind="training")
+
+
+def _draw_output_padding(d: CaseBuilder, x: Shape, w: Shape, conv: ConvolutionDescriptor) -> Shape:
+    """Any that is allowed, and that leaves an output."""
+    axes = len(x) - 2
+    if conv.padding == "same":
+        return (0,) * axes
+    stride, dilation = (
+        per_axis("stride", conv.stride, axes),
+        per_axis("dilation", conv.dilation, axes),
+    )
+    reach, pads = filter_reach(w[2:], dilation), pairs("padding", conv.padding, axes)
+    least = [
+        max(sum(pad) + 1 - (size - 1) * step - far, 0)
+        for size, step, far, pad in zip(x[2:], stride, reach, pads, strict=True)
+    ]
+    return tuple(
+        d.pick(*range(low, max(steps))) for low, *steps in zip(least, stride, dilation, strict=True)
+    )
+
+
+def _draw(kind: str, d: CaseBuilder) -> Case:
+    y, w, conv = draw_shapes(d)
+    x = conv.output_shape(y, w)
+    operands = d.tensor(x), d.tensor(w)
+    bias = d.parameter(y[1:2]) if d.has(Feature.BIAS) else None
+    settings = conv, _draw_output_padding(d, x, w, conv), d.activation()
+    problem = ops.convolve_transposed(*operands, bias, *settings)
+    if kind == "backward":
+        y = problem.y.shape
+        reserve = d.tensor(y, writable=True) if problem.activation and d.flag() else None
+        problem = ops.convolve_transposed_backward(*operands, d.tensor(y), bias, reserve, *settings)
+    return d.case(_as_training(problem) if kind == "training" else problem, FINITE)
+
+
+def _fixed(kind: str, dtype: DType) -> Iterator[Case]:
+    def case(x: Shape, w: Shape, extra: Any, activation: Any, data: Data, **geometry: Any) -> Case:
+        conv, spec = ConvolutionDescriptor(**geometry), partial(TensorSpec, dtype=dtype)
+        operands, bias = (spec(x), spec(w)), spec((w[1] * conv.groups,))
+        settings = conv, extra, activation
+        problem = ops.convolve_transposed(*operands, bias, *settings)
+        if kind == "backward":
+            problem = ops.convolve_transposed_backward(*operands, problem.y, bias, None, *settings)
+        return Case(_as_training(problem) if kind == "training" else problem, data=data)
+
+    yield case(typical_image(dtype).shape, (8, 4, 4, 4), 0, None, Data.NORMAL, padding=1, stride=2)
+    x, w = (2, 4, 3, 4), (4, 3, 3, 2)
+    yield case(x, w, 1, "relu", Data.INTEGERS, padding=1, stride=2, groups=2)
+    yield case(x, w, (2, 1), "gelu", Data.NORMAL, padding=1, dilation=3)  # beyond the stride
+    yield case(x, w, 0, None, Data.INTEGERS, padding="same", stride=(2, 3))
+
+
+def _direction(problem: TransposedConvolutionProblem, kind: str) -> ConvolutionProblem:
+    return attrs.evolve(problem.plain, kind=kind)
+
+
+def _terms(problem: TransposedConvolutionProblem) -> int:
+    others = ("forward", "backward_filter") if problem.kind == "backward" else ()
+    return max(terms(_direction(problem, kind)) for kind in ("backward_data", *others))
+
+
+# Bounds
+
+
+def _total(problem: TransposedConvolutionProblem, given: Context) -> tuple[Array, Any, Any]:
+    """The activation's input, with its error before and after it is rounded."""
+    step = _direction(problem, "backward_data")
+    operands = Context(**vars(given) | {"dy": extended(problem, given.x)})
+    total, error = operands.oracle(step)["dx"], sums.linear(step, operands)["dx"]
+    if given.bias is not None:  # the convolution may be rounded first
+        total, error = total + over_batch(given.bias, total), error + rounding(total, problem.dtype)
+    return total, error, numpy.maximum(error + rounding(total, problem.dtype), 0)
+
+
+def _bound(problem: TransposedConvolutionProblem, given: Context) -> Errors:
+    total, error, rounded = _total(problem, given)
+    if not problem.activation:
+        return {"y": error}
+    return {"y": through(problem.activation, total, rounded, problem.dtype), "total": error}
+
+
+def _bound_backward(problem: TransposedConvolutionProblem, given: Context) -> Errors:
+    dtype, activation = problem.dtype, problem.activation
+    dtotal, error = given.dy, numpy.zeros_like(given.dy)
+    if activation:
+        total, _, of_total = (given.total, 0, 0) if problem.total else _total(problem, given)
+        dtotal = dtotal * slope(activation, total)
+        error = abs(given.dy) * slope_error(activation, total, of_total, dtype)
+        error += rounding(abs(dtotal) + 2 * error, dtype)  # at a kink, the error is the whole term
+    # Where a slope is out of the type's range or domain, so may be any sum near it.
+    is_wild = ~numpy.isfinite((abs(dtotal) + error).astype(dtype).astype(float))
+    x, exact = extended(problem, given.x), given.exact and not activation
+    operands = Context(x=dtotal, w=given.w, dy=x, traits=given.traits, exact=exact)
+
+    def product(kind: str) -> Any:
+        step = _direction(problem, kind)
+        [own] = sums.linear(step, operands).values()
+        [inherited] = operands.oracle(step, x=error, w=abs(given.w), dy=abs(x)).values()
+        return own + inherited
+
+    spatial = tuple(range(2, dtotal.ndim))
+    of_dx = product("forward")[tuple(map(slice, given.x.shape))]
+    others, count = (0, *spatial), dtotal.size // dtotal.shape[1]
+    of_dbias = error.sum(others) + sum_error(count, abs(dtotal).sum(others), dtype)
+    return {
+        "dx": numpy.where(is_wild.any((1, *spatial), keepdims=True), UNDECIDED, of_dx),
+        "dw": numpy.where(is_wild.any(), UNDECIDED, product("backward_filter")),
+        "dbias": numpy.where(is_wild.any(others), UNDECIDED, of_dbias),
+    }
+
+
+def _checks(kind: str, bound: Any, **more: Any) -> Checks:
+    draw, fixed = partial(_draw, kind), partial(_fixed, kind)
+    return Checks(draw, bound, fixed, terms=_terms, infinities=False, **more)
+
+
+register_checks(ops.CONVOLVE_TRANSPOSED, _checks("forward", _bound))
+register_checks(ops.CONVOLVE_TRANSPOSED_TRAINING, _checks("training", _bound))
+register_checks(
+    ops.CONVOLVE_TRANSPOSED_BACKWARD, _checks("backward", _bound_backward, forward=_as_training)
+)
