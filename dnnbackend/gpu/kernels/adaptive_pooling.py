@@ -1,11 +1,38 @@
-from collections.abc import Iterable
+"""Adaptive pooling by our own kernel."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
 
 from dnnbackend.gpu.device import GpuDevice
+from dnnbackend.gpu.kernels.resampling import Band, Resampling
+from dnnbackend.gpu.kernels.source import runner
 from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
 from dnnbackend.planning.runner import Runner
 
 
+def _band(old: int, new: int) -> Band:
+    """A window holds each element that overlaps its position, when both axes have one length."""
+    common = math.gcd(old, new)
+    wide, narrow = old // common, new // common
+    return Band(wide - narrow, 2 * wide, 2 * narrow, wide + narrow, new, old)
+
+
+def resampling(problem: AdaptivePoolingProblem) -> Resampling:
+    backward = problem.kind == "backward"
+    wanted = ("dy", "dx", "indices") if backward else ("x", "y", "indices")
+    names = [name for name in wanted if name in problem.operands]
+    return Resampling(
+        operands=names,
+        specs=[problem.operands[name] for name in names],
+        mode=problem.mode.name,
+        backward=backward,
+        bands=[_band(old, new) for old, new in problem.sizes],
+    )
+
+
 def adaptive_pooling_runners(
     device: GpuDevice, problem: AdaptivePoolingProblem
-) -> Iterable[Runner]:
-    return ()
+) -> Iterator[Runner]:
+    if not problem.lacks_indices:
+        yield runner(partial(resampling(problem).prepare, device))
