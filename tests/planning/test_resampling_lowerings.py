@@ -22,7 +22,7 @@ class WithWindows(Released):
 
 @pytest.fixture
 def plugin():
-    return WithWindows(dnn.Config(denied_algorithms=["*other_layout"]))
+    return WithWindows()
 
 
 def steps(support, *arguments, **keywords):

@@ -13,8 +13,9 @@ from dnnbackend.ops.reduce import reduce
 from dnnbackend.ops.resampling import FLOAT32_INTEGERS
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.lowerings.rows import load
 from dnnbackend.planning.steps import Slot
-from dnnbackend.runtime.dtypes import HALVES, float32, int32
+from dnnbackend.runtime.dtypes import float32, int32
 from dnnbackend.runtime.spec import Shape, TensorSpec
 
 _MOST_PHASES = 1024  # each is planned and launched separately
@@ -100,7 +101,7 @@ def as_pooling(problem: AdaptivePoolingProblem, recipe: Recipe) -> bool:
         plain = pooling.pool(problem.x, parts[0].descriptor)
         recipe.run(attrs.evolve(plain, kind=problem.kind), recipe.operands)
     elif problem.kind == "backward":
-        return _backward_in_parts(problem, recipe, parts)
+        _backward_in_parts(problem, recipe, parts)
     elif problem.indices:
         return _training_in_parts(problem, recipe, parts)
     else:
@@ -132,17 +133,16 @@ def _training_in_parts(problem: AdaptivePoolingProblem, recipe: Recipe, parts: l
     return True
 
 
-def _backward_in_parts(problem: AdaptivePoolingProblem, recipe: Recipe, parts: list[_Part]) -> bool:
+def _backward_in_parts(problem: AdaptivePoolingProblem, recipe: Recipe, parts: list[_Part]) -> None:
     """Each part finds its maxima again, since the reserve counts from the start of `x`."""
-    if problem.dtype in HALVES:  # the sum would be rounded at each part; `as_float32` leads back
-        return False
-    dx, term = recipe.fill(recipe["dx"]), recipe.temporary(problem.x.like())
+    x, y, dy = (load(recipe, name).slot for name in ("x", "y", "dy"))
+    total, term = recipe.fill(recipe.temporary(x.spec.like())), recipe.temporary(x.spec.like())
     for part in parts:
-        x, y, dy = part.of_x(recipe["x"]), part.of_y(recipe["y"]), part.of_y(recipe["dy"])
-        step = pooling.pool_backward(x.spec, y.spec, dy.spec, None, part.descriptor)
-        recipe.run(step, {"x": x, "y": y, "dy": dy, "dx": part.of_x(term)})
-        recipe.elementwise("add", part.of_x(dx), part.of_x(term), part.of_x(dx))
-    return True
+        slots = {"x": part.of_x(x), "y": part.of_y(y), "dy": part.of_y(dy)}
+        step = pooling.pool_backward(*(slot.spec for slot in slots.values()), None, part.descriptor)
+        recipe.run(step, {**slots, "dx": part.of_x(term)})
+        recipe.elementwise("add", part.of_x(total), part.of_x(term), part.of_x(total))
+    recipe.copy(total, recipe["dx"])
 
 
 BEFORE_COPIES: tuple[Lowering, ...] = (

@@ -11,8 +11,8 @@ from dnnbackend.ops.resampling import Taps
 from dnnbackend.ops.resize import RESIZE, ResizeMode, ResizeProblem
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.lowerings.rows import blank, load
 from dnnbackend.planning.steps import Slot
-from dnnbackend.runtime.dtypes import accumulator
 
 _MOST_STEPS = 4096  # each is planned and launched separately
 _LONGEST_AXIS = 2**22  # planning visits every position
@@ -86,13 +86,12 @@ def by_slices(problem: ResizeProblem, recipe: Recipe) -> bool:
     """Each axis in turn. The weights repeat along it, so a strided slice takes many at once."""
     if max(map(max, problem.sizes)) > _LONGEST_AXIS:
         return False
-    values, result = (recipe[name] for name in problem.operands)
-    if (wide := accumulator(values.dtype)) != values.dtype:
-        values = recipe.copy(values, recipe.temporary(values.spec.like(dtype=wide)))
+    source, result = (recipe[name] for name in problem.operands)
+    values = load(recipe, source).slot
     for axis, size in enumerate(result.shape):
         if size != values.shape[axis]:
             shape = (*result.shape[: axis + 1], *values.shape[axis + 1 :])
-            resized = recipe.temporary(values.spec.like(shape))
+            resized = blank(recipe, shape)
             if not _along_axis(problem, recipe, axis, values, resized):
                 return False
             values = resized
