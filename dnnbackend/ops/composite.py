@@ -1,7 +1,7 @@
 """Operations that the core builds from others, so that no backend has to supply them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, ClassVar, Self, Unpack
 
 import attrs
 
@@ -57,7 +57,7 @@ class BiasAddProblem(CompositeProblem):
 class BorderProblem(CompositeProblem):
     """Adds `amounts` to the spatial axes, filled with `call.value`, or cuts them off."""
 
-    VALUES = ("value",)
+    VALUES: ClassVar[tuple[str, ...]] = ("value",)
 
     x: TensorSpec
     amounts: Pads

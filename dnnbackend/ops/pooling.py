@@ -187,7 +187,7 @@ class PoolingProblem(ImageProblem):
         is_max = self.pooling.mode == PoolingMode.MAX
         return is_max and self.kind == "backward" and self.indices is None
 
-    def own_features(self) -> Mapping[str, bool]:
+    def own_features(self) -> Mapping[Any, bool]:
         return {
             **window_features(self.pooling.padding, self.pooling.stride),
             Feature.CEIL_MODE: self.pooling.ceil_mode,

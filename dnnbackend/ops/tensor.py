@@ -73,7 +73,7 @@ class ElementwiseProblem(PointwiseProblem):
     y: TensorSpec
     operation: ElementwiseOperation
 
-    def own_features(self) -> Mapping[str, bool]:
+    def own_features(self) -> Mapping[Any, bool]:
         operations = {each: each == self.operation for each in _OPERATION_FEATURES}
         return {Feature.BROADCAST: self.a.shape != self.b.shape, **operations}
 

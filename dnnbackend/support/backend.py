@@ -400,7 +400,7 @@ class Backend(Methods):
         return ()
 
     def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
-        """Add, multiply, min and max. Many lowerings need these."""
+        """Add, multiply, min and max, which many lowerings need. The core can build the rest."""
         return ()
 
     def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:

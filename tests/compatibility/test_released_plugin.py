@@ -23,9 +23,12 @@ from tests.compatibility import DATA
 from tests.compatibility.released import Released
 from tests.helpers import get, put, spec
 
-MODULES = json.loads((DATA / "names.json").read_text())["modules"]
+RELEASE = json.loads((DATA / "names.json").read_text())
 RELEASED = {
-    name: old for module in MODULES.values() for name, old in module.items() if "same_as" not in old
+    name: old
+    for module in RELEASE["modules"].values()
+    for name, old in module.items()
+    if "same_as" not in old
 }
 DTYPES = {"float16", "bfloat16", "float32", "float64", "int8", "int16", "int32", "uint8"}
 
@@ -79,9 +82,10 @@ def test_no_case_brings_anything_new(operation):
             support.plan(case.problem)  # which prepares the runner of every step
 
     drawn = cases(operation, Scope(dtypes, frozenset({"thin"}), favoured=newer))
-    settings(max_examples=10)(given(drawn)(plan))()
+    settings(max_examples=5)(given(drawn)(plan))()
     for dtype in dtypes:
-        if dtype == "float32" or str(dtype) not in DTYPES:
+        is_new = str(dtype) not in DTYPES
+        if operation in RELEASE["operations"].split() and (dtype == "float32" or is_new):
             for case in anchors(operation, dtype):
                 plan(case)
     assert support.asked

@@ -28,6 +28,14 @@ def bool_from_the_rounded_value(t):
     return t.right(x=np.rint(t.x) if t.problem.y.dtype == bool else x)
 
 
+@wrong("transform", EVERYTHING)
+def true_is_a_byte_of_ones(t):
+    results = t.right(x=np.asarray(t.call.x))
+    if t.problem.y.dtype == bool:
+        np.asarray(t.call.y).view(np.uint8)[...] = 255 * (results.pop("y") != 0)
+    return results
+
+
 # Arithmetic
 
 

@@ -149,7 +149,8 @@ DEVICE void each_dilated(const Arguments& a, const Position& input, Load load, V
     return start;
   };
   const auto load_at = [&](const Position& start) { return load(output_at(start)); };
-  each_in_box<WINDOW>(starts, corner, load_at, [&](const Position& start, const auto& loaded) {
+  using Loaded = decltype(load(input));
+  each_in_box<WINDOW>(starts, corner, load_at, [&](const Position& start, const Loaded& loaded) {
     if (start.at[0] % stride(0) + start.at[1] % stride(1) + start.at[2] % stride(2) == 0)
       visit(output_at(start), loaded);
   });

@@ -19,7 +19,9 @@ _CLIP = Activation("band_pass", 3)
 
 
 def _odds(x: Term) -> Term:
-    return x.then("sigmoid") / (x * -1.0).then("sigmoid")
+    odds = x.then("sigmoid")
+    odds /= (x * -1.0).then("sigmoid")
+    return odds
 
 
 def _exp(x: Term, dy: Term | None = None) -> Term:
@@ -42,7 +44,8 @@ def _normal_cdf(x: Term) -> Term:
     square = x * x
     total = square * _GELU_FIT[0]
     for coefficient in _GELU_FIT[1:-1]:
-        total = (total + coefficient) * square
+        total += coefficient
+        total *= square
     return (x * (total + _GELU_FIT[-1])).then("sigmoid")
 
 

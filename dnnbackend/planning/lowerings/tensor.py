@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import attrs
-
 from dnnbackend.ops.activation import WITH_ANY_ACTIVATION, ActivationProblem
 from dnnbackend.ops.elementwise_backward import ElementwiseBackwardProblem
 from dnnbackend.ops.features import WITH_ANY_TYPE
@@ -25,18 +23,14 @@ from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import bool_, int32, int64, uint8
-from dnnbackend.runtime.spec import MAX_RANK, TensorSpec
+from dnnbackend.runtime.spec import MAX_RANK
 
 
 def _reinterpreted(slot: Slot) -> Slot:
     """A view of bools as bytes, or of each int64 as its two halves."""
-    spec = slot.spec
-    if spec.dtype == bool_:
-        spec = TensorSpec(spec.shape, uint8, spec.strides, spec.aligned)
-    elif spec.dtype == int64:
-        strides = *(2 * step for step in spec.strides), 1
-        spec = TensorSpec((*spec.shape, 2), int32, strides, spec.aligned)
-    return attrs.evolve(slot, spec=spec)
+    if slot.dtype == bool_:
+        return slot.pieces(uint8)[..., 0]
+    return slot.pieces(int32) if slot.dtype == int64 else slot
 
 
 def reinterpreted(problem: TransformProblem | FillProblem, recipe: Recipe) -> bool:

@@ -38,7 +38,7 @@ class Term:
         return self.then(Activation("power", -0.0, 1, exponent))  # adding 0 would turn -0 into 0
 
     def combine(self, operation: str, other: Term | float) -> Term:
-        """Two terms have one shape, unless one of them has no axes."""
+        """`other` broadcasts to this term, unless this has no axes."""
         y = other._blank() if isinstance(other, Term) and not self.slot.ndim else self._blank()
         b = other.slot if isinstance(other, Term) else other
         return Term(self.recipe, self.recipe.elementwise(operation, self.slot, b, y))
@@ -54,3 +54,21 @@ class Term:
 
     def __truediv__(self, other: Term) -> Term:
         return self.combine("divide", other)
+
+    def _update(self, operation: str, other: Term | float) -> Term:
+        """Augmented assignment writes over this term's own slot, to save scratch."""
+        b = other.slot if isinstance(other, Term) else other
+        self.recipe.elementwise(operation, self.slot, b, self.slot)
+        return self
+
+    def __iadd__(self, other: Term | float) -> Term:
+        return self._update("add", other)
+
+    def __isub__(self, other: Term | float) -> Term:
+        return self._update("subtract", other)
+
+    def __imul__(self, other: Term | float) -> Term:
+        return self._update("multiply", other)
+
+    def __itruediv__(self, other: Term) -> Term:
+        return self._update("divide", other)

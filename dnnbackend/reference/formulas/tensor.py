@@ -37,10 +37,11 @@ OPERATIONS: dict[str, numpy.ufunc] = {
 }
 
 
-def scaled_pair(given: SimpleNamespace) -> list[Any]:
+def scaled_pair(given: SimpleNamespace) -> tuple[Any, Any]:
     """The operands of an elementwise operation, times their scales. Either may be the number."""
     pairs = (given.a, given.a_scale), (given.b, given.b_scale)
-    return [given.number if x is None else x if scale == 1 else scale * x for x, scale in pairs]
+    a, b = (given.number if x is None else x if scale == 1 else scale * x for x, scale in pairs)
+    return a, b
 
 
 @register_formula(ELEMENTWISE)
