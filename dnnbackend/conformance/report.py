@@ -81,7 +81,7 @@ def terminal_row(cells: Sequence[str] = _HEADINGS) -> str:
     numbers = "  ".join(
         n.rjust(len(heading)) for n, heading in zip(counts, _HEADINGS[2:], strict=False)
     )
-    return _printable(f"{operation:<25}{dtype:<10}{numbers}  {worst}".rstrip())
+    return _printable(f"{operation:<29} {dtype:<10}{numbers}  {worst}".rstrip())
 
 
 @attrs.frozen

@@ -120,6 +120,7 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
         *(each for family in _FAMILIES for each in family.AFTER_COPIES),
     ),
     (Lowering("explicit_pad", ConvolutionProblem, partial(padded_copy, Feature.PADDING)),),
+    tensor.AFTER_WIDENING,
 )
 
 _registered: dict[str, Lowering] = {}
