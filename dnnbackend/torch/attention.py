@@ -39,11 +39,9 @@ def _backward(
     needs_mask: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     dmask = row_major_like(mask) if mask is not None and needs_mask else None
-    settings = {"causal": causal, "scale": scale, "mask_gradient": needs_mask}
+    settings = {"mask": mask, "causal": causal, "scale": scale, "mask_gradient": needs_mask}
     out = *map(torch.empty_like, (q, k, v)), dmask
-    return run(
-        "attention_backward", q, k, v, y, dy, mask=mask, reserve=reserve, **settings, out=out
-    )
+    return run("attention_backward", q, k, v, y, dy, reserve=reserve, **settings, out=out)
 
 
 _attention = differentiable("attention", _forward, _backward, "y reserve")

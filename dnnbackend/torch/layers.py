@@ -16,7 +16,7 @@ from dnnbackend.torch.ctc import ctc_loss
 from dnnbackend.torch.normalisation import batch_norm, lrn
 from dnnbackend.torch.pooling import pool
 from dnnbackend.torch.recurrent import rnn
-from dnnbackend.torch.tensors import is_exporting, is_jit_tracing
+from dnnbackend.torch.tensors import is_jit_tracing
 
 
 def _can_run(layer: "Layer", x: Any, *ranks: int) -> bool:
@@ -29,7 +29,7 @@ def _can_run(layer: "Layer", x: Any, *ranks: int) -> bool:
         return False
     if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
         return False
-    if not isinstance(layer, Recurrent | Ctc) and 0 in x.shape[1:]:  # only a batch may be empty
+    if not isinstance(layer, (Recurrent, Ctc)) and 0 in x.shape[1:]:  # only a batch may be empty
         return False
     is_float = x.is_floating_point() and x.dtype in DTYPES
     return is_float and x.device.type in DEVICE_TYPES and x.dim() in ranks
@@ -42,7 +42,7 @@ def _is_exported() -> bool:
 
 def _is_strictly_exported() -> bool:
     """`torch.export` with `strict=True`, which cannot trace a descriptor's constructor."""
-    return torch.compiler.is_dynamo_compiling() and is_exporting()
+    return torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()
 
 
 def _as_batch(function: Callable[..., Tensor], x: Tensor, rank: int, *arguments: Any) -> Tensor:

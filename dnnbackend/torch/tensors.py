@@ -13,8 +13,6 @@ _Setting = TypeVar("_Setting", bound=float | None)
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
-is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # from PyTorch 2.7
-
 
 def is_jit_tracing() -> bool:
     return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
@@ -39,7 +37,7 @@ def may_be_differentiated(*operands: Tensor | None) -> bool:
     """Whether a backward pass may follow. A trace or an export may later be run with gradients."""
     needs = any(each is not None and each.requires_grad for each in operands)
     needs = needs or torch._C._are_functorch_transforms_active()  # vmap hides `requires_grad`
-    return (needs and torch.is_grad_enabled()) or is_jit_tracing() or is_exporting()
+    return (needs and torch.is_grad_enabled()) or is_jit_tracing() or torch.compiler.is_exporting()
 
 
 def empty_image(shape: Sequence[int], *operands: Tensor) -> Tensor:

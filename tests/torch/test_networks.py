@@ -253,12 +253,12 @@ def block_operands(place, batch=2, length=5, dtype=torch.float64):
 
 def test_a_block_compiles_once_for_any_size(place):
     backend = "aot_eager" if place == "cpu" else "inductor"
-    compiled = torch.compile(partial(block, ours), fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for sizes in (3, 5), (4, 7):
             inputs = block_operands(place, *sizes)
             expected = with_gradients(partial(block, stock), inputs)
-            torch.testing.assert_close(with_gradients(compiled, inputs), expected)
+            torch.testing.assert_close(with_gradients(partial(compiled, ours), inputs), expected)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
