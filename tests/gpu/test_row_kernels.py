@@ -50,7 +50,7 @@ ROWS = [
     ((3, 17001), "float16", "streamed ragged"),
     ((2, 25001), "float32", "split ragged"),
     ((2, 21, 12, 14), "float16", "held across"),
-    ((1, 1100, 12), "float64", "split across"),
+    ((1, 1100, 12), "float32", "split across"),
 ]
 
 
@@ -85,7 +85,7 @@ def test_a_long_row_may_begin_with_only_minus_infinity(support):
     ("shape", "dtype", "wide", "forward", "backward"),
     [
         ((70, 96), "float16", "float32", ["held"], ["held", "held"]),
-        ((600, 1032), "float32", "float32", ["held"], ["held", "held across"]),
+        ((600, 1032), "float32", "float32", ["held"], ["held", "streamed across"]),
         ((2, 13000), "float64", "float64", ["split"] * 2, ["split", "held across"]),
     ],
 )
@@ -146,3 +146,9 @@ def test_reduce(support, paths, operation, shape, axes, path):
 def test_rows_that_are_misaligned_differently_are_not_ragged(support, paths):
     x = TensorSpec((11, 577), "float16", (-579, 1))
     assert paths(support.problem("softmax", x)) == ["held"]
+
+
+def test_much_transposed_data_is_copied_first(support):
+    for rows, algorithm in (8, "kernel"), (1024, "packed_copies"):
+        x = TensorSpec((rows, 768), "float16", (1, rows))
+        assert support.runners(support.problem("layer_norm", x))[0].name == algorithm

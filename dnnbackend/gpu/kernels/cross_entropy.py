@@ -25,6 +25,7 @@ def _reduction(problem: CrossEntropyProblem) -> Reduction:
             rebase += "if (sums[3]) sums[2] += sums[3] * drop;"
             finish += "loss = kept * loss + smoothing * (divisor - sums[2] * share);"
         finish += f"loss = label == {_IGNORED} ? 0 : weight * loss;"
+    target = "(is_label ? kept + floor : floor)" if problem.smoothing else "is_label"
     return Reduction(
         elements=Operands.among(specs, "logits", "gradient"),
         results=Operands.among(specs, "labels dloss", "loss"),
@@ -45,8 +46,8 @@ def _reduction(problem: CrossEntropyProblem) -> Reduction:
         terms=terms,
         finish=finish,
         spread=f"""
-            const Real target = is_label ? kept + floor : floor;
-            gradient = label == {_IGNORED} ? 0 : (power * inverse - target) * weight;
+            gradient = (power * inverse - {target}) * weight;
+            gradient = label == {_IGNORED} ? 0 : gradient;
         """,
         constants={
             "smoothing": problem.smoothing,

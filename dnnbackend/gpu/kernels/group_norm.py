@@ -7,15 +7,17 @@ import attrs
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.moments import Sample, moments
 from dnnbackend.gpu.kernels.norm import (
+    FEW_BYTES,
     GRADIENT_MEANS,
     PARAMETER_TERMS,
     SAVE,
     SAVED,
     Norm,
+    norm_runner,
     sums_of,
     with_statistics,
 )
-from dnnbackend.gpu.kernels.reduction import Operands, Reduction, over_axes, reductions_runner
+from dnnbackend.gpu.kernels.reduction import Operands, Reduction, over_axes
 from dnnbackend.ops.group_norm import GroupNormProblem
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.dtypes import accumulator
@@ -23,7 +25,6 @@ from dnnbackend.runtime.spec import Layout, TensorSpec
 
 _CHANNEL = Sample("channel_mean", "channel_residue", "channel_variance")
 _SHORT_RUN_BYTES = 64  # shorter runs of a group waste much of what memory delivers
-_FEW_BYTES = 1 << 20  # with no more, launches take longer than the data
 
 
 def _grouped(problem: GroupNormProblem, name: str, spec: TensorSpec) -> TensorSpec:
@@ -103,7 +104,7 @@ class _ByChannel:
 def _has_short_runs(problem: GroupNormProblem) -> bool:
     x, each = problem.x, problem.x.shape[1] // problem.groups
     is_short = problem.groups > 1 and 1 < each < _SHORT_RUN_BYTES // x.dtype.itemsize
-    return x.layout == Layout.CHANNELS_LAST and is_short and x.nbytes > _FEW_BYTES
+    return x.layout == Layout.CHANNELS_LAST and is_short and x.nbytes > FEW_BYTES
 
 
 def _reductions(problem: GroupNormProblem) -> Iterator[Reduction]:
@@ -122,4 +123,4 @@ def _reductions(problem: GroupNormProblem) -> Iterator[Reduction]:
 
 
 def group_norm_runners(device: GpuDevice, problem: GroupNormProblem) -> Iterator[Runner]:
-    yield reductions_runner(device, problem, _reductions(problem))
+    yield norm_runner(device, problem, _reductions(problem))

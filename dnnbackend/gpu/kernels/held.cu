@@ -1,5 +1,8 @@
 // A reduction whose elements are one batch, so that they stay in registers from the load to the
 // last pass. It follows strand.cu. Every thread of a column works out the result for itself.
+//
+// Macros: LOOPS says whether a block may take several tiles, which costs registers. With
+// LOADS_AHEAD it loads the next one while it works.
 
 constexpr int WARP = 32;  // a wavefront of 64 serves as two
 
@@ -83,7 +86,6 @@ struct Share {
   }
 };
 
-#if TALLIES
 // Adds up the columns' tallies, and stores them as this block's part.
 DEVICE void store_tallies(const Arguments& arguments, Real* tallies) {
   Team<COLUMNS, ROWS, LANES> row = {own_column(), own_row()};
@@ -101,7 +103,6 @@ DEVICE void store_tallies(const Arguments& arguments, Real* tallies) {
     }
   }
 }
-#endif
 
 // Left to itself, NVRTC may spill the tallies so that more blocks fit.
 #if defined(__CUDA_ARCH__) && TALLIES
@@ -112,19 +113,19 @@ DEVICE void store_tallies(const Arguments& arguments, Real* tallies) {
 
 KERNEL BOUNDS reduce_held(const Arguments arguments) {
   Column column = {own_row(), own_column()};
-#if TALLIES
-  // The tallies take many registers, so few blocks fit. Each loads a tile while it works on another.
-  Real tallies[UNROLL * LANES * TALLIES] = {};
+  Real tallies[TALLIES ? UNROLL * LANES * TALLIES : 1] = {};
+#if LOADS_AHEAD
   Share next(arguments, blockIdx.x);
-  for (Index tile = blockIdx.x; tile < Index(arguments.tasks); tile += gridDim.x) {
+#endif
+  Index tile = blockIdx.x;
+  do {
+#if LOADS_AHEAD
     Share share = next;
     next = Share(arguments, tile + gridDim.x);
-    share.work(arguments, column, tallies);
-  }
-  store_tallies(arguments, tallies);
 #else
-  for (Index tile = blockIdx.x; tile < Index(arguments.tasks); tile += gridDim.x) {
-    Share(arguments, tile).work(arguments, column, nullptr);
-  }
+    Share share(arguments, tile);
 #endif
+    share.work(arguments, column, tallies);
+  } while (LOOPS && (tile += gridDim.x) < Index(arguments.tasks));
+  if (TALLIES) store_tallies(arguments, tallies);
 }

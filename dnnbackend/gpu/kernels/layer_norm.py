@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.norm import PARAMETER_TERMS, SAVED, Norm, with_statistics
-from dnnbackend.gpu.kernels.reduction import Reduction, over_axes, reductions_runner
+from dnnbackend.gpu.kernels.norm import PARAMETER_TERMS, SAVED, Norm, norm_runner, with_statistics
+from dnnbackend.gpu.kernels.reduction import Reduction, over_axes
 from dnnbackend.ops.layer_norm import LayerNormProblem
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.dtypes import accumulator
@@ -42,4 +42,4 @@ def _reductions(problem: LayerNormProblem) -> Iterator[Reduction]:
 
 
 def layer_norm_runners(device: GpuDevice, problem: LayerNormProblem) -> Iterator[Runner]:
-    yield reductions_runner(device, problem, _reductions(problem))
+    yield norm_runner(device, problem, _reductions(problem))

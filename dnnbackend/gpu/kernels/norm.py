@@ -1,16 +1,21 @@
 """The reductions that layer norm and group norm share."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import attrs
 
+from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.moments import moments
-from dnnbackend.gpu.kernels.reduction import Operands, Reduction
+from dnnbackend.gpu.kernels.reduction import Operands, Reduction, reductions_runner
 from dnnbackend.ops.activation import IDENTITY, Activation
 from dnnbackend.ops.norm import NormProblem
+from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.views import broadcast_strides
 
+FEW_BYTES = 1 << 20  # with no more, launches take longer than the data
 SAVED = "saved_mean saved_inv_std"
 SAVE = "saved_mean = pivot + shift; saved_inv_std = rsqrt(biased + epsilon);"
 GRADIENT_MEANS = "mean_product mean_dunit"
@@ -23,6 +28,18 @@ def with_statistics(problem: NormProblem) -> dict[str, TensorSpec]:
     saved = TensorSpec(problem.statistics_shape, accumulator(problem.dtype))
     names = SAVED.split() if problem.is_centred else ["saved_inv_std"]
     return {**dict.fromkeys(names, saved), **problem.operands}
+
+
+def _innermost_axis(spec: TensorSpec) -> int:
+    steps = [abs(step) or math.inf for step in broadcast_strides(spec, spec.shape)]
+    return steps.index(min(steps))
+
+
+def norm_runner(device: GpuDevice, problem: NormProblem, steps: Iterable[Reduction]) -> Runner:
+    """Where much data lies in different orders, a copy through shared memory is faster first."""
+    data = Operands.among(problem.operands, "x y dy dx").inputs.values()
+    is_crossed = len(set(map(_innermost_axis, data))) > 1 and problem.x.nbytes > FEW_BYTES
+    return attrs.evolve(reductions_runner(device, problem, steps), last_resort=is_crossed)
 
 
 def sums_of(terms: Mapping[str, str], elements: Operands, results: Operands) -> Reduction:

@@ -14,12 +14,13 @@ from dnnbackend.ops.activation import IDENTITY, Activation
 from dnnbackend.ops.features import WITH_ANY_TYPE
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch, Runner
-from dnnbackend.runtime.dtypes import FLOATS, accumulator
+from dnnbackend.runtime.dtypes import FLOATS
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.views import broadcast_strides
 
 _DOUBLE_BYTES = 8
+_MOST_BLOCKS = 1 << 22  # HIP launches fewer than 2**32 threads
 _GENERIC_RANK = 2  # axes are padded to this many, so that more problems share a kernel
 
 
@@ -114,6 +115,7 @@ class Reduction:
             summed=merged_axes(summed_shape, strides[: len(varying)]),
             specs=varying,
             reads=sum(spec.shape == shape for spec in self.elements.inputs.values()),
+            totals=self._totals,
             spreads=bool(self.elements.outputs),
             tallies=bool(self.tallies),
         )
@@ -160,7 +162,7 @@ class Reduction:
     @property
     def blocks(self) -> int:
         tiling = self._tiling
-        return tiling.tallying_blocks if self.tallies else blocks_for(tiling.tiles, 1)
+        return tiling.tallying_blocks if self.tallies else min(tiling.tiles, _MOST_BLOCKS)
 
     @property
     def _partial_bytes(self) -> int:
@@ -197,9 +199,7 @@ class Reduction:
                 *(f"Lanes<{spec.dtype}, N> {name};" for name, spec in elements.outputs.items()),
             ],
             "LOAD_VECTORS": [f"in.{name}.load({address(name)});" for name in elements.inputs],
-            "STORE_VECTORS": [
-                f"{place(name, 'N')} = out.{name};" for name in elements.outputs
-            ],
+            "STORE_VECTORS": [f"{place(name, 'N')} = out.{name};" for name in elements.outputs],
             "START": [
                 f"const Real first = {place(next(iter(operands)))}[0];",
                 *(
@@ -236,16 +236,18 @@ class Reduction:
 
     def _macros(self, named: NamedArguments) -> dict[str, Any]:
         tiling, specs = self._tiling, self.operands.values()
+        floats = [spec for spec in specs if spec.dtype in FLOATS]
         least_rank = _GENERIC_RANK if tiling.is_generic else 1
         return {
-            **common_macros(specs, items=self._first.size),
-            "REAL": accumulator(*(spec.dtype for spec in specs if spec.dtype in FLOATS)),
+            **common_macros(floats, items=max(spec.span for spec in specs)),
             **named.macros(),
             **self._statements(named),
             "ELEMENT_OPERANDS": len(self.elements.all) + len(self.tallies),
             "KEPT_RANK": max(len(self._kept), least_rank),
             "SUMMED_RANK": max(len(tiling.summed), least_rank),
             "HELD": tiling.is_held,
+            "LOOPS": tiling.is_held and (bool(self.tallies) or self.blocks < tiling.tiles),
+            "LOADS_AHEAD": tiling.loads_ahead,
             "COLUMNS_ADJOIN": tiling.columns_adjoin,
             "CONTIGUOUS": tiling.is_contiguous,
             "RAGGED": tiling.is_ragged,

@@ -103,17 +103,16 @@ struct Result {
   }
 };
 
-// One vector of each operand. `step` is its place in the batch, and `position` in its sum.
+// Where one vector of each operand is. `step` is its place in the batch, and `position` in its sum.
 template <int N> struct Piece {
-  Vectors<N>& in;
   int step;
   Index position, offsets[ELEMENT_OPERANDS];
 
   DEVICE Index position_of(int lane) const { return COLUMNS_ADJOIN ? position : position + lane; }
 
-  DEVICE void load(const Arguments& arguments) { LOAD_VECTORS }
+  DEVICE void load(Vectors<N>& in, const Arguments& arguments) const { LOAD_VECTORS }
 
-  DEVICE void seek(const Result* results, Real* pivots) const {
+  DEVICE void seek(const Vectors<N>& in, const Result* results, Real* pivots) const {
     FOR(lane, N) {
       const Real term = results[lane % OWNED].pivot_term(in, lane);
       Real& pivot = pivots[lane % OWNED];
@@ -122,14 +121,16 @@ template <int N> struct Piece {
   }
 
   template <class Sum>
-  DEVICE void add(const Arguments& arguments, const Result* results, Sum* sums) const {
+  DEVICE void add(const Vectors<N>& in, const Arguments& arguments, const Result* results,
+                  Sum* sums) const {
     FOR(lane, N) {
       const int own = lane % OWNED;
       results[own].add(arguments, in, lane, position_of(lane), sums + own * SLOTS);
     }
   }
 
-  DEVICE void spread(const Arguments& arguments, const Result* results, Real* tallies) const {
+  DEVICE void spread(const Vectors<N>& in, const Arguments& arguments, const Result* results,
+                     Real* tallies) const {
     Vectors<N> out;
     FOR(lane, N) {
       Real* own = tallies + (step * LANES + lane) * TALLIES;
@@ -140,9 +141,10 @@ template <int N> struct Piece {
 };
 
 // A macro, since NVRTC 13.0 has no generic lambdas.
-#define EACH_PIECE(action)                                                                       \
-  FOR(step, UNROLL) if (item(batch, step) < depth) whole_piece(arguments, batch, step).action; \
-  if (RAGGED && batch == 0 && row < loose_count) loose_piece().action
+#define EACH_PIECE(action, ...)                                           \
+  FOR(step, UNROLL) if (item(batch, step) < depth)                        \
+    whole_piece(arguments, batch, step).action(whole[step], __VA_ARGS__); \
+  if (RAGGED && batch == 0 && row < loose_count) loose_piece().action(loose, __VA_ARGS__)
 
 // One thread's elements: every ROWS-th vector of a column, a batch at a time.
 struct Strand {
@@ -162,37 +164,37 @@ struct Strand {
     }
   }
 
-  DEVICE void load(const Arguments& arguments, Index batch) { EACH_PIECE(load(arguments)); }
+  DEVICE void load(const Arguments& arguments, Index batch) { EACH_PIECE(load, arguments); }
 
   // Adds each result's terms for the pivot to its entry of `pivots`, or raises that to their peak.
   DEVICE void seek(const Arguments& arguments, Index batch, const Result* results, Real* pivots) {
-    EACH_PIECE(seek(results, pivots));
+    EACH_PIECE(seek, results, pivots);
   }
 
   // `sums` is [OWNED][SLOTS].
   template <class Sum>
   DEVICE void add(const Arguments& arguments, Index batch, const Result* results, Sum* sums) {
-    EACH_PIECE(add(arguments, results, sums));
+    EACH_PIECE(add, arguments, results, sums);
   }
 
   // `tallies` is [UNROLL][LANES][TALLIES].
   DEVICE void spread(const Arguments& arguments, Index batch, const Result* results,
                      Real* tallies = nullptr) {
-    EACH_PIECE(spread(arguments, results, tallies));
+    EACH_PIECE(spread, arguments, results, tallies);
   }
 
  private:
   DEVICE Index item(Index batch, int step) const { return (batch * UNROLL + step) * ROWS + row; }
 
-  DEVICE Piece<LANES> whole_piece(const Arguments& arguments, Index batch, int step) {
-    Piece<LANES> piece = {whole[step], step, head + item(batch, step) * (LANES / OWNED)};
+  DEVICE Piece<LANES> whole_piece(const Arguments& arguments, Index batch, int step) const {
+    Piece<LANES> piece = {step, head + item(batch, step) * (LANES / OWNED)};
     FOR(i, ELEMENT_OPERANDS) piece.offsets[i] = origin[i] + (CONTIGUOUS ? piece.position : 0);
     if (!CONTIGUOUS) arguments.summed.advance(piece.offsets, item(batch, step));
     return piece;
   }
 
-  DEVICE Piece<1> loose_piece() {
-    Piece<1> piece = {loose, 0, row < head ? row : row + depth * LANES};
+  DEVICE Piece<1> loose_piece() const {
+    Piece<1> piece = {0, row < head ? row : row + depth * LANES};
     FOR(i, ELEMENT_OPERANDS) piece.offsets[i] = origin[i] + piece.position;
     return piece;
   }

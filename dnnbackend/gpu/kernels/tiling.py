@@ -8,7 +8,8 @@ from dnnbackend.gpu.kernels.axes import Axis, in_vectors, item_count, power_of_t
 from dnnbackend.gpu.kernels.source import THREADS, VECTOR_BYTES
 from dnnbackend.runtime.spec import TensorSpec
 
-_BLOCKS_WANTED = 264  # two for each multiprocessor of a large GPU
+_MULTIPROCESSORS = 132  # of a large GPU
+_BLOCKS_WANTED = 2 * _MULTIPROCESSORS
 _BUSY_BLOCKS = 96  # this many can use most of the memory's bandwidth
 _THREADS_WANTED = 1 << 16  # with fewer, a thread takes a smaller batch
 _FEW_THREADS, _MANY_THREADS = THREADS // 2, THREADS * 2  # in a block
@@ -19,6 +20,7 @@ _USUAL_UNROLL, _MOST_UNROLL = 4, 8
 _SECTOR_BYTES, _LINE_BYTES = 32, 128  # the least that memory delivers, and a cache's line
 # In the time that a second launch costs, a block gets through so many bytes, or separate lines.
 _LAUNCH_BYTES, _LAUNCH_LINES = 96 << 10, 1024
+_BLOCK_BYTES = 4096
 _LEAST_RAGGED = 16  # vectors in a row, for the two at its ends to matter little
 _MOST_HELD = 32  # elements in a thread's registers
 _TINY = 4096  # with so few elements, no tiling is faster than another
@@ -42,6 +44,7 @@ class Tiling:
     is_ragged: bool = False
     is_held: bool = False
     is_generic: bool = False
+    loads_ahead: bool = False
 
     @property
     def threads(self) -> int:
@@ -59,7 +62,7 @@ class Tiling:
     @property
     def tallying_blocks(self) -> int:
         """As many as run at once, since each leaves a part for another launch to sum."""
-        rounds = -(-self.tiles // (_BLOCKS_WANTED * THREADS // self.threads))
+        rounds = -(-self.tiles // (_MULTIPROCESSORS * max(_MANY_THREADS // self.threads, 1)))
         return -(-self.tiles // rounds)
 
     @property
@@ -84,7 +87,8 @@ class Work:
 
     Attributes:
         reads: How many of those are inputs with the full shape.
-        spreads: Whether any is an output.
+        totals: How many values are kept for each result.
+        spreads: Whether any operand is an output.
         tallies: Whether any is summed over the results.
     """
 
@@ -92,6 +96,7 @@ class Work:
     summed: Sequence[Axis]
     specs: Sequence[TensorSpec]
     reads: int
+    totals: int
     spreads: bool
     tallies: bool
 
@@ -145,15 +150,19 @@ class Work:
 
     def _across_results(self) -> Tiling:
         """For sums of strided elements, such as a channel's in channels-last data."""
+        owned = _FEW_OWNED // power_of_two(-(-self.totals // 2))  # so shared memory has room
         if item_count(self.summed) <= _LAUNCH_LINES:
-            whole = self._tiling(_SECTOR_BYTES, _MANY_THREADS, _FEW_OWNED)
+            wide = self._tiling(_LINE_BYTES, THREADS, owned)
+            if wide.tiles >= _BLOCKS_WANTED:
+                return wide
+            whole = self._tiling(_SECTOR_BYTES, _MANY_THREADS, owned)
             is_busy = whole.tiles >= _BUSY_BLOCKS
-            return whole if is_busy else self._tiling(VECTOR_BYTES, _MANY_THREADS, _FEW_OWNED)
+            return whole if is_busy else self._tiling(VECTOR_BYTES, _MANY_THREADS, owned)
         # Each of a tile's blocks reads all their partial sums, so only a tile with few is wide.
         is_wide = item_count(self.kept) * self.itemsize >= 4 * _LINE_BYTES
         row_bytes = _LINE_BYTES if is_wide else _LINE_BYTES // 2
         if self.reads == 1:
-            shared = self._tiling(row_bytes, _MANY_THREADS, _FEW_OWNED)
+            shared = self._tiling(row_bytes, _MANY_THREADS, owned)
         else:  # two such large blocks would not fit a multiprocessor's registers
             shared = self._tiling(row_bytes, THREADS)
         return shared.split(_BLOCKS_WANTED // shared.tiles)
@@ -176,34 +185,51 @@ class Work:
         free = self._tiling(_LINE_BYTES, _FEW_THREADS)
         return free.split(free.batches)
 
-    def _held_across(self) -> Tiling:
+    def _filled(self, tiling: Tiling, least_threads: int) -> Tiling:
+        """With enough columns. Starting a block takes about as long as reading `_BLOCK_BYTES`."""
+        thread_bytes = tiling.unroll * tiling.lanes * self.itemsize
+        is_large = tiling.tiles * tiling.threads > _THREADS_WANTED * _USUAL_UNROLL
+        wanted = power_of_two(_BLOCK_BYTES // thread_bytes) if is_large else 0
+        threads = min(max(wanted, least_threads), _MANY_THREADS)
+        return attrs.evolve(tiling, columns=max(threads // tiling.rows, tiling.columns))
+
+    def _held_across(self) -> Tiling | None:
         one = self._one_thread(_FEW_OWNED)
-        columns = _LINE_BYTES // (one.lanes * self.itemsize)
-        unroll = _MOST_HELD // one.lanes // self.reads
-        rows = min(power_of_two(-(-one.batches // unroll)), _MANY_THREADS // columns)
-        columns = max(columns, _FEW_THREADS // rows)
-        return attrs.evolve(one, columns=columns, rows=rows, unroll=-(-one.batches // rows))
+        depth, vector_bytes = one.batches, one.lanes * self.itemsize
+        unroll = min(_MOST_HELD // one.lanes // self.reads, 2 * _MOST_UNROLL)
+        rows = min(power_of_two(-(-depth // unroll)), _WARP)
+        columns = min(_LINE_BYTES // vector_bytes, THREADS // rows)
+        tiling = attrs.evolve(one, columns=columns, rows=rows, unroll=-(-depth // rows))
+        # With few tiles, a deep one is done sooner by the narrow tiles of reduction.cu.
+        is_fast = tiling.tiles >= _BUSY_BLOCKS or rows <= _MOST_UNROLL
+        return self._filled(tiling, _FEW_THREADS) if is_fast and not self.tallies else None
 
     def _held_along(self) -> Tiling:
         one = self._one_thread()
         vectors, vector_bytes = one.batches, one.lanes * self.itemsize
         affordable = -(-one.tiles * vectors // _THREADS_WANTED)
         unroll = min(_BATCH_BYTES // self.reads // vector_bytes, _MOST_UNROLL, affordable)
-        least = 2 * one.lanes if one.is_ragged else min(_SECTOR_BYTES // vector_bytes, vectors)
-        rows = min(max(-(-vectors // max(unroll, 1)), least), _MANY_THREADS)
+        # Neighbours that share a row coalesce their accesses, but have more to exchange.
+        adjacent = min(_SECTOR_BYTES // vector_bytes, vectors, _WARP // 4)
+        adjacent = max(adjacent, min(-(-vectors // _USUAL_UNROLL), _WARP // 2))
+        least = 2 * one.lanes if one.is_ragged else 1  # a thread for each loose element
+        rows = min(max(-(-vectors // max(unroll, 1)), adjacent, least), _MANY_THREADS)
         rows = power_of_two(rows) if rows < _WARP else -(-rows // _WARP) * _WARP
-        columns = max((THREADS if self.tallies else _FEW_THREADS) // rows, 1)
-        return attrs.evolve(one, columns=columns, rows=rows, unroll=-(-vectors // rows))
+        tiling = attrs.evolve(one, rows=rows, unroll=-(-vectors // rows))
+        if not self.tallies:
+            return self._filled(tiling, _FEW_THREADS)
+        # Tallies take so many registers that too few blocks fit to hide the wait for memory.
+        has_room = tiling.unroll * vector_bytes < _BATCH_BYTES
+        return attrs.evolve(tiling, columns=max(THREADS // rows, 1), loads_ahead=has_room)
 
     def held(self) -> Tiling | None:
         """For held.cu, if the registers have room for a result's elements."""
-        depth = item_count(self.summed)
-        if depth <= _WARP * _USUAL_UNROLL and depth * item_count(self.kept) <= _TINY:
+        results, depth = item_count(self.kept), item_count(self.summed)
+        if depth <= _WARP * _USUAL_UNROLL and results * max(depth, _MOST_UNROLL) <= _TINY:
             block = _FEW_THREADS // _WARP, _WARP, _USUAL_UNROLL
             return Tiling(self.kept, self.summed, False, 1, *block, is_held=True, is_generic=True)
-        if self.columns_adjoin and self.tallies:
-            return None
         tiling = self._held_across() if self.columns_adjoin else self._held_along()
         room = _MOST_HELD // (2 if self.tallies else 1) // (2 if self.itemsize > 4 else 1)
-        fits = tiling.unroll * tiling.lanes <= room and tiling.unroll <= 2 * _MOST_UNROLL
-        return attrs.evolve(tiling, is_held=True) if fits else None
+        if not tiling or tiling.unroll > min(room // tiling.lanes, 2 * _MOST_UNROLL):
+            return None
+        return attrs.evolve(tiling, is_held=True)
