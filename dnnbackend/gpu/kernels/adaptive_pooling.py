@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.resampling import Band, Resampling
+from dnnbackend.gpu.kernels.gathering import Band
+from dnnbackend.gpu.kernels.resampling import Resampling
 from dnnbackend.gpu.kernels.source import runner
 from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
+from dnnbackend.planning.candidates import place_of
 from dnnbackend.planning.runner import Runner
 
 
@@ -19,14 +21,10 @@ def _band(old: int, new: int) -> Band:
 
 
 def resampling(problem: AdaptivePoolingProblem) -> Resampling:
-    backward = problem.kind == "backward"
-    wanted = ("dy", "dx", "indices") if backward else ("x", "y", "indices")
-    names = [name for name in wanted if name in problem.operands]
+    names = ("dy", "dx", "indices") if problem.kind == "backward" else ("x", "y", "indices")
     return Resampling(
-        operands=names,
-        specs=[problem.operands[name] for name in names],
+        operands={name: problem.operands[name] for name in names if name in problem.operands},
         mode=problem.mode.name,
-        backward=backward,
         bands=[_band(old, new) for old, new in problem.sizes],
     )
 
@@ -34,5 +32,7 @@ def resampling(problem: AdaptivePoolingProblem) -> Resampling:
 def adaptive_pooling_runners(
     device: GpuDevice, problem: AdaptivePoolingProblem
 ) -> Iterator[Runner]:
+    if problem.kind != "backward":
+        yield place_of("as_reduction")  # a reduction can share one window among blocks
     if not problem.lacks_indices:
         yield runner(partial(resampling(problem).prepare, device))

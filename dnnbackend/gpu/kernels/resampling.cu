@@ -7,6 +7,7 @@
 // Macros: T is the element type, MODE a Mode, and STEP the type of nearest's arithmetic. With
 // CHANNELS_LAST, adjacent threads take adjacent channels, and with VECTOR_LOADS those are one
 // vector. A store moves STORE_WIDTH elements. DENSE_ROWS says that the source's last stride is 1.
+// ONE_LAYER, FEW_ROWS and FEW_COLUMNS say that one batch covers the box along that axis.
 
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
 

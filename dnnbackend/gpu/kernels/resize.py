@@ -1,5 +1,6 @@
 """Resizing by our own kernel."""
 
+import math
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import partial
@@ -7,10 +8,12 @@ from functools import partial
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.resampling import Band, Resampling
+from dnnbackend.gpu.kernels.gathering import Band
+from dnnbackend.gpu.kernels.resampling import Resampling
 from dnnbackend.gpu.kernels.source import runner
 from dnnbackend.ops.resampling import FLOAT32_INTEGERS
 from dnnbackend.ops.resize import RESIZE, ResizeMode, ResizeProblem
+from dnnbackend.planning.candidates import place_of
 from dnnbackend.planning.runner import Runner
 
 
@@ -30,17 +33,15 @@ def _rounds(old: int, new: int) -> bool:
 
 def resampling(problem: ResizeProblem) -> Resampling:
     sizes = problem.sizes
-    rounds = problem.mode == ResizeMode.NEAREST and any(_rounds(*each) for each in sizes)
-    return Resampling(
-        operands=list(problem.operands),
-        specs=list(problem.operands.values()),
-        mode="ROUNDED" if rounds else problem.mode.name,
-        backward=problem.kind == "backward",
-        bands=[_band(problem, *each) for each in sizes],
-        steps=[problem.nearest_step(*each) for each in sizes] if rounds else [],
-    )
+    bands = [_band(problem, *each) for each in sizes]
+    if problem.mode == ResizeMode.NEAREST and any(_rounds(*each) for each in sizes):
+        steps = [problem.nearest_step(*each) for each in sizes]
+        return Resampling(operands=problem.operands, mode="ROUNDED", bands=bands, steps=steps)
+    return Resampling(operands=problem.operands, mode=problem.mode.name, bands=bands)
 
 
 def resize_runners(device: GpuDevice, problem: ResizeProblem) -> Iterator[Runner]:
+    if problem.kind == "backward" and math.prod(problem.x.shape[2:]) == 1:
+        yield place_of("as_broadcast")  # a reduction can share one sum among blocks
     kernel = runner(partial(resampling(problem).prepare, device))
     yield attrs.evolve(kernel, handles={*kernel.handles, *RESIZE.features})
