@@ -195,7 +195,7 @@ def test_the_command_counts_declared_deviations_apart(tmp_path, capsys):
     declared.write_text(DECLARED, "utf-8-sig", newline="\r\n")
     assert run(*words, "--deviations", declared, "--json", as_json, "--markdown", page) == 0
     report = json.loads(as_json.read_text())
-    [result] = report["results"]
+    [result] = (each for each in report["results"] if each["operation"] == "pool")
     assert (report["conforms"], report["device"], result["failed"]) == (True, "CPU", 0)
     assert result["passed"] > result["deviations"]["the maximum skips NaN"] > 0
     assert 0 <= result["worst_error"] <= 1

@@ -8,6 +8,7 @@ import attrs
 from dnnbackend.arguments import as_instance
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.activation import WITH_ANY_ACTIVATION
+from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
 from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.composite import CompositeProblem
@@ -80,7 +81,14 @@ def _conversion(name: str, *, other_layout: bool = False, widen: bool = False) -
 _STAGES: tuple[tuple[Lowering, ...], ...] = (
     (Lowering("composed", CompositeProblem, composed, WITH_ANY_BORDER, splits=True),),
     (Lowering("phases", PoolingProblem, phases, WITH_DILATION),),
-    (Lowering("recomputed_indices", PoolingProblem, recomputed_indices, WITH_DILATION),),
+    (
+        Lowering(
+            "recomputed_indices",
+            (PoolingProblem, AdaptivePoolingProblem),
+            recomputed_indices,
+            WITH_DILATION,
+        ),
+    ),
     (Lowering("additive_mask", AttentionProblem, additive_mask, None),),
     (Lowering("whole_mask_gradient", AttentionProblem, whole_mask_gradient, None),),
     (Lowering("batch_slices", Problem, batch_slices, None),),

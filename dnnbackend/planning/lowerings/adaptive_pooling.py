@@ -7,7 +7,7 @@ from typing import NamedTuple
 import attrs
 
 from dnnbackend.ops import pooling
-from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem, adaptive_pool_training, window
+from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem, window
 from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode
 from dnnbackend.ops.reduce import reduce
 from dnnbackend.ops.resampling import FLOAT32_INTEGERS
@@ -33,16 +33,6 @@ def as_reduction(problem: AdaptivePoolingProblem, recipe: Recipe) -> bool:
     else:
         step = reduce(problem.x, "max" if is_max else "mean", range(2, problem.x.rank), True)
         recipe.run(step, recipe.operands)
-    return True
-
-
-def recomputed_indices(problem: AdaptivePoolingProblem, recipe: Recipe) -> bool:
-    if not problem.lacks_indices:
-        return False
-    forward = adaptive_pool_training(problem.x, problem.mode, problem.y.shape[2:])
-    slots = {name: recipe.temporary(forward.operands[name]) for name in forward.output_names}
-    recipe.run(forward, {"x": recipe["x"], **slots})
-    recipe.rerun({"indices": slots["indices"]})
     return True
 
 
@@ -146,7 +136,6 @@ def _backward_in_parts(problem: AdaptivePoolingProblem, recipe: Recipe, parts: l
 
 
 BEFORE_COPIES: tuple[Lowering, ...] = (
-    Lowering("recomputed_indices", AdaptivePoolingProblem, recomputed_indices),
     Lowering("as_reduction", AdaptivePoolingProblem, as_reduction),
 )
 AFTER_COPIES: tuple[Lowering, ...] = (Lowering("as_pooling", AdaptivePoolingProblem, as_pooling),)

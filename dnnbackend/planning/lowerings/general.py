@@ -5,15 +5,16 @@ from collections.abc import Mapping
 import attrs
 
 from dnnbackend.arguments import as_real
+from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.features import Feature
-from dnnbackend.ops.pooling import PoolingProblem, pool_training
+from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import INDEX_LIMIT, Axis, Problem
 from dnnbackend.ops.tensor import FillProblem, TransformProblem
 from dnnbackend.planning.lowerings.recipe import Recipe
-from dnnbackend.runtime.dtypes import HALVES, float32
+from dnnbackend.runtime.dtypes import HALVES, float32, int32
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
 _MOST_SLICES = 4096  # each slice is planned separately, and this many cover terabytes
@@ -128,11 +129,13 @@ def converted(problem: Problem, recipe: Recipe, *, other_layout: bool, widen: bo
     return True
 
 
-def recomputed_indices(problem: PoolingProblem, recipe: Recipe) -> bool:
+def recomputed_indices(problem: PoolingProblem | AdaptivePoolingProblem, recipe: Recipe) -> bool:
     """Max pooling's backward pass without the forward's indices runs the forward again."""
     if not problem.lacks_indices:
         return False
-    forward = pool_training(problem.x, problem.pooling)
+    y = problem.x.like(problem.y.shape)
+    operands = {"y": y, "indices": y.like(dtype=int32), "dy": None, "dx": None}
+    forward = problem.with_operands(operands, kind="training")
     slots = {name: recipe.temporary(forward.operands[name]) for name in forward.output_names}
     recipe.run(forward, {"x": recipe["x"], **slots})
     recipe.rerun({"indices": slots["indices"]})

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import numpy
 
-from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.adaptive_pooling import (
     ADAPTIVE_POOL,
     ADAPTIVE_POOL_BACKWARD,
@@ -15,6 +14,7 @@ from dnnbackend.ops.adaptive_pooling import (
 )
 from dnnbackend.ops.pooling import PoolingMode
 from dnnbackend.ops.resampling import Taps
+from dnnbackend.reference.formulas.pooling import scatter
 from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.reference.formulas.resize import weighted_sums
 from dnnbackend.runtime.dtypes import Array
@@ -55,12 +55,5 @@ def forward(problem: AdaptivePoolingProblem, given: SimpleNamespace) -> dict[str
 def backward(problem: AdaptivePoolingProblem, given: SimpleNamespace) -> dict[str, Array]:
     if problem.mode != PoolingMode.MAX:
         return {"dx": weighted_sums(problem, _averages, given.dy)}
-    indices, count = given.indices, math.prod(problem.x.shape[2:])
-    if indices is None:
-        indices = _maxima(problem, given.x)[1]
-    if not (indices.min() >= 0 and indices.max() < count):
-        raise InvalidArgumentError("reserve is not from adaptive_pool_training on this x")
-    planes = numpy.arange(0, problem.x.size, count)[:, None]
-    places = planes + indices.reshape(planes.size, -1)
-    sums = numpy.bincount(places.ravel(), given.dy.ravel(), problem.x.size)
-    return {"dx": sums.reshape(problem.x.shape)}
+    indices = _maxima(problem, given.x)[1] if given.indices is None else given.indices
+    return {"dx": scatter(problem, indices, given.dy)}

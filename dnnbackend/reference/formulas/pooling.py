@@ -7,11 +7,14 @@ from types import SimpleNamespace
 import numpy
 
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
 from dnnbackend.ops.pooling import POOL, POOL_BACKWARD, POOL_TRAINING, PoolingMode, PoolingProblem
 from dnnbackend.ops.window import interior, padded_sizes
 from dnnbackend.reference.formulas.registry import register_formula
 from dnnbackend.reference.formulas.windows import pad, taps
 from dnnbackend.runtime.dtypes import Array
+
+AnyPooling = PoolingProblem | AdaptivePoolingProblem
 
 # The terms are added one by one, so float32 would lose too much in a larger window.
 LONGEST_FLOAT32_SUM = 64
@@ -70,12 +73,12 @@ def pool_training(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, 
     return {"y": y, "indices": _first_maxima(problem, given.x, y)}
 
 
-def check_positions(problem: PoolingProblem, positions: Array) -> None:
+def check_positions(problem: AnyPooling, positions: Array) -> None:
     if not (positions.min() >= 0 and positions.max() < math.prod(problem.x.shape[2:])):
-        raise InvalidArgumentError("reserve is not from pool_training on this x")
+        raise InvalidArgumentError("reserve is not from the training pass on this x")
 
 
-def _scatter(problem: PoolingProblem, positions: Array, values: Array) -> Array:
+def scatter(problem: AnyPooling, positions: Array, values: Array) -> Array:
     """Adds each value at its position in its own sample and channel."""
     (batch, channels), sizes = values.shape[:2], problem.x.shape[2:]
     starts = numpy.arange(batch * channels).reshape(batch, channels, *[1] * len(sizes))
@@ -91,7 +94,7 @@ def pool_backward(problem: PoolingProblem, given: SimpleNamespace) -> dict[str, 
         indices = given.indices
         if indices is None:
             indices = _first_maxima(problem, given.x, pool(problem, given)["y"])
-        return {"dx": _scatter(problem, indices, given.dy)}
+        return {"dx": scatter(problem, indices, given.dy)}
     share = given.dy / _divisors(problem, given.dy)
     pooling, sizes = problem.pooling, problem.x.shape[2:]
     axes = zip(
