@@ -83,7 +83,8 @@ def test_gradients_agree_with_finite_differences(operation):
         case, rng = smooth(case), np.random.default_rng(0)
         inputs, gradients = oracle(case)
         assume(all(np.isfinite(gradient).all() for gradient in gradients.values()))
-        # A mask of the lowest number would swallow a small step.
+        # An infinite operand, or a mask of the lowest number, would swallow a small step.
+        assume(np.isfinite(inputs.get("number") or 0))
         assume(not np.any(inputs.get("mask") == np.finfo(float).min))
         forward, inputs = forward_and_inputs(case.problem, inputs, rng)
         weights = {name: np.nan_to_num(inputs[d]) for d, name in TAKES.items() if d in inputs}

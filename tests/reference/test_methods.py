@@ -22,7 +22,9 @@ from tests.reference.test_pytorch import (
     torch,
 )
 
-pytestmark = pytest.mark.backend("reference", "cuda")  # the simulator would compile for minutes
+pytestmark = pytest.mark.backend(
+    "reference", "cuda"
+)  # too many kernels to compile on the simulator
 
 IMAGE, ROWS, QUERIES, KEYS = (2, 4, 3, 5), (2, 3, 4), (2, 4, 3, 8), (2, 4, 5, 8)
 NEW_ACTIVATIONS = [
