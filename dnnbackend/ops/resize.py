@@ -74,8 +74,8 @@ class ResizeProblem(ResamplingProblem):
         """The forward pass along an axis with these sizes. No weight is zero."""
         targets = numpy.arange(new)
         if self.mode == ResizeMode.NEAREST:
-            step = self.nearest_step(old, new)
-            sources = (targets.astype(step.dtype) * step).astype(targets.dtype)
+            ratio = self.nearest_step(old, new)
+            sources = (targets.astype(ratio.dtype) * ratio).astype(targets.dtype)
             return Taps(targets, numpy.minimum(sources, old - 1), numpy.ones(new))
         start, step, unit = self.grid(old, new)
         below, beyond = divmod(numpy.clip(start + targets * step, 0, (old - 1) * unit), unit)

@@ -58,34 +58,32 @@ def _draw_output_padding(d: CaseBuilder, x: Shape, w: Shape, conv: ConvolutionDe
 
 
 def _draw(kind: str, d: CaseBuilder) -> Case:
-    y, w, conv = draw_shapes(d)
-    x = conv.output_shape(y, w)
-    operands = d.tensor(x), d.tensor(w)
-    bias = d.parameter(y[1:2]) if d.has(Feature.BIAS) else None
-    settings = conv, _draw_output_padding(d, x, w, conv), d.activation()
-    problem = ops.convolve_transposed(*operands, bias, *settings)
+    y_shape, w_shape, conv = draw_shapes(d)
+    x, w = d.tensor(conv.output_shape(y_shape, w_shape)), d.tensor(w_shape)
+    bias = d.parameter(y_shape[1:2]) if d.has(Feature.BIAS) else None
+    settings = conv, _draw_output_padding(d, x.shape, w.shape, conv), d.activation()
+    problem = ops.convolve_transposed(x, w, bias, *settings)
     if kind == "backward":
-        y = problem.y.shape
-        reserve = d.tensor(y, writable=True) if problem.activation and d.flag() else None
-        problem = ops.convolve_transposed_backward(*operands, d.tensor(y), bias, reserve, *settings)
+        dy = d.tensor(problem.y.shape)
+        reserve = d.tensor(dy.shape, writable=True) if problem.activation and d.flag() else None
+        problem = ops.convolve_transposed_backward(x, w, dy, bias, reserve, *settings)
     return d.case(_as_training(problem) if kind == "training" else problem, FINITE)
 
 
 def _fixed(kind: str, dtype: DType) -> Iterator[Case]:
-    def case(x: Shape, w: Shape, extra: Any, activation: Any, data: Data, **geometry: Any) -> Case:
-        conv, spec = ConvolutionDescriptor(**geometry), partial(TensorSpec, dtype=dtype)
-        operands, bias = (spec(x), spec(w)), spec((w[1] * conv.groups,))
-        settings = conv, extra, activation
-        problem = ops.convolve_transposed(*operands, bias, *settings)
+    def case(x: TensorSpec, w: TensorSpec, data: Data, *settings: Any) -> Case:
+        bias = TensorSpec((w.shape[1] * settings[0].groups,), dtype)
+        problem = ops.convolve_transposed(x, w, bias, *settings)
         if kind == "backward":
-            problem = ops.convolve_transposed_backward(*operands, problem.y, bias, None, *settings)
+            problem = ops.convolve_transposed_backward(x, w, problem.y, bias, None, *settings)
         return Case(_as_training(problem) if kind == "training" else problem, data=data)
 
-    yield case(typical_image(dtype).shape, (8, 4, 4, 4), 0, None, Data.NORMAL, padding=1, stride=2)
-    x, w = (2, 4, 3, 4), (4, 3, 3, 2)
-    yield case(x, w, 1, "relu", Data.INTEGERS, padding=1, stride=2, groups=2)
-    yield case(x, w, (2, 1), "gelu", Data.NORMAL, padding=1, dilation=3)  # beyond the stride
-    yield case(x, w, 0, None, Data.INTEGERS, padding="same", stride=(2, 3))
+    conv, x = ConvolutionDescriptor, typical_image(dtype)
+    yield case(x, x.like((8, 4, 4, 4)), Data.NORMAL, conv(padding=1, stride=2), 0, None)
+    x, w = x.like((2, 4, 3, 4)), x.like((4, 3, 3, 2))
+    yield case(x, w, Data.INTEGERS, conv(padding=1, stride=2, groups=2), 1, "relu")
+    yield case(x, w, Data.NORMAL, conv(padding=1, dilation=3), (2, 1), "gelu")  # beyond the stride
+    yield case(x, w, Data.INTEGERS, conv(padding="same", stride=(2, 3)), 0, None)
 
 
 def _direction(problem: TransposedConvolutionProblem, kind: str) -> ConvolutionProblem:

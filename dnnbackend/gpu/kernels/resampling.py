@@ -111,7 +111,7 @@ class Resampling:
         fields = [math.prod(gathering.counts), source.shape[1]]
         for count in gathering.counts[1:]:
             fields += radix_fields(count)
-        steps = [*self.steps[:1] * (3 - len(self.steps)), *self.steps]
+        steps = [*[self.steps[0]] * (3 - len(self.steps)), *self.steps]
         for band, step in zip(self._all_bands, steps, strict=True):
             for way in band, band.reversed():
                 fields += [way.start, way.step, way.reach, way.size, *radix_fields(way.unit)]

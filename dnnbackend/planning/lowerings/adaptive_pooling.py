@@ -128,9 +128,9 @@ def _backward_in_parts(problem: AdaptivePoolingProblem, recipe: Recipe, parts: l
     x, y, dy = (load(recipe, name).slot for name in ("x", "y", "dy"))
     total, term = recipe.fill(recipe.temporary(x.spec.like())), recipe.temporary(x.spec.like())
     for part in parts:
-        slots = {"x": part.of_x(x), "y": part.of_y(y), "dy": part.of_y(dy)}
-        step = pooling.pool_backward(*(slot.spec for slot in slots.values()), None, part.descriptor)
-        recipe.run(step, {**slots, "dx": part.of_x(term)})
+        slots = {"x": part.of_x(x), "y": part.of_y(y), "dy": part.of_y(dy), "dx": part.of_x(term)}
+        forward = pooling.pool(slots["x"].spec, part.descriptor)
+        recipe.run(attrs.evolve(forward, kind="backward"), slots)
         recipe.elementwise("add", part.of_x(total), part.of_x(term), part.of_x(total))
     recipe.copy(total, recipe["dx"])
 
