@@ -155,7 +155,8 @@ class GpuSupport(DnnSupport):
     def epilogue_runners(self, problem: EpilogueProblem) -> Iterable[Runner]:
         terms = {"x": "x_scale * x", "bias": "bias", "side_input": "side_scale * side_input"}
         inputs = {name: problem.operands[name] for name in problem.input_names}
-        body = f"y = activation({' + '.join(terms[name] for name in inputs)});"
+        total = " + ".join(term for name, term in terms.items() if name in inputs)
+        body = f"y = dy * activation.slope({total});" if problem.dy else f"y = activation({total});"
         arguments = body, {"y": problem.y}, inputs, problem.SCALES
         kernel = runner(partial(pointwise, self.device, *arguments, activation=problem.activation))
         yield attrs.evolve(kernel, handles={*kernel.handles, problem.FAMILY})

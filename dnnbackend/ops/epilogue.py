@@ -16,6 +16,9 @@ from dnnbackend.runtime.tensor import Tensor
 class EpilogueProblem(PointwiseProblem):
     """`y = activation(x_scale * x + bias + side_scale * side_input)`.
 
+    With `dy` it is the activation's gradient instead, `y = dy * slope(...)`, which unlike
+    `activate_backward` does not need the forward result.
+
     `bias` broadcasts as in NumPy, and the operands' types may differ. It has no formula, so the
     reference does not offer it: a lowering uses it only where `Recipe.is_offered` says so.
     """
@@ -27,6 +30,7 @@ class EpilogueProblem(PointwiseProblem):
     y: TensorSpec
     bias: TensorSpec | None = None
     side_input: TensorSpec | None = None
+    dy: TensorSpec | None = None
     activation: Activation
 
     def own_features(self) -> Mapping[str, bool]:
@@ -45,7 +49,7 @@ EPILOGUE: Operation[Tensor] = register_operation(
         EpilogueProblem,
         EpilogueProblem,
         None,
-        inputs="x bias side_input",
+        inputs="x bias side_input dy",
         outputs="y",
         reusable="x side_input",
         features=EpilogueProblem.FAMILY,

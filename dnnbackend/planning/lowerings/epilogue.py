@@ -44,6 +44,10 @@ def finish(
 
 def through_activation(recipe: Recipe, activation: Activation, x: Slot, dy: Slot, dx: Slot) -> Slot:
     """`dx = dy * slope(x)`, where the activation's result was not kept."""
+    in_one_pass = EpilogueProblem(x=x.spec, dy=dy.spec, y=dx.spec, activation=activation)
+    if recipe.is_offered(in_one_pass):
+        recipe.run(in_one_pass, {"x": x, "dy": dy, "y": dx})
+        return dx
     y = recipe.activate(x, recipe.temporary(x.spec.like()), activation)
     step = activate_backward(x.spec, y.spec, dy.spec, activation)
     recipe.run(step, {"x": x, "y": y, "dy": dy, "dx": dx})
