@@ -38,8 +38,8 @@ def shortcut(
     It returns the new result. If the call needs any check, stream ordering or recording, it does
     nothing and returns None, and `Plan.run` handles the call.
     """
-    result, *others = problem.outputs
-    is_simple = result.is_plain and not (others or problem.updated or runner.scratch_bytes)
+    result, returns_tuple = problem.outputs[0], problem.op.result is not None
+    is_simple = result.is_plain and not (returns_tuple or problem.updated or runner.scratch_bytes)
     if not (is_simple and isinstance(runner.launch, AddressLaunch)):
         return None
     enqueue, allocate = device.bound(runner.launch.enqueue), DeviceMemory.allocate

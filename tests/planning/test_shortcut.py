@@ -87,3 +87,15 @@ def test_a_librarys_error_names_the_problem(backend, subtract, operands):
     with pytest.raises(dnn.LibraryError) as caught:
         subtract(*operands)
     assert caught.value.problem.op.name == "elementwise"
+
+
+def test_a_named_tuple_stays_one_when_only_its_first_output_exists():
+    class Layers(dnn.DnnSupport):
+        def linear_runners(self, problem):
+            yield dnn.Runner("nothing", AddressLaunch(problem, lambda stream, addresses: None))
+
+    backend = Layers()
+    x = backend.device.to_device(np.ones((3, 3), np.float32))
+    for _ in range(2):
+        y, reserve = backend.linear_training(x, x)
+        assert (y.shape, reserve) == ((3, 3), None)
