@@ -12,12 +12,14 @@ from dnnbackend.gpu.kernels.source import VECTOR_BYTES
 from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.ops.features import Feature
 from dnnbackend.planning.candidates import place_of
+from dnnbackend.planning.lowerings.attention_masks import has_aligned_rows
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.dtypes import HALVES, bool_
 from dnnbackend.runtime.spec import TensorSpec
 
 _AMPERE, _HOPPER = 80, 90
 _OLDEST_CUDNN = 9, 16  # before it, the backward pass needs whole blocks of keys
+_MANY_QUERIES = 32
 _SMALLEST_SCALE = float(numpy.finfo(numpy.float32).smallest_normal)
 
 
@@ -53,6 +55,10 @@ def _is_readable(name: str, spec: TensorSpec) -> bool:
 def _lowering_to_cudnn(problem: AttentionProblem) -> str | None:
     """The first thing that keeps cuDNN from a problem that suits it."""
     if problem.mask and problem.mask.dtype == bool_:  # its kernel for one does not compile
+        return "additive_mask"
+    # Its forward kernel takes twice as long with a mask whose rows are unaligned.
+    repays_a_copy = problem.kind != "backward" and problem.q.shape[2] >= _MANY_QUERIES
+    if problem.mask and repays_a_copy and not has_aligned_rows(problem.mask):
         return "additive_mask"
     if problem.dmask and problem.dmask.shape != problem.scores_shape:  # it sums 10 times slower
         return "whole_mask_gradient"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from dnnbackend.cuda.descriptor import Descriptor
 from dnnbackend.cuda.enums import DataType, Kind, PointwiseMode, ReduceOperator
 from dnnbackend.cuda.graph import Graph
+from dnnbackend.gpu.kernels.source import VECTOR_BYTES
 from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.runtime.dtypes import DType, bool_, int32
 from dnnbackend.runtime.spec import Shape, TensorSpec, packed_strides
@@ -35,6 +36,7 @@ def four_axes(spec: TensorSpec) -> tuple[Shape, Shape]:
     for size, step in reversed(pairs):
         strides.append(step if size > 1 else reach)
         reach = max(reach, size * strides[-1])
+        reach += -reach % (VECTOR_BYTES // spec.dtype.itemsize)
     return shape, tuple(reversed(strides))
 
 

@@ -41,6 +41,8 @@ FUSED = {
     "no reserve": (Q, K, {"reserve": False}),
     "one row of mask": (Q, K, {"mask": spec(2, 1, 1, 96)}),
     "bool padding": (Q, K, {"mask": spec(2, 1, 1, 96, dtype="bool")}),
+    "odd bool padding": (Q, spec(2, 4, 77, 64), {"mask": spec(2, 1, 1, 77, dtype="bool")}),
+    "odd padding, one query": (spec(2, 4, 1, 64), spec(2, 4, 77, 64), {"mask": spec(2, 1, 1, 77)}),
     "broadcast mask": (Q, K, {"mask": spec(2, 4, 70, 96, strides=(96, 0, 0, 1))}),
     "float32 mask": (Q, K, {"mask": spec(70, 96, dtype="float32"), "causal": True}),
     "learnt bias": (

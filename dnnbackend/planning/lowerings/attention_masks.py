@@ -6,16 +6,28 @@ from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.runtime.dtypes import bool_
 from dnnbackend.runtime.spec import TensorSpec
 
+_ROW_ELEMENTS = 8  # a multiple of 16 bytes in every float type
+
 
 def additive_mask(problem: AttentionProblem, recipe: Recipe) -> bool:
-    """A bool mask as its logarithm, 0 or -inf."""
-    if problem.mask is None or problem.mask.dtype != bool_:
+    """A copy of the mask whose rows are aligned. A bool one becomes its logarithm, 0 or -inf."""
+    mask = recipe.operands.get("mask")
+    if mask is None or not mask.shape or (mask.dtype != bool_ and has_aligned_rows(mask.spec)):
         return False
-    mask = recipe["mask"]
     stored = mask[tuple(slice(None if step else 1) for step in mask.strides)]
-    bias = recipe.copy(stored, recipe.temporary(TensorSpec(stored.shape, problem.dtype)))
-    recipe.rerun({"mask": recipe.activate(bias, bias, "log")})
+    *outer, keys = stored.shape
+    dtype = problem.dtype if mask.dtype == bool_ else mask.dtype
+    padded = recipe.temporary(TensorSpec((*outer, keys + -keys % _ROW_ELEMENTS), dtype))
+    bias = recipe.copy(stored, padded[..., :keys])
+    if mask.dtype == bool_:
+        recipe.activate(bias, bias, "log")
+    recipe.rerun({"mask": bias.broadcast_to(mask.shape)})
     return True
+
+
+def has_aligned_rows(mask: TensorSpec) -> bool:
+    outer = zip(mask.shape[:-1], mask.strides, strict=False)
+    return mask.aligned and all(size == 1 or step % _ROW_ELEMENTS == 0 for size, step in outer)
 
 
 def whole_mask_gradient(problem: AttentionProblem, recipe: Recipe) -> bool:
