@@ -12,9 +12,9 @@ from dnnbackend.runtime.dtypes import accumulator
 from tests.conformance import wrong_backends
 
 
-def wrong(operation):
+def wrong(operation, **properties):
     features = {*WITH_ANY_ACTIVATION, *operation_named(operation).features, "int64"}
-    return wrong_backends.wrong(operation, handles=features)
+    return wrong_backends.wrong(operation, handles=features, **properties)
 
 
 def as_if(t, **settings):
@@ -170,10 +170,19 @@ def group_norm_in_one_pass(t):
     return in_one_pass(t)
 
 
-@wrong("layer_norm")
+@wrong("layer_norm", traits={"one_pass_variance"})
 def layer_norm_with_the_unbiased_variance(t):
     correction = t.problem.count / max(t.problem.count - 1, 1)
     return norm_with(t, lambda x, variance, epsilon: (variance * correction + epsilon) ** -0.5)
+
+
+@wrong("layer_norm_training")
+def variance_below_zero_is_undeclared(t):
+    is_constant = np.ptp(t.x.reshape(-1, t.problem.count), axis=1) == 0
+    inv_std = t.right()["saved_inv_std"]
+    return t.right() | {
+        "saved_inv_std": np.where(is_constant.reshape(inv_std.shape), np.nan, inv_std)
+    }
 
 
 @wrong("layer_norm")

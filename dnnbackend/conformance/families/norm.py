@@ -11,7 +11,7 @@ import attrs
 import numpy
 
 from dnnbackend.conformance.bounds.model import UNDECIDED, Context, Errors
-from dnnbackend.conformance.case import Case, Data, typical_image
+from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.families import rows
 from dnnbackend.conformance.families.activation import through, total_activation
 from dnnbackend.conformance.families.normalisation import Inexact, Normalisation, Statistics
@@ -27,6 +27,7 @@ from dnnbackend.ops.norm import (
     NormProblem,
 )
 from dnnbackend.ops.operation import Operation
+from dnnbackend.planning.runner import Trait
 from dnnbackend.reference.formulas.norm import as_outputs, group_means, parameters
 from dnnbackend.reference.formulas.reduce import total
 from dnnbackend.runtime.dtypes import DType, accumulator
@@ -97,7 +98,8 @@ def _fixed_layer_norms(dtype: DType) -> Iterator[NormProblem]:
 
 def _fixed_group_norms(dtype: DType) -> Iterator[NormProblem]:
     vector = TensorSpec((8,), dtype)
-    yield group_norm.group_norm(typical_image(dtype), vector, vector, 2, 1e-5, None)
+    x = TensorSpec((16, 8, 3, 4), dtype)  # MIOpen declines fewer than 32 groups in all
+    yield group_norm.group_norm(x, vector, vector, 2, 1e-5, None)
     yield group_norm.group_norm(TensorSpec((3, 8, 5), dtype), vector, vector, 4, 0.1, "gelu")
 
 
@@ -126,14 +128,18 @@ def _unit(problem: NormProblem, given: Context) -> tuple[Normalisation, Statisti
 
 
 def _bound(problem: NormProblem, given: Context) -> Errors:
-    norm, (mean, _, inv_std), unit = _unit(problem, given)
+    norm, (mean, variance, inv_std), unit = _unit(problem, given)
     z = norm.affine(unit, *parameters(problem, given))
+    of_y = through(problem.activation, z.value, z.error, problem.dtype)
+    # A difference of two sums can come out negative, and then has no root.
+    is_lost = variance.value + problem.epsilon <= variance.error
+    is_lost &= Trait.ONE_PASS_VARIANCE in given.traits
     return as_outputs(
         problem,
-        y=through(problem.activation, z.value, z.error, problem.dtype),
+        y=numpy.where(is_lost, UNDECIDED, of_y),
         # A running mean turns an infinity into NaN.
         saved_mean=numpy.where(numpy.isinf(mean.value), UNDECIDED, mean.error),
-        saved_inv_std=inv_std.error,
+        saved_inv_std=numpy.where(is_lost, UNDECIDED, inv_std.error),
     )
 
 
