@@ -156,7 +156,7 @@ def test_every_runners_scratch_grows_with_the_length(support, operation, dtype, 
 @pytest.mark.parametrize("operation", ["attention", "attention_backward"])
 def test_the_references_peak_memory_grows_with_the_length(reference, operation):
     def peak(length):
-        operands = [randn(1, 2, length, 16)] * (5 if "backward" in operation else 3)
+        operands = [randn(1, 1, length, 16)] * (5 if "backward" in operation else 3)
         plan = reference.plan(reference.problem(operation, *operands, causal=True))
         tracemalloc.start()
         try:
@@ -165,4 +165,4 @@ def test_the_references_peak_memory_grows_with_the_length(reference, operation):
         finally:
             tracemalloc.stop()
 
-    assert 5 < peak(1500) / peak(150) < 12
+    assert 5 < peak(800) / peak(80) < 12

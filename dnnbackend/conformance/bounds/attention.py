@@ -102,6 +102,7 @@ def backward_bound(problem: AttentionProblem, given: Context) -> Errors:
         if problem.heads_per_key > 1:
             share = abs(a.mT @ b) + error
             error += rounding(share, dtype) + sum_error(problem.heads_per_key, share, dtype)
+            error[share > float(ml_dtypes.finfo(dtype).max)] = numpy.inf
         reached, seen = w.spoilt.any(2)[..., None], spoilt.any(2)[..., None]
         error, reached, seen = (for_each_key_head(problem, each) for each in (error, reached, seen))
         return _unless_hidden(error, reached > 0, seen > 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import ml_dtypes
@@ -73,7 +73,7 @@ def _draw_forward(d: CaseBuilder) -> AttentionProblem:
     )
 
 
-def _draw(operation: Operation[object], d: CaseBuilder) -> Case:
+def _draw(operation: Operation[Any], d: CaseBuilder) -> Case:
     f = _draw_forward(d)
     if operation is ops.ATTENTION_BACKWARD:
         y, dy = _operand(d, f.y.shape, writable=True), _operand(d, f.y.shape)
@@ -90,15 +90,17 @@ def _draw(operation: Operation[object], d: CaseBuilder) -> Case:
     return d.case(problem.with_outputs(specs), (*ANY_DATA, Data.NORMAL, Data.WIDE))
 
 
-def _fixed(operation: Operation[object], dtype: DType) -> Iterator[Case]:
+def _fixed(operation: Operation[Any], dtype: DType) -> Iterator[Case]:
     def stated(
         q: TensorSpec, k: TensorSpec, mask: TensorSpec | None, causal: bool, scale: float | None
     ) -> AttentionProblem:
-        if operation is not ops.ATTENTION_BACKWARD:
-            return operation.describe(q, k, k, mask, causal, scale)
-        reserve = TensorSpec(q.shape[:3], accumulator(dtype))
-        learnt = mask is not None and mask.dtype != bool_
-        return ops.attention_backward(q, k, k, q, q, mask, reserve, causal, scale, learnt)
+        training = ops.attention_training(q, k, k, mask, causal, scale)
+        if operation is ops.ATTENTION_BACKWARD:
+            reserve, learnt = training.log_sum, mask is not None and mask.dtype != bool_
+            return ops.attention_backward(q, k, k, q, q, mask, reserve, causal, scale, learnt)
+        if operation is ops.ATTENTION:
+            return ops.attention(q, k, k, mask, causal, scale)
+        return training
 
     x = TensorSpec((2, 2, 16, 16), dtype)
     yield Case(stated(x, x, None, False, None))
@@ -143,7 +145,7 @@ def _adjust(case: Case, arrays: dict[str, Array], rng: Generator) -> None:
             numpy.copyto(arrays[name], numpy.array(numpy.nan, specs[name].dtype), where=spoilt)
 
 
-def _register(operation: Operation[object]) -> None:
+def _register(operation: Operation[Any]) -> None:
     is_backward = operation is ops.ATTENTION_BACKWARD
     checks = Checks(
         partial(_draw, operation),
