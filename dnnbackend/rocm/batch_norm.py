@@ -81,10 +81,14 @@ def _has_fusion_operands(problem: BatchNormProblem) -> bool:
     return all(name in problem.operands for name in needed)
 
 
+def blocks_are_idle(blocks: int, count: int) -> bool:
+    """MIOpen's norms reduce each `count` values with a block of up to 1,024 threads."""
+    return blocks >= 2**16 and count < 32
+
+
 def _wastes_threads(problem: BatchNormProblem) -> bool:
-    """MIOpen reduces each channel with a block of up to 1,024 threads, however small it is."""
     per_channel = problem.kind != "inference" and problem.scale.size == problem.x.shape[1]
-    return per_channel and problem.scale.size >= 2**16 and problem.count < 32
+    return per_channel and blocks_are_idle(problem.scale.size, problem.count)
 
 
 def runners(handle: Handle, problem: BatchNormProblem) -> Iterator[Runner]:

@@ -1,5 +1,6 @@
 """MIOpen's layer, RMS and group norms. They are beta interfaces, which a build may lack."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from dnnbackend.ops.layer_norm import RMS, LayerNormProblem
 from dnnbackend.ops.norm import NORM_OFFSET, NORM_SCALE
 from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.rocm.api import NormMode
+from dnnbackend.rocm.batch_norm import blocks_are_idle
 from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.tensors import KERNEL_TYPES, as_4d, describe, describe_array
 from dnnbackend.runtime.dtypes import float32
@@ -32,6 +34,11 @@ def _function(problem: Norm) -> str:
     return f"miopen{name}{'Backward' if problem.kind == 'backward' else 'Forward'}"
 
 
+def _rows(problem: Norm) -> int:
+    """How many sets of statistics there are. Each gets a block."""
+    return math.prod(problem.statistics_shape)
+
+
 def _mode(problem: Norm) -> NormMode:
     """Despite its name, MIOpen's "elementwise affine" mode is the one without parameters."""
     if problem.is_centred:
@@ -41,7 +48,7 @@ def _mode(problem: Norm) -> NormMode:
 
 def _descriptors(handle: Handle, problem: Norm) -> dict[str, Owned]:
     """For each operand. MIOpen wants one even for an operand that is absent."""
-    rows = problem.x.size // problem.count
+    rows = _rows(problem)
     if isinstance(problem, GroupNormProblem):
         shape, parameter_size = as_4d(problem.x.shape), problem.x.shape[1]
     else:
@@ -122,10 +129,12 @@ def _is_faulty(problem: Norm) -> bool:
     skips_columns = problem.dscale and problem.count > _BLOCK and problem.count % _BLOCK
     # RMS norm's forward pass reads a scale in either mode.
     reads_null = not problem.is_centred and problem.kind != "backward" and not problem.scale
-    is_large = Feature.LARGE in problem.features or problem.x.size // problem.count > _MAX_ROWS
+    is_large = Feature.LARGE in problem.features or _rows(problem) > _MAX_ROWS
     return bool(skips_columns) or reads_null or is_large
 
 
 def runners(handle: Handle, problem: Norm) -> Iterator[Runner]:
-    if handle.miopen.has(_function(problem)) and _is_accepted(problem) and not _is_faulty(problem):
+    if not (handle.miopen.has(_function(problem)) and _is_accepted(problem)):
+        return
+    if not (_is_faulty(problem) or blocks_are_idle(_rows(problem), problem.count)):
         yield _runner(handle, problem)

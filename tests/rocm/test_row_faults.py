@@ -132,12 +132,13 @@ def test_a_library_without_the_beta_norms_offers_none(support, monkeypatch):
         ("reduce", ("sum", spec(*[2] * 7), (0, 2, 4, 6)), {}),
         ("reduce", ("sum", ROWS.like(dtype="bfloat16")), {}),
         ("reduce", ("mean", ROWS.like(dtype="float64")), {}),
+        ("group_norm", (spec(2**14, 8), 4), {}),  # a block of 1,024 threads for every two values
         # Its indices would overflow.
         ("softmax", (spec(2**23, 2),), {}),
         ("softmax", (spec(2, 2**23),), {}),
         ("softmax", (spec(1, 2, 2**29), 1), {}),
-        ("layer_norm", (spec(2**24, 2),), {}),
-        ("group_norm", (spec(2**20, 8), 4), {}),
+        ("layer_norm", (spec(2**24, 32),), {}),
+        ("group_norm", (spec(2**20, 4, 32), 4), {}),
         ("reduce", ("sum", spec(2, 2**28), 0), {}),
     ],
 )
@@ -188,6 +189,12 @@ def test_the_variance_is_lost_under_a_large_mean(support, method, settings):
 
     assert traits(support, method, x, *settings) == {"one_pass_variance"}
     assert getattr(support, method)(x, *settings).numpy()[0] == pytest.approx([-1, 1], abs=1e-4)
+
+
+def test_the_variance_of_a_constant_row_can_be_negative(support):
+    x = put(support, numpy.linspace(100, 101, 32).repeat(3).reshape(32, 3))
+    assert numpy.isnan(raw(support, "layer_norm", x)[0]).any()
+    assert abs(support.layer_norm(x).numpy()).max() < 0.01
 
 
 def test_rms_norms_squares_overflow(support):
