@@ -145,3 +145,12 @@ def test_bad_arguments_are_refused_at_once(cli, options, words):
     ran = cli(f"check {options}")
     assert (ran.status, ran.out) == (2, "")
     assert words in ran.err
+
+
+@pytest.mark.backend("rocm")
+def test_it_times_miopens_softmax_beside_our_kernel(support):
+    rows = [layers._measure(support, ("Classifier softmax", rank), print) for rank in range(2)]
+    assert [(row["algorithm"], row["status"]) for row in rows] == [
+        ("kernel", "verified"),
+        ("miopen", "verified"),
+    ]
