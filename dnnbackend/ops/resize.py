@@ -25,6 +25,7 @@ from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
 LINEAR_RESIZE, ALIGN_CORNERS = "linear_resize", "align_corners"
+LONGEST_PLANNED_AXIS = 2**22  # planning may visit every position of one so long
 
 
 class ResizeMode(StrEnum):
@@ -62,6 +63,13 @@ class ResizeProblem(ResamplingProblem):
         """
         is_short = max(*self.x.shape[2:], *self.y.shape[2:]) <= FLOAT32_INTEGERS
         return numpy.float32(old) / numpy.float32(new) if is_short else numpy.float64(old / new)
+
+    def is_exact(self, old: int, new: int) -> bool:
+        """Whether "nearest" is known to copy position `p * old // new` along an axis."""
+        if old in (1, new) or new > LONGEST_PLANNED_AXIS:
+            return old in (1, new)
+        targets, sources, _ = self.taps(old, new)
+        return numpy.array_equal(sources, targets * old // new)
 
     def grid(self, old: int, new: int) -> Grid:
         if not self.align_corners or old == 1:

@@ -51,7 +51,7 @@ def assert_right(support, problem):
     ("arguments", "tasks"),  # the lanes, run and store width of each pass
     [
         (("nearest", (1, 7, 3, 8), (6, 16), "float16", FIRST), [(4, 8, 8), (7, 1, 1)]),
-        (("nearest", (2, 8, 2, 3), (82, 123), "float16", LAST), [(8, 4, 8), (8, 1, 8)]),
+        (("nearest", (1, 16, 2, 3), (82, 123), "float16", LAST), [(8, 4, 8), (8, 1, 8)]),
         (("linear", (1, 3, 9, 16), (4, 5), "bfloat16", LAST), [(3, 1, 1), (3, 8, 8)]),
         (("aligned", (1, 5, 2, 3, 4), (3, 5, 13), "float32", LAST), [(1, 4, 1), (1, 1, 1)]),
         (("average", (3, 3, 10, 12), (7, 7), "float32", FIRST), [(5, 1, 1), (5, 4, 4)]),
@@ -80,6 +80,19 @@ def test_teams_share_a_large_box(ours, arguments):
     problem, choice = max(both_passes(*arguments), key=lambda each: each[1].team)
     assert min(choice.team_rows, choice.team_columns) > 1
     assert_right(ours, problem)
+
+
+@on_gpus
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+def test_a_sparse_gradient_is_written_only_at_the_maxima(ours, monkeypatch, layout):
+    monkeypatch.setattr(gathering, "_LARGE", 1)
+    _, (problem, choice) = both_passes("max", (2, 5, 9, 15), (2, 4), "float16", layout)
+    assert choice.sparse
+    assert_right(ours, problem)
+    x, dy = np.zeros((1, 1, 33), np.float32), np.float32([[[1, 2]]])
+    x[0, 0, 16] = 1  # where the two windows overlap
+    x_on, dy = ours.device.to_device(x), ours.device.to_device(dy)
+    assert (ours.adaptive_pool_backward(x_on, dy, dy, "max", 2).numpy() == 3 * x).all()
 
 
 @on_gpus

@@ -32,7 +32,6 @@ def resampling(problem: AdaptivePoolingProblem) -> Resampling:
 def adaptive_pooling_runners(
     device: GpuDevice, problem: AdaptivePoolingProblem
 ) -> Iterator[Runner]:
-    if problem.kind != "backward":
-        yield place_of("as_reduction")  # a reduction can share one window among blocks
+    yield place_of("as_reduction")  # a reduction can share one window among blocks
     if not problem.lacks_indices:
         yield runner(partial(resampling(problem).prepare, device))

@@ -15,8 +15,11 @@ _MOST_SUMS = 32  # for a thread, as each takes a register
 _MOST_LOADS, _BATCH_BYTES = 48, 128  # likewise, for the loads that it has in flight
 _WIDEST_RUN = 6  # columns of the source; each costs arithmetic for every position of the run
 _FEW_COLUMNS, _FEW_TAPS = 4, 16  # less than this for each thread is not worth a team
+_TEAM_LANES = 4  # each goes through shared memory
 _WARP = 32
 _SEGMENT_BYTES = 64  # what adjacent threads should load together
+_LARGE, _SPARSE = 1 << 21, 16  # elements in all, and for each window
+_WIDE_STORE = 4  # elements
 _COLOURS = 3  # so many channels fit no vector, but a run of whole pixels does
 
 
@@ -72,6 +75,7 @@ class Gathering:
     run: int = 1
     team_rows: int = 1
     team_columns: int = 1
+    sparse: bool = False
 
     @property
     def _larger(self) -> TensorSpec:
@@ -92,6 +96,8 @@ class Gathering:
     @property
     def counts(self) -> list[int]:
         """The number of tasks along each of the five axes."""
+        if self.sparse:
+            return [*self._larger.shape[:2], *(band.size for band in self.bands)]
         (batch, channels), (depth, down, along) = self._larger.shape[:2], self.bands
         groups, runs = -(-channels // self.lanes), -(-along.count // self.run)
         return [batch, groups, depth.count, down.count, runs]
@@ -121,12 +127,14 @@ class Gathering:
         return self.channels_last and _vector_width(self.sources, 1, self._vector) % self.lanes == 0
 
     @property
+    def _has_dense_pixels(self) -> bool:
+        return all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in self.results)
+
+    @property
     def store_width(self) -> int:
         if not self.channels_last:
             return self.run
-        result, *indices = self.results
-        is_dense = result.aligned and result.is_packed(Layout.CHANNELS_LAST) and not indices
-        if is_dense and self.lanes == result.shape[1] and result.shape[-1] % self.run == 0:
+        if self._has_dense_pixels and self.lanes == self.results[0].shape[1]:
             return math.gcd(self._vector, self.run * self.lanes)
         return _vector_width(self.results, 1, math.gcd(self._vector, self.lanes))
 
@@ -137,19 +145,30 @@ class Gathering:
             choice = finer
         return choice
 
+    def sparse_if_quicker(self) -> "Gathering":
+        """For max pooling's gradient. Filling always stores whole vectors, but costs a launch."""
+        [result], windows = self.results, self.sources[0].size
+        is_slow = self.store_width < min(self._vector, _WIDE_STORE) and result.size >= _LARGE
+        if is_slow and result.size >= _SPARSE * windows:
+            return Gathering(self.sources, self.results, self.bands, sparse=True)
+        return self
+
     def _coarsest(self, in_runs: bool) -> "Gathering":
         (_, down, along), channels = self.bands, self._larger.shape[1]
         if self.channels_last:
             vector = _vector_width([self._larger], 1, self._vector)
             lanes = channels if channels == _COLOURS else vector
             longest = min(_MOST_SUMS // lanes, self._vector)
+            if lanes == channels:  # then a run's stores are scattered, unless they are vectors
+                longest = math.gcd(longest, along.count) if self._has_dense_pixels else 1
             return attrs.evolve(self, lanes=lanes, run=self._run(longest) if in_runs else 1)
         # Neighbouring threads must share a wide box, for their loads to coalesce.
         team = min(power_of_two(-(-along.width() // _FEW_COLUMNS)), _WARP)
         longest = _vector_width(self.results, -1, self._vector)
         run = self._run(longest) if in_runs and team == 1 else 1
         loads = min(along.width(run), _WIDEST_RUN) * min(down.width(), 2)
-        lanes = _even_part(channels, min(_MOST_SUMS // run, _MOST_LOADS // loads))
+        sums = _MOST_SUMS // run if team == 1 else _TEAM_LANES
+        lanes = _even_part(channels, min(sums, _MOST_LOADS // loads))
         return attrs.evolve(self, lanes=lanes, run=run, team_columns=team)
 
     def _run(self, longest: int) -> int:

@@ -8,6 +8,7 @@
 // CHANNELS_LAST, adjacent threads take adjacent channels, and with VECTOR_LOADS those are one
 // vector. A store moves STORE_WIDTH elements. DENSE_ROWS says that the source's last stride is 1.
 // ONE_LAYER, FEW_ROWS and FEW_COLUMNS say that one batch covers the box along that axis.
+// With SPARSE the result is already zero, and there is a task only for each window's maximum.
 
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < count; ++i)
 
@@ -75,14 +76,14 @@ struct Axis {
   // Of s + ds, for t + dt. Those in a batch differ only in dt and ds, and so share most of this.
   DEVICE Tap tap(Index t, int dt, Index s, int ds) const {
     const Index x = BACKWARD ? t : s, y = BACKWARD ? s + ds : t + dt, dx = BACKWARD ? dt : ds;
-    if (MODE == ROUNDED) return {nearest(y) - x == dx, 1};
+    // An integer comparison would become an index, and move the sums out of the registers.
+    if (MODE == ROUNDED) return {fabs(Real(nearest(y) - x) - dx) < 1, 1};
     const Index unit = forward.unit.value;
     Index place = forward.distance(y, 0);
     if (MODE == LINEAR) place = min(max(place, Index(0)), (x_size() - 1) * unit);
     const Real distance = fabs(Real(place - x * unit) - Real(dx) * Real(unit));
-    const bool meets = distance < Real(Index(forward.reach));
-    if (MODE == LINEAR) return {meets, fma(-distance, inverse_reach, Real(1))};
-    return {meets, MODE == AVERAGE && BACKWARD ? 1 / window(y) : 1};  // else it divides later
+    const Real weight = MODE == LINEAR ? fma(-distance, inverse_reach, Real(1)) : 1;
+    return {distance < Real(Index(forward.reach)), weight};
   }
 };
 
@@ -134,14 +135,32 @@ struct Task {
     stores = member == 0 && n < Index(a.tasks);
     n = min(n, Index(a.tasks) - 1);
     if (CHANNELS_LAST) c = a.groups.take(n);
-    UNROLLED(inner, SPATIAL) {
-      const int axis = 2 - inner, count = inner ? 1 : RUN;
-      at[axis] = a.counts[axis].take(n) * count;
-      const Index end = min(at[axis] + count, a.axes[axis].result_size());
-      box[axis] = a.axes[axis].sources(at[axis], count == 1 ? at[axis] : end - 1);
-    }
+    UNROLLED(i, SPATIAL) at[2 - i] = a.counts[2 - i].take(n) * (i ? 1 : RUN);
     if (!CHANNELS_LAST) c = a.groups.take(n);
     c = min(c * LANES, Index(a.channels) - LANES);  // the last group may repeat some channels
+    if (SPARSE) move_to_maximum();
+    UNROLLED(i, SPATIAL) {
+      const Axis& axis = a.axes[2 - i];
+      const Index first = at[2 - i], end = min(first + RUN, axis.result_size());
+      box[2 - i] = axis.sources(first, i || RUN == 1 ? first : end - 1);
+    }
+  }
+
+  // From a window to its maximum. Windows that share one all store the same sum there.
+  DEVICE void move_to_maximum() {
+    unsigned position = load(a.index_data, a.indices, {at[0], at[1], at[2]}).lane[0];
+    UNROLLED(i, SPATIAL) {
+      const unsigned size = a.axes[2 - i].x_size();
+      at[2 - i] = position % size;  // so even a wrong index stays inside
+      position /= size;
+    }
+  }
+
+  // One over the size of the window at a position in y.
+  DEVICE Real share(const Index (&y)[3]) const {
+    Real count = 1;
+    UNROLLED(i, SPATIAL) count *= a.axes[2 - i].window(y[2 - i]);
+    return 1 / count;
   }
 
   DEVICE Real weight(int axis, Index s, int ds) const {
@@ -235,7 +254,8 @@ DEVICE void weighted_sums(const Arguments& a, const Task& task) {
   task.gather(
       [&](const Place& p) { return task.load(a.source_data, a.source, p); },
       [&](const Place& p, const Channels<T>& values) {
-        const Real weight = task.weight(0, p.d, 0) * task.weight(1, p.h, p.down);
+        Real weight = task.weight(0, p.d, 0) * task.weight(1, p.h, p.down);
+        if (MODE == AVERAGE && BACKWARD) weight = task.share({p.d, p.h + p.down, p.w + p.along});
         UNROLLED(lane, LANES) column[lane] += weight * values[lane];
       },
       [&](const Place& p) {
@@ -247,10 +267,9 @@ DEVICE void weighted_sums(const Arguments& a, const Task& task) {
       });
   task.combine(sums);
   task.store(a.result_data, a.result, [&](T& element, int r, int lane) {
-    Real count = 1;
-    if (MODE == AVERAGE && !BACKWARD)
-      UNROLLED(i, SPATIAL) count *= a.axes[2 - i].window(task.at[2 - i] + (i ? 0 : r));
-    narrow(element, sums.at[r][lane] * (1 / count));
+    const bool divides = MODE == AVERAGE && !BACKWARD;
+    const Real share = divides ? task.share({task.at[0], task.at[1], task.at[2] + r}) : 1;
+    narrow(element, sums.at[r][lane] * share);
   });
 }
 

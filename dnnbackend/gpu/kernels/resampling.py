@@ -10,6 +10,7 @@ import numpy
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.gpu.kernels.gathering import MOST_UNROLLED, Band, Gathering
+from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.source import THREADS, Kernel, common_macros
 from dnnbackend.ops.resampling import FLOAT32_INTEGERS
 from dnnbackend.planning.runner import Call, Launch
@@ -65,7 +66,8 @@ class Resampling:
         source, result, *indices = _with_planes_merged(list(self.operands.values()))
         if self._backward:
             bands = [band.reversed() for band in self._all_bands]
-            return Gathering([source, *indices], [result], bands).shared(in_runs=True)
+            dense = Gathering([source, *indices], [result], bands).shared(in_runs=True)
+            return dense.sparse_if_quicker() if indices else dense
         return Gathering([source], [result, *indices], self._all_bands).shared(self.mode != "MAX")
 
     def _real(self, gathering: Gathering) -> DType:
@@ -89,6 +91,7 @@ class Resampling:
             "MODE": self.mode,
             "BACKWARD": self._backward,
             "INDICES": "indices" in self.operands,
+            "SPARSE": gathering.sparse,
             "SPATIAL": len(self.bands),
             "THREADS": THREADS,
             "LANES": gathering.lanes,
@@ -127,8 +130,11 @@ class Resampling:
         blocks = -(-gathering.threads // THREADS)
         kernel = Kernel(device, "resampling", "resample", macros, fields, "4Q", blocks)
         source, result, *indices = self.operands
+        clear = gathering.sparse and pointwise(device, "dx = 0;", {"dx": self.operands["dx"]}, {})
 
         def launch(call: Call) -> None:
+            if clear:
+                clear(call)
             given, reserve = vars(call), call.indices.pointer if indices else 0
             pointers = given[source].pointer, given[result].pointer, reserve
             for first in range(0, blocks, _MOST_BLOCKS):

@@ -11,7 +11,6 @@ from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.gathering import Band
 from dnnbackend.gpu.kernels.resampling import Resampling
 from dnnbackend.gpu.kernels.source import runner
-from dnnbackend.ops.resampling import FLOAT32_INTEGERS
 from dnnbackend.ops.resize import RESIZE, ResizeMode, ResizeProblem
 from dnnbackend.planning.candidates import place_of
 from dnnbackend.planning.runner import Runner
@@ -25,16 +24,10 @@ def _band(problem: ResizeProblem, old: int, new: int) -> Band:
     return Band(1 - narrow, 2 * wide, 2 * narrow, narrow, new, old)
 
 
-def _rounds(old: int, new: int) -> bool:
-    """Whether nearest's float32 arithmetic can be inexact along an axis."""
-    wide, narrow = Fraction(old, new).as_integer_ratio()
-    return old > 1 and (narrow.bit_count() > 1 or wide * new > FLOAT32_INTEGERS)
-
-
 def resampling(problem: ResizeProblem) -> Resampling:
     sizes = problem.sizes
     bands = [_band(problem, *each) for each in sizes]
-    if problem.mode == ResizeMode.NEAREST and any(_rounds(*each) for each in sizes):
+    if problem.mode == ResizeMode.NEAREST and not all(problem.is_exact(*each) for each in sizes):
         steps = [problem.nearest_step(*each) for each in sizes]
         return Resampling(operands=problem.operands, mode="ROUNDED", bands=bands, steps=steps)
     return Resampling(operands=problem.operands, mode=problem.mode.name, bands=bands)

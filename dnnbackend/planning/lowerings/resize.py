@@ -8,14 +8,13 @@ import numpy
 from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.reduce import reduce
 from dnnbackend.ops.resampling import Taps
-from dnnbackend.ops.resize import RESIZE, ResizeMode, ResizeProblem
+from dnnbackend.ops.resize import LONGEST_PLANNED_AXIS, RESIZE, ResizeMode, ResizeProblem
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.rows import blank, load
 from dnnbackend.planning.steps import Slot
 
 _MOST_STEPS = 4096  # each is planned and launched separately
-_LONGEST_AXIS = 2**22  # planning visits every position
 _HANDLES = BASE_FEATURES | set(RESIZE.features)
 
 
@@ -23,10 +22,7 @@ def _repeats(problem: ResizeProblem, old: int, new: int) -> bool:
     """Whether each element along the axis is only copied, and all equally often."""
     if old in (1, new):
         return True
-    if problem.mode == ResizeMode.LINEAR or new % old or new > _LONGEST_AXIS:
-        return False
-    # Rounding breaks the pattern for some factors, such as 41.
-    return numpy.array_equal(problem.taps(old, new).sources, numpy.arange(old).repeat(new // old))
+    return problem.mode == ResizeMode.NEAREST and new % old == 0 and problem.is_exact(old, new)
 
 
 def as_broadcast(problem: ResizeProblem, recipe: Recipe) -> bool:
@@ -84,7 +80,7 @@ def _along_axis(problem: ResizeProblem, recipe: Recipe, axis: int, source: Slot,
 
 def by_slices(problem: ResizeProblem, recipe: Recipe) -> bool:
     """Each axis in turn. The weights repeat along it, so a strided slice takes many at once."""
-    if max(map(max, problem.sizes)) > _LONGEST_AXIS:
+    if max(map(max, problem.sizes)) > LONGEST_PLANNED_AXIS:
         return False
     source, result = (recipe[name] for name in problem.operands)
     values = load(recipe, source).slot
