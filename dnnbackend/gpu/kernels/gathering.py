@@ -18,7 +18,7 @@ _FEW_COLUMNS, _FEW_TAPS = 4, 16  # less than this for each thread is not worth a
 _TEAM_LANES = 4  # each goes through shared memory
 _WARP = 32
 _SEGMENT_BYTES = 64  # what adjacent threads should load together
-_LARGE, _SPARSE = 1 << 21, 16  # elements in all, and for each window
+_LARGE, _SPARSE = 1 << 21, 12  # elements in all, and for each window
 _WIDE_STORE = 4  # elements
 _COLOURS = 3  # so many channels fit no vector, but a run of whole pixels does
 
