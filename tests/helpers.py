@@ -14,12 +14,7 @@ from dnnbackend.reference.formulas import evaluate
 
 KINDS = ["convolve", "convolve_backward_data", "convolve_backward_filter"]
 SMALL = Scope(without=frozenset({"thin"}))
-CASES = {
-    operation: __import__("hypothesis").strategies.deferred(
-        lambda operation=operation: cases(operation, SMALL)
-    )
-    for operation in dnn.DnnSupport.OPERATIONS
-}
+CASES = {operation: cases(operation, SMALL) for operation in dnn.DnnSupport.OPERATIONS}
 
 
 def put(support, values, shape=None, dtype="float32", layout=None):
@@ -57,8 +52,7 @@ def unit_norm(support, shape, epsilon=1e-5):
 
 def oracle(case):
     """The oracle's inputs, in float64, and its results."""
-    kept = case.problem.INDEX_OPERANDS
-    arrays = {n: a if n in kept else a.astype(np.float64) for n, a in case.arrays().items()}
+    arrays = {n: a if n == "indices" else a.astype(np.float64) for n, a in case.arrays().items()}
     given = oracle_inputs(case, arrays)
     return given, evaluate(case.problem, given)
 
