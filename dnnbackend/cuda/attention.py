@@ -54,6 +54,8 @@ def _is_readable(name: str, spec: TensorSpec) -> bool:
 
 def _lowering_to_cudnn(problem: AttentionProblem) -> str | None:
     """The first thing that keeps cuDNN from a problem that suits it."""
+    if problem.lacks_log_sum:
+        return "recomputed_log_sum"
     if problem.mask and problem.mask.dtype == bool_:  # its kernel for one does not compile
         return "additive_mask"
     # Its forward kernel takes twice as long with a mask whose rows are unaligned.
@@ -62,8 +64,6 @@ def _lowering_to_cudnn(problem: AttentionProblem) -> str | None:
         return "additive_mask"
     if problem.dmask and problem.dmask.shape != problem.scores_shape:  # it sums 10 times slower
         return "whole_mask_gradient"
-    if problem.lacks_log_sum:
-        return "recomputed_log_sum"
     if not all(_is_readable(name, spec) for name, spec in problem.operands.items()):
         return "packed_copies"
     return None

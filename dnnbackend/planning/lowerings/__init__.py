@@ -89,6 +89,7 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
             WITH_DILATION,
         ),
     ),
+    attention.BEFORE_COPIES,
     (Lowering("additive_mask", AttentionProblem, additive_mask, None),),
     (Lowering("whole_mask_gradient", AttentionProblem, whole_mask_gradient, None),),
     (Lowering("batch_slices", Problem, batch_slices, None),),
@@ -104,7 +105,7 @@ _STAGES: tuple[tuple[Lowering, ...], ...] = (
         Lowering("unfused", FusedConvolutionProblem, unfused, WITH_ANY_ACTIVATION, splits=True),
         Lowering("unfused", BatchNormProblem, unfused_batch_norm, WITH_ANY_ACTIVATION, splits=True),
     ),
-    tuple(each for family in _FAMILIES for each in family.BEFORE_COPIES),
+    tuple(each for family in _FAMILIES for each in family.BEFORE_COPIES if family is not attention),
     (Lowering("accumulate_after", Problem, accumulate_after, None),),
     (
         Lowering("as_convolution", MatmulProblem, matmul_as_convolution, excludes=("im2col",)),

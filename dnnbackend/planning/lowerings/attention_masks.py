@@ -38,8 +38,11 @@ def whole_mask_gradient(problem: AttentionProblem, recipe: Recipe) -> bool:
     scores, dmask = problem.scores_shape, problem.dmask
     if dmask is None or dmask.shape == scores or dmask.shape[-2:] != scores[2:]:
         return False
+    mask = recipe["mask"].broadcast_to(scores)
     parts = recipe.temporary(TensorSpec(scores, dmask.dtype))
-    recipe.rerun({"mask": recipe["mask"].broadcast_to(scores), "dmask": parts})
+    if not recipe.is_offered(problem.with_operands({"mask": mask.spec, "dmask": parts.spec})):
+        return False  # `query_blocks` would run it, and needs far less scratch by itself
+    recipe.rerun({"mask": mask, "dmask": parts})
     total = recipe["dmask"][(None,) * (len(scores) - dmask.rank)]
     shared = [axis for axis, size in enumerate(total.shape) if size == 1]
     recipe.run(reduce(parts.spec, "sum", shared, keepdims=True), {"x": parts, "y": total})
