@@ -261,14 +261,14 @@ def test_a_describe_function_must_keep_its_inputs(reference):
 
 def test_a_hook_of_a_registered_family_is_not_taken_for_a_misspelling(recwarn):
     @attrs.frozen(kw_only=True, slots=False)
-    class LayerNormProblem(ProductProblem):
-        FAMILY = "layer_norm"
+    class WeightNormProblem(ProductProblem):
+        FAMILY = "weight_norm"
 
-    register_product(LayerNormProblem)
-    type("Mine", (dnn.DnnSupport,), {"layer_norm_runners": None})
+    register_product(WeightNormProblem)
+    type("Mine", (dnn.DnnSupport,), {"weight_norm_runners": None})
     assert not recwarn
-    with pytest.warns(RuntimeWarning, match="did you mean layer_norm_runners"):
-        type("Mine", (dnn.DnnSupport,), {"layernorm_runners": None})
+    with pytest.warns(RuntimeWarning, match="did you mean weight_norm_runners"):
+        type("Mine", (dnn.DnnSupport,), {"weightnorm_runners": None})
 
 
 def test_lowerings_that_lead_to_each_other_end():

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.backend("rocm", "cuda")
 
 @pytest.fixture
 def ours(support):
-    return support.with_config(denied_algorithms=["cudnn*", "as_*", "packed_copies"])
+    return support.with_config(denied_algorithms=["eng*", "as_*", "packed_copies"])
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ X, W, CHANNEL, POOLED = spec(2, 4, 6, 6), spec(4, 4, 3, 3), spec(4), spec(2, 4, 
 LAST = spec(*X.shape, layout="channels_last")
 CONV, NORM = dnn.ConvolutionDescriptor(padding=1), norm(4)
 MAX, AVERAGE = dnn.PoolingDescriptor("max", 2), dnn.PoolingDescriptor("average", 2)
+HEADS, LABELS, WEIGHTS = spec(1, 2, 5, 8), spec(2, 6, 6, dtype="int64"), spec(6, 6)
+SUMS, GROUPED = spec(2, 4), spec(8, 4, 3)
 LRN = dnn.LrnDescriptor(3)
 TARGETS = {"labels": [1, 2, 2], "label_lengths": [2, 1], "input_lengths": [6, 4]}
 
@@ -74,6 +76,35 @@ CASES = [
     case("separable_convolve", "composed", X, spec(4, 1, 3, 3), spec(4, 4, 1, 1), CONV),
     case("convolve_quantized", "composed", X, spec(*W.shape, dtype="int8"), CHANNEL, CONV),
     case("matmul_quantized", "composed", spec(3, 4), spec(4, 5, dtype="int8"), spec(5)),
+    case("pad", "kernel", X, 1, mode="reflect"),
+    case("pad_backward", "kernel", X, 1, mode="reflect"),
+    case("elementwise_backward", "kernel", "divide", X, X, X),
+    *each("softmax", "miopen kernel decomposed", X, 1),
+    *each("softmax_backward", "miopen kernel", X, X, 1),
+    *each("cross_entropy", "kernel decomposed", X, LABELS),
+    case("cross_entropy_backward", "kernel", X, LABELS, spec(2, 6, 6)),
+    *each("layer_norm", "miopen kernel", X),
+    *each("layer_norm_training", "miopen kernel", X),
+    case("layer_norm_backward", "kernel", X, X, spec(6), spec(6)),
+    *each("group_norm", "miopen kernel", GROUPED, 4),
+    *each("group_norm_training", "miopen kernel", GROUPED, 4),
+    case("group_norm_backward", "kernel", X, X, 2, CHANNEL, CHANNEL, activation="silu"),
+    *each("reduce", "miopen kernel", "sum", X, (2, 3)),
+    case("reduce_backward", "kernel", "max", X, SUMS, SUMS, (2, 3)),
+    case("linear", "unfused", X, WEIGHTS, bias=spec(6), activation="gelu"),
+    case("linear_training", "unfused", X, WEIGHTS, activation="gelu"),
+    case("linear_backward", "unfused", X, WEIGHTS, X, bias=spec(6), activation="gelu"),
+    *each("attention", "kernel query_blocks", HEADS, HEADS, HEADS, causal=True),
+    case("attention_training", "kernel", HEADS, HEADS, HEADS),
+    case("attention_backward", "recomputed_log_sum", *[HEADS] * 5),
+    case("convolve_transposed", "unfused", X, W, CONV, bias=CHANNEL),
+    case("convolve_transposed_training", "unfused", X, W, CONV, activation="relu"),
+    case("convolve_transposed_backward", "unfused", X, W, X, CONV, bias=CHANNEL),
+    case("resize", "kernel", X, 9, "linear"),
+    case("resize_backward", "kernel", X, POOLED.shape, "linear"),
+    case("adaptive_pool", "kernel", X, "average", 4),
+    case("adaptive_pool_training", "kernel", X, "max", 4),
+    case("adaptive_pool_backward", "kernel", X, POOLED, POOLED, "average", 3),
     case("convolve", "as_2d", spec(2, 4, 6), spec(4, 4, 3), CONV),
     case("convolve", "asymmetric_pad", X, W, dnn.ConvolutionDescriptor([(0, 1)] * 2)),
     case("convolve", "flip_copy", X, W, dnn.ConvolutionDescriptor(1, flip_filter=True)),

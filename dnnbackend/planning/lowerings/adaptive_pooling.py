@@ -135,7 +135,5 @@ def _backward_in_parts(problem: AdaptivePoolingProblem, recipe: Recipe, parts: l
     recipe.copy(total, recipe["dx"])
 
 
-BEFORE_COPIES: tuple[Lowering, ...] = (
-    Lowering("as_reduction", AdaptivePoolingProblem, as_reduction),
-)
-AFTER_COPIES: tuple[Lowering, ...] = (Lowering("as_pooling", AdaptivePoolingProblem, as_pooling),)
+AS_REDUCTION = Lowering("as_reduction", AdaptivePoolingProblem, as_reduction)
+AS_POOLING = Lowering("as_pooling", AdaptivePoolingProblem, as_pooling)

@@ -231,9 +231,5 @@ class _Builder:
 
 _HANDLES = {*WITH_ANY_TYPE, *ATTENTION_BACKWARD.features}
 
-BEFORE_COPIES: tuple[Lowering, ...] = (
-    Lowering("recomputed_log_sum", AttentionProblem, recomputed_log_sum, None),
-)
-AFTER_COPIES: tuple[Lowering, ...] = (
-    Lowering("query_blocks", AttentionProblem, query_blocks, _HANDLES),
-)
+RECOMPUTED_LOG_SUM = Lowering("recomputed_log_sum", AttentionProblem, recomputed_log_sum, None)
+QUERY_BLOCKS = Lowering("query_blocks", AttentionProblem, query_blocks, _HANDLES)

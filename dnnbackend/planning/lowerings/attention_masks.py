@@ -2,6 +2,7 @@
 
 from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.ops.reduce import reduce
+from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.runtime.dtypes import bool_
 from dnnbackend.runtime.spec import TensorSpec
@@ -47,3 +48,7 @@ def whole_mask_gradient(problem: AttentionProblem, recipe: Recipe) -> bool:
     shared = [axis for axis, size in enumerate(total.shape) if size == 1]
     recipe.run(reduce(parts.spec, "sum", shared, keepdims=True), {"x": parts, "y": total})
     return True
+
+
+ADDITIVE_MASK = Lowering("additive_mask", AttentionProblem, additive_mask, None)
+WHOLE_MASK_GRADIENT = Lowering("whole_mask_gradient", AttentionProblem, whole_mask_gradient, None)

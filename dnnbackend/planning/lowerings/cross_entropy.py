@@ -96,7 +96,4 @@ def _indices(recipe: Recipe, count: int) -> Slot:
 
 _HANDLES = BASE_FEATURES | {SMOOTHING, str(int64)}
 
-BEFORE_COPIES: tuple[Lowering, ...] = ()
-AFTER_COPIES: tuple[Lowering, ...] = (
-    Lowering("decomposed", CrossEntropyProblem, decomposed_cross_entropy, _HANDLES),
-)
+DECOMPOSED = Lowering("decomposed", CrossEntropyProblem, decomposed_cross_entropy, _HANDLES)

@@ -69,7 +69,4 @@ def _one_matrix(problem: LinearProblem, recipe: Recipe, slot: Slot) -> Slot:
         return recipe.copy(slot, copy).reshape(shape)
 
 
-BEFORE_COPIES: tuple[Lowering, ...] = (
-    Lowering("unfused", LinearProblem, unfused_linear, None, splits=True),
-)
-AFTER_COPIES: tuple[Lowering, ...] = ()
+UNFUSED = Lowering("unfused", LinearProblem, unfused_linear, None, splits=True)

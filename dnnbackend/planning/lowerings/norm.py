@@ -74,7 +74,4 @@ def _backward(
 
 _HANDLES = WITH_ANY_ACTIVATION.union(LAYER_NORM.features)
 
-BEFORE_COPIES: tuple[Lowering, ...] = ()
-AFTER_COPIES: tuple[Lowering, ...] = (
-    Lowering("decomposed", NormProblem, decomposed_norm, _HANDLES),
-)
+DECOMPOSED = Lowering("decomposed", NormProblem, decomposed_norm, _HANDLES)

@@ -49,5 +49,4 @@ def _equal(x: Term, y: Term) -> Term:
     return gap.then("abs").gradient("relu", minus_one) + 1.0
 
 
-BEFORE_COPIES: tuple[Lowering, ...] = ()
-AFTER_COPIES: tuple[Lowering, ...] = (Lowering("decomposed", ReduceProblem, decomposed_reduce),)
+DECOMPOSED = Lowering("decomposed", ReduceProblem, decomposed_reduce)

@@ -95,7 +95,5 @@ def by_slices(problem: ResizeProblem, recipe: Recipe) -> bool:
     return True
 
 
-BEFORE_COPIES: tuple[Lowering, ...] = (
-    Lowering("as_broadcast", ResizeProblem, as_broadcast, _HANDLES),
-)
-AFTER_COPIES: tuple[Lowering, ...] = (Lowering("by_slices", ResizeProblem, by_slices, _HANDLES),)
+AS_BROADCAST = Lowering("as_broadcast", ResizeProblem, as_broadcast, _HANDLES)
+BY_SLICES = Lowering("by_slices", ResizeProblem, by_slices, _HANDLES)

@@ -49,7 +49,6 @@ def _backward(problem: SoftmaxProblem, y: Term, dy: Term) -> Term:
     return dy
 
 
-BEFORE_COPIES: tuple[Lowering, ...] = ()
-AFTER_COPIES: tuple[Lowering, ...] = (
-    Lowering("decomposed", SoftmaxProblem, decomposed_softmax, {*BASE_FEATURES, *SOFTMAX.features}),
+DECOMPOSED = Lowering(
+    "decomposed", SoftmaxProblem, decomposed_softmax, {*BASE_FEATURES, *SOFTMAX.features}
 )

@@ -58,13 +58,11 @@ def _stand_in(
     return Lowering(name, problem, build_if_needed, handles)
 
 
-BEFORE_COPIES: tuple[Lowering, ...] = (
-    _stand_in("reinterpreted", (TransformProblem, FillProblem), reinterpreted, WITH_ANY_TYPE),
-    Lowering("summed_gradients", ElementwiseBackwardProblem, summed_gradients),
+REINTERPRETED = _stand_in(
+    "reinterpreted", (TransformProblem, FillProblem), reinterpreted, WITH_ANY_TYPE
 )
-AFTER_COPIES: tuple[Lowering, ...] = ()
-# They need a stage after the conversions, since `as_float32` must be able to lead to them.
-AFTER_WIDENING: tuple[Lowering, ...] = (
+SUMMED_GRADIENTS = Lowering("summed_gradients", ElementwiseBackwardProblem, summed_gradients)
+OLDER_OPERATIONS = (
     _stand_in("older_arithmetic", ElementwiseProblem, older_arithmetic, WITH_ANY_ARITHMETIC),
     _stand_in("older_gradients", ElementwiseBackwardProblem, older_gradients, WITH_ANY_ARITHMETIC),
     _stand_in("older_activations", ActivationProblem, older_activations, WITH_ANY_ACTIVATION),

@@ -64,7 +64,4 @@ def _backward(problem: TransposedConvolutionProblem, recipe: Recipe, x: Slot) ->
         recipe.run(step, {"dy": dtotal, "db": recipe["dbias"]})
 
 
-BEFORE_COPIES: tuple[Lowering, ...] = (
-    Lowering("unfused", TransposedConvolutionProblem, unfused_transposed, None, splits=True),
-)
-AFTER_COPIES: tuple[Lowering, ...] = ()
+UNFUSED = Lowering("unfused", TransposedConvolutionProblem, unfused_transposed, None, splits=True)
