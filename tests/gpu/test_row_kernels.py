@@ -17,7 +17,11 @@ pytestmark = pytest.mark.backend("rocm", "cuda")
 def path_of(reduction):
     tiling = reduction._tiling
     kernel = "held" if reduction.is_held else "split" if reduction.is_split else "streamed"
-    traits = {"across": tiling.columns_adjoin, "ragged": tiling.is_ragged}
+    traits = {
+        "across": tiling.columns_adjoin,
+        "ragged": tiling.is_ragged,
+        "tallies": reduction.tallies,
+    }
     return " ".join([kernel, *(name for name, is_so in traits.items() if is_so)])
 
 
@@ -34,7 +38,6 @@ def paths(support, monkeypatch):
         ours = support.with_config(denied_algorithms=sorted(others))
         problem = attrs.evolve(problem, in_place=bool(reuses))
         for data in kinds_of_data or [Data.NORMAL]:
-            taken.clear()
             assert "kernel" in check(ours, Case(problem, data=data, reuses=reuses))
         taken.clear()
         next(each for each in ours.runners(problem) if each.name == "kernel").prepared()
@@ -84,8 +87,8 @@ def test_a_long_row_may_begin_with_only_minus_infinity(support):
 @pytest.mark.parametrize(
     ("shape", "dtype", "wide", "forward", "backward"),
     [
-        ((70, 96), "float16", "float32", ["held"], ["held", "held"]),
-        ((600, 1032), "float32", "float32", ["held"], ["held", "streamed across"]),
+        ((530, 96), "float16", "float32", ["held"], ["held tallies", "held"]),
+        ((300, 1032), "float32", "float32", ["held"], ["held tallies", "streamed across"]),
         ((2, 13000), "float64", "float64", ["split"] * 2, ["split", "held across"]),
     ],
 )
@@ -118,7 +121,7 @@ def test_group_norm(support, paths, shape, groups, layout, forward, backward):
 @pytest.mark.parametrize(("shape", "layout"), [((3, 8, 900), FIRST), ((1, 8, 40000), LAST)])
 def test_a_group_keeps_its_digits(support, shape, layout):
     x = numpy.random.default_rng(0).normal(1e6, 1, shape).astype("float32")
-    x[0, 0, 0] = 0
+    x[0, 0, 0] = 0  # the first group's pivot may then be an outlier
     tensor = support.transform(support.device.to_device(x), layout=layout)
     got = support.group_norm_training(tensor, 2, epsilon=0, algorithm="kernel")
     exact = x.reshape(len(x), 2, -1).astype(numpy.longdouble)
@@ -146,6 +149,12 @@ def test_reduce(support, paths, operation, shape, axes, path):
 def test_rows_that_are_misaligned_differently_are_not_ragged(support, paths):
     x = TensorSpec((11, 577), "float16", (-579, 1))
     assert paths(support.problem("softmax", x)) == ["held"]
+
+
+def test_wide_indices_and_more_tiles_than_blocks(support, paths, monkeypatch):
+    monkeypatch.setattr("dnnbackend.gpu.kernels.source.INDEX_LIMIT", 0)
+    monkeypatch.setattr("dnnbackend.gpu.kernels.reduction._MOST_BLOCKS", 3)
+    assert paths(support.problem("softmax", spec(13, 1001))) == ["held ragged"]
 
 
 def test_much_transposed_data_is_copied_first(support):

@@ -29,6 +29,10 @@ def problems(support):
     image = spec(2, 8, 40, 40, dtype="float16", layout="channels_last")
     yield support.problem("pool", image, dnn.PoolingDescriptor("average", 40))
     yield support.problem("convolve_backward_bias", spec(64, 8, 40, 40))
+    for shape in (2, 25001), (64, 577), (2, 21, 64, 64), (1, 1100, 64):
+        labels = spec(shape[0], *shape[2:], dtype="int64")
+        yield support.problem("cross_entropy", spec(*shape), labels, smoothing=0.1)
+    yield support.problem("layer_norm_backward", *[spec(4096, 96)] * 2, spec(96), spec(96))
     yield support.problem("transform", image.like((2, 32, 40, 40)), layout="channels_first")
     yield support.problem("transform", spec(2**16, 2**16, dtype="int8"), dtype="bfloat16")
     yield from (support.problem("activate_backward", *[image] * 3, mode) for mode in ActivationMode)

@@ -12,6 +12,8 @@ from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.spec import TensorSpec
 
+_SHORT_COLUMN_BYTES = 1024  # to read so few rows again is faster than to write the blocks' parts
+
 
 def _backward(problem: LayerNormProblem, norm: Norm) -> Iterator[Reduction]:
     """Where a block holds whole rows, it tallies the parameters' gradients as it writes dx."""
@@ -20,7 +22,8 @@ def _backward(problem: LayerNormProblem, norm: Norm) -> Iterator[Reduction]:
     tally = " ".join(f"{name}_part = {PARAMETER_TERMS[name]};" for name in norm.gradients)
     tallies = {f"{name}_part": part for name in norm.gradients}
     both = attrs.evolve(dx, spread=dx.spread + tally, tallies=tallies)
-    if both.is_held and problem.axis:
+    column_bytes = problem.x.nbytes // problem.count
+    if both.is_held and column_bytes > _SHORT_COLUMN_BYTES:
         yield both
         yield from norm.summed_parts(TensorSpec((both.blocks, *part.shape), part.dtype))
     else:

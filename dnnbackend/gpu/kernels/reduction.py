@@ -19,6 +19,8 @@ from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.views import broadcast_strides
 
+# The files and the name of each kernel.
+_HELD, _STREAMED = ("strand held", "reduce_held"), ("strand reduction", "reduce")
 _DOUBLE_BYTES = 8
 _MOST_BLOCKS = 1 << 22  # HIP launches fewer than 2**32 threads
 _GENERIC_RANK = 2  # axes are padded to this many, so that more problems share a kernel
@@ -278,9 +280,7 @@ class Reduction:
                 *named.fields(),
             ]
             phase = {**macros, "SUMS": sums, "FINISHES": finishes}
-            source = (
-                ("strand held", "reduce_held") if self.is_held else ("strand reduction", "reduce")
-            )
+            source = _HELD if self.is_held else _STREAMED
             grid = self.blocks if self.is_held else blocks_for(tasks, 1), tiling.threads
             return Kernel(device, *source, phase, fields, named.launch_format + "QQ", *grid)
 

@@ -20,9 +20,10 @@ _USUAL_UNROLL, _MOST_UNROLL = 4, 8
 _SECTOR_BYTES, _LINE_BYTES = 32, 128  # the least that memory delivers, and a cache's line
 # In the time that a second launch costs, a block gets through so many bytes, or separate lines.
 _LAUNCH_BYTES, _LAUNCH_LINES = 96 << 10, 1024
-_BLOCK_BYTES = 4096
+_BLOCK_BYTES = 4096  # what memory delivers in the time that the GPU takes to start a block
 _LEAST_RAGGED = 16  # vectors in a row, for the two at its ends to matter little
 _MOST_HELD = 32  # elements in a thread's registers
+_FEW_TALLIED = 8  # results for a multiprocessor, beside which a second block's part is large
 _TINY = 4096  # with so few elements, no tiling is faster than another
 
 
@@ -61,8 +62,10 @@ class Tiling:
 
     @property
     def tallying_blocks(self) -> int:
-        """As many as run at once, since each leaves a part for another launch to sum."""
-        rounds = -(-self.tiles // (_MULTIPROCESSORS * max(_MANY_THREADS // self.threads, 1)))
+        """No more than run at once, since each leaves a part for another launch to sum."""
+        has_few_results = item_count(self.kept) <= _MULTIPROCESSORS * _FEW_TALLIED
+        each = 1 if has_few_results else _MANY_THREADS // self.threads
+        rounds = -(-self.tiles // (_MULTIPROCESSORS * each))
         return -(-self.tiles // rounds)
 
     @property
@@ -185,12 +188,12 @@ class Work:
         free = self._tiling(_LINE_BYTES, _FEW_THREADS)
         return free.split(free.batches)
 
-    def _filled(self, tiling: Tiling, least_threads: int) -> Tiling:
-        """With enough columns. Starting a block takes about as long as reading `_BLOCK_BYTES`."""
+    def _filled(self, tiling: Tiling) -> Tiling:
+        """With enough columns that starting its blocks is not what takes the time."""
         thread_bytes = tiling.unroll * tiling.lanes * self.itemsize
         is_large = tiling.tiles * tiling.threads > _THREADS_WANTED * _USUAL_UNROLL
         wanted = power_of_two(_BLOCK_BYTES // thread_bytes) if is_large else 0
-        threads = min(max(wanted, least_threads), _MANY_THREADS)
+        threads = min(max(wanted, _FEW_THREADS), _MANY_THREADS)
         return attrs.evolve(tiling, columns=max(threads // tiling.rows, tiling.columns))
 
     def _held_across(self) -> Tiling | None:
@@ -202,7 +205,7 @@ class Work:
         tiling = attrs.evolve(one, columns=columns, rows=rows, unroll=-(-depth // rows))
         # With few tiles, a deep one is done sooner by the narrow tiles of reduction.cu.
         is_fast = tiling.tiles >= _BUSY_BLOCKS or rows <= _MOST_UNROLL
-        return self._filled(tiling, _FEW_THREADS) if is_fast and not self.tallies else None
+        return self._filled(tiling) if is_fast and not self.tallies else None
 
     def _held_along(self) -> Tiling:
         one = self._one_thread()
@@ -210,14 +213,14 @@ class Work:
         affordable = -(-one.tiles * vectors // _THREADS_WANTED)
         unroll = min(_BATCH_BYTES // self.reads // vector_bytes, _MOST_UNROLL, affordable)
         # Neighbours that share a row coalesce their accesses, but have more to exchange.
-        adjacent = min(_SECTOR_BYTES // vector_bytes, vectors, _WARP // 4)
+        adjacent = min(2 * _SECTOR_BYTES // vector_bytes, vectors, _WARP // 4)
         adjacent = max(adjacent, min(-(-vectors // _USUAL_UNROLL), _WARP // 2))
         least = 2 * one.lanes if one.is_ragged else 1  # a thread for each loose element
         rows = min(max(-(-vectors // max(unroll, 1)), adjacent, least), _MANY_THREADS)
         rows = power_of_two(rows) if rows < _WARP else -(-rows // _WARP) * _WARP
         tiling = attrs.evolve(one, rows=rows, unroll=-(-vectors // rows))
         if not self.tallies:
-            return self._filled(tiling, _FEW_THREADS)
+            return self._filled(tiling)
         # Tallies take so many registers that too few blocks fit to hide the wait for memory.
         has_room = tiling.unroll * vector_bytes < _BATCH_BYTES
         return attrs.evolve(tiling, columns=max(THREADS // rows, 1), loads_ahead=has_room)
