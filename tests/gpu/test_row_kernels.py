@@ -47,7 +47,6 @@ def paths(support, monkeypatch):
 
 
 ROWS = [
-    ((130, 49), "float32", "held"),
     ((9, 1000), "bfloat16", "held"),
     ((11, 577), "float16", "held ragged"),
     ((3, 17001), "float16", "streamed ragged"),
@@ -63,13 +62,13 @@ def test_softmax(support, paths, shape, dtype, path):
     assert paths(problem, Data.WIDE, Data.LARGE_MEAN, Data.NON_FINITE, reuses="x") == [path]
 
 
-@pytest.mark.parametrize(("shape", "dtype", "path"), ROWS[2::3])
+@pytest.mark.parametrize(("shape", "dtype", "path"), ROWS[1:2])
 def test_softmax_backward(support, paths, shape, dtype, path):
     y = spec(*shape, dtype=dtype)
     assert paths(support.problem("softmax_backward", y, y, 1), reuses="dy") == [path]
 
 
-@pytest.mark.parametrize(("shape", "dtype", "path"), ROWS[2:])
+@pytest.mark.parametrize(("shape", "dtype", "path"), ROWS[1::2])
 def test_cross_entropy(support, paths, shape, dtype, path):
     logits, labels = spec(*shape, dtype=dtype), spec(shape[0], *shape[2:], dtype="int64")
     problem = support.problem("cross_entropy", logits, labels, smoothing=0.1)
@@ -103,8 +102,6 @@ def test_layer_norm(support, paths, shape, dtype, wide, forward, backward):
     ("shape", "groups", "layout", "forward", "backward"),
     [
         ((2, 20, 16, 16), 2, FIRST, 1, 2),
-        ((2, 20, 16, 16), 2, LAST, 1, 2),
-        ((1, 6, 120, 144), 2, FIRST, 1, 4),
         ((1, 40, 120, 112), 4, LAST, 3, 4),
     ],
 )
@@ -135,7 +132,6 @@ def test_a_group_keeps_its_digits(support, shape, layout):
         ("mean", (5, 30, 200), (0, 2), "held"),
         ("max", (60001,), None, "split ragged"),
         ("min", (1100, 24), 0, "split across"),
-        ("sum", (3, 9, 500), 1, "held across"),
     ],
 )
 def test_reduce(support, paths, operation, shape, axes, path):

@@ -1,4 +1,4 @@
-// What the kernels of reduction.cu and held.cu share: a thread's elements, and a result's variables.
+// What reduction.cu and held.cu share: a thread's elements, and a result's variables.
 //
 // A block takes a tile of WIDTH results. Its threads form COLUMNS across the tile, and ROWS along
 // the summed axes. Each loads a batch of UNROLL vectors at once, so as to wait for memory once.
