@@ -13,7 +13,8 @@ SPECIALISED = {
         **PORTABLE,
         "grouped": CONVOLUTIONS,
         "implicit_gemm": CONVOLUTIONS[:2],
-        "gemm": ("convolve", "convolve_backward_data", "convolve_backward_filter", "matmul"),
+        "gemm": (*CONVOLUTIONS[2:], "convolve", "matmul", "linear"),
+        "eng": ("attention", "attention_training", "attention_backward"),
         "outer_product": ("matmul",),
     },
 }

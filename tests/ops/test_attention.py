@@ -165,4 +165,4 @@ def test_the_references_peak_memory_grows_with_the_length(reference, operation):
         finally:
             tracemalloc.stop()
 
-    assert 5 < peak(800) / peak(80) < 12
+    assert 5 < peak(1600) / peak(160) < 12  # both have several whole blocks of queries

@@ -199,6 +199,8 @@ def test_an_unknown_keyword_is_named_with_its_method(reference, method):
         "tensors": [x],
         "padding": 0,
         "trim": 0,
+        "size": 1,
+        "x_shape": x.shape,
     }
     parameters = inspect.signature(function).parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind != p.VAR_KEYWORD]

@@ -1,7 +1,7 @@
 """Ways to solve a problem through other problems on the same device."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 import attrs
 
@@ -49,9 +49,15 @@ def register_lowering(lowering: Lowering) -> Lowering:
     return lowering
 
 
+@cache
+def _built_in(problem: type[Problem]) -> tuple[tuple[Lowering, int], ...]:
+    """Those for a class of problems, each with the stage after its own."""
+    staged = ((each, after) for after, stage in enumerate(STAGES, 1) for each in stage)
+    return tuple((each, after) for each, after in staged if issubclass(problem, each.problem))
+
+
 def lowerings_for(problem: Problem, first_stage: int) -> Iterator[tuple[Lowering, int]]:
     """Those for the problem's class, best first, each with the first stage for its own steps."""
-    staged = [(each, first_stage) for each in _registered.values()]
-    for index, stage in enumerate(STAGES[first_stage:], first_stage):
-        staged += [(each, index + 1) for each in stage]
-    return ((each, stage) for each, stage in staged if isinstance(problem, each.problem))
+    registered = [each for each in _registered.values() if isinstance(problem, each.problem)]
+    yield from ((each, first_stage) for each in registered)
+    yield from ((each, after) for each, after in _built_in(type(problem)) if after > first_stage)
