@@ -239,7 +239,7 @@ class ConvolutionMethods(Methods):
         x_shape: Sequence[int],
         **options: Unpack[Options],
     ) -> Tensor:
-        """The gradient of `convolve` with respect to `x`. This is also transposed convolution.
+        """The gradient of `convolve` with respect to `x`. See also `convolve_transposed`.
 
         Args:
             dy: The gradient of the output, `(N, K, *spatial)`.

@@ -54,7 +54,7 @@ class Trait(StrEnum):
     NON_FINITE = "non_finite"  # may lose a NaN, or treat an infinity wrongly
     ONE_PASS_VARIANCE = "one_pass_variance"  # loses digits when the mean dwarfs the spread
     UNDERFLOW = "underflow"  # CTC from float32 probabilities, which vanish for very low logits
-    OVERFLOW = "overflow"  # batch norm from float32 squares, which are infinite beyond 1e19
+    OVERFLOW = "overflow"  # a norm from float32 squares, which are infinite beyond 1e19
     NARROW_SUMS = "narrow_sums"  # keeps partial sums of 16-bit data in 16 bits
 
 

@@ -41,7 +41,7 @@ def _as_step(scale: float) -> float:
 class DnnSupport(Backend, CachedPooling, Operations):
     """DNN primitives that give the same answer on every device. `get_backend` opens one.
 
-    Shapes are `(N, C, *spatial)` and filters `(K, C/groups, *window)`; layout is in the strides.
+    Images are `(N, C, *spatial)` and filters `(K, C/groups, *window)`; layout is in the strides.
     An operand is a `Tensor`, or anything that `device.as_tensor` takes. An operation only enqueues
     work, and each takes these keywords:
 
