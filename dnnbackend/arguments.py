@@ -88,6 +88,11 @@ def as_ints(name: str, values: Any, minimum: int | None = 0) -> tuple[int, ...]:
     return tuple([as_int(entry, value, minimum) for value in given])
 
 
+def hashable(name: str, value: Any, minimum: int | None = 1) -> Any:
+    """Checks any sequence early: the plan cache cannot tell `(True,)` or `(1.0,)` from `(1,)`."""
+    return as_ints(name, value, minimum) if is_sequence(value) else value
+
+
 def as_axis(name: str, value: object, tensor: str, shape: tuple[int, ...]) -> int:
     """An axis of `shape`, counted from the start. A negative one counts from the end."""
     if not -len(shape) <= (axis := as_int(name, value, None)) < len(shape):

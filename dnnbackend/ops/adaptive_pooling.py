@@ -6,14 +6,14 @@ from typing import TypeVar, Unpack
 
 import attrs
 
-from dnnbackend.arguments import as_choice
+from dnnbackend.arguments import as_choice, hashable
 from dnnbackend.errors import InvalidArgumentError, UnsupportedError
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.pooling import PoolingMode, PoolingResult
 from dnnbackend.ops.problem import INDEX_LIMIT, check_operand, required
-from dnnbackend.ops.resampling import ResamplingProblem, hashable, resampled_shape
+from dnnbackend.ops.resampling import ResamplingProblem, resampled_shape
 from dnnbackend.ops.window import PerAxis
 from dnnbackend.runtime.dtypes import Array, int32
 from dnnbackend.runtime.spec import TensorSpec

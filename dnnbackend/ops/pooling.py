@@ -9,6 +9,7 @@ import attrs
 
 from dnnbackend.arguments import as_choice, as_flag, as_instance, as_ints, checked
 from dnnbackend.errors import InvalidArgumentError, UnsupportedError
+from dnnbackend.ops.convolution import filter_reach
 from dnnbackend.ops.features import BASE_FEATURES, Feature
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
@@ -106,11 +107,7 @@ class ResolvedPooling(PoolingDescriptor):
     @property
     def reach(self) -> Shape:
         """How far each window extends along each axis."""
-        return _reach(self.window, self.spacing)
-
-
-def _reach(window: Shape, spacing: Shape) -> Shape:
-    return tuple((size - 1) * gap + 1 for size, gap in zip(window, spacing, strict=True))
+        return filter_reach(self.window, self.spacing)
 
 
 def _window_count(size: int, reach: int, step: int, pad: tuple[int, int], ceil: bool) -> int:
@@ -132,7 +129,7 @@ def _resolve(pooling: PoolingDescriptor, x: Shape) -> tuple[ResolvedPooling, Sha
     stride = window if pooling.stride is None else per_axis("stride", pooling.stride, len(x) - 2)
     gaps = per_axis("dilation", pooling.dilation, len(x) - 2)
     spacing = tuple(gap if size > 1 else 1 for size, gap in zip(window, gaps, strict=True))
-    reach = _reach(window, spacing)
+    reach = filter_reach(window, spacing)
     named = f"window {window}" if reach == window else f"window {window} with dilation {spacing}"
     pads = resolve_padding(pooling.padding, x[2:], reach, stride)
     if any(max(pad) >= size for pad, size in zip(pads, reach, strict=True)):

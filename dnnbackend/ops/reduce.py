@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
-from typing import Any, Unpack
+from typing import Unpack
 
 import attrs
 
-from dnnbackend.arguments import as_axes, as_choice, as_flag, as_ints, is_sequence
+from dnnbackend.arguments import as_axes, as_choice, as_flag, hashable
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
@@ -106,11 +106,6 @@ def reduce_backward(
     return attrs.evolve(forward, kind="backward", y=y, dy=dy, dx=forward.x.like())
 
 
-def _hashable(axes: Any) -> Any:
-    """For the plan cache, which could not tell `(True,)` or `(1.0,)` from `(1,)`."""
-    return as_ints("axes", axes, None) if is_sequence(axes) else axes
-
-
 class ReduceMethods(Methods):
     def reduce(
         self,
@@ -138,7 +133,7 @@ class ReduceMethods(Methods):
                 over no elements.
             UnsupportedError: This backend cannot run the call.
         """
-        settings = operation, _hashable(axes), keepdims
+        settings = operation, hashable("axes", axes, None), keepdims
         return self.run_operation(REDUCE, (x,), settings, None, options)
 
     def reduce_backward(
@@ -170,7 +165,7 @@ class ReduceMethods(Methods):
             InvalidArgumentError: The shapes do not fit each other or `axes`.
             UnsupportedError: This backend cannot run the call.
         """
-        settings = operation, _hashable(axes), keepdims
+        settings = operation, hashable("axes", axes, None), keepdims
         return self.run_operation(REDUCE_BACKWARD, (x, y, dy), settings, None, options)
 
 

@@ -1,18 +1,15 @@
 """What resizing and adaptive pooling share: each brings the spatial axes to a given size."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import attrs
 
-from dnnbackend.arguments import as_ints, is_sequence
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.problem import Axis, ImageProblem, check_image
 from dnnbackend.ops.window import PerAxis, as_per_axis, per_axis
 from dnnbackend.runtime.dtypes import Array
 from dnnbackend.runtime.spec import MAX_ELEMENTS, Shape, TensorSpec
-
-FLOAT32_INTEGERS = 2**24  # every integer up to this is exact
 
 
 class Taps(NamedTuple):
@@ -52,8 +49,3 @@ def resampled_shape(x_name: str, x: Shape, size_name: str, size: PerAxis) -> Sha
             "the two sizes must be under 2**60"
         )
     return (*x[:2], *sizes)
-
-
-def hashable(name: str, sizes: Any, minimum: int = 1) -> Any:
-    """For the plan cache, which could not tell `(True,)` or `(1.0,)` from `(1,)`."""
-    return as_ints(name, sizes, minimum) if is_sequence(sizes) else sizes

@@ -8,19 +8,18 @@ from typing import Any, ClassVar, NamedTuple, Unpack
 import attrs
 import numpy
 
-from dnnbackend.arguments import as_choice, as_flag, as_ints
+from dnnbackend.arguments import as_choice, as_flag, as_ints, hashable
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.problem import check_image, required
 from dnnbackend.ops.resampling import (
-    FLOAT32_INTEGERS,
     ResamplingProblem,
     Taps,
-    hashable,
     resampled_shape,
 )
 from dnnbackend.ops.window import PerAxis
+from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple, Unpack
 
 import attrs
 
-from dnnbackend.arguments import as_instance
+from dnnbackend.arguments import as_instance, hashable
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.activation import IDENTITY, Activation, ActivationLike, as_activation
 from dnnbackend.ops.convolution import (
@@ -21,7 +21,6 @@ from dnnbackend.ops.linear import LayerResult, check_total
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.problem import Axis, ImageProblem, check_image, check_operand, required
-from dnnbackend.ops.resampling import hashable
 from dnnbackend.ops.window import PerAxis, as_distance, per_axis, resolve_padding
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor

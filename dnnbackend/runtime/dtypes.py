@@ -30,6 +30,7 @@ HALVES = (float16, bfloat16)
 FLOATS = (*HALVES, float32, float64)
 INTEGERS = (int8, int16, int32, uint8)  # those that quantized data may have
 DTYPES = (*FLOATS, *INTEGERS, int64, bool_)
+FLOAT32_INTEGERS = 2**24  # every integer up to this is exact
 _BEYOND_FLOAT32 = frozenset({float64, int32, int64})
 _CANONICAL = {dtype: dtype for dtype in DTYPES}
 

@@ -14,6 +14,7 @@ from dnnbackend.conformance.case import ANY_DATA, Case, Data, typical_image
 from dnnbackend.conformance.registry import Adjoint, Checks, register_checks
 from dnnbackend.conformance.scope import SQUARE
 from dnnbackend.ops import pooling as ops
+from dnnbackend.ops.convolution import filter_reach
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode, PoolingProblem
 from dnnbackend.ops.problem import Problem
@@ -35,7 +36,7 @@ def draw_shape(d: CaseBuilder) -> tuple[Shape, PoolingDescriptor]:
         window, stride = (d.pick(1, 2, 3, 5, 7),) * len(window), stride[:1] * len(window)
     is_dilated = largest > 2 and d.has(ops.POOLING_DILATION, 5) and d.flag()
     dilation = tuple(d.pick(2, 1, 3) if is_dilated else 1 for _ in window)
-    reach = [(size - 1) * gap + 1 for size, gap in zip(window, dilation, strict=True)]
+    reach = filter_reach(window, dilation)
     padded = d.has(Feature.PADDING)
     before = after = [d.pick(*range(size)) if padded else 0 for size in reach]
     if padded and d.has(Feature.ASYMMETRIC, 3):

@@ -12,9 +12,8 @@ from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.gpu.kernels.gathering import MOST_UNROLLED, Band, Gathering
 from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.source import THREADS, Kernel, common_macros
-from dnnbackend.ops.resampling import FLOAT32_INTEGERS
 from dnnbackend.planning.runner import Call, Launch
-from dnnbackend.runtime.dtypes import DType, accumulator, float64
+from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS, DType, accumulator, float64
 from dnnbackend.runtime.spec import TensorSpec
 
 _LONG_SUM = 4096  # a float32 sum of more terms loses too much accuracy

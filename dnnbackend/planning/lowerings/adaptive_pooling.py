@@ -10,12 +10,11 @@ from dnnbackend.ops import pooling
 from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem, window
 from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode
 from dnnbackend.ops.reduce import reduce
-from dnnbackend.ops.resampling import FLOAT32_INTEGERS
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.rows import load
 from dnnbackend.planning.steps import Slot
-from dnnbackend.runtime.dtypes import float32, int32
+from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS, float32, int32
 from dnnbackend.runtime.spec import Shape, TensorSpec
 
 _MOST_PHASES = 1024  # each is planned and launched separately

@@ -15,14 +15,12 @@ from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.rows import blank, load, reduced, store
 from dnnbackend.planning.lowerings.terms import Term
 from dnnbackend.planning.steps import Slot
-from dnnbackend.runtime.dtypes import int16, int64, uint8
-
-_MOST_CLASSES = 2**24  # float32 counts exactly up to here
+from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS, int16, int64, uint8
 
 
 def decomposed_cross_entropy(problem: CrossEntropyProblem, recipe: Recipe) -> bool:
     classes, smoothing = problem.logits.shape[1], problem.smoothing
-    if classes > _MOST_CLASSES:
+    if classes > FLOAT32_INTEGERS:  # the classes are counted in floats
         return False
     logs = load(recipe, "logits")
     recipe.run(softmax(logs.slot.spec, 1, log=True), {"x": logs.slot, "y": logs.slot})
