@@ -10,7 +10,7 @@ from dnnbackend.arguments import as_finite, as_flag
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
-from dnnbackend.ops.problem import Axis, Problem, check_operand, required
+from dnnbackend.ops.problem import Axis, Problem, check_operand, required, sample_axis
 from dnnbackend.runtime.dtypes import FLOATS, accumulator, bool_
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
@@ -76,10 +76,8 @@ class AttentionProblem(Problem):
         return self.kind == "backward" and self.log_sum is None
 
     def independent_axes(self) -> Iterable[Axis]:
-        batch = self.q.shape[0]
-        names = [n for n, s in self.operands.items() if "mask" not in n or s.shape[:-3] == (batch,)]
-        summed = tuple(name for name in self.output_names if name not in names)
-        return (Axis(batch, dict.fromkeys(names, 0), summed),)
+        is_shared = self.mask and self.mask.shape[:-3] != self.q.shape[:1]
+        return (sample_axis(self, 0, ("mask", "dmask") if is_shared else ()),)
 
     def own_features(self) -> Mapping[str, bool]:
         return {

@@ -11,13 +11,18 @@ from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.activation import IDENTITY, Activation, ActivationLike, as_activation
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.methods import Methods, Operand, Options
-from dnnbackend.ops.norm import NORM_FEATURES, NormGradients, NormProblem, NormResult, check_affine
+from dnnbackend.ops.norm import (
+    AFFINE_OPERANDS,
+    NORM_FEATURES,
+    NormGradients,
+    NormProblem,
+    NormResult,
+    check_affine,
+)
 from dnnbackend.ops.operation import Operation, register_operation
-from dnnbackend.ops.problem import Axis, ImageProblem, check_image, required
+from dnnbackend.ops.problem import Axis, ImageProblem, check_image, required, sample_axis
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
-
-_AFFINE = "scale", "offset", "dscale", "doffset"
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
@@ -25,7 +30,7 @@ class GroupNormProblem(NormProblem, ImageProblem):
     """Each sample's channels form `groups` runs, and each run is normalised by itself."""
 
     FAMILY = "group_norm"
-    PARAMETERS = (*_AFFINE, "saved_mean", "saved_inv_std")
+    PARAMETERS = (*AFFINE_OPERANDS, "saved_mean", "saved_inv_std")
 
     groups: int
     activation: Activation = IDENTITY
@@ -40,9 +45,7 @@ class GroupNormProblem(NormProblem, ImageProblem):
         return samples, self.groups, channels // self.groups, math.prod(spatial)
 
     def independent_axes(self) -> Iterable[Axis]:
-        names = [name for name in self.operands if name not in _AFFINE]
-        summed = tuple(name for name in self.output_names if name in _AFFINE)
-        return (Axis(self.x.shape[0], dict.fromkeys(names, 0), summed),)
+        return (sample_axis(self, 0, AFFINE_OPERANDS),)
 
     def own_features(self) -> Mapping[str, bool]:
         return {

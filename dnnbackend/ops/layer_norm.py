@@ -1,7 +1,7 @@
 """Layer norm and RMS norm."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Unpack
 
 import attrs
@@ -9,15 +9,21 @@ import attrs
 from dnnbackend.arguments import as_axis, as_finite, as_flag
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.methods import Methods, Operand, Options
-from dnnbackend.ops.norm import NORM_FEATURES, NormGradients, NormProblem, NormResult, check_affine
+from dnnbackend.ops.norm import (
+    AFFINE_OPERANDS,
+    NORM_FEATURES,
+    NormGradients,
+    NormProblem,
+    NormResult,
+    check_affine,
+)
 from dnnbackend.ops.operation import Operation, register_operation
-from dnnbackend.ops.problem import Axis, required
+from dnnbackend.ops.problem import Axis, required, sample_axis
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
 RMS = "rms"
 _FEATURES = *NORM_FEATURES, RMS
-_PARAMETERS = "scale", "offset", "dscale", "doffset"
 
 
 @attrs.frozen(kw_only=True, slots=False, cache_hash=True)
@@ -41,11 +47,8 @@ class LayerNormProblem(NormProblem):
     def is_centred(self) -> bool:
         return not self.rms
 
-    def independent_axes(self) -> Iterator[Axis]:
-        names = [name for name in self.operands if name not in _PARAMETERS]
-        summed = tuple(name for name in self.output_names if name in _PARAMETERS)
-        for axis, size in enumerate(self.statistics_shape):
-            yield Axis(size, dict.fromkeys(names, axis), summed)
+    def independent_axes(self) -> Iterable[Axis]:
+        return (sample_axis(self, axis, AFFINE_OPERANDS) for axis in range(self.axis))
 
     def own_features(self) -> Mapping[str, bool]:
         return {**super().own_features(), RMS: self.rms}

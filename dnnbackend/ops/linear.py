@@ -1,7 +1,7 @@
 """A fully connected layer, with the steps that usually follow its product."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import ClassVar, NamedTuple, Unpack
 
 import attrs
@@ -11,11 +11,11 @@ from dnnbackend.ops.activation import IDENTITY, Activation, ActivationLike, as_a
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
-from dnnbackend.ops.problem import Axis, Problem, check_operand, required
+from dnnbackend.ops.problem import Axis, Problem, check_operand, required, sample_axis
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
-_PARAMETERS = "w", "bias", "dw", "dbias"
+WEIGHT_OPERANDS = "w", "bias", "dw", "dbias"
 
 
 class LayerResult(NamedTuple):
@@ -63,11 +63,8 @@ class LinearProblem(Problem):
         """The number of vectors in `x`."""
         return math.prod(self.x.shape[:-1])
 
-    def independent_axes(self) -> Iterator[Axis]:
-        names = [name for name in self.operands if name not in _PARAMETERS]
-        summed = tuple(name for name in self.output_names if name in _PARAMETERS)
-        for axis, size in enumerate(self.x.shape[:-1]):
-            yield Axis(size, dict.fromkeys(names, axis), summed)
+    def independent_axes(self) -> Iterable[Axis]:
+        return (sample_axis(self, axis, WEIGHT_OPERANDS) for axis in range(self.x.rank - 1))
 
     def own_features(self) -> Mapping[str, bool]:
         return {

@@ -17,6 +17,7 @@ from dnnbackend.runtime.tensor import Tensor
 NORM_SCALE, NORM_OFFSET = "norm_scale", "norm_offset"
 WIDE_PARAMETERS = "wide_parameters"  # float32 for 16-bit data
 NORM_FEATURES = NORM_SCALE, NORM_OFFSET, WIDE_PARAMETERS
+AFFINE_OPERANDS = "scale", "offset", "dscale", "doffset"
 # Axes of `NormProblem.grouped_shape`.
 WITHIN_GROUP, SHARING_A_PARAMETER = (2, 3), (0, 3)
 

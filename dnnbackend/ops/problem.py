@@ -285,6 +285,16 @@ class PointwiseProblem(ImageProblem):
             yield Axis(size, positions)
 
 
+def sample_axis(problem: Problem, position: int, shared: Collection[str]) -> Axis:
+    """An axis that all operands have at `position`, but for those that its entries share.
+
+    An output among the `shared` ones, such as a parameter's gradient, is a sum over the axis.
+    """
+    positions = {name: position for name in problem.operands if name not in shared}
+    summed = tuple(name for name in problem.output_names if name in shared)
+    return Axis(problem.inputs[0].shape[position], positions, summed)
+
+
 def refuse_others(problem: Problem, given: Mapping[str, Any], known: Collection[str]) -> None:
     if others := given.keys() - known:
         raise InvalidArgumentError(f"{problem.op.name} takes no value {min(others)!r}")

@@ -17,10 +17,17 @@ from dnnbackend.ops.convolution import (
     filter_reach,
 )
 from dnnbackend.ops.features import Feature
-from dnnbackend.ops.linear import LayerResult, check_total
+from dnnbackend.ops.linear import WEIGHT_OPERANDS, LayerResult, check_total
 from dnnbackend.ops.methods import Methods, Operand, Options
 from dnnbackend.ops.operation import Operation, register_operation
-from dnnbackend.ops.problem import Axis, ImageProblem, check_image, check_operand, required
+from dnnbackend.ops.problem import (
+    Axis,
+    ImageProblem,
+    check_image,
+    check_operand,
+    required,
+    sample_axis,
+)
 from dnnbackend.ops.window import PerAxis, as_distance, per_axis, resolve_padding
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
@@ -66,9 +73,7 @@ class TransposedConvolutionProblem(ImageProblem):
         return convolve(self.y, self.w, self.conv)
 
     def independent_axes(self) -> Iterable[Axis]:
-        batched = [name for name in self.images if name not in ("w", "dw")]
-        summed = tuple(name for name in self.output_names if name not in batched)
-        return (Axis(self.x.shape[0], dict.fromkeys(batched, 0), summed),)
+        return (sample_axis(self, 0, WEIGHT_OPERANDS),)
 
     def own_features(self) -> Mapping[str, bool]:
         return {
