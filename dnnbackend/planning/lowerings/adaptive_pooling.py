@@ -12,7 +12,7 @@ from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode
 from dnnbackend.ops.reduce import reduce
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
-from dnnbackend.planning.lowerings.rows import load
+from dnnbackend.planning.lowerings.terms import load
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS, float32, int32
 from dnnbackend.runtime.spec import Shape, TensorSpec

@@ -3,11 +3,10 @@
 import attrs
 
 from dnnbackend.ops.elementwise_backward import ElementwiseBackwardProblem
-from dnnbackend.ops.reduce import reduce
 from dnnbackend.ops.tensor import NUMBER, ElementwiseNumberProblem, ElementwiseProblem
 from dnnbackend.planning.lowerings.recipe import Recipe
-from dnnbackend.planning.lowerings.terms import Term
-from dnnbackend.planning.steps import Passed, Slot
+from dnnbackend.planning.lowerings.terms import Term, reduce_into
+from dnnbackend.planning.steps import Passed
 from dnnbackend.runtime.dtypes import HALVES, accumulator, int8
 from dnnbackend.runtime.spec import TensorSpec
 
@@ -36,18 +35,6 @@ def older_arithmetic(problem: ElementwiseProblem, recipe: Recipe) -> bool:
     return True
 
 
-def sum_into(recipe: Recipe, terms: Slot, total: Slot) -> Slot:
-    """Sums over the axes along which `total` broadcasts to `terms`."""
-    total = total[(None,) * (terms.ndim - total.ndim)]
-    axes = [axis for axis, size in enumerate(total.shape) if size != terms.shape[axis]]
-    if not axes:
-        return recipe.copy(terms, total)
-    problem = reduce(terms.spec, "sum", axes, keepdims=True)
-    sums = total if total.dtype == terms.dtype else recipe.temporary(problem.y)
-    recipe.run(problem, {"x": terms, "y": sums})
-    return total if sums is total else recipe.copy(sums, total)
-
-
 def summed_gradients(problem: ElementwiseBackwardProblem, recipe: Recipe) -> bool:
     """Takes the gradients as if nothing were broadcast, and then sums them."""
     if not problem.has_sums:
@@ -61,7 +48,7 @@ def summed_gradients(problem: ElementwiseBackwardProblem, recipe: Recipe) -> boo
         terms = {name: recipe.temporary(wide) for name in summed}
         recipe.rerun({name: recipe[name].broadcast_to(dy.shape) for name in "ab"} | terms)
     for name, each in terms.items():
-        sum_into(recipe, each, recipe[name])
+        reduce_into(recipe, "sum", each, recipe[name])
     return True
 
 

@@ -11,11 +11,10 @@ import numpy
 
 from dnnbackend.ops.attention import ATTENTION_BACKWARD, AttentionProblem, attention_training
 from dnnbackend.ops.features import WITH_ANY_TYPE
-from dnnbackend.ops.reduce import reduce
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.softmax import log_of_divisor
-from dnnbackend.planning.lowerings.terms import Term
+from dnnbackend.planning.lowerings.terms import Term, reduce_into
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import DType, accumulator, bool_
 from dnnbackend.runtime.spec import Shape, TensorSpec
@@ -78,10 +77,9 @@ class _Builder:
         largest, divisors = recipe.temporary(column), recipe.temporary(column)
         for block in self._blocks():
             p = self._scores(block, self._rows("q", block))
-            self._subtract(p, self._reduce("max", p, largest[:, :, block.queries]))
-            divisor = self._reduce(
-                "sum", recipe.activate(p, p, "exp"), divisors[:, :, block.queries]
-            )
+            self._subtract(p, reduce_into(recipe, "max", p, largest[:, :, block.queries]))
+            recipe.activate(p, p, "exp")
+            divisor = reduce_into(recipe, "sum", p, divisors[:, :, block.queries])
             recipe.elementwise("max", divisor, 1.0, divisor)  # it is less only with no key
             y = self._by_query("y", self._factor(p), recipe["v"][:, :, block.keys])
             recipe.elementwise("divide", y, divisor, y)
@@ -104,10 +102,8 @@ class _Builder:
             recipe.elementwise("multiply", ds, p, ds)
             if self.problem.dmask:
                 part = block.of_scores(totals["dmask"])
-                summed_ds = self._reduce(
-                    "sum", ds, self._like_scores("mask", part.shape, self.real)
-                )
-                recipe.elementwise("add", part, summed_ds, part)
+                sums = self._like_scores("mask", part.shape, self.real)
+                recipe.elementwise("add", part, reduce_into(recipe, "sum", ds, sums), part)
             ds = self._factor(ds)
             self._add_by_key(totals["dk"][:, :, block.keys], ds, q)
             dq = self._by_query("dq", ds, recipe["k"][:, :, block.keys])
@@ -167,16 +163,9 @@ class _Builder:
         """`dy . y`, which is each query's weighted mean of the weights' gradients."""
         y, dy = (self._rows(name, block, self.real) for name in ("y", "dy"))
         self.recipe.elementwise("multiply", y, dy, y)
-        return self._reduce("sum", y, self._column("mean", y))
+        return reduce_into(self.recipe, "sum", y, self._column("mean", y))
 
     # Steps
-
-    def _reduce(self, operation: str, x: Slot, y: Slot) -> Slot:
-        axes = [axis for axis, size in enumerate(y.shape) if size < x.shape[axis]]
-        if not axes:
-            return self.recipe.copy(x, y)
-        self.recipe.run(reduce(x.spec, operation, axes, keepdims=True), {"x": x, "y": y})
-        return y
 
     def _stacked(self, packed: Slot) -> Slot:
         """One matrix for the query heads that share a key head."""

@@ -1,9 +1,9 @@
 """Attention's mask in the forms that a vendor's fused kernel takes."""
 
 from dnnbackend.ops.attention import AttentionProblem
-from dnnbackend.ops.reduce import reduce
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.lowerings.terms import reduce_into
 from dnnbackend.runtime.dtypes import bool_
 from dnnbackend.runtime.spec import TensorSpec
 
@@ -44,9 +44,7 @@ def whole_mask_gradient(problem: AttentionProblem, recipe: Recipe) -> bool:
     if not recipe.is_offered(problem.with_operands({"mask": mask.spec, "dmask": parts.spec})):
         return False  # `query_blocks` would run it, and needs far less scratch by itself
     recipe.rerun({"mask": mask, "dmask": parts})
-    total = recipe["dmask"][(None,) * (len(scores) - dmask.rank)]
-    shared = [axis for axis, size in enumerate(total.shape) if size == 1]
-    recipe.run(reduce(parts.spec, "sum", shared, keepdims=True), {"x": parts, "y": total})
+    reduce_into(recipe, "sum", parts, recipe["dmask"])
     return True
 
 

@@ -12,8 +12,7 @@ from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.softmax import softmax
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
-from dnnbackend.planning.lowerings.rows import blank, load, reduced, store
-from dnnbackend.planning.lowerings.terms import Term
+from dnnbackend.planning.lowerings.terms import Term, blank, load, reduced, store
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS, int16, int64, uint8
 

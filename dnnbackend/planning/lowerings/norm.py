@@ -5,8 +5,7 @@ from dnnbackend.ops.layer_norm import LAYER_NORM
 from dnnbackend.ops.norm import SHARING_A_PARAMETER, WITHIN_GROUP, NormProblem
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
-from dnnbackend.planning.lowerings.rows import load, reduced, store
-from dnnbackend.planning.lowerings.terms import Term
+from dnnbackend.planning.lowerings.terms import Term, load, reduced, store
 
 
 def decomposed_norm(problem: NormProblem, recipe: Recipe) -> bool:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from dnnbackend.ops.padding import PaddingProblem, PadMode
 from dnnbackend.ops.window import interior
-from dnnbackend.planning.lowerings.arithmetic import sum_into
 from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.lowerings.terms import reduce_into
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import accumulator
 
@@ -44,6 +44,6 @@ def border_gradient(problem: PaddingProblem, recipe: Recipe) -> None:
         totals = recipe.copy(totals, recipe.temporary(wide))
         for border, source in reversed(list(_borders(problem, totals))):
             if border.shape != source.shape:
-                border = sum_into(recipe, border, recipe.temporary(source.spec.like()))
+                border = reduce_into(recipe, "sum", border, recipe.temporary(source.spec.like()))
             recipe.elementwise("add", source, border, source)
     recipe.copy(totals[interior(problem.x.shape[2:], problem.amounts)], recipe["dx"])

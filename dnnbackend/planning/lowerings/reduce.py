@@ -6,8 +6,7 @@ from dnnbackend.ops.activation import Activation
 from dnnbackend.ops.reduce import ReduceOperation, ReduceProblem
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
-from dnnbackend.planning.lowerings.rows import blank, load, store
-from dnnbackend.planning.lowerings.terms import Term
+from dnnbackend.planning.lowerings.terms import Term, blank, load, store
 
 
 def decomposed_reduce(problem: ReduceProblem, recipe: Recipe) -> bool:

@@ -11,7 +11,7 @@ from dnnbackend.ops.resampling import Taps
 from dnnbackend.ops.resize import LONGEST_PLANNED_AXIS, RESIZE, ResizeMode, ResizeProblem
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
-from dnnbackend.planning.lowerings.rows import blank, load
+from dnnbackend.planning.lowerings.terms import blank, load
 from dnnbackend.planning.steps import Slot
 
 _MOST_STEPS = 4096  # each is planned and launched separately

@@ -6,8 +6,7 @@ from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.softmax import SOFTMAX, SoftmaxProblem
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
-from dnnbackend.planning.lowerings.rows import load, reduced, store
-from dnnbackend.planning.lowerings.terms import Term
+from dnnbackend.planning.lowerings.terms import Term, load, reduced, store
 
 
 def decomposed_softmax(problem: SoftmaxProblem, recipe: Recipe) -> bool:

@@ -1,12 +1,15 @@
-"""Elementwise formulas, written with Python's operators, as the steps of a recipe."""
+"""Formulas of elementwise steps and reductions, written with Python's operators, for a recipe."""
 
 from __future__ import annotations
 
 import attrs
 
 from dnnbackend.ops.activation import Activation, ActivationLike, activate_backward
+from dnnbackend.ops.reduce import reduce
 from dnnbackend.planning.lowerings.recipe import Recipe, Scale
 from dnnbackend.planning.steps import Slot
+from dnnbackend.runtime.dtypes import accumulator
+from dnnbackend.runtime.spec import Shape, TensorSpec
 
 
 @attrs.frozen
@@ -72,3 +75,38 @@ class Term:
 
     def __itruediv__(self, other: Term) -> Term:
         return self._update("divide", other)
+
+
+def blank(recipe: Recipe, shape: Shape) -> Slot:
+    """A row-major temporary. It is float32 for 16-bit data, so that only results are rounded."""
+    return recipe.temporary(TensorSpec(shape, accumulator(recipe.problem.dtype)))
+
+
+def load(recipe: Recipe, source: str | Slot, shape: Shape | None = None) -> Term:
+    """A row-major copy of an operand or a slot, in any shape. Steps may write over it."""
+    slot = recipe[source] if isinstance(source, str) else source
+    copy = recipe.copy(slot, blank(recipe, slot.shape))
+    return Term(recipe, copy if shape is None else copy.reshape(shape))
+
+
+def store(name: str, x: Term, scale: float = 1.0) -> None:
+    output = x.recipe[name]
+    x.recipe.copy(x.slot.reshape(output.shape), output, scale)
+
+
+def reduced(operation: str, x: Term, axes: int | tuple[int, ...], keepdims: bool = True) -> Term:
+    step = reduce(x.slot.spec, operation, axes, keepdims)
+    x.recipe.run(step, {"x": x.slot, "y": (y := blank(x.recipe, step.y.shape))})
+    return Term(x.recipe, y)
+
+
+def reduce_into(recipe: Recipe, operation: str, x: Slot, y: Slot) -> Slot:
+    """Reduces over the axes along which `y` broadcasts to `x`. Their types may differ."""
+    y = y[(None,) * (x.ndim - y.ndim)]
+    axes = [axis for axis, size in enumerate(y.shape) if size != x.shape[axis]]
+    if not axes:
+        return recipe.copy(x, y)
+    step = reduce(x.spec, operation, axes, keepdims=True)
+    result = y if y.dtype == x.dtype else recipe.temporary(step.y)
+    recipe.run(step, {"x": x, "y": result})
+    return y if result is y else recipe.copy(result, y)
