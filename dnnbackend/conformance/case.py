@@ -73,10 +73,7 @@ class Case:
         return {name: copy.copy(value) for name, value in self.values.items()}
 
     def _array(self, name: str, spec: TensorSpec, rng: numpy.random.Generator) -> Array:
-        # Along an axis of stride 0 there is only one element.
-        shape = [
-            min(n, 1) if not step else n for n, step in zip(spec.shape, spec.strides, strict=True)
-        ]
+        shape = stored_shape(spec)
         values: Array
         checks = checks_for(self.problem.op.name)
         if name in checks.ranges:
@@ -107,6 +104,11 @@ class Case:
         array = numpy.empty(spec.shape, spec.dtype)
         store(array, numpy.asarray(values))
         return array
+
+
+def stored_shape(spec: TensorSpec) -> list[int]:
+    """Along an axis of stride 0 there is only one element."""
+    return [n if step else min(n, 1) for n, step in zip(spec.shape, spec.strides, strict=True)]
 
 
 def forward_of(problem: Problem) -> Problem | None:

@@ -19,7 +19,12 @@ def broadcast_strides(spec: TensorSpec, shape: Shape) -> Shape:
     return (*[0] * (len(shape) - spec.rank), *kept)
 
 
-def _reshaped_strides(spec: TensorSpec, shape: Shape) -> Shape | None:
+def stored_part(spec: TensorSpec) -> tuple[slice, ...]:
+    """The index that takes one element along each axis of stride 0, and all along the others."""
+    return tuple(slice(None if step else 1) for step in spec.strides)
+
+
+def reshaped_strides(spec: TensorSpec, shape: Shape) -> Shape | None:
     """The strides of a reshaped view, or None if a new axis would span two contiguous runs."""
     runs: list[tuple[int, int]] = []  # the size and stride of each run of contiguous axes
     for size, step in zip(reversed(spec.shape), reversed(spec.strides), strict=True):
@@ -143,7 +148,7 @@ class Viewable:
             raise InvalidArgumentError(f"shape {shape} cannot hold a tensor of {self.shape}")
         if not self.spec.size:
             return self._view(shape, None)
-        strides = _reshaped_strides(self.spec, shape)
+        strides = reshaped_strides(self.spec, shape)
         if strides is None:
             raise InvalidArgumentError(
                 f"shape {shape} is not a view of {self.spec}; "

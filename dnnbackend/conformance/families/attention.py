@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy
 
 from dnnbackend.conformance.bounds.attention import backward_bound, forward_bound
-from dnnbackend.conformance.case import ANY_DATA, Case, Data
+from dnnbackend.conformance.case import ANY_DATA, Case, Data, stored_shape
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.conformance.scope import THIN
 from dnnbackend.ops import attention as ops
@@ -113,14 +113,9 @@ def _fixed(operation: Operation[Any], dtype: DType) -> Iterator[Case]:
         yield Case(stated(x, x, TensorSpec((2, 1, 16, 16), dtype), False, None), seed=seed)
 
 
-def _stored_shape(spec: TensorSpec) -> list[int]:
-    """Along an axis of stride 0 there is only one element."""
-    return [n if step else min(n, 1) for n, step in zip(spec.shape, spec.strides, strict=True)]
-
-
 def _mask_values(spec: TensorSpec, seed: int, rng: Generator) -> Array:
     """Hides some keys at random, a run of them as padding does, and now and then all."""
-    shape = _stored_shape(spec)
+    shape = stored_shape(spec)
     kept = rng.random(shape) < 0.8
     if shape and shape[-1] > 1:
         keys = numpy.arange(shape[-1])[:: rng.choice([1, -1])]
@@ -140,7 +135,7 @@ def _adjust(case: Case, arrays: dict[str, Array], rng: Generator) -> None:
         arrays["mask"][...] = _mask_values(specs["mask"], case.seed, rng)
     if case.data == Data.NON_FINITE and case.problem.kind != "backward":
         for name in "k", "v":  # `q` has its share already
-            shape = _stored_shape(specs[name])
+            shape = stored_shape(specs[name])
             spoilt = rng.random(shape) * numpy.prod(shape) < 1
             numpy.copyto(arrays[name], numpy.array(numpy.nan, specs[name].dtype), where=spoilt)
 

@@ -10,6 +10,7 @@ from dnnbackend.conformance.case import ANY_DATA, Data
 from dnnbackend.conformance.scope import THIN
 from dnnbackend.runtime.dtypes import Array, DType
 from dnnbackend.runtime.spec import Shape, TensorSpec
+from dnnbackend.runtime.views import stored_part
 
 if TYPE_CHECKING:
     from dnnbackend.conformance.strategies.builder import CaseBuilder
@@ -51,4 +52,4 @@ def some_rows(rng: numpy.random.Generator, values: Array, axis: int, share: floa
 
 def overwrite(array: Array, spec: TensorSpec, values: Array) -> None:
     """Sets an operand's contents. Along an axis of stride 0 it has only one element."""
-    array[...] = values[tuple(slice(None if step else 1) for step in spec.strides)]
+    array[...] = values[stored_part(spec)]

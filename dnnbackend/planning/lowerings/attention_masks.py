@@ -6,6 +6,7 @@ from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.terms import reduce_into
 from dnnbackend.runtime.dtypes import bool_
 from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.views import stored_part
 
 _ROW_ELEMENTS = 8  # a multiple of 16 bytes in every float type
 
@@ -15,7 +16,7 @@ def additive_mask(problem: AttentionProblem, recipe: Recipe) -> bool:
     mask = recipe.operands.get("mask")
     if mask is None or not mask.shape or (mask.dtype != bool_ and has_aligned_rows(mask.spec)):
         return False
-    stored = mask[tuple(slice(None if step else 1) for step in mask.strides)]
+    stored = mask[stored_part(mask.spec)]
     *outer, keys = stored.shape
     dtype = problem.dtype if mask.dtype == bool_ else mask.dtype
     padded = recipe.temporary(TensorSpec((*outer, keys + -keys % _ROW_ELEMENTS), dtype))

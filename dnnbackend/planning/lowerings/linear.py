@@ -1,6 +1,5 @@
 """A fully connected layer as matrix products."""
 
-from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.activation import IDENTITY, Activation
 from dnnbackend.ops.bias import convolve_backward_bias
 from dnnbackend.ops.linear import LinearProblem, linear
@@ -9,6 +8,7 @@ from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.views import reshaped_strides
 
 
 def unfused_linear(problem: LinearProblem, recipe: Recipe) -> bool:
@@ -56,17 +56,15 @@ def _backward(problem: LinearProblem, recipe: Recipe) -> None:
 
 
 def _matrices(slot: Slot) -> Slot:
-    return slot if len(slot.shape) > 1 else slot[None]
+    return slot if slot.ndim > 1 else slot[None]
 
 
 def _one_matrix(problem: LinearProblem, recipe: Recipe, slot: Slot) -> Slot:
     """The slot with all its leading axes as one, through a copy if its strides need that."""
     shape = problem.rows, slot.shape[-1]
-    try:
-        return slot.reshape(shape)
-    except InvalidArgumentError:
-        copy = recipe.temporary(TensorSpec(slot.shape, slot.dtype))
-        return recipe.copy(slot, copy).reshape(shape)
+    if slot.size and reshaped_strides(slot.spec, shape) is None:
+        slot = recipe.copy(slot, recipe.temporary(TensorSpec(slot.shape, slot.dtype)))
+    return slot.reshape(shape)
 
 
 UNFUSED = Lowering("unfused", LinearProblem, unfused_linear, None, splits=True)
