@@ -130,8 +130,8 @@ class GpuSupport(DnnSupport):
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
         # A last resort, because a lowering's copies let the vendor's tuned kernels run.
-        kernel = runner(partial(matmul, self.device, problem))
-        yield attrs.evolve(kernel, handles={*kernel.handles, *MATMUL.features}, last_resort=True)
+        kernel = runner(partial(matmul, self.device, problem), also_handles=MATMUL.features)
+        yield attrs.evolve(kernel, last_resort=True)
 
     def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
         db = {"db": over_batch(problem.db, problem.dy)}
@@ -158,8 +158,8 @@ class GpuSupport(DnnSupport):
         total = " + ".join(term for name, term in terms.items() if name in inputs)
         body = f"y = dy * activation.slope({total});" if problem.dy else f"y = activation({total});"
         arguments = body, {"y": problem.y}, inputs, problem.SCALES
-        kernel = runner(partial(pointwise, self.device, *arguments, activation=problem.activation))
-        yield attrs.evolve(kernel, handles={*kernel.handles, problem.FAMILY})
+        prepare = partial(pointwise, self.device, *arguments, activation=problem.activation)
+        yield runner(prepare, also_handles=[problem.FAMILY])
 
     def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
         return elementwise_runners(self.device, problem)
@@ -171,7 +171,7 @@ class GpuSupport(DnnSupport):
         return padding_runners(self.device, problem)
 
     def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
-        yield attrs.evolve(runner(partial(transform, self.device, problem)), handles=WITH_ANY_TYPE)
+        yield runner(partial(transform, self.device, problem), also_handles=WITH_ANY_TYPE)
 
     def fill_runners(self, problem: FillProblem) -> Iterable[Runner]:
-        yield attrs.evolve(runner(partial(fill, self.device, problem)), handles=WITH_ANY_TYPE)
+        yield runner(partial(fill, self.device, problem), also_handles=WITH_ANY_TYPE)

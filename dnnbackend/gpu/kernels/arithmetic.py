@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-import attrs
-
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.source import runner
@@ -31,8 +29,8 @@ def _runner(device: GpuDevice, problem: Problem, results: dict[str, str]) -> Run
     scalars = [f"{name}_scale" if name in inputs else NUMBER for name in "ab"]
     p, q = (f"{name}_scale * {name}" if name in inputs else NUMBER for name in "ab")
     body = f"const Real p = {p}, q = {q}; " + " ".join(f"{n} = {results[n]};" for n in outputs)
-    kernel = runner(partial(pointwise, device, body, outputs, inputs, scalars))
-    return attrs.evolve(kernel, handles=WITH_ANY_ARITHMETIC)
+    prepare = partial(pointwise, device, body, outputs, inputs, scalars)
+    return runner(prepare, also_handles=WITH_ANY_ARITHMETIC)
 
 
 def elementwise_runners(device: GpuDevice, problem: ElementwiseProblem) -> Iterator[Runner]:

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import attrs
-
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.gpu.kernels.source import Kernel, blocks_for, common_macros, runner
@@ -149,8 +147,8 @@ def _fused(device: GpuDevice, problem: AttentionProblem) -> Iterator[Runner]:
         return
     names = ("queries", "keys") if problem.kind == "backward" else ("forward",)
     passes = [_Pass(device, problem, name) for name in names]
-    kernel = runner(partial(_prepare, passes), passes[0].scratch_bytes)
-    yield attrs.evolve(kernel, handles={*kernel.handles, *ATTENTION.features, str(bool_)})
+    features = *ATTENTION.features, str(bool_)
+    yield runner(partial(_prepare, passes), passes[0].scratch_bytes, features)
 
 
 def _products_are_faster(problem: AttentionProblem) -> bool:

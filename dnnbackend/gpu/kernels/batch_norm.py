@@ -5,15 +5,12 @@ from collections.abc import Iterator
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.moments import wide_moments
+from dnnbackend.gpu.kernels.moments import SAVE, SAVED, wide_moments
 from dnnbackend.gpu.kernels.reduction import Operands, Reduction, over_axes, reductions_runner
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.spec import TensorSpec
 
-_SAVED = "saved_mean saved_inv_std"
-
-_SAVE = "saved_mean = pivot + shift; saved_inv_std = rsqrt(biased + epsilon);"
 _UPDATE_RUNNING = """
     mean = (1 - factor) * mean + factor * saved_mean;
     variance = (1 - factor) * variance + factor * biased * correction;
@@ -33,7 +30,7 @@ class _Passes:
         self.problem = problem
         self.recomputes = problem.kind == "backward" and not (problem.frozen or problem.saved_mean)
         parameter = TensorSpec(problem.scale.shape, problem.scale.dtype)
-        specs = {**dict.fromkeys(_SAVED.split(), parameter), **problem.operands}
+        specs = {**dict.fromkeys(SAVED.split(), parameter), **problem.operands}
         self.specs = {
             name: over_batch(spec, problem.x) if name in problem.PARAMETERS else spec
             for name, spec in specs.items()
@@ -59,8 +56,8 @@ class _Passes:
         running, count = " ".join(problem.updated), problem.count
         statistics = Reduction(
             elements=self._operands("x"),
-            results=self._operands(f"scale offset {running}", f"{_SAVED} {running}"),
-            finish=_SAVE + (_UPDATE_RUNNING if running else ""),
+            results=self._operands(f"scale offset {running}", f"{SAVED} {running}"),
+            finish=SAVE + (_UPDATE_RUNNING if running else ""),
             scalars=["factor"],
             constants={"epsilon": problem.epsilon, "correction": count / max(count - 1, 1)},
             activation=problem.activation,
@@ -74,7 +71,7 @@ class _Passes:
         return Reduction(
             elements=self._operands("x side_input", "y"),
             results=self._operands("scale offset mean variance"),
-            variables=_SAVED.split(),
+            variables=SAVED.split(),
             start=_USE_RUNNING,
             spread=self.normalise + "y = activation(z);",
             constants={"epsilon": self.problem.epsilon},
@@ -88,9 +85,9 @@ class _Passes:
         return Reduction(
             elements=self._operands("x dy side_input", "dx dside"),
             results=self._operands(
-                f"scale offset {'mean variance' if frozen else _SAVED}", "dscale doffset"
+                f"scale offset {'mean variance' if frozen else SAVED}", "dscale doffset"
             ),
-            variables=["mean_dz", "mean_product", *(_SAVED.split() if frozen else ())],
+            variables=["mean_dz", "mean_product", *(SAVED.split() if frozen else ())],
             start=_USE_RUNNING if frozen else "",
             setup=f"{self.normalise} const Real unit = centred * saved_inv_std, dz = {dz};",
             terms=["dz * unit", "dz"],

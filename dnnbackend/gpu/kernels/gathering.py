@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import attrs
 
 from dnnbackend.gpu.kernels.axes import power_of_two
-from dnnbackend.gpu.kernels.source import THREADS, VECTOR_BYTES
+from dnnbackend.gpu.kernels.source import THREADS, VECTOR_BYTES, WARP
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
 MOST_UNROLLED = 8  # the longest run, and the most lanes, rows or columns
@@ -16,7 +16,6 @@ _MOST_LOADS, _BATCH_BYTES = 48, 128  # likewise, for the loads that it has in fl
 _WIDEST_RUN = 6  # columns of the source; each costs arithmetic for every position of the run
 _FEW_COLUMNS, _FEW_TAPS = 4, 16  # less than this for each thread is not worth a team
 _TEAM_LANES = 4  # each goes through shared memory
-_WARP = 32
 _SEGMENT_BYTES = 64  # what adjacent threads should load together
 _LARGE, _SPARSE = 1 << 21, 12  # elements in all, and for each window
 _WIDE_STORE = 4  # elements
@@ -163,7 +162,7 @@ class Gathering:
                 longest = math.gcd(longest, along.count) if self._has_dense_pixels else 1
             return attrs.evolve(self, lanes=lanes, run=self._run(longest) if in_runs else 1)
         # Neighbouring threads must share a wide box, for their loads to coalesce.
-        team = min(power_of_two(-(-along.width() // _FEW_COLUMNS)), _WARP)
+        team = min(power_of_two(-(-along.width() // _FEW_COLUMNS)), WARP)
         longest = _vector_width(self.results, -1, self._vector)
         run = self._run(longest) if in_runs and team == 1 else 1
         loads = min(along.width(run), _WIDEST_RUN) * min(down.width(), 2)

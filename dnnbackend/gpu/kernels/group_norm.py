@@ -5,13 +5,11 @@ from collections.abc import Iterator
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.moments import Sample, moments
+from dnnbackend.gpu.kernels.moments import SAVE, SAVED, Sample, moments
 from dnnbackend.gpu.kernels.norm import (
     FEW_BYTES,
     GRADIENT_MEANS,
     PARAMETER_TERMS,
-    SAVE,
-    SAVED,
     Norm,
     norm_runner,
     sums_of,

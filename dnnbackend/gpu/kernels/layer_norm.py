@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.norm import PARAMETER_TERMS, SAVED, Norm, norm_runner, with_statistics
+from dnnbackend.gpu.kernels.moments import SAVED
+from dnnbackend.gpu.kernels.norm import PARAMETER_TERMS, Norm, norm_runner, with_statistics
 from dnnbackend.gpu.kernels.reduction import Reduction, over_axes
 from dnnbackend.ops.layer_norm import LayerNormProblem
 from dnnbackend.planning.runner import Runner

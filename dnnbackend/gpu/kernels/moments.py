@@ -14,6 +14,8 @@ from dnnbackend.gpu.kernels.reduction import Operands, Reduction
 from dnnbackend.runtime.dtypes import float64
 from dnnbackend.runtime.spec import TensorSpec
 
+SAVED = "saved_mean saved_inv_std"
+SAVE = "saved_mean = pivot + shift; saved_inv_std = rsqrt(biased + epsilon);"
 _FINISH = """
     const Sum shift = sums[0] * share, difference = sums[1] * share - shift * shift;
     const Sum biased = difference < 0 ? 0 : difference;

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.moments import moments
+from dnnbackend.gpu.kernels.moments import SAVE, SAVED, moments
 from dnnbackend.gpu.kernels.reduction import Operands, Reduction, reductions_runner
 from dnnbackend.ops.activation import IDENTITY, Activation
 from dnnbackend.ops.norm import NormProblem
@@ -16,8 +16,6 @@ from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.views import broadcast_strides
 
 FEW_BYTES = 1 << 20  # with no more, launches take longer than the data
-SAVED = "saved_mean saved_inv_std"
-SAVE = "saved_mean = pivot + shift; saved_inv_std = rsqrt(biased + epsilon);"
 GRADIENT_MEANS = "mean_product mean_dunit"
 # What each parameter's gradient sums.
 PARAMETER_TERMS = {"dscale": "dz * unit", "doffset": "dz"}

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-import attrs
-
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.image import channel_lanes, image_fields, image_macros
 from dnnbackend.gpu.kernels.source import Kernel, blocks_for, runner
@@ -32,4 +30,4 @@ def _prepare(device: GpuDevice, problem: PaddingProblem) -> Launch:
 
 def padding_runners(device: GpuDevice, problem: PaddingProblem) -> Iterator[Runner]:
     if problem.mode != PadMode.CONSTANT:  # whose gradient is one copy
-        yield attrs.evolve(runner(partial(_prepare, device, problem)), handles=WITH_ANY_BORDER)
+        yield runner(partial(_prepare, device, problem), also_handles=WITH_ANY_BORDER)

@@ -8,7 +8,7 @@ import attrs
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.axes import Axis, axes_fields, item_count, merged_axes, radix_fields
 from dnnbackend.gpu.kernels.pointwise import NamedArguments
-from dnnbackend.gpu.kernels.source import Kernel, blocks_for, common_macros, runner
+from dnnbackend.gpu.kernels.source import LARGEST_GRID, Kernel, blocks_for, common_macros, runner
 from dnnbackend.gpu.kernels.tiling import Tiling, Work
 from dnnbackend.ops.activation import IDENTITY, Activation
 from dnnbackend.ops.features import WITH_ANY_TYPE
@@ -22,7 +22,6 @@ from dnnbackend.runtime.views import broadcast_strides
 # The files and the name of each kernel.
 _HELD, _STREAMED = ("strand held", "reduce_held"), ("strand reduction", "reduce")
 _DOUBLE_BYTES = 8
-_MOST_BLOCKS = 1 << 22  # HIP launches fewer than 2**32 threads
 _GENERIC_RANK = 2  # axes are padded to this many, so that more problems share a kernel
 
 
@@ -164,7 +163,7 @@ class Reduction:
     @property
     def blocks(self) -> int:
         tiling = self._tiling
-        return tiling.tallying_blocks if self.tallies else min(tiling.tiles, _MOST_BLOCKS)
+        return tiling.tallying_blocks if self.tallies else min(tiling.tiles, LARGEST_GRID)
 
     @property
     def _partial_bytes(self) -> int:
@@ -314,5 +313,4 @@ def reductions_runner(device: GpuDevice, problem: Problem, steps: Iterable[Reduc
 
         return launch
 
-    kernel = runner(prepare, regions.nbytes)
-    return attrs.evolve(kernel, handles={*kernel.handles, *WITH_ANY_TYPE, *problem.op.features})
+    return runner(prepare, regions.nbytes, WITH_ANY_TYPE.union(problem.op.features))

@@ -11,13 +11,11 @@ from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.gpu.kernels.gathering import MOST_UNROLLED, Band, Gathering
 from dnnbackend.gpu.kernels.pointwise import pointwise
-from dnnbackend.gpu.kernels.source import THREADS, Kernel, common_macros
+from dnnbackend.gpu.kernels.source import LARGEST_GRID, LONG_SUM, THREADS, Kernel, common_macros
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS, DType, accumulator, float64
 from dnnbackend.runtime.spec import TensorSpec
 
-_LONG_SUM = 4096  # a float32 sum of more terms loses too much accuracy
-_MOST_BLOCKS = 1 << 22  # in one launch; AMD's GPUs count its threads in 32 bits
 _UNUSED_AXIS = Band(0, 1, 1, 1, 1, 1)
 
 
@@ -70,7 +68,7 @@ class Resampling:
         return Gathering([source], [result, *indices], self._all_bands).shared(self.mode != "MAX")
 
     def _real(self, gathering: Gathering) -> DType:
-        is_long = math.prod(gathering.share) > _LONG_SUM
+        is_long = math.prod(gathering.share) > LONG_SUM
         # A run's distances are `Real`, and must be exact.
         is_fine = 2 * MOST_UNROLLED * max(band.reach for band in self.bands) > FLOAT32_INTEGERS
         is_wide = self.mode != "MAX" and (is_long or is_fine)
@@ -136,7 +134,7 @@ class Resampling:
                 clear(call)
             given, reserve = vars(call), call.indices.pointer if indices else 0
             pointers = given[source].pointer, given[result].pointer, reserve
-            for first in range(0, blocks, _MOST_BLOCKS):
-                kernel(call.stream, *pointers, first, blocks=min(blocks - first, _MOST_BLOCKS))
+            for first in range(0, blocks, LARGEST_GRID):
+                kernel(call.stream, *pointers, first, blocks=min(blocks - first, LARGEST_GRID))
 
         return launch

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from fractions import Fraction
 from functools import partial
 
-import attrs
-
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.gathering import Band
 from dnnbackend.gpu.kernels.resampling import Resampling
@@ -36,5 +34,4 @@ def resampling(problem: ResizeProblem) -> Resampling:
 def resize_runners(device: GpuDevice, problem: ResizeProblem) -> Iterator[Runner]:
     if problem.kind == "backward" and math.prod(problem.x.shape[2:]) == 1:
         yield place_of("as_broadcast")  # a reduction can share one sum among blocks
-    kernel = runner(partial(resampling(problem).prepare, device))
-    yield attrs.evolve(kernel, handles={*kernel.handles, *RESIZE.features})
+    yield runner(partial(resampling(problem).prepare, device), also_handles=RESIZE.features)

@@ -19,17 +19,22 @@ from dnnbackend.runtime.stream import Stream
 
 THREADS = 256
 VECTOR_BYTES = 16
+WARP = 32
+LONG_SUM = 4096  # a float32 sum of more terms loses too much accuracy
+LARGEST_GRID = 1 << 22  # blocks; HIP launches fewer than 2**32 threads
 _PRELUDE = "prelude", "activation"
 _MAX_BLOCKS = 1 << 16  # kernels cover the rest with a grid-stride loop
 
 
-def runner(prepare: Callable[[], Launch], scratch_bytes: int = 0) -> Runner:
+def runner(
+    prepare: Callable[[], Launch], scratch_bytes: int = 0, also_handles: Iterable[str] = ()
+) -> Runner:
     """A runner for one of our kernels. They take any strides and sizes, and use no atomics."""
     return Runner(
         "kernel",
         prepare=prepare,
         scratch_bytes=scratch_bytes,
-        handles=WITH_ANY_ACTIVATION,
+        handles=WITH_ANY_ACTIVATION.union(also_handles),
         deterministic=True,
     )
 

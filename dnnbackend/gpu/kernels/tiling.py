@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from dnnbackend.gpu.kernels.axes import Axis, in_vectors, item_count, power_of_two, widest_vector
-from dnnbackend.gpu.kernels.source import THREADS, VECTOR_BYTES
+from dnnbackend.gpu.kernels.source import THREADS, VECTOR_BYTES, WARP
 from dnnbackend.runtime.spec import TensorSpec
 
 _MULTIPROCESSORS = 132  # of a large GPU
@@ -13,7 +13,6 @@ _BLOCKS_WANTED = 2 * _MULTIPROCESSORS
 _BUSY_BLOCKS = 96  # this many can use most of the memory's bandwidth
 _THREADS_WANTED = 1 << 16  # with fewer, a thread takes a smaller batch
 _FEW_THREADS, _MANY_THREADS = THREADS // 2, THREADS * 2  # in a block
-_WARP = 32
 _FEW_OWNED = 4  # results for each thread, whose sums take registers and shared memory
 _BATCH_BYTES = 64  # what a thread loads at once from each operand
 _USUAL_UNROLL, _MOST_UNROLL = 4, 8
@@ -200,7 +199,7 @@ class Work:
         one = self._one_thread(_FEW_OWNED)
         depth, vector_bytes = one.batches, one.lanes * self.itemsize
         unroll = min(_MOST_HELD // one.lanes // self.reads, 2 * _MOST_UNROLL)
-        rows = min(power_of_two(-(-depth // unroll)), _WARP)
+        rows = min(power_of_two(-(-depth // unroll)), WARP)
         columns = min(_LINE_BYTES // vector_bytes, THREADS // rows)
         tiling = attrs.evolve(one, columns=columns, rows=rows, unroll=-(-depth // rows))
         # With few tiles, a deep one is done sooner by the narrow tiles of reduction.cu.
@@ -213,11 +212,11 @@ class Work:
         affordable = -(-one.tiles * vectors // _THREADS_WANTED)
         unroll = min(_BATCH_BYTES // self.reads // vector_bytes, _MOST_UNROLL, affordable)
         # Neighbours that share a row coalesce their accesses, but have more to exchange.
-        adjacent = min(2 * _SECTOR_BYTES // vector_bytes, vectors, _WARP // 4)
-        adjacent = max(adjacent, min(-(-vectors // _USUAL_UNROLL), _WARP // 2))
+        adjacent = min(2 * _SECTOR_BYTES // vector_bytes, vectors, WARP // 4)
+        adjacent = max(adjacent, min(-(-vectors // _USUAL_UNROLL), WARP // 2))
         least = 2 * one.lanes if one.is_ragged else 1  # a thread for each loose element
         rows = min(max(-(-vectors // max(unroll, 1)), adjacent, least), _MANY_THREADS)
-        rows = power_of_two(rows) if rows < _WARP else -(-rows // _WARP) * _WARP
+        rows = power_of_two(rows) if rows < WARP else -(-rows // WARP) * WARP
         tiling = attrs.evolve(one, rows=rows, unroll=-(-vectors // rows))
         if not self.tallies:
             return self._filled(tiling)
@@ -228,8 +227,8 @@ class Work:
     def held(self) -> Tiling | None:
         """For held.cu, if the registers have room for a result's elements."""
         results, depth = item_count(self.kept), item_count(self.summed)
-        if depth <= _WARP * _USUAL_UNROLL and results * max(depth, _MOST_UNROLL) <= _TINY:
-            block = _FEW_THREADS // _WARP, _WARP, _USUAL_UNROLL
+        if depth <= WARP * _USUAL_UNROLL and results * max(depth, _MOST_UNROLL) <= _TINY:
+            block = _FEW_THREADS // WARP, WARP, _USUAL_UNROLL
             return Tiling(self.kept, self.summed, False, 1, *block, is_held=True, is_generic=True)
         tiling = self._held_across() if self.columns_adjoin else self._held_along()
         room = _MOST_HELD // (2 if self.tallies else 1) // (2 if self.itemsize > 4 else 1)

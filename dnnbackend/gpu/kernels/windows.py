@@ -7,7 +7,7 @@ from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.image import channel_lanes, image_fields, image_macros
 from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.reduction import Operands, Reduction
-from dnnbackend.gpu.kernels.source import Kernel, blocks_for, runner
+from dnnbackend.gpu.kernels.source import LONG_SUM, Kernel, blocks_for, runner
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.planning.runner import Call, Launch, Runner
@@ -15,7 +15,6 @@ from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.regions import Regions
 from dnnbackend.runtime.spec import TensorSpec
 
-_LONG_SUM = 4096  # a float32 sum of more terms loses too much accuracy
 _WIDE_WINDOW = 32  # threads share an average of this many values, as one would mostly wait
 
 
@@ -36,7 +35,7 @@ def _by_windows(device: GpuDevice, problem: PoolingProblem) -> Launch:
         "DILATION": ", ".join(map(str, [*ones, *pooling.spacing])),
         "WHOLE_WINDOWS": counts_padding or _stays_inside(problem),
     }
-    if pooling.mode != "max" and math.prod(pooling.window) > _LONG_SUM:
+    if pooling.mode != "max" and math.prod(pooling.window) > LONG_SUM:
         macros["REAL"] = "float64"
     before, after = zip(*[(0, 0)] * len(ones), *pooling.padding, strict=True)
     images = image_fields(specs[x], specs[y], problem.indices or specs[y], lanes=lanes)

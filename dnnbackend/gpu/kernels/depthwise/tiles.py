@@ -4,13 +4,12 @@ import math
 
 import attrs
 
-from dnnbackend.gpu.kernels.source import VECTOR_BYTES
+from dnnbackend.gpu.kernels.source import VECTOR_BYTES, WARP
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.runtime.dtypes import DType, accumulator, int8, int32
 from dnnbackend.runtime.spec import Shape, TensorSpec
 
-_WARP = 32
 _STAGED_BYTES = 20 << 10  # of filters in a block's shared memory
 REGISTERS = 256  # of a thread, at most
 _MAX_UNROLLED = 1024  # products
@@ -262,9 +261,9 @@ class Tile:
     def max_lanes(self) -> int:
         """How many lanes' filters a block can stage."""
         if self.layer.sums_filter:
-            return _WARP
+            return WARP
         weights = self.outs * self.layer.group_ins * self.taps
-        return min(_WARP, _STAGED_BYTES // (weights * self.layer.sum_type.itemsize))
+        return min(WARP, _STAGED_BYTES // (weights * self.layer.sum_type.itemsize))
 
     @property
     def is_feasible(self) -> bool:
