@@ -24,6 +24,7 @@ from dnnbackend.reference.formulas.attention import (
     masked,
     softmax,
 )
+from dnnbackend.reference.formulas.tensor import summed_to
 from dnnbackend.runtime.dtypes import Array, accumulator
 
 
@@ -114,9 +115,7 @@ def backward_bound(problem: AttentionProblem, given: Context) -> Errors:
         "dv": over_queries(p, p_error, dy),
     }
     if problem.dmask:
-        shape = problem.dmask.shape
-        repeated = tuple(axis for axis in range(4) if (1, 1, 1, 1, *shape)[axis - 4] == 1)
         each = ds_error + sum_error(ds.size // problem.dmask.size, abs(ds), dtype)
-        error, reached, seen = (t.sum(repeated).reshape(shape) for t in (each, w.spoilt, spoilt))
+        error, reached, seen = (summed_to(t, problem.dmask.shape) for t in (each, w.spoilt, spoilt))
         errors["dmask"] = _unless_hidden(error, reached > 0, seen > 0)
     return errors

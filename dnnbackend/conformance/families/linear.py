@@ -11,14 +11,13 @@ import numpy
 from dnnbackend.conformance.bounds import sums
 from dnnbackend.conformance.bounds.model import UNDECIDED, Context, Errors, rounding, sum_error
 from dnnbackend.conformance.case import FINITE, Case, Data
-from dnnbackend.conformance.families.activation import slope_error, through
+from dnnbackend.conformance.families.layer import forward_bound, total_gradient
 from dnnbackend.conformance.families.matmul import draw_matrix, draw_sizes
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import linear as ops
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.linear import LinearProblem
 from dnnbackend.ops.matmul import matmul
-from dnnbackend.reference.formulas.activation import slope
 from dnnbackend.reference.formulas.linear import before_activation
 from dnnbackend.runtime.dtypes import Array, DType
 from dnnbackend.runtime.spec import TensorSpec
@@ -74,41 +73,20 @@ def _training(problem: LinearProblem) -> LinearProblem:
 # Bounds
 
 
-def _total_error(problem: LinearProblem, given: Context) -> Any:
-    """Before the last rounding. The product, and its sum with one addend, may each be rounded."""
+def _total(problem: LinearProblem, given: Context) -> tuple[Array, Any]:
+    """The product, and its sum with one addend, may each be rounded."""
     plain = ops.linear(problem.x, problem.w, problem.bias, problem.side_input, None)
     error, partial_sum = sums.linear(plain, given)["y"], given.x @ given.w.T
     for addend in given.bias, given.side_input:
         if addend is not None:
             error = error + rounding(partial_sum, problem.dtype)
             partial_sum = partial_sum + addend
-    return error
-
-
-def _rounded_total(problem: LinearProblem, given: Context) -> tuple[Array, Any]:
-    """The activation's input, and its error."""
-    total, error = before_activation(problem, given), _total_error(problem, given)
-    return total, numpy.maximum(error + rounding(total, problem.dtype), 0)
-
-
-def _bound(problem: LinearProblem, given: Context) -> Errors:
-    error = _total_error(problem, given)
-    if not problem.activation:
-        return {"y": error}
-    y = through(problem.activation, *_rounded_total(problem, given), problem.dtype)
-    return {"y": y, "total": error}
+    return before_activation(problem, given), error
 
 
 def _bound_backward(problem: LinearProblem, given: Context) -> Errors:
     dtype, activation = problem.dtype, problem.activation
-    dtotal, error = given.dy, numpy.zeros_like(given.dy)
-    if activation:
-        total, of_total = (given.total, 0) if problem.total else _rounded_total(problem, given)
-        dtotal = dtotal * slope(activation, total)
-        error = abs(given.dy) * slope_error(activation, total, of_total, dtype)
-    rounded = error + rounding(abs(dtotal) + 2 * error, dtype) if activation else error
-    # Where a slope is out of the type's range or domain, so may be any sum that it is part of.
-    is_wild = ~numpy.isfinite((abs(dtotal) + rounded).astype(dtype).astype(float))
+    dtotal, error, rounded, is_wild = total_gradient(_total, problem, given)
     rows, of_rows, wild, x = (
         each.reshape(problem.rows, each.shape[-1]) for each in (dtotal, rounded, is_wild, given.x)
     )
@@ -133,6 +111,6 @@ def _checks(kind: str, bound: Any, **more: Any) -> Checks:
     return Checks(draw, bound, fixed, terms=_terms, infinities=False, **more)
 
 
-register_checks(ops.LINEAR, _checks("forward", _bound))
-register_checks(ops.LINEAR_TRAINING, _checks("training", _bound))
+register_checks(ops.LINEAR, _checks("forward", partial(forward_bound, _total)))
+register_checks(ops.LINEAR_TRAINING, _checks("training", partial(forward_bound, _total)))
 register_checks(ops.LINEAR_BACKWARD, _checks("backward", _bound_backward, forward=_training))

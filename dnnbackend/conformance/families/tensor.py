@@ -58,7 +58,7 @@ def _draw_elementwise_backward(d: CaseBuilder) -> Case:
 
 def _stated(data: Data, operation: str, *arguments: Any) -> Case:
     problem = describe(operation, *arguments)
-    return Case(attrs.evolve(problem), problem.stated_values, data)
+    return Case(attrs.evolve(problem), problem.stated_values, data)  # the copy has no such values
 
 
 def _fixed_elementwise(dtype: DType) -> Iterator[Case]:

@@ -12,15 +12,14 @@ import numpy
 from dnnbackend.conformance.bounds import sums
 from dnnbackend.conformance.bounds.model import UNDECIDED, Context, Errors, rounding, sum_error
 from dnnbackend.conformance.case import FINITE, Case, Data, terms, typical_image
-from dnnbackend.conformance.families.activation import slope_error, through
 from dnnbackend.conformance.families.convolution import draw_shapes
+from dnnbackend.conformance.families.layer import forward_bound, total_gradient
 from dnnbackend.conformance.registry import Checks, register_checks
 from dnnbackend.ops import transposed_convolution as ops
 from dnnbackend.ops.convolution import ConvolutionDescriptor, ConvolutionProblem, filter_reach
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.transposed_convolution import TransposedConvolutionProblem
 from dnnbackend.ops.window import pairs, per_axis
-from dnnbackend.reference.formulas.activation import slope
 from dnnbackend.reference.formulas.batch_norm import over_batch
 from dnnbackend.reference.formulas.transposed_convolution import extended
 from dnnbackend.runtime.dtypes import Array, DType
@@ -98,33 +97,18 @@ def _terms(problem: TransposedConvolutionProblem) -> int:
 # Bounds
 
 
-def _total(problem: TransposedConvolutionProblem, given: Context) -> tuple[Array, Any, Any]:
-    """The activation's input, with its error before and after it is rounded."""
+def _total(problem: TransposedConvolutionProblem, given: Context) -> tuple[Array, Any]:
     step = _direction(problem, "backward_data")
     operands = Context(**vars(given) | {"dy": extended(problem, given.x)})
     total, error = operands.oracle(step)["dx"], sums.linear(step, operands)["dx"]
     if given.bias is not None:  # the convolution may be rounded first
         total, error = total + over_batch(given.bias, total), error + rounding(total, problem.dtype)
-    return total, error, numpy.maximum(error + rounding(total, problem.dtype), 0)
-
-
-def _bound(problem: TransposedConvolutionProblem, given: Context) -> Errors:
-    total, error, rounded = _total(problem, given)
-    if not problem.activation:
-        return {"y": error}
-    return {"y": through(problem.activation, total, rounded, problem.dtype), "total": error}
+    return total, error
 
 
 def _bound_backward(problem: TransposedConvolutionProblem, given: Context) -> Errors:
     dtype, activation = problem.dtype, problem.activation
-    dtotal, error = given.dy, numpy.zeros_like(given.dy)
-    if activation:
-        total, _, of_total = (given.total, 0, 0) if problem.total else _total(problem, given)
-        dtotal = dtotal * slope(activation, total)
-        error = abs(given.dy) * slope_error(activation, total, of_total, dtype)
-        error += rounding(abs(dtotal) + 2 * error, dtype)  # at a kink, the error is the whole term
-    # Where a slope is out of the type's range or domain, so may be any sum near it.
-    is_wild = ~numpy.isfinite((abs(dtotal) + error).astype(dtype).astype(float))
+    dtotal, _, error, is_wild = total_gradient(_total, problem, given)
     x, exact = extended(problem, given.x), given.exact and not activation
     operands = Context(x=dtotal, w=given.w, dy=x, traits=given.traits, exact=exact)
 
@@ -150,8 +134,10 @@ def _checks(kind: str, bound: Any, **more: Any) -> Checks:
     return Checks(draw, bound, fixed, terms=_terms, infinities=False, **more)
 
 
-register_checks(ops.CONVOLVE_TRANSPOSED, _checks("forward", _bound))
-register_checks(ops.CONVOLVE_TRANSPOSED_TRAINING, _checks("training", _bound))
+register_checks(ops.CONVOLVE_TRANSPOSED, _checks("forward", partial(forward_bound, _total)))
+register_checks(
+    ops.CONVOLVE_TRANSPOSED_TRAINING, _checks("training", partial(forward_bound, _total))
+)
 register_checks(
     ops.CONVOLVE_TRANSPOSED_BACKWARD, _checks("backward", _bound_backward, forward=_as_training)
 )
