@@ -8,6 +8,7 @@ import attrs
 
 from dnnbackend.arguments import as_instance, hashable
 from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.locks import cached_property
 from dnnbackend.ops.activation import IDENTITY, Activation, ActivationLike, as_activation
 from dnnbackend.ops.convolution import (
     ConvolutionDescriptor,
@@ -64,7 +65,7 @@ class TransposedConvolutionProblem(ImageProblem):
 
     empty_result = 0.0
 
-    @property
+    @cached_property
     def plain(self) -> ConvolutionProblem:
         """The convolution that this is the transpose of. It takes `y`.
 

@@ -83,16 +83,17 @@ def _traits(problem: Norm) -> list[Trait]:
 
 def _runner(handle: Handle, problem: Norm) -> Runner:
     name, mode, descriptors = _function(problem), _mode(problem), _descriptors(handle, problem)
-    function, (inputs, settings, outputs) = getattr(handle.miopen, name), _arguments(problem)
+    function, (read, settings, written) = getattr(handle.miopen, name), _arguments(problem)
+    inputs, outputs = read.split(), written.split()
     is_backward, size = problem.kind == "backward", 0
     if is_backward:
         query = getattr(handle.miopen, f"miopenGet{name.removeprefix('miopen')}WorkspaceSize")
-        before, after = ([descriptors[each] for each in side.split()] for side in (inputs, outputs))
+        before, after = ([descriptors[each] for each in side] for side in (inputs, outputs))
         with handle.planning():
             size = queried_size(query, handle, mode, *before, *settings, *after)
 
-    def tensors(call: Call, names: str) -> Iterator[Any]:
-        for each in names.split():
+    def tensors(call: Call, names: list[str]) -> Iterator[Any]:
+        for each in names:
             yield descriptors[each]
             yield getattr(call, each).pointer if each in problem.operands else None
 
