@@ -248,10 +248,8 @@ class LayerNorm(_Modern):
             ours = partial(support.layer_norm, *_ours(operands), **options)
             return self.forward(ours, peer, *operands)
         _, *saved = support.layer_norm_training(*_ours(operands), **options)
-        dy, parameters = (
-            arena.random(*x.ours.shape),
-            (scale.ours, None if self.rms else offset.ours),
-        )
+        dy = arena.random(*x.ours.shape)
+        parameters = scale.ours, None if self.rms else offset.ours
         ours = partial(support.layer_norm_backward, x.ours, dy.ours, *parameters, *saved, **options)
         return self.backward(ours, peer, *operands, dy=dy)
 
@@ -334,9 +332,7 @@ class Attention(_Modern):
         if direction == "forward":
             return self.forward(partial(support.attention, *_ours(qkv), **options), peer, *operands)
         y, reserve = support.attention_training(*_ours(qkv), **options)
-        dy, saved = (
-            tokens(queries, heads),
-            {"reserve": reserve, "mask_gradient": self.mask == "bias"},
-        )
+        dy = tokens(queries, heads)
+        saved = {"reserve": reserve, "mask_gradient": self.mask == "bias"}
         ours = partial(support.attention_backward, *_ours(qkv), y, dy.ours, **options, **saved)
         return self.backward(ours, peer, *operands, dy=dy)

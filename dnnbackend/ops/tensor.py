@@ -157,9 +157,8 @@ def pack_pair(
         return (a, b), (operation, scaled_names(values)), values
     if isinstance(a, _NUMBER_TYPES) and isinstance(b, _NUMBER_TYPES):
         raise InvalidArgumentError("a and b are both numbers; one must be a tensor")
-    name, given, inputs = (
-        ("a", a, (None, b)) if isinstance(a, _NUMBER_TYPES) else ("b", b, (a, None))
-    )
+    is_first = isinstance(a, _NUMBER_TYPES)
+    name, given, inputs = ("a", a, (None, b)) if is_first else ("b", b, (a, None))
     number = as_real(name, given.item() if isinstance(given, numpy.generic) else given)
     number *= values.pop(f"{name}_scale")
     return inputs, (operation, scaled_names(values), name), {**values, NUMBER: number}

@@ -42,10 +42,8 @@ def _draw_output_padding(d: CaseBuilder, x: Shape, w: Shape, conv: ConvolutionDe
     axes = len(x) - 2
     if conv.padding == "same":
         return (0,) * axes
-    stride, dilation = (
-        per_axis("stride", conv.stride, axes),
-        per_axis("dilation", conv.dilation, axes),
-    )
+    stride = per_axis("stride", conv.stride, axes)
+    dilation = per_axis("dilation", conv.dilation, axes)
     reach, pads = filter_reach(w[2:], dilation), pairs("padding", conv.padding, axes)
     least = [
         max(sum(pad) + 1 - (size - 1) * step - far, 0)

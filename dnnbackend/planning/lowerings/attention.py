@@ -115,9 +115,8 @@ class _Builder:
     def _blocks(self) -> Iterator[_Block]:
         part = math.ceil(min(self.length, self.keys) / self.rows / _CAUSAL_PARTS) * self.rows
         for start in range(0, self.length, self.rows):
-            seen = (
-                min((start // part + 1) * part, self.length) if self.problem.causal else self.keys
-            )
+            end_of_part = min((start // part + 1) * part, self.length)
+            seen = end_of_part if self.problem.causal else self.keys
             yield _Block(slice(start, start + self.rows), slice(seen))
 
     def _future(self) -> Slot:
@@ -184,12 +183,10 @@ class _Builder:
         self.recipe.matmul(a, b, total, accumulate=True)
 
     def _factor(self, x: Slot) -> Slot:
-        dtype = self.problem.dtype
-        return (
-            x
-            if x.dtype == dtype
-            else self.recipe.copy(x, self._like_scores("factor", x.shape, dtype))
-        )
+        """The scores in the operands' type, for a product."""
+        if x.dtype == self.problem.dtype:
+            return x
+        return self.recipe.copy(x, self._like_scores("factor", x.shape, self.problem.dtype))
 
     def _rows(self, name: str, block: _Block, dtype: DType | None = None) -> Slot:
         """A packed copy of a block's part of an operand."""

@@ -29,9 +29,8 @@ def as_broadcast(problem: ResizeProblem, recipe: Recipe) -> bool:
     """Splits each axis of `y` into that of `x` and the repeats, to copy along those or sum them."""
     if not all(_repeats(problem, old, new) for old, new in problem.sizes):
         return False
-    x, y = (
-        (recipe["dx"], recipe["dy"]) if problem.kind == "backward" else (recipe["x"], recipe["y"])
-    )
+    names = ("dx", "dy") if problem.kind == "backward" else ("x", "y")
+    x, y = (recipe[name] for name in names)
     split = [size for old, new in problem.sizes for size in (old, new // old)]
     y = y.reshape((*y.shape[:2], *split))
     x = x[(slice(None), slice(None), *[slice(None), None] * len(problem.sizes))]
