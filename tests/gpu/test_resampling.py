@@ -103,7 +103,7 @@ def test_positions_beyond_32_bits(ours):
 
 @on_gpus
 def test_several_launches(ours, monkeypatch):
-    monkeypatch.setattr(resampling, "_MOST_BLOCKS", 2)
+    monkeypatch.setattr(resampling, "LARGEST_GRID", 2)
     assert_right(ours, resizes.resize(spec(1, 1, 20, 20), 35, "linear", False))
 
 

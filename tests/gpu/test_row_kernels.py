@@ -149,7 +149,7 @@ def test_rows_that_are_misaligned_differently_are_not_ragged(support, paths):
 
 def test_wide_indices_and_more_tiles_than_blocks(support, paths, monkeypatch):
     monkeypatch.setattr("dnnbackend.gpu.kernels.source.INDEX_LIMIT", 0)
-    monkeypatch.setattr("dnnbackend.gpu.kernels.reduction._MOST_BLOCKS", 3)
+    monkeypatch.setattr("dnnbackend.gpu.kernels.reduction.LARGEST_GRID", 3)
     assert paths(support.problem("softmax", spec(13, 1001))) == ["held ragged"]
 
 
