@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--backend", metavar="NAME", help="a name or module:Class (default: from the configuration)"
     )
     add("--json", default="dnnbackend-check.json", metavar="FILE", help="default: %(default)s")
-    add("--minutes", type=float, default=5, help="start nothing new after this long (default: 5)")
+    add("--minutes", type=float, default=10, help="start nothing new after this long (default: 10)")
     conform.add_jobs_option(parser)
 
 

@@ -20,7 +20,7 @@ _SUBCOMMANDS = {
     "tune": ("cli.tune", "fill the tuning store for the problems of logs"),
     "tuning": ("cli.tuning", "list, export, import or clear the tuning store"),
     "conform": ("conformance.command", "check a backend against the conformance suite"),
-    "check": ("cli.check", "test and time a backend for five minutes, and write one report"),
+    "check": ("cli.check", "test and time a backend, and write one report"),
 }
 _ASKS_FOR_HELP = "-h", "--help", "help"
 _LISTED = "\n".join(f"  {name:<11}{summary}" for name, (_, summary) in _SUBCOMMANDS.items())

@@ -1,4 +1,4 @@
-"""The newer activations from the older ones, for backends that have only those."""
+"""GELU, SiLU and their kin from the basic activations, for backends that have only those."""
 
 import math
 from collections.abc import Callable
@@ -97,7 +97,7 @@ _GRADIENTS: dict[str, Callable[[Term, Term], Term]] = {
 }
 
 
-def older_activations(problem: ActivationProblem, recipe: Recipe) -> bool:
+def basic_activations(problem: ActivationProblem, recipe: Recipe) -> bool:
     """16-bit data is left to `as_float32`, so that only the result is rounded."""
     mode, x = problem.activation.mode, Term(recipe, recipe["x"])
     if problem.dtype in HALVES or (mode == "gelu" and problem.dtype != float32):

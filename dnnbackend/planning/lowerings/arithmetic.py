@@ -1,4 +1,4 @@
-"""The newer arithmetic, and every gradient of it, from add, multiply and the older activations."""
+"""Subtraction, division and every elementwise gradient, from add, multiply and activations."""
 
 import attrs
 
@@ -19,7 +19,7 @@ def _scaled(recipe: Recipe, name: str) -> Term:
     return Term(recipe, recipe[name]).scaled(recipe.scale(f"{name}_scale"))
 
 
-def older_arithmetic(problem: ElementwiseProblem, recipe: Recipe) -> bool:
+def basic_arithmetic(problem: ElementwiseProblem, recipe: Recipe) -> bool:
     """16-bit data is left to `as_float32`, since a number or a reciprocal must not be rounded."""
     operation, y = problem.operation, recipe["y"]
     has_number = isinstance(problem, ElementwiseNumberProblem)
@@ -69,7 +69,7 @@ def _shares(larger: Term, smaller: Term) -> tuple[Term, Term]:
     return middle + half_sign, middle - half_sign
 
 
-def older_gradients(problem: ElementwiseBackwardProblem, recipe: Recipe) -> bool:
+def basic_gradients(problem: ElementwiseBackwardProblem, recipe: Recipe) -> bool:
     if problem.has_sums or problem.dtype in HALVES:
         return False
     dy, operation = Term(recipe, recipe["dy"]), problem.operation

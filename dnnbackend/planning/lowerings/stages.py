@@ -121,5 +121,5 @@ STAGES: tuple[tuple[Lowering, ...], ...] = (
         adaptive_pooling.AS_POOLING,
     ),
     (Lowering("explicit_pad", ConvolutionProblem, partial(padded_copy, Feature.PADDING)),),
-    tensor.OLDER_OPERATIONS,  # last, since `as_float32` must be able to lead to them
+    tensor.FROM_BASIC_OPERATIONS,  # last, since `as_float32` must be able to lead to them
 )

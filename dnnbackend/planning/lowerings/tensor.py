@@ -1,4 +1,4 @@
-"""Copies and arithmetic for backends that have only the older types and operations."""
+"""Copies and arithmetic for backends that have only the basic types and operations."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,10 +13,10 @@ from dnnbackend.ops.tensor import (
     FillProblem,
     TransformProblem,
 )
-from dnnbackend.planning.lowerings.activation import older_activations
+from dnnbackend.planning.lowerings.activation import basic_activations
 from dnnbackend.planning.lowerings.arithmetic import (
-    older_arithmetic,
-    older_gradients,
+    basic_arithmetic,
+    basic_gradients,
     summed_gradients,
 )
 from dnnbackend.planning.lowerings.lowering import Lowering
@@ -62,8 +62,8 @@ REINTERPRETED = _stand_in(
     "reinterpreted", (TransformProblem, FillProblem), reinterpreted, WITH_ANY_TYPE
 )
 SUMMED_GRADIENTS = Lowering("summed_gradients", ElementwiseBackwardProblem, summed_gradients)
-OLDER_OPERATIONS = (
-    _stand_in("older_arithmetic", ElementwiseProblem, older_arithmetic, WITH_ANY_ARITHMETIC),
-    _stand_in("older_gradients", ElementwiseBackwardProblem, older_gradients, WITH_ANY_ARITHMETIC),
-    _stand_in("older_activations", ActivationProblem, older_activations, WITH_ANY_ACTIVATION),
+FROM_BASIC_OPERATIONS = (
+    _stand_in("basic_arithmetic", ElementwiseProblem, basic_arithmetic, WITH_ANY_ARITHMETIC),
+    _stand_in("basic_gradients", ElementwiseBackwardProblem, basic_gradients, WITH_ANY_ARITHMETIC),
+    _stand_in("basic_activations", ActivationProblem, basic_activations, WITH_ANY_ACTIVATION),
 )
