@@ -8,7 +8,6 @@ import attrs
 
 from dnnbackend.config import Config, denying_pattern
 from dnnbackend.errors import UnsupportedError
-from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.compiled import HOST_FALLBACK, Compiled
 from dnnbackend.planning.host_fallback import fallback_runner
@@ -78,10 +77,6 @@ class Candidate:
 
 def _unplanned(call: object) -> None:
     raise AssertionError("only a plan can be launched")
-
-
-def _no_more(problem: Problem, reason: str) -> Candidate:
-    return Candidate(Runner(f"{problem.FAMILY}_runners", _unplanned), Refusal(reason))
 
 
 def _on_host(runner: Runner) -> Candidate:
@@ -239,11 +234,7 @@ class Candidates:
                 elif self._can_read_reserve(problem, runner.name):
                     yield self._own(runner, request)
         except UnsupportedError as error:  # a hook may say why it offers no more
-            yield _no_more(problem, str(error))
-        except KeyError as error:  # an older hook may look up an option that it never knew
-            if str(next(iter(error.args), None)) not in problem.features - BASE_FEATURES:
-                raise
-            yield _no_more(problem, f"does not know {error.args[0]}")
+            yield Candidate(Runner(f"{problem.FAMILY}_runners", _unplanned), Refusal(str(error)))
 
     def _own(self, runner: Runner, request: Request) -> Candidate:
         return Candidate(runner, self.refusal(runner, request) or runner)

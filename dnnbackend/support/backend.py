@@ -12,13 +12,20 @@ import attrs
 from dnnbackend.arguments import abridged, as_instance, suggest
 from dnnbackend.config import Config, changed, launchers
 from dnnbackend.driver.recording import recorded
-from dnnbackend.errors import BackendUnavailableError, ConfigError, InvalidArgumentError
+from dnnbackend.errors import (
+    BackendUnavailableError,
+    ConfigError,
+    DnnError,
+    InvalidArgumentError,
+    UnsupportedError,
+)
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
+from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MatmulProblem
@@ -353,7 +360,15 @@ class Backend(Methods):
                     yield from _checked(f"{offered!r}", offered(self, problem))
         name = f"{problem.FAMILY}_runners"
         hook = getattr(self, name, self.default_runners)
-        yield from _checked(f"{type(self).__name__}.{name}", hook(problem))
+        try:
+            yield from _checked(f"{type(self).__name__}.{name}", hook(problem))
+        except Exception as error:
+            # A plug-in's hook may be older than an option of its family, and trip over it.
+            newer = problem.features - BASE_FEATURES
+            is_plug_in = not getattr(hook, "__module__", "").startswith("dnnbackend.")
+            if isinstance(error, DnnError) or not (newer and is_plug_in and hasattr(Backend, name)):
+                raise
+            raise UnsupportedError(f"raised {error!r} for {', '.join(sorted(newer))}") from error
 
     def default_runners(self, problem: Problem) -> Iterable[Runner]:
         """The hook for any family that has none of its own in this class."""

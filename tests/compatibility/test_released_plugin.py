@@ -133,3 +133,22 @@ def test_a_hook_may_look_up_what_it_never_knew():
     assert get(support.elementwise("subtract", x, 1)).tolist() == [2, 3]
     with pytest.raises(KeyError):  # it should have known this one
         support.elementwise("max", x, x)
+
+
+def test_a_hook_may_fail_in_any_way_on_what_it_never_knew():
+    class Strict(Released):
+        def activation_runners(self, problem):
+            if problem.activation.mode in ("exp", "log"):
+                raise ValueError("unknown mode")
+            return super().activation_runners(problem)
+
+        def elementwise_runners(self, problem):
+            assert problem.operands["a"].dtype == problem.operands["b"].dtype
+            return super().elementwise_runners(problem)
+
+    support = Strict()
+    x = put(support, [3, 3])
+    assert get(support.softmax(x)).tolist() == pytest.approx([0.5, 0.5])
+    assert get(support.elementwise("add", x, 1)).tolist() == [4, 4]
+    with pytest.raises(dnn.UnsupportedError, match=r"raised ValueError\('unknown mode'\) for log"):
+        support.activate(x, "log")
