@@ -27,13 +27,17 @@ def finish(
     if (bias or side_input or activation or x_scale != 1) and recipe.is_offered(epilogue):
         recipe.run(epilogue, slots, x_scale=x_scale, side_scale=side_scale)
         return
+    bias, side_input = (
+        recipe.copy(each, recipe.temporary(each.spec.like(dtype=x.dtype)))
+        if each and each.dtype != x.dtype
+        else each
+        for each in (bias, side_input)
+    )
     if bias:
         recipe.elementwise("add", x, bias, x, a_scale=x_scale)
     elif x_scale != 1:
         recipe.copy(x, x, x_scale)
     if side_input:
-        if side_input.dtype != x.dtype:
-            side_input = recipe.copy(side_input, recipe.temporary(x.spec))
         result = y if y.dtype == x.dtype else x
         x = recipe.elementwise("add", x, side_input, result, b_scale=side_scale)
     if activation:

@@ -3,10 +3,12 @@
 from dnnbackend.ops.activation import IDENTITY, Activation
 from dnnbackend.ops.bias import convolve_backward_bias
 from dnnbackend.ops.linear import LinearProblem, linear
+from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.planning.lowerings.epilogue import finish, through_activation
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.steps import Slot
+from dnnbackend.runtime.dtypes import accumulator
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.views import reshaped_strides
 
@@ -31,9 +33,17 @@ def _forward(problem: LinearProblem, recipe: Recipe, y: Slot, activation: Activa
         if activation:
             recipe.activate(y, y, activation)
         return
-    product = recipe.temporary(TensorSpec(y.shape, y.dtype)) if problem.in_place else y
-    recipe.matmul(_matrices(recipe["x"]), recipe["w"].permute((1, 0)), _matrices(product))
+    x, w = _matrices(recipe["x"]), recipe["w"].permute((1, 0))
     addends = recipe.operands.get("bias"), recipe.operands.get("side_input")
+    # An addend may cancel most of the product, so that is left unrounded where a BLAS can do so.
+    wide = TensorSpec(_matrices(y).shape, accumulator(y.dtype))
+    can_widen = wide.dtype != y.dtype and recipe.is_offered(
+        MatmulProblem(a=x.spec, b=w.spec, y=wide)
+    )
+    dtype = wide.dtype if any(addends) and can_widen else y.dtype
+    is_apart = problem.in_place or dtype != y.dtype
+    product = recipe.temporary(TensorSpec(y.shape, dtype)) if is_apart else y
+    recipe.matmul(x, w, _matrices(product))
     finish(recipe, product, y, activation, *addends)
 
 
