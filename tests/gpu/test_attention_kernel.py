@@ -71,20 +71,12 @@ def test_indices_of_64_bits(fused, monkeypatch):
         assert "kernel" in check(fused, Case(problem))
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype", "forward", "backward"),
-    [
-        ((8, 16, 1024, 128), "float32", "kernel", "kernel"),
-        ((8, 16, 1024, 256), "float32", "kernel", "query_blocks"),
-        ((8, 16, 1024, 64), "float16", "kernel", "query_blocks"),
-        ((8, 16, 1024, 128), "float16", "query_blocks", "query_blocks"),
-        ((1, 2, 200, 128), "float16", "kernel", "kernel"),
-        ((1, 2, 3, 260), "float16", "query_blocks", "query_blocks"),
-    ],
-)
-def test_large_and_wide_heads_go_to_the_blas(ours, shape, dtype, forward, backward):
-    problems = both_directions(ours, *[dnn.TensorSpec(shape, dtype)] * 3)
-    assert [ours.runners(problem)[0].name for problem in problems] == [forward, backward]
+@pytest.mark.parametrize("length", [3, 512, 5120])
+@pytest.mark.parametrize(("features", "first"), [(128, "kernel"), (260, "query_blocks")])
+def test_the_choice_does_not_change_with_the_length(ours, length, features, first):
+    """A change of algorithm would make the memory leap."""
+    problems = both_directions(ours, *[dnn.TensorSpec((2, 4, length, features), "float16")] * 3)
+    assert [ours.runners(problem)[0].name for problem in problems] == [first, first]
 
 
 def test_what_the_kernel_leaves_to_lowerings(ours):

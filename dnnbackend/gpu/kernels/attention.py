@@ -9,9 +9,8 @@ from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.gpu.kernels.source import Kernel, blocks_for, common_macros, runner
 from dnnbackend.ops.attention import ATTENTION, AttentionProblem
 from dnnbackend.planning.candidates import place_of
-from dnnbackend.planning.lowerings.attention import QUERIES_AT_ONCE
 from dnnbackend.planning.runner import Call, Launch, Runner
-from dnnbackend.runtime.dtypes import accumulator, bool_, float32, float64
+from dnnbackend.runtime.dtypes import accumulator, bool_, float64
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.views import broadcast_strides
 
@@ -20,7 +19,6 @@ _BY_KEY = "k", "v", "dk", "dv"
 _MOST_FEATURES = 256  # a row's sums must fit in registers
 _SHORTEST_SPLIT = 128  # keys
 _BLOCKS_FOR_EACH_MULTIPROCESSOR = 4
-_LARGE_STEP = 1 << 21  # scores; with fewer in each, the lowering's many launches cost too much
 
 
 class _Tiling(NamedTuple):
@@ -151,18 +149,9 @@ def _fused(device: GpuDevice, problem: AttentionProblem) -> Iterator[Runner]:
     yield runner(partial(_prepare, passes), passes[0].scratch_bytes, features)
 
 
-def _products_are_faster(problem: AttentionProblem) -> bool:
-    """Whether a BLAS gains more on wide heads than it costs to pass the scores through memory.
-
-    It has matrix cores for all but float32. In the backward pass it also needs fewer products.
-    """
-    batch, heads, length, keys = problem.scores_shape
-    is_large = length >= QUERIES_AT_ONCE and batch * heads * QUERIES_AT_ONCE * keys >= _LARGE_STEP
-    features = 512 if problem.dtype == float32 else 128
-    return is_large and _widest(problem) >= features // (2 if problem.kind == "backward" else 1)
-
-
 def attention_runners(device: GpuDevice, problem: AttentionProblem) -> Sequence[Runner]:
-    """The lowering gets a place, or it would rank after copies that it does not need."""
-    fused, products = _fused(device, problem), place_of("query_blocks")
-    return (products, *fused) if _products_are_faster(problem) else (*fused, products)
+    """The lowering gets a place, or it would rank after copies that it does not need.
+
+    It is faster for long, wide heads, but to change to it by size would make the memory leap.
+    """
+    return *_fused(device, problem), place_of("query_blocks")

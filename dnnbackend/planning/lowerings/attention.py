@@ -19,7 +19,7 @@ from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import DType, accumulator, bool_
 from dnnbackend.runtime.spec import Shape, TensorSpec
 
-QUERIES_AT_ONCE = 128
+_QUERIES_AT_ONCE = 128
 _CAUSAL_PARTS = 4  # keys are skipped in so many parts, since each length is planned separately
 
 
@@ -66,9 +66,9 @@ class _Builder:
     def __init__(self, problem: AttentionProblem, recipe: Recipe) -> None:
         self.problem, self.recipe, self.real = problem, recipe, accumulator(problem.dtype)
         _, _, self.length, self.keys = problem.scores_shape
-        self.rows = min(self.length, QUERIES_AT_ONCE * max(self.length // self.keys, 1))
+        self.rows = min(self.length, _QUERIES_AT_ONCE * max(self.length // self.keys, 1))
         # Short sequences get a whole block's room too, so that scratch is linear at every length.
-        self.room = max(self.rows * self.keys, QUERIES_AT_ONCE * min(self.length, self.keys))
+        self.room = max(self.rows * self.keys, _QUERIES_AT_ONCE * min(self.length, self.keys))
         self.future = self._future() if problem.causal and self.keys > 1 else None
         self._buffers: dict[tuple[str, DType], Slot] = {}
 
