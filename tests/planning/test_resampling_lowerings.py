@@ -36,14 +36,28 @@ def test_a_released_plugin_is_right_and_is_handed_nothing_new(plugin, operation)
     assert_nothing_new(plugin.handed)
 
 
-@pytest.mark.parametrize(("old", "new"), [(13, 6), (12, 8), (3, 7), (1, 3), (10, 7)])
-def test_adaptive_maxima_from_every_pattern_of_windows(plugin, old, new):
-    x, size = spec(2, 2, 5, old), (3, new)
-    forward = plugin.problem("adaptive_pool_training", x, "max", size)
-    y, reserve = forward.outputs
-    backward = plugin.problem("adaptive_pool_backward", x, y, y, "max", size, reserve=reserve)
-    for problem in forward, backward:
+def adaptive_passes(support, x, mode, size):
+    forward = support.problem("adaptive_pool_training", x, mode, size)
+    y, reserve = forward.y, forward.indices
+    return forward, support.problem("adaptive_pool_backward", x, y, y, mode, size, reserve=reserve)
+
+
+@pytest.mark.parametrize("data", [Data.INTEGERS, Data.NON_FINITE])
+@pytest.mark.parametrize(("old", "new"), [(13, 6), (12, 8), (3, 7), (1, 3), (10, 7), (4, 4)])
+def test_adaptive_maxima_from_every_pattern_of_windows(plugin, old, new, data):
+    for problem in adaptive_passes(plugin, spec(2, 2, 5, old), "max", (3, new)):
+        assert "as_pooling" in check(plugin, Case(problem, data=data))
+
+
+@pytest.mark.parametrize("mode", ["average", "max"])
+def test_the_patterns_of_the_axes_add_rather_than_multiply(plugin, mode):
+    for problem in adaptive_passes(plugin, spec(1, 3, 100, 100), mode, 37):
         assert "as_pooling" in check(plugin, Case(problem, data=Data.INTEGERS))
+        assert len(plugin.plan(problem).steps) < 10 * 37
+
+
+def test_a_photograph_is_resized_by_an_awkward_ratio(plugin):
+    assert steps(plugin, "resize", spec(1, 3, 1080, 1920), (799, 1333), "linear") < 5000
 
 
 def test_the_steps_follow_the_ratio_and_not_the_size(plugin):
@@ -56,9 +70,9 @@ def test_the_steps_follow_the_ratio_and_not_the_size(plugin):
 @pytest.mark.parametrize(
     "arguments",
     [
-        ("resize", spec(1, 1, 5000), 5001, "linear"),
+        ("resize", spec(1, 1, 20000), 20001, "linear"),
         ("resize", spec(1, 1, 2**29), 3 * 2**28, "linear"),
-        ("adaptive_pool", spec(1, 1, 100, 100), "max", 37),
+        ("adaptive_pool", spec(1, 1, 50000), "max", 20001),
     ],
 )
 def test_too_many_steps_are_refused(plugin, arguments):

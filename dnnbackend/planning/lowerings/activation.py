@@ -19,16 +19,24 @@ _CLIP = Activation("band_pass", 3)
 
 
 def _odds(x: Term) -> Term:
+    """`exp(x)`, while neither sigmoid is subnormal. It writes over `x`."""
     odds = x.then("sigmoid")
-    odds /= (x * -1.0).then("sigmoid")
+    x *= -1.0
+    odds *= x.then("sigmoid").power(-1, out=x.slot)
     return odds
 
 
 def _exp(x: Term, dy: Term | None = None) -> Term:
-    """Times any `dy`. It has two factors, since a sigmoid may be 0 where it is still subnormal."""
-    floor = -80.0 if x.slot.dtype == float32 else -700.0
-    normal, rest = _odds(x.combine("max", floor)), _odds((x - floor).combine("min", 0.0))
-    return (normal * dy if dy else normal) * rest
+    """Times any `dy`. It goes in factors, since the product may be in range where `exp` is not."""
+    clipped = x.then(Activation("band_pass", 80 if x.slot.dtype == float32 else 700))
+    excess = x - clipped
+    excess *= 0.5
+    product, factor = _odds(clipped), _odds(excess)
+    if dy:
+        product *= dy
+    product *= factor
+    product *= factor
+    return product
 
 
 def _sqrt(x: Term) -> Term:

@@ -1,7 +1,7 @@
 """Adaptive pooling from reductions, and from pooling with fixed windows."""
 
-import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import attrs
@@ -12,13 +12,11 @@ from dnnbackend.ops.pooling import PoolingDescriptor, PoolingMode
 from dnnbackend.ops.reduce import reduce
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
-from dnnbackend.planning.lowerings.terms import load
+from dnnbackend.planning.lowerings.terms import blank, counting, load
 from dnnbackend.planning.steps import Slot
-from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS, float32, int32
-from dnnbackend.runtime.spec import Shape, TensorSpec
+from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS
 
-_MOST_PHASES = 1024  # each is planned and launched separately
-_PLANES = slice(None), slice(None)
+_MOST_PHASES = 2**14  # along one axis; each is planned and launched separately
 
 
 def as_reduction(problem: AdaptivePoolingProblem, recipe: Recipe) -> bool:
@@ -36,102 +34,112 @@ def as_reduction(problem: AdaptivePoolingProblem, recipe: Recipe) -> bool:
 
 
 class _Phase(NamedTuple):
-    """Equal windows at equal distances along one axis. `outputs` are their positions in `y`."""
+    """Equal windows at equal distances along one axis, which never overlap."""
 
-    outputs: slice
-    start: int
-    window: int
-    stride: int
+    inputs: tuple[slice, ...]
+    outputs: tuple[slice, ...]
+    descriptor: PoolingDescriptor
+
+    def forward(self, recipe: Recipe, x: Slot, y: Slot) -> None:
+        slots = {"x": x[self.inputs], "y": y[self.outputs]}
+        recipe.run(pooling.pool(slots["x"].spec, self.descriptor), slots)
+
+    def backward(self, recipe: Recipe, x: Slot, y: Slot, dy: Slot, dx: Slot) -> None:
+        inputs, outputs = self.inputs, self.outputs
+        slots = {"x": x[inputs], "y": y[outputs], "dy": dy[outputs], "dx": dx[inputs]}
+        forward = pooling.pool(slots["x"].spec, self.descriptor)
+        recipe.run(attrs.evolve(forward, kind="backward"), slots)
 
 
 def _phase_count(old: int, new: int) -> int:
-    """The windows repeat after so many. If each is one stride from the last, they are one phase."""
-    common = math.gcd(old, new)
-    return 1 if old >= new and old % new <= 1 else new // common
+    """The windows repeat after so many."""
+    return new // math.gcd(old, new)
 
 
-def _phases(old: int, new: int) -> list[_Phase]:
-    count, phases = _phase_count(old, new), []
+def _phases(problem: AdaptivePoolingProblem, axis: int) -> Iterator[_Phase]:
+    old, new = problem.sizes[axis - 2]
+    count, leading = _phase_count(old, new), (slice(None),) * axis
+    stride = count * old // new
     for first in range(count):
         start, end = window(first, old, new)
-        phases.append(_Phase(slice(first, None, count), start, end - start, count * old // new))
-    return phases
+        windows, strides = ([1] * len(problem.sizes) for _ in range(2))
+        windows[axis - 2], strides[axis - 2] = end - start, stride if count < new else 1
+        yield _Phase(
+            (*leading, slice(start, old - stride + end)),
+            (*leading, slice(first, None, count)),
+            PoolingDescriptor(problem.mode, windows, strides),
+        )
 
 
-@attrs.frozen
-class _Part:
-    """One plain pooling: a phase along each axis."""
+class _Pass(NamedTuple):
+    """The pooling of `x` into `y` along one axis."""
 
-    mode: PoolingMode
-    phases: tuple[_Phase, ...]
-
-    @property
-    def descriptor(self) -> PoolingDescriptor:
-        _, _, window, stride = zip(*self.phases, strict=True)
-        return PoolingDescriptor(self.mode, window, stride)
-
-    @property
-    def starts(self) -> Shape:
-        return tuple(phase.start for phase in self.phases)
-
-    def of_x(self, x: Slot) -> Slot:
-        return x[(*_PLANES, *(slice(start, None) for start in self.starts))]
-
-    def of_y(self, y: Slot) -> Slot:
-        return y[(*_PLANES, *(phase.outputs for phase in self.phases))]
+    x: Slot
+    y: Slot
+    phases: list[_Phase]
 
 
 def as_pooling(problem: AdaptivePoolingProblem, recipe: Recipe) -> bool:
-    if math.prod(_phase_count(*sizes) for sizes in problem.sizes) > _MOST_PHASES:
-        return False
-    each_axis = (_phases(*sizes) for sizes in problem.sizes)
-    parts = [_Part(problem.mode, phases) for phases in itertools.product(*each_axis)]
-    if len(parts) == 1:
-        plain = pooling.pool(problem.x, parts[0].descriptor)
+    if all(old >= new and old % new <= 1 for old, new in problem.sizes):  # one stride apart
+        windows = [window(0, old, new)[1] for old, new in problem.sizes]
+        strides = [old // new for old, new in problem.sizes]
+        plain = pooling.pool(problem.x, PoolingDescriptor(problem.mode, windows, strides))
         recipe.run(attrs.evolve(plain, kind=problem.kind), recipe.operands)
-    elif problem.kind == "backward":
-        _backward_in_parts(problem, recipe, parts)
-    elif problem.indices:
-        return _training_in_parts(problem, recipe, parts)
-    else:
-        for part in parts:
-            x = part.of_x(recipe["x"])
-            recipe.run(pooling.pool(x.spec, part.descriptor), {"x": x, "y": part.of_y(recipe["y"])})
-    return True
-
-
-def _training_in_parts(problem: AdaptivePoolingProblem, recipe: Recipe, parts: list[_Part]) -> bool:
-    """Each part pools a shifted view in the shape of `x`, so its indices are off by a constant."""
-    sizes = problem.x.shape[2:]
-    if math.prod(sizes) > FLOAT32_INTEGERS:  # there is no arithmetic on integers
+        return True
+    if max(_phase_count(*sizes) for sizes in problem.sizes) > _MOST_PHASES:
         return False
-    room = [size + start for size, start in zip(sizes, parts[-1].starts, strict=True)]
-    padded = recipe.fill(recipe.temporary(problem.x.like((*problem.x.shape[:2], *room))))
-    whole = tuple(map(slice, problem.x.shape))
-    recipe.copy(recipe["x"], padded[whole])
-    indices = recipe.temporary(problem.y.like(dtype=int32))
-    shifts = recipe.temporary(TensorSpec((1, 1, *problem.y.shape[2:]), float32))
-    for part in parts:
-        x = part.of_x(padded)[whole]
-        slots = {"x": x, "y": part.of_y(recipe["y"]), "indices": part.of_y(indices)}
-        recipe.run(pooling.pool_training(x.spec, part.descriptor), slots)
-        shift = sum(start * math.prod(sizes[axis + 1 :]) for axis, start in enumerate(part.starts))
-        recipe.fill(part.of_y(shifts), shift)
-    positions = recipe.copy(indices, recipe.temporary(problem.y.like(dtype=float32)))
-    recipe.copy(recipe.elementwise("add", positions, shifts, positions), recipe["indices"])
+    needs_indices = "indices" in problem.output_names
+    if needs_indices and math.prod(problem.x.shape[2:]) > FLOAT32_INTEGERS:  # counted in floats
+        return False
+    passes = _each_axis(problem, recipe)
+    if problem.kind == "backward":
+        recipe.copy(_gradient(recipe, passes), recipe["dx"])
+    else:
+        recipe.copy(passes[-1].y, recipe["y"])
+    if needs_indices:
+        recipe.copy(_winners(recipe, passes), recipe["indices"])
     return True
 
 
-def _backward_in_parts(problem: AdaptivePoolingProblem, recipe: Recipe, parts: list[_Part]) -> None:
-    """Each part finds its maxima again, since the reserve counts from the start of `x`."""
-    x, y, dy = (load(recipe, name).slot for name in ("x", "y", "dy"))
-    total, term = recipe.fill(recipe.temporary(x.spec.like())), recipe.temporary(x.spec.like())
-    for part in parts:
-        slots = {"x": part.of_x(x), "y": part.of_y(y), "dy": part.of_y(dy), "dx": part.of_x(term)}
-        forward = pooling.pool(slots["x"].spec, part.descriptor)
-        recipe.run(attrs.evolve(forward, kind="backward"), slots)
-        recipe.elementwise("add", part.of_x(total), part.of_x(term), part.of_x(total))
-    recipe.copy(total, recipe["dx"])
+def _each_axis(problem: AdaptivePoolingProblem, recipe: Recipe) -> list[_Pass]:
+    """The last axis goes first, so that a tie goes to the first element in row-major order."""
+    x, passes = load(recipe, "x").slot, []
+    for axis in reversed(range(2, x.ndim)):
+        if x.shape[axis] != problem.y.shape[axis]:
+            y = blank(recipe, (*x.shape[:axis], *problem.y.shape[axis:]))
+            passes.append(_Pass(x, y, phases := list(_phases(problem, axis))))
+            for phase in phases:
+                phase.forward(recipe, x, y)
+            x = y
+    return passes
+
+
+def _gradient(recipe: Recipe, passes: list[_Pass]) -> Slot:
+    """Each phase finds its maxima again, since the reserve counts from the start of `x`."""
+    dy = load(recipe, "dy").slot
+    for x, y, phases in reversed(passes):
+        dx, term = recipe.fill(blank(recipe, x.shape)), blank(recipe, x.shape)
+        for phase in phases:
+            phase.backward(recipe, x, y, dy, term)
+            recipe.elementwise("add", dx[phase.inputs], term[phase.inputs], dx[phase.inputs])
+        dy = dx
+    return dy
+
+
+def _winners(recipe: Recipe, passes: list[_Pass]) -> Slot:
+    """The maxima's positions. A gradient of ones marks each, and zeroes the others' positions."""
+    sizes = passes[0].x.shape[2:]
+    positions = counting(recipe, math.prod(sizes)).reshape((1, 1, *sizes))
+    for x, y, phases in passes:
+        ones = recipe.fill(blank(recipe, y.shape), 1)
+        marks, winners = blank(recipe, x.shape), blank(recipe, y.shape)
+        for phase in phases:
+            phase.backward(recipe, x, y, ones, marks)
+            marked = marks[phase.inputs]
+            recipe.elementwise("multiply", marked, positions[phase.inputs], marked)
+            phase.forward(recipe, marks, winners)
+        positions = winners
+    return positions
 
 
 AS_REDUCTION = Lowering("as_reduction", AdaptivePoolingProblem, as_reduction)

@@ -1,6 +1,7 @@
 """Subtraction, division and every elementwise gradient, from add, multiply and activations."""
 
 import attrs
+import numpy
 
 from dnnbackend.ops.elementwise_backward import ElementwiseBackwardProblem
 from dnnbackend.ops.tensor import NUMBER, ElementwiseNumberProblem, ElementwiseProblem
@@ -19,6 +20,16 @@ def _scaled(recipe: Recipe, name: str) -> Term:
     return Term(recipe, recipe[name]).scaled(recipe.scale(f"{name}_scale"))
 
 
+def _lift(divisor: Term) -> Term:
+    """1, or where the divisor's reciprocal overflows, a power of two that makes it normal."""
+    recipe, limits = divisor.recipe, numpy.finfo(divisor.slot.dtype)
+    lift = divisor.power(-1).slot
+    recipe.activate(lift, lift, "abs")
+    # No finite number exceeds 4 / tiny. The factors stay apart, since their product is subnormal.
+    recipe.elementwise("min", lift, 4 * 2.0**limits.nmant, lift, a_scale=float(limits.tiny))
+    return Term(recipe, recipe.elementwise("max", lift, 1.0, lift, a_scale=0.25))
+
+
 def basic_arithmetic(problem: ElementwiseProblem, recipe: Recipe) -> bool:
     """16-bit data is left to `as_float32`, since a number or a reciprocal must not be rounded."""
     operation, y = problem.operation, recipe["y"]
@@ -31,7 +42,9 @@ def basic_arithmetic(problem: ElementwiseProblem, recipe: Recipe) -> bool:
     elif operation == "subtract":
         recipe.elementwise("add", a.slot, b.slot, y, b_scale=-1.0)
     else:
-        recipe.elementwise("multiply", a.slot, b.power(-1).slot, y)
+        lift = _lift(b)
+        lifted = recipe.elementwise("multiply", a.slot, lift.slot, recipe.temporary(y.spec.like()))
+        recipe.elementwise("multiply", lifted, (b * lift).power(-1).slot, y)
     return True
 
 

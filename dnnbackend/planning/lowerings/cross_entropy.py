@@ -3,7 +3,7 @@
 No such step can index or choose, so a label becomes a row of zeros with a 1 at its class.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy
 
@@ -12,20 +12,51 @@ from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.softmax import softmax
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
-from dnnbackend.planning.lowerings.terms import Term, blank, load, reduced, store
+from dnnbackend.planning.lowerings.terms import Term, blank, counting, load, reduced, store
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS, int16, int64, uint8
+from dnnbackend.runtime.spec import Shape, TensorSpec
+
+_MOST_BLOCKS = 16  # the steps on a block need about this many float32 copies of it
+_SMALLEST_BLOCK = 2**20  # in elements
 
 
 def decomposed_cross_entropy(problem: CrossEntropyProblem, recipe: Recipe) -> bool:
-    classes, smoothing = problem.logits.shape[1], problem.smoothing
-    if classes > FLOAT32_INTEGERS:  # the classes are counted in floats
+    """Each block has a recipe of its own, so that all their temporaries share one region."""
+    if problem.logits.shape[1] > FLOAT32_INTEGERS:  # the classes are counted in floats
         return False
+    scratch_bytes = 0
+    for operands in _blocks(problem, recipe):
+        block = Recipe(problem, recipe["logits"].alignment)
+        block.operands = operands
+        _one_block(problem, block)
+        recipe.steps += block.steps
+        scratch_bytes = max(scratch_bytes, block.temporary_bytes)
+    recipe.temporary(TensorSpec((scratch_bytes,), uint8))
+    return True
+
+
+def _blocks(problem: CrossEntropyProblem, recipe: Recipe) -> Iterator[dict[str, Slot]]:
+    """The operands, cut along the longest axis of the labels."""
+    length = max(problem.labels.shape)
+    axis = problem.labels.shape.index(length)
+    step = -(-length // min(_MOST_BLOCKS, -(-problem.logits.size // _SMALLEST_BLOCK)))
+    for start in range(0, length, step):
+        rows = (*[slice(None)] * axis, slice(start, start + step))
+        with_classes = (rows[0], slice(None), *rows[1:])
+        yield {
+            name: slot[rows if name in problem.PARAMETERS else with_classes]
+            for name, slot in recipe.operands.items()
+        }
+
+
+def _one_block(problem: CrossEntropyProblem, recipe: Recipe) -> None:
+    classes, smoothing = problem.logits.shape[1], problem.smoothing
     logs = load(recipe, "logits")
     recipe.run(softmax(logs.slot.spec, 1, log=True), {"x": logs.slot, "y": logs.slot})
     # Labels are read byte by byte. A float cannot tell all of them apart, and int64 may be missing.
     digits = load(recipe, recipe["labels"][:, None].pieces(uint8))
-    is_label, counts = _one_hot(problem, digits), _counts(problem, digits)
+    is_label, counts = _one_hot(logs.slot.shape, digits), _counts(problem, digits)
     matches = reduced("sum", is_label, 1)
     weight = matches / matches  # NaN for a label that is out of range
     if problem.kind == "backward":
@@ -41,15 +72,14 @@ def decomposed_cross_entropy(problem: CrossEntropyProblem, recipe: Recipe) -> bo
         spread = reduced("mean", logs, 1) * smoothing if smoothing else 0.0
         loss = reduced("sum", _kept(logs, is_label), 1) * (smoothing - 1) - spread
         store("loss", _kept(loss * weight, counts))
-    return True
 
 
-def _one_hot(problem: CrossEntropyProblem, digits: Term) -> Term:
+def _one_hot(shape: Shape, digits: Term) -> Term:
     """`relu(1 - abs(index - label))`. Read without its sign, a negative label is beyond all."""
-    recipe, shape = digits.recipe, problem.logits.shape
+    recipe = digits.recipe
     places = _vector(recipe, [256.0**place for place in range(digits.slot.shape[-1])])
     labels = reduced("sum", digits * places, -1, keepdims=False)
-    indices = _indices(recipe, shape[1]).reshape((-1, *[1] * (len(shape) - 2)))
+    indices = counting(recipe, shape[1]).reshape((-1, *[1] * (len(shape) - 2)))
     ones = recipe.elementwise("subtract", indices, labels.slot, blank(recipe, shape))
     recipe.activate(ones, ones, "abs")
     recipe.elementwise("subtract", 1.0, ones, ones)
@@ -79,16 +109,6 @@ def _vector(recipe: Recipe, values: Sequence[float]) -> Term:
     for at, value in enumerate(values):
         recipe.fill(vector[at], value)
     return Term(recipe, vector)
-
-
-def _indices(recipe: Recipe, count: int) -> Slot:
-    """0, 1, 2 and so on. Each step doubles the part that is done."""
-    indices, done = blank(recipe, (count,)), 1
-    recipe.fill(indices[:1], 0)
-    while more := min(done, count - done):
-        recipe.elementwise("add", indices[:more], float(done), indices[done : done + more])
-        done += more
-    return indices
 
 
 _HANDLES = BASE_FEATURES | {SMOOTHING, str(int64)}

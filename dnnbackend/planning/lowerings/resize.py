@@ -1,5 +1,6 @@
 """Resizing from copies and sums."""
 
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -14,7 +15,7 @@ from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.terms import blank, load
 from dnnbackend.planning.steps import Slot
 
-_MOST_STEPS = 4096  # each is planned and launched separately
+_MOST_STEPS = 2**15  # along one axis; each is planned and launched separately
 _HANDLES = BASE_FEATURES | set(RESIZE.features)
 
 
@@ -62,18 +63,19 @@ def _along_axis(problem: ResizeProblem, recipe: Recipe, axis: int, source: Slot,
     taps = problem.taps(*problem.sizes[axis - 2])
     if problem.kind == "backward":
         taps = taps.transposed()
+    each = _diagonals(taps, to.shape[axis], source.shape[axis])
+    if len(diagonals := list(itertools.islice(each, _MOST_STEPS + 1))) > _MOST_STEPS:
+        return False
     only_copies = problem.mode == ResizeMode.NEAREST and problem.kind == "forward"
     if not only_copies:
         recipe.fill(to)
     leading = (slice(None),) * axis
-    for targets, sources, weight in _diagonals(taps, to.shape[axis], source.shape[axis]):
+    for targets, sources, weight in diagonals:
         term, total = source[(*leading, sources)], to[(*leading, targets)]
         if only_copies:
             recipe.copy(term, total)
         else:
             recipe.elementwise("add", total, term, total, b_scale=weight)
-        if len(recipe.steps) > _MOST_STEPS:
-            return False
     return True
 
 

@@ -37,8 +37,10 @@ class Term:
         self.recipe.run(problem, {**slots, "dx": (dx := self._blank())})
         return Term(self.recipe, dx)
 
-    def power(self, exponent: float) -> Term:
-        return self.then(Activation("power", -0.0, 1, exponent))  # adding 0 would turn -0 into 0
+    def power(self, exponent: float, out: Slot | None = None) -> Term:
+        power = Activation("power", -0.0, 1, exponent)  # adding 0 would turn -0 into 0
+        y = self._blank() if out is None else out
+        return Term(self.recipe, self.recipe.activate(self.slot, y, power))
 
     def combine(self, operation: str, other: Term | float) -> Term:
         """`other` broadcasts to this term, unless this has no axes."""
@@ -80,6 +82,16 @@ class Term:
 def blank(recipe: Recipe, shape: Shape) -> Slot:
     """A row-major temporary. It is float32 for 16-bit data, so that only results are rounded."""
     return recipe.temporary(TensorSpec(shape, accumulator(recipe.problem.dtype)))
+
+
+def counting(recipe: Recipe, count: int) -> Slot:
+    """0, 1, 2 and so on. Each step doubles the part that is done."""
+    numbers, done = blank(recipe, (count,)), 1
+    recipe.fill(numbers[:1], 0)
+    while more := min(done, count - done):
+        recipe.elementwise("add", numbers[:more], float(done), numbers[done : done + more])
+        done += more
+    return numbers
 
 
 def load(recipe: Recipe, source: str | Slot, shape: Shape | None = None) -> Term:
