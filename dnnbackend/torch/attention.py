@@ -6,6 +6,7 @@ from torch import Tensor
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import run
 from dnnbackend.torch.operators import differentiable
+from dnnbackend.torch.signatures import type_checked
 from dnnbackend.torch.tensors import autocast, may_be_differentiated, row_major_like, wide_dtype
 
 
@@ -47,6 +48,7 @@ def _backward(
 _attention = differentiable("attention", _forward, _backward, "y reserve")
 
 
+@type_checked
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

@@ -6,6 +6,7 @@ from torch import Tensor
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import run
 from dnnbackend.torch.operators import differentiable
+from dnnbackend.torch.signatures import type_checked
 from dnnbackend.torch.tensors import check_reduction, empty_image, wide_dtype
 
 
@@ -26,6 +27,7 @@ def _backward(logits: Tensor, labels: Tensor, dy: Tensor, ignore: int, smoothing
 _cross_entropy = differentiable("cross_entropy", _forward, _backward)
 
 
+@type_checked
 def cross_entropy(
     logits: Tensor,
     target: Tensor,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import dnnbackend as dnn
-from dnnbackend.torch.activation import activate_backward
+from dnnbackend.torch.activation import activate_backward, result_to_save
 from dnnbackend.torch.bridge import run
 from dnnbackend.torch.tensors import PerAxis, autocast, empty_image, per_axis, sizes_of
 
@@ -107,7 +107,7 @@ def _save_forward(ctx: Any, inputs: Any, output: Tensor) -> None:
     elif ctx.activation in _SLOPE_KNOWN_FROM_OUTPUT:
         ctx.save_for_backward(x, w, output)
     else:
-        ctx.save_for_backward(x, w, output, bias, side_input)
+        ctx.save_for_backward(x, w, result_to_save(output, ctx.activation), bias, side_input)
 
 
 def _forward_gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:

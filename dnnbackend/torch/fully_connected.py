@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from dnnbackend.torch.activation import activate_backward
+from dnnbackend.torch.activation import activate_backward, result_to_save
 from dnnbackend.torch.bridge import run
 from dnnbackend.torch.operators import operator
 from dnnbackend.torch.reductions import total
+from dnnbackend.torch.signatures import type_checked
 from dnnbackend.torch.tensors import autocast, may_be_differentiated
 
 
@@ -31,8 +32,9 @@ def _forward(
 
 def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     x, w, _, _, ctx.activation, _ = inputs
-    ctx.save_for_backward(x, w, *(output if ctx.activation else ()))
-    ctx.mark_non_differentiable(output[1])
+    y, reserve = output
+    ctx.save_for_backward(x, w, reserve, result_to_save(y, ctx.activation))
+    ctx.mark_non_differentiable(reserve)
     ctx.set_materialize_grads(False)  # or a kernel would fill the reserve's gradient with zeros
 
 
@@ -44,12 +46,9 @@ def _product(x: Tensor, w: Tensor) -> Tensor:
 def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
-    x, w, *for_activation = ctx.saved_tensors
+    x, w, reserve, y = ctx.saved_tensors
     needs_x, needs_w, needs_bias, needs_side_input = ctx.needs_input_grad[:4]
-    dtotal = dy
-    if for_activation:
-        y, reserve = for_activation
-        dtotal = activate_backward(reserve, y, dy, ctx.activation)
+    dtotal = dy if ctx.activation is None else activate_backward(reserve, y, dy, ctx.activation)
     count = math.prod(x.shape[:-1])
     rows = dtotal.reshape(count, w.shape[0])
     dx = _product(dtotal, w.t()) if needs_x else None
@@ -62,6 +61,7 @@ _linear = operator("linear", _forward)
 _linear.register_autograd(_gradients, setup_context=_save)
 
 
+@type_checked
 def linear(
     x: Tensor,
     weight: Tensor,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dnnbackend.torch.bridge import run
 from dnnbackend.torch.operators import differentiable, operator
+from dnnbackend.torch.signatures import type_checked
 from dnnbackend.torch.tensors import autocast_to_wide
 
 _Dims = int | Sequence[int] | None
@@ -58,6 +59,7 @@ def _reduce(operation: str, x: Tensor, dim: _Dims, keepdim: bool) -> Tensor:
     return y
 
 
+@type_checked
 def sum(
     x: Tensor, dim: _Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -65,6 +67,7 @@ def sum(
     return _reduce("sum", autocast_to_wide(x) if dtype is None else x.to(dtype), dim, keepdim)
 
 
+@type_checked
 def mean(
     x: Tensor, dim: _Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -72,11 +75,13 @@ def mean(
     return _reduce("mean", x if dtype is None else x.to(dtype), dim, keepdim)
 
 
+@type_checked
 def amax(x: Tensor, dim: _Dims = (), keepdim: bool = False) -> Tensor:
     """Like `torch.amax`, for floats. Elements that tie share the gradient."""
     return _reduce("max", x, dim, keepdim)
 
 
+@type_checked
 def amin(x: Tensor, dim: _Dims = (), keepdim: bool = False) -> Tensor:
     """Like `torch.amin`, for floats. Elements that tie share the gradient."""
     return _reduce("min", x, dim, keepdim)

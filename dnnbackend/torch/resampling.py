@@ -9,16 +9,15 @@ from torch import Tensor
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import run
 from dnnbackend.torch.operators import differentiable
+from dnnbackend.torch.signatures import type_checked
 from dnnbackend.torch.tensors import empty_image, may_be_differentiated, per_axis, sizes_of
 
 _LINEAR_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}  # by the rank of x
 
 
 def _checked(name: str, sizes: list[int]) -> list[int]:
-    if any(isinstance(size, float) or size < 1 for size in sizes):
-        raise dnn.InvalidArgumentError(
-            f"{name} must give sizes that are positive ints, not {sizes}"
-        )
+    if any(size < 1 for size in sizes):
+        raise dnn.InvalidArgumentError(f"{name} must give sizes that are positive, not {sizes}")
     return sizes
 
 
@@ -49,11 +48,13 @@ def _adaptive_pool(x: Tensor, mode: str, output_size: int | Sequence[int | None]
     return y
 
 
+@type_checked
 def adaptive_avg_pool(x: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Like `torch.nn.functional.adaptive_avg_pool1d` to `3d`. The batch axis is required."""
     return _adaptive_pool(x, "average", output_size)
 
 
+@type_checked
 def adaptive_max_pool(x: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
     """Like `torch.nn.functional.adaptive_max_pool1d` to `3d`. The batch axis is required."""
     return _adaptive_pool(x, "max", output_size)
@@ -86,6 +87,7 @@ def _scaled(x: Tensor, scale_factor: float | Sequence[float], may_round: bool) -
     return _checked("scale_factor", sizes)
 
 
+@type_checked
 def interpolate(
     x: Tensor,
     size: int | Sequence[int] | None = None,
@@ -142,8 +144,9 @@ def _pad_backward(dy: Tensor, x_shape: Sequence[int], amounts: Sequence[int], mo
 _pad = differentiable("pad", _pad_forward, _pad_backward)
 
 
+@type_checked
 def pad(
-    x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+    x: Tensor, pad: Sequence[int], mode: str = "constant", value: float | bool | None = None
 ) -> Tensor:
     """Like `torch.nn.functional.pad`, over the last 1 to 3 axes. No amount may be negative."""
     axes = len(pad) // 2

@@ -9,6 +9,7 @@ import dnnbackend as dnn
 from dnnbackend.torch.bridge import run
 from dnnbackend.torch.normalisation import batch_norm
 from dnnbackend.torch.operators import differentiable
+from dnnbackend.torch.signatures import type_checked
 from dnnbackend.torch.tensors import (
     empty_image,
     may_be_differentiated,
@@ -73,7 +74,7 @@ def _over_last_axes(
     eps: float,
     rms: bool,
 ) -> Tensor:
-    if not (isinstance(shape, Sequence) and shape and x.shape[-len(shape) :] == tuple(shape)):
+    if not shape or x.shape[-len(shape) :] != tuple(shape):
         raise dnn.InvalidArgumentError(
             f"normalized_shape must list the last sizes of x {x.shape}, and is {shape}"
         )
@@ -82,6 +83,7 @@ def _over_last_axes(
     return y
 
 
+@type_checked
 def layer_norm(
     x: Tensor,
     normalized_shape: Sequence[int],
@@ -93,6 +95,7 @@ def layer_norm(
     return _over_last_axes(x, normalized_shape, weight, bias, eps, rms=False)
 
 
+@type_checked
 def rms_norm(
     x: Tensor,
     normalized_shape: Sequence[int],
@@ -137,6 +140,7 @@ def _group_backward(
 _group_norm = differentiable("group_norm", _group_forward, _group_backward, "y mean inv_std")
 
 
+@type_checked
 def group_norm(
     x: Tensor,
     num_groups: int,
@@ -157,6 +161,7 @@ def group_norm(
     return y
 
 
+@type_checked
 def instance_norm(
     x: Tensor,
     running_mean: Tensor | None = None,

@@ -3,9 +3,11 @@
 from functools import partial
 from types import SimpleNamespace
 
+import numpy
 import pytest
 
 import dnnbackend as dnn
+from dnnbackend.ops.activation import MODE_FEATURES
 from tests.torch.test_functions import F, ours, torch, with_gradients
 from tests.torch.test_tools import flops, operators_of
 
@@ -351,6 +353,50 @@ def test_a_result_may_be_overwritten_where_pytorch_allows_it(name):
     torch.testing.assert_close(got, expected)
 
 
+ACTIVATED = {
+    "activate": lambda x, w, mode: ours.activate(x @ w[0, 0], mode),
+    "linear": lambda x, w, mode: ours.linear(x, w[0, 0], activation=mode),
+    "fused_convolve": lambda x, w, mode: ours.fused_convolve(x, w, activation=mode),
+}
+RELUS = {"relu", "relu6", "clipped_relu", "band_pass", "leaky_relu"}
+
+
+@pytest.mark.parametrize("name", ACTIVATED)
+def test_an_activations_result_may_be_overwritten(place, name):
+    torch.manual_seed(0)
+    inputs = [torch.rand(2, 2, 2, 2).to(place).requires_grad_() for _ in "xw"]
+    saved = RELUS if name == "fused_convolve" else {"relu"}
+    for mode in sorted(set(map(str, dnn.ActivationMode)) - saved - {"sigmoid", "tanh"}):
+        function = partial(ACTIVATED[name], mode=mode)
+        got = with_gradients(lambda *inputs, f=function: f(*inputs).mul_(2), inputs)
+        expected = with_gradients(lambda *inputs, f=function: f(*inputs) * 2, inputs)
+        torch.testing.assert_close(got, expected)
+
+
+def test_the_input_of_relu_may_be_overwritten(place):
+    leaf = torch.tensor([-1.0, 2.0], device=place, requires_grad=True)
+    y = ours.activate(x := leaf.clone(), "relu")
+    x.neg_()
+    assert torch.autograd.grad(y.sum(), leaf)[0].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("name", ACTIVATED)
+def test_a_runner_gets_the_true_result_of_a_base_activation(monkeypatch, name):
+    support, given = ours.backend_for("cpu"), []
+
+    def noting(x, y, *arguments, run=support.activate_backward, **options):
+        given.append(torch.from_dlpack(y).clone())
+        return run(x, y, *arguments, **options)
+
+    monkeypatch.setattr(support, "activate_backward", noting)
+    torch.manual_seed(0)
+    x, w = (3 * torch.randn(2, 2, 2, 2, requires_grad=True) for _ in "xw")
+    for mode in sorted(set(map(str, dnn.ActivationMode)) - MODE_FEATURES - {"identity"}):
+        y = ACTIVATED[name](x, w, mode)
+        torch.autograd.grad(y.sum(), x)
+        torch.testing.assert_close(given.pop(), y)
+
+
 @pytest.mark.parametrize("name", ["rms_norm", "linear_fused", "dilated_pool"])
 def test_a_reserve_is_kept_under_vmap(name):
     def mapped(f, x, *others):
@@ -402,7 +448,7 @@ INVALID = {
     "weight": lambda x: ours.cross_entropy(x, x[:, 0].long(), x.new_ones(3)),
     "smoothing": lambda x: ours.cross_entropy(x, x[:, 0].long(), label_smoothing=2.0),
     "normalized_shape": lambda x: ours.layer_norm(x, [3]),
-    "must list": lambda x: ours.rms_norm(x, 5),
+    "must list": lambda x: ours.rms_norm(x, []),
     "scale": lambda x: ours.layer_norm(x, [5], x.new_ones(4)),
     "groups 3": lambda x: ours.group_norm(x, 3),
     "-1 groups": lambda x: ours.group_norm(x.requires_grad_(), -1),
@@ -415,7 +461,7 @@ INVALID = {
     "mask": lambda x: attend(ours, x, x, x, x > 0),
     "2, 3 or 4 axes": lambda x: attend(ours, x, x[0], x),
     "output_size": lambda x: ours.adaptive_avg_pool(x, (2, -1)),
-    "positive ints": lambda x: ours.interpolate(x, 2.0),
+    "sizes that are positive": lambda x: ours.interpolate(x, 0),
     "either size or": lambda x: ours.interpolate(x, 2, 2),
     "must be positive": lambda x: ours.interpolate(x, scale_factor=float("nan")),
     "bicubic": lambda x: ours.interpolate(x, 2, mode="bicubic"),
@@ -443,3 +489,59 @@ def test_what_cannot_be_honoured_is_named(named):
     error = dnn.InvalidArgumentError if named in INVALID else dnn.UnsupportedError
     with pytest.raises(error, match=named):
         (INVALID | UNSUPPORTED)[named](torch.ones(IMAGE))
+
+
+# A function, its other arguments after an image, one argument's name, and wrong values for that.
+MISTYPED = [
+    ("activate", {}, "activation", [None, dnn.Activation("gelu")]),
+    ("softmax", {}, "dim", [1.0, True, None, "1"]),
+    ("log_softmax", {"dim": 1}, "dtype", ["float32"]),
+    *[(name, {}, "dim", [True, (0, 1.0), ""]) for name in ("sum", "mean", "amax", "amin")],
+    ("sum", {}, "keepdim", [1, None]),
+    ("cross_entropy", {}, "target", [[0, 1]]),
+    ("cross_entropy", {"target": torch.ones(2, 3, 5).long()}, "ignore_index", [True, 1.0]),
+    ("layer_norm", {}, "normalized_shape", [5, [5.0]]),
+    ("rms_norm", {"normalized_shape": [5]}, "eps", ["0.1", True]),
+    ("group_norm", {}, "num_groups", [2.0, True]),
+    ("instance_norm", {}, "weight", [1.0]),
+    ("linear", {}, "weight", [None, numpy.ones((2, 5))]),
+    (
+        "scaled_dot_product_attention",
+        dict.fromkeys(["key", "value"], torch.ones(IMAGE)),
+        *("scale", ["1"]),
+    ),
+    ("interpolate", {}, "size", [(3, None), "3", True, 2.0]),
+    ("interpolate", {}, "scale_factor", ["2", (2, None), True]),
+    ("adaptive_avg_pool", {}, "output_size", ["a", True]),
+    ("adaptive_max_pool", {}, "output_size", [(2.0, None)]),
+    ("pad", {}, "pad", [(1.0, 1), (True, 1), 1]),
+]
+
+
+@pytest.mark.parametrize(("function", "others", "name", "values"), MISTYPED)
+def test_an_argument_of_the_wrong_type_is_named(function, others, name, values):
+    for value in values:
+        with pytest.raises(dnn.InvalidArgumentError, match=f"^{name} must be"):
+            getattr(ours, function)(torch.ones(IMAGE), **others, **{name: value})
+
+
+def test_numbers_may_be_numpys_or_symbolic():
+    def resized(f, x, one=1):
+        length = x.shape[2]
+        padded = f.pad(x, (length // 2, one), value=one / 2)
+        return f.softmax(f.interpolate(padded, length * 2), one)
+
+    compiled = torch.compile(resized, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for length in 6, 9:
+            x = torch.arange(6.0 * length).view(2, 3, length).cos()
+            torch.testing.assert_close(compiled(ours, x), resized(stock, x))
+    torch.testing.assert_close(resized(ours, x, numpy.int64(1)), resized(stock, x))
+
+
+def test_each_function_has_its_own_allowance_of_compilations():
+    x = torch.ones(2, 3)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for function in ours.softmax, ours.amax:
+            compiled = torch.compile(function, fullgraph=True, backend="eager")
+            torch.testing.assert_close(compiled(x, 1), function(x, 1))
