@@ -192,8 +192,8 @@ class Gemm:
 
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
-        # cuBLAS does not document whether its ReLU propagates NaN. On Hopper it was seen to. Its
-        # GELU is a coarse form of the tanh approximation.
+        # cuBLAS does not document whether its ReLU propagates NaN. On Hopper it was seen to, except
+        # with TF32. Its GELU is the tanh form.
         self.activations = ("identity", "relu") if device.capability == _HOPPER else ("identity",)
 
     @cached_property
@@ -226,6 +226,9 @@ class Gemm:
             log.info("cuBLASLt offers nothing for %s: %s", problem, error)
             return
         is_tf32 = compute == Compute.COMPUTE_32F_FAST_TF32
+        traits = [Trait.TF32] if is_tf32 else []
+        if is_tf32 and Feature.ACTIVATION in problem.features:
+            traits.append(Trait.NON_FINITE)
         for rank, proposal in enumerate(proposals):
             yield Runner(
                 f"gemm{rank}_tf32" if is_tf32 else f"gemm{rank}",
@@ -233,5 +236,5 @@ class Gemm:
                 scratch_bytes=multiplication.scratch_bytes(proposal),
                 handles=problem.features,
                 deterministic=True,
-                traits=[Trait.TF32] if is_tf32 else [],
+                traits=traits,
             )
