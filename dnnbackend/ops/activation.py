@@ -182,7 +182,7 @@ class ActivationMethods(Methods):
 
         Args:
             x: The forward pass's input.
-            y: Its result.
+            y: Its result. For "gelu" and the modes after it, its values are not read.
             dy: The gradient of `y`.
             activation: An `Activation`, or the name of its mode.
             **options: `out`, `stream`, `scratch` and `algorithm`; see `DnnSupport`.

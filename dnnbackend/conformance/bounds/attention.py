@@ -5,6 +5,8 @@ rounded to the operands' type before they are multiplied. The backward pass may 
 rounded `y` and reserve.
 """
 
+import math
+
 import ml_dtypes
 import numpy
 
@@ -51,6 +53,11 @@ class _Weights:
         slack = numpy.where(self.seen, slack, 0)
         self.log_sum_error = numpy.logaddexp.reduce(log_p + slack, 3).clip(0)
         slack += self.log_sum_error[..., None]
+        # In base 2, as fused kernels work, the lowest number is -inf, and so hides every key.
+        in_base_2 = log_sum[..., 0] * math.log2(math.e)
+        self.may_have_no_key = numpy.isfinite(log_sum[..., 0]) & (
+            in_base_2 < ml_dtypes.finfo(real).min
+        )
         # Scores that a huge mask has swamped have no digits left, but weights must stay small.
         error = (numpy.exp(log_p + slack) * -numpy.expm1(-slack)).clip(max=2)
         self.error = numpy.where(self.seen, error + self.flushed, 0)
@@ -74,11 +81,12 @@ def forward_bound(problem: AttentionProblem, given: Context) -> Errors:
     w = _Weights(problem, given)
     reached, seen = w.spoilt.any(3), (w.spoilt & w.seen).any(3)
     y = w.product_error(w.p, w.v, w.rounded(w.p, w.error))
+    log_sum = numpy.where(w.may_have_no_key, UNDECIDED, w.log_sum_error)
     in_v = numpy.isnan(w.v)
     y_reached = reached[..., None] | in_v.any(2, keepdims=True)
     return {
         "y": _unless_hidden(y, y_reached, seen[..., None] | (w.seen @ in_v)),
-        "log_sum": _unless_hidden(w.log_sum_error, reached, seen),
+        "log_sum": _unless_hidden(log_sum, reached, seen),
     }
 
 
