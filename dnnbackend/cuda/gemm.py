@@ -34,7 +34,6 @@ _MATMUL_HANDLES = frozenset(
     {Feature.BROADCAST, Feature.STRIDED, Feature.UNALIGNED, Feature.LARGE, *MATMUL.features}
 )
 FUSIONS = frozenset({Feature.BIAS, Feature.SIDE_INPUT, Feature.ACTIVATION, Feature.IN_PLACE})
-_HOPPER = 90
 _PROPOSALS = 4
 _MAX_WORKSPACE_BYTES = 32 << 20
 _POINTER_BYTES = ctypes.sizeof(c_void_p)
@@ -192,9 +191,6 @@ class Gemm:
 
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
-        # cuBLAS does not document whether its ReLU propagates NaN. On Hopper it was seen to, except
-        # with TF32. Its GELU is the tanh form.
-        self.activations = ("identity", "relu") if device.capability == _HOPPER else ("identity",)
 
     @cached_property
     def _handle(self) -> Owned:
@@ -227,7 +223,7 @@ class Gemm:
             return
         is_tf32 = compute == Compute.COMPUTE_32F_FAST_TF32
         traits = [Trait.TF32] if is_tf32 else []
-        if is_tf32 and Feature.ACTIVATION in problem.features:
+        if Feature.ACTIVATION in problem.features:  # in some kernels, ReLU turns NaN to 0
             traits.append(Trait.NON_FINITE)
         for rank, proposal in enumerate(proposals):
             yield Runner(

@@ -1,4 +1,7 @@
-"""A fully connected layer as one cuBLASLt product, with its bias, side input and ReLU."""
+"""A fully connected layer as one cuBLASLt product, with its bias and side input.
+
+Its activations are not used: ReLU can turn NaN to 0, and GELU is the tanh form.
+"""
 
 from collections.abc import Iterator
 
@@ -16,18 +19,18 @@ def _as_matrices(spec: TensorSpec) -> TensorSpec:
     return TensorSpec((1, *spec.shape), spec.dtype, (0, *spec.strides), spec.aligned)
 
 
-def _can_fuse(gemm: Gemm, problem: LinearProblem) -> bool:
+def _can_fuse(problem: LinearProblem) -> bool:
     """Only y's layout describes the side input, and the bias has none."""
     return (
         problem.output_names == ("y",)
-        and problem.activation.mode in gemm.activations
+        and not problem.activation
         and problem.side_input in (None, problem.y)
         and (problem.bias is None or problem.bias.is_plain)
     )
 
 
 def runners(gemm: Gemm, problem: LinearProblem) -> Iterator[Runner]:
-    if not (problem.w.size and _can_fuse(gemm, problem)):
+    if not (problem.w.size and _can_fuse(problem)):
         return
     w = problem.w
     w_transposed = TensorSpec(w.shape[::-1], w.dtype, w.strides[::-1], w.aligned)

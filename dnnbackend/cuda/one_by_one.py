@@ -31,6 +31,7 @@ _PLAIN = frozenset(
     }
 )
 _LONG_PRODUCT_FLOPS = 1 << 29
+_HOPPER = 90
 _TILE = 128  # about how many rows and columns of a result one block computes
 _SHORTEST_PIECE = 512  # pixels
 
@@ -45,13 +46,15 @@ def is_one_matrix(problem: ConvolutionBase) -> bool:
     return all(spec.is_packed(Layout.CHANNELS_LAST) for spec in problem.images.values())
 
 
-def _is_product(gemm: Gemm, problem: ConvolutionBase) -> bool:
+def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
+    # cuBLAS's ReLU has been tried only on Hopper.
+    activations = ("identity", "relu") if device.capability == _HOPPER else ("identity",)
     # Its bias varies along the result's innermost axis, so that must be the channels.
     handles = _PLAIN | FUSIONS if is_one_matrix(problem) else _PLAIN
     return (
         math.prod(problem.w.shape[2:]) == 1
         and problem.features <= handles
-        and getattr(problem, "activation", IDENTITY).mode in gemm.activations
+        and getattr(problem, "activation", IDENTITY).mode in activations
     )
 
 
@@ -109,7 +112,7 @@ def _filter_gradient(gemm: Gemm, problem: ConvolutionBase) -> Iterator[Runner]:
 
 
 def runners(gemm: Gemm, problem: ConvolutionBase) -> Iterator[Runner]:
-    if not _is_product(gemm, problem):
+    if not _is_product(problem, gemm.device):
         return iter(())
     if problem.kind == "backward_filter":
         return _filter_gradient(gemm, problem)
