@@ -36,6 +36,7 @@ def problems(support):
     yield support.problem("transform", image.like((2, 32, 40, 40)), layout="channels_first")
     yield support.problem("transform", spec(2**16, 2**16, dtype="int8"), dtype="bfloat16")
     yield from (support.problem("activate_backward", *[image] * 3, mode) for mode in ActivationMode)
+    yield from (support.problem(name, image, 1, mode="reflect") for name in ("pad", "pad_backward"))
     yield support.problem("attention", spec(1, 2, 1, 8), *[spec(1, 2, 300, 8)] * 2)
     yield support.problem("attention", *[spec(1, 2, 70, 255)] * 3)
     yield convolution(support, KINDS[1], (2, 8, 9, 9), (8, 8, 3, 3), "bfloat16")
