@@ -66,7 +66,7 @@ def test_gradients_are_right(either, fault):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 @pytest.mark.parametrize("kind", KINDS[1:])
 def test_the_cross_check_keeps_the_sound_engines(support, either, kind, dtype):
-    if kind == "backward_filter":  # engine 17 hides a Winograd transform, and so fails the check
+    if kind.endswith("filter"):  # engine 17 hides a Winograd transform, and so fails the check
         support, either = (s.with_config(denied_algorithms=["eng17*"]) for s in (support, either))
     for x, w in [((32, 64, 56, 56), (64, 64, 3, 3)), ((32, 256, 14, 14), (256, 256, 3, 3))]:
         problem = convolution(support, kind, x, w, dtype, LAST, padding=1)
