@@ -45,6 +45,7 @@ def pytest_configure(config):
     config.pluginmanager.register(economy)
     config.pluginmanager.register(skip_summary)
     config.addinivalue_line("markers", "backend(name): the test is about this backend alone")
+    config.addinivalue_line("markers", "slow: it runs only with SLOW_SAMPLES=1")
     settings.register_profile(
         "seeded",
         max_examples=config.getoption("examples"),
@@ -70,6 +71,11 @@ def pytest_collection_modifyitems(config, items):
     if chosen := config.getoption("backend"):
         config.hook.pytest_deselected(items=[i for i in items if backend_of(i) not in chosen])
         items[:] = [item for item in items if backend_of(item) in chosen]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.environ.get("SLOW_SAMPLES"):
+        pytest.skip("it is slow; SLOW_SAMPLES=1 runs it, as .ci/run does")
 
 
 @pytest.fixture(scope="session", autouse=True)

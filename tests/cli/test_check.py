@@ -104,6 +104,7 @@ def test_a_backend_that_does_not_open_still_gets_its_file(check, backend, cause)
     assert cause in ran.out
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_hang(check, monkeypatch):
     monkeypatch.setattr(layers, "_TIMEOUT_SECONDS", 4)
     monkeypatch.setattr(suite, "select", list)

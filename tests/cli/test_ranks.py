@@ -78,6 +78,7 @@ def test_four_ranks_under_torchrun_time_no_problem_twice(cli):
     assert len(timed()) == len(cli("tuning list --json").json)
 
 
+@pytest.mark.slow
 def test_a_second_run_finishes_what_a_killed_rank_left(cli):
     assert torchrun(4, DYING_RANK="2").returncode != 0
     stored = {str(record) for record in cli("tuning list --json").json}

@@ -18,7 +18,7 @@ def test_calls_are_right_after_an_interrupt_in_planning(support, tmp_path):
     assert int(in_child("concurrency.interrupted", support.name, "planning", tmp_path)) > 200
 
 
-@pytest.mark.parametrize("scenario", ["in_threads", "tuning"])
+@pytest.mark.parametrize("scenario", ["in_threads", pytest.param("tuning", marks=pytest.mark.slow)])
 def test_an_interrupt_at_any_line_leaves_no_thread_or_setting_behind(scenario, tmp_path):
     assert int(in_child("concurrency.interrupted", "reference", scenario, tmp_path)) > 200
 

@@ -107,6 +107,7 @@ def test_ocr_trains_as_in_pytorch():
     assert_allclose(reference_losses(), losses, rtol=0, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_ocr_learns_to_read():
     [verdict] = [
         line

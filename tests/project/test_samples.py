@@ -114,7 +114,7 @@ def test_python(page, support, monkeypatch, capsys):
 @pages_with(commands_to_run)
 def test_shell(page, tmp_path):
     if name_of(page) in SLOW_COMMANDS and not os.environ.get("SLOW_SAMPLES"):
-        pytest.skip("these commands are slow; SLOW_SAMPLES=1 runs them, as .ci/run does")
+        pytest.skip("it is slow; SLOW_SAMPLES=1 runs it, as .ci/run does")
     require_packages(page, "sh")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for sample in samples(page):
