@@ -6,6 +6,7 @@ import numpy
 
 from dnnbackend.cuda import attention_graph
 from dnnbackend.cuda.attention_graph import four_axes
+from dnnbackend.cuda.device import AMPERE, HOPPER
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.cuda.selection import EngineSelector
 from dnnbackend.gpu.kernels.source import VECTOR_BYTES
@@ -17,7 +18,6 @@ from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.dtypes import HALVES, bool_
 from dnnbackend.runtime.spec import TensorSpec
 
-_AMPERE, _HOPPER = 80, 90
 _OLDEST_CUDNN = 9, 16  # before it, the backward pass needs whole blocks of keys
 _MANY_QUERIES = 32
 _SMALLEST_SCALE = float(numpy.finfo(numpy.float32).smallest_normal)
@@ -28,12 +28,12 @@ def _suits(handle: Handle, problem: AttentionProblem) -> bool:
     capability, mask, dmask = handle.device.capability, problem.mask, problem.dmask
     widths, lengths = (problem.q.shape[3], problem.v.shape[3]), problem.scores_shape[2:]
     return (
-        capability >= _AMPERE
+        capability >= AMPERE
         and handle.cudnn.version >= _OLDEST_CUDNN
         and problem.dtype in HALVES
         and Feature.LARGE not in problem.features
         and all(width * problem.dtype.itemsize % VECTOR_BYTES == 0 for width in widths)
-        and max(widths) <= (256 if capability == _HOPPER else 128)
+        and max(widths) <= (256 if capability == HOPPER else 128)
         and lengths != (1, 1)
         and problem.scale >= _SMALLEST_SCALE  # it scales hidden scores too, and -inf must stay so
         # It reads a mask as if it had an element for each key.

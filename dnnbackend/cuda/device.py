@@ -13,6 +13,8 @@ from dnnbackend.gpu.library import Library
 from dnnbackend.locks import cached_property
 from dnnbackend.runtime.dlpack import DeviceType
 
+AMPERE, HOPPER = 80, 90  # compute capabilities
+
 _DRIVER = "libcuda.so.1"
 _DRIVER_ADVICE = (
     "CUDA 13 needs NVIDIA's driver 580 or later. Check that `nvidia-smi` lists the GPU, "
@@ -83,8 +85,9 @@ class CudaDevice(GpuDevice):
 
     @property
     def architecture(self) -> str:
-        """The target that kernels are compiled for, such as "sm_90"."""
-        return f"sm_{self.capability}"
+        """The target that kernels are compiled for, such as "sm_80"."""
+        suffix = "a" if self.capability == HOPPER else ""  # for its warpgroup products
+        return f"sm_{self.capability}{suffix}"
 
     @classmethod
     def load_runtime(cls) -> Any:

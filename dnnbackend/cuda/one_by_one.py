@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.device import HOPPER, CudaDevice
 from dnnbackend.cuda.filter_parts import summed
 from dnnbackend.cuda.gemm import FUSIONS, Gemm
 from dnnbackend.gpu.kernels.source import VECTOR_BYTES
@@ -31,7 +31,6 @@ _PLAIN = frozenset(
     }
 )
 _LONG_PRODUCT_FLOPS = 1 << 29
-_HOPPER = 90
 _TILE = 128  # about how many rows and columns of a result one block computes
 _SHORTEST_PIECE = 512  # pixels
 
@@ -48,7 +47,7 @@ def is_one_matrix(problem: ConvolutionBase) -> bool:
 
 def _is_product(problem: ConvolutionBase, device: CudaDevice) -> bool:
     # cuBLAS's ReLU has been tried only on Hopper.
-    activations = ("identity", "relu") if device.capability == _HOPPER else ("identity",)
+    activations = ("identity", "relu") if device.capability == HOPPER else ("identity",)
     # Its bias varies along the result's innermost axis, so that must be the channels.
     handles = _PLAIN | FUSIONS if is_one_matrix(problem) else _PLAIN
     return (
