@@ -307,11 +307,14 @@ class GpuDevice(Device):
         done = min(nbytes, _SEED_BYTES)
         seed = element.repeat(done // len(data))
         self.raw_upload(start, seed.ctypes.data, done, stream.handle)
-        kind = getattr(self._copy_kinds, f"{self.PREFIX}MemcpyDeviceToDevice")
         while done < nbytes:
             count = min(done, nbytes - done)
-            self.call("MemcpyAsync", start + done, start, count, kind, stream.handle)
+            self._copy_bytes(start + done, start, count, stream)
             done += count
+
+    def _copy_bytes(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        kind = getattr(self._copy_kinds, f"{self.PREFIX}MemcpyDeviceToDevice")
+        self.call("MemcpyAsync", target, source, nbytes, kind, stream.handle)
 
     def raw_stream_is_capturing(self, stream: int) -> bool:
         return bool(stream and int(self.call("StreamIsCapturing", stream)))

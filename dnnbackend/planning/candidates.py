@@ -167,6 +167,9 @@ class Candidates:
     def names(self, request: Request) -> Iterator[str]:
         return (each.runner.name for each in self.feasible(request))
 
+    def has_own(self, request: Request) -> bool:
+        return any(each.is_feasible for each in self._offered(request))
+
     def is_sent_to_host(self, request: Request) -> bool:
         """Whether a rule sends it there. A backward pass runs wherever its reserve was written."""
         problem, ruling, hosts = request.problem, request.ruling, self.source._rules_hosts
@@ -247,8 +250,7 @@ class Candidates:
 
     def _blank(self, request: Request) -> Recipe:
         def offers(problem: Problem) -> bool:
-            step = self.ruled(Request(problem, request.ruling, None, is_step=True))
-            return any(each.is_feasible for each in self._offered(step))
+            return self.has_own(self.ruled(Request(problem, request.ruling, None, is_step=True)))
 
         return Recipe(request.problem, self.source.device.alignment, request.scratch_limit, offers)
 
@@ -289,7 +291,7 @@ class Candidates:
             Request(
                 step.problem,
                 request.ruling,
-                None if limit is None else limit - recipe.temporary_bytes,
+                None if limit is None else limit - recipe.placed.nbytes,
                 tunes=tunes,
                 first_stage=next_stage if type(step.problem) is type(problem) else 0,
                 excluded=request.excluded.union(lowering.excludes),
@@ -303,7 +305,7 @@ class Candidates:
         runner = Runner(
             lowering.name,
             _unplanned,
-            scratch_bytes=recipe.temporary_bytes,
+            scratch_bytes=recipe.placed.nbytes,
             handles=_handled(lowering, problem),
             deterministic=True,
         )

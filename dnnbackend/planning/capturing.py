@@ -30,13 +30,17 @@ def _check_replayable(compiled: Compiled, values: Mapping[str, Any]) -> None:
 # Our own capture, `device.capture()`
 
 
-def check_recordable(
-    recorder: Recorder, compiled: Compiled, values: Mapping[str, Any], stream: Stream
-) -> None:
+def check_recorder(recorder: Recorder, stream: Stream) -> None:
     if recorder.device is not stream.device:
         raise captures.refusal(f"work on {stream.device} with that on {recorder.device}")
     if not recorder.is_open:
         raise captures.refusal("a runner that calls other operations", "pin another algorithm")
+
+
+def check_recordable(
+    recorder: Recorder, compiled: Compiled, values: Mapping[str, Any], stream: Stream
+) -> None:
+    check_recorder(recorder, stream)
     _check_replayable(compiled, values)
 
 
@@ -74,14 +78,14 @@ def join_framework_capture(
     problem = compiled.problem
     _check_replayable(compiled, fields)
     if allocates_outputs or (compiled.reserve_bytes and problem.op.reserve == "writes"):
-        _check_allocator(allocator, "results")
+        check_allocator(allocator, "results")
     if compiled.scratch_bytes:
-        _check_allocator(allocator if scratch is None else scratch, "scratch")
+        check_allocator(allocator if scratch is None else scratch, "scratch")
     for name in fields.keys() & problem.operands.keys():
         fields[name].memory.expose()  # a replay may write it without our knowledge
 
 
-def _check_allocator(allocator: object, what: str) -> None:
+def check_allocator(allocator: object, what: str) -> None:
     if isinstance(allocator, CachingAllocator):
         raise CaptureError(
             f"a framework's graph cannot keep {what} from our allocator alive; give get_backend "

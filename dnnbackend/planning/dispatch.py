@@ -9,6 +9,7 @@ from dnnbackend.ops.operation import Operation
 from dnnbackend.ops.stating import Specs, listed_outputs, outputs_by_name, state_problem
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES, Planner
+from dnnbackend.runtime import captures
 from dnnbackend.runtime.imports import ForeignMemory, hand_back, take_for_call
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
@@ -49,6 +50,8 @@ class Dispatcher:
         options: Mapping[str, Any] = NO_OPTIONS,
     ) -> Any:
         """`run_operation`: plans the call, unless its plan is cached, and enqueues it."""
+        if captures.tracers and (tracer := captures.tracer()):
+            return tracer.call(self.planner, operation, inputs, settings, values, options)
         out, stream, scratch, algorithm = (
             parse_options(operation.name, options) if options else _NO_OPTION_VALUES
         )

@@ -12,9 +12,18 @@ from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
 
-def matches_ignoring_alignment(given: TensorSpec, planned: TensorSpec) -> bool:
-    """A plan for unaligned operands also accepts aligned ones."""
-    return TensorSpec(given.shape, given.dtype, given.strides, aligned=False) is planned
+def mismatch(name: str, given: TensorSpec, planned: TensorSpec, what: str) -> str | None:
+    """Why an operand does not fit. What is planned for unaligned ones also accepts aligned ones."""
+    if given is planned or TensorSpec(given.shape, given.dtype, given.strides, False) is planned:
+        return None
+    return f"{name} is {given}, but the {what} is for {planned}"
+
+
+def wrong_count(problem: Problem, count: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"the plan takes the operands ({', '.join(problem.input_names)}), then optionally "
+        f"({', '.join(problem.output_names)}); it got {count}"
+    )
 
 
 def check_writes(problem: Problem, tensors: Mapping[str, Tensor], written: list[str]) -> bool:
@@ -54,15 +63,20 @@ def check_scratch(
     needed = compiled.scratch_spec_for(fields).nbytes
     if compiled.scratch_for and limit is not None and needed > limit:
         raise OutOfMemoryError(needed, f"{device} within scratch_limit, {limit:,}")
+    operands = {name: fields[name] for name in compiled.problem.operands if name in fields}
+    check_scratch_source(scratch, operands, device)
+    return needed
+
+
+def check_scratch_source(scratch: object, operands: Mapping[str, Tensor], device: Device) -> None:
     if scratch is None or isinstance(scratch, Allocator):
-        return needed
+        return
     if not isinstance(scratch, Tensor):
         kind = type(scratch).__name__
         raise InvalidArgumentError(f"scratch must be an Allocator or a Tensor, not {kind}")
     spec = device.as_tensor(scratch, "scratch").spec
     if not spec.is_plain or scratch.memory.read_only:
         raise InvalidArgumentError(f"scratch must be writable, packed and aligned, not {spec}")
-    for name in compiled.problem.operands:
-        if name in fields and scratch.overlaps(fields[name]):
+    for name, operand in operands.items():
+        if scratch.overlaps(operand):
             raise InvalidArgumentError(f"scratch overlaps {name}")
-    return needed

@@ -16,7 +16,7 @@ from dnnbackend.ops.problem import Problem
 from dnnbackend.planning import capturing
 from dnnbackend.planning.choice import FOR_TIMING, Choice
 from dnnbackend.planning.compiled import Compiled
-from dnnbackend.planning.operands import check_scratch, check_writes, matches_ignoring_alignment
+from dnnbackend.planning.operands import check_scratch, check_writes, mismatch, wrong_count
 from dnnbackend.planning.profiling import SAMPLES, Bench, ProfileResult
 from dnnbackend.planning.runner import Call
 from dnnbackend.planning.shortcut import Shortcut
@@ -127,15 +127,15 @@ class Plan:
             InvalidArgumentError: An operand or a value does not fit the problem.
             OutOfMemoryError: The results or the scratch could not be allocated.
         """
+        if captures.tracers and (tracer := captures.tracer()):
+            options = {"stream": stream, "scratch": scratch}
+            return tracer.call_plan(self, operands, self._defaults | values, options)
         quick = self.shortcut
         if quick and scratch is None and not values and (result := quick(operands, stream)):
             return result
         problem, device = self.problem, self._context.device
         if (expected := self._expected.get(len(operands))) is None:
-            raise InvalidArgumentError(
-                f"the plan takes the operands ({', '.join(problem.input_names)}), then optionally "
-                f"({', '.join(problem.output_names)}); it got {len(operands)}"
-            )
+            raise wrong_count(problem, len(operands))
         if values or self._usual_values is None:
             fields = problem.launch_values(self._defaults | values)
         else:
@@ -145,8 +145,8 @@ class Plan:
             operand = operands[at]
             if type(operand) is not Tensor or operand.device is not device:
                 operand = take_for_call(device, operand, name, stream, loans)
-            if operand.spec is not spec and not matches_ignoring_alignment(operand.spec, spec):
-                raise InvalidArgumentError(f"{name} is {operand.spec}, but the plan is for {spec}")
+            if operand.spec is not spec and (reason := mismatch(name, operand.spec, spec, "plan")):
+                raise InvalidArgumentError(reason)
             fields[name] = operand
         try:
             return self.run(fields, len(operands) > self._input_count, stream, scratch)

@@ -5,7 +5,7 @@ import itertools
 import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 
@@ -19,18 +19,24 @@ from dnnbackend.planning.compiled import Compiled
 from dnnbackend.planning.plan import Context, Plan
 from dnnbackend.planning.preferences import Preferences
 from dnnbackend.planning.profiling import ProfileResult
-from dnnbackend.planning.rulings import Rulings
+from dnnbackend.planning.rulings import Ruling, Rulings
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.planning.shortcut import shortcut
 from dnnbackend.planning.source import Source
 from dnnbackend.planning.steps import launch_steps, scratch_for_steps
 from dnnbackend.planning.tuner import Ranking, Tuner
+from dnnbackend.runtime import captures
 
 PLAN_CACHE_ENTRIES = 1024
 
 log = logging.getLogger("dnnbackend")
 
 _warnings_given: set[str] = set()
+
+
+class Forecast(NamedTuple):
+    launches: tuple[Problem, ...]  # what the backend's own runners would get, below any lowerings
+    is_last_resort: bool
 
 
 def _size_notes(problem: Problem) -> Iterator[str]:
@@ -123,6 +129,41 @@ class Planner:
 
         return self._source._for_planning(listed)()
 
+    def forecast(self, problem: Problem) -> Forecast | None:
+        """What `plan` would choose, without compiling or timing. None if the device has nothing."""
+        return self._source._for_planning(self._forecast)(self._untimed(problem))
+
+    def has_own_runner(self, problem: Problem) -> bool:
+        """Whether the backend offers any runner for it that the settings allow."""
+        return self._source._for_planning(self._candidates.has_own)(self._untimed(problem))
+
+    def ruling(self, problem: Problem) -> Ruling:
+        return self._rulings.of(problem, self._rulings.none)
+
+    def plan_as_step(self, problem: Problem) -> Plan:
+        """As `plan`, for a problem that no caller stated. On the host it has copies."""
+        return self._plan(
+            self._candidates.ruled(attrs.evolve(self._request(problem), is_step=True))
+        )
+
+    def _untimed(self, problem: Problem) -> Request:
+        return attrs.evolve(self._candidates.ruled(self._request(problem)), tunes=False)
+
+    def _forecast(self, request: Request) -> Forecast | None:
+        rankings = self._preferences.rankings(attrs.evolve(request, tunes=False), None)
+        candidates = (each for ranking, _ in rankings for each in ranking.candidates)
+        best = next((each for each in candidates if each.is_feasible), None)
+        if best is None or best.is_host_fallback:
+            return None
+        if best.recipe is None:
+            return Forecast((request.problem,), best.is_last_resort)
+        launches: list[Problem] = []
+        for step in best.steps:
+            if (below := self._forecast(step)) is None:
+                return None
+            launches += below.launches
+        return Forecast(tuple(launches), best.is_last_resort)
+
     def find(self, problem: Problem, values: Mapping[str, Any]) -> list[ProfileResult]:
         capturing.refuse_planning(problem)
         request = attrs.evolve(self._candidates.ruled(self._request(problem)), tunes=True)
@@ -137,6 +178,9 @@ class Planner:
     # Choosing
 
     def _plan(self, request: Request) -> Plan:
+        if captures.tracers and captures.tracer():
+            with captures.traced_by(None):  # timing and cross-checks launch for real
+                return self._plan(request)
         try:
             outcome = self._cached(request)
         except LibraryError as error:
@@ -229,8 +273,8 @@ class Planner:
             compiled = [step.compiled for step in steps]
             runner = attrs.evolve(
                 with_steps(candidate.runner, compiled),
-                launch=launch_steps(recipe.steps, compiled, recipe.temporary_bytes),
-                scratch_for=scratch_for_steps(compiled, recipe.temporary_bytes),
+                launch=launch_steps(recipe.placed.steps, compiled, recipe.placed.nbytes),
+                scratch_for=scratch_for_steps(compiled, recipe.placed.nbytes),
             )
             checked = attrs.evolve(runner, traits=())  # each step's were judged under its own rule
         if candidate.is_host_fallback:  # its own setting allows it, whatever the others say

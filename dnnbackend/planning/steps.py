@@ -1,4 +1,4 @@
-"""The intermediate form: a list of problems, over views of operands and of one scratch block."""
+"""The intermediate form of lowerings and programs: a list of problems, over views of buffers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -16,7 +16,7 @@ from dnnbackend.runtime.views import Viewable
 
 @attrs.frozen
 class Slot(Viewable):
-    """A tensor that exists only at launch: `offset` bytes into an operand, or into scratch.
+    """A tensor that exists only at launch: `offset` bytes into the buffer named `source`.
 
     It has a `spec`, a `shape` and a `dtype`. Indexing, `permute` and `reshape` give views.
     """
@@ -54,9 +54,31 @@ class Passed:
 
 @attrs.frozen
 class Step:
+    """A problem, with a slot for each operand, and its launch values."""
+
     problem: Problem
     slots: Mapping[str, Slot]
     values: Mapping[str, Any]
+    algorithm: str | None = None  # pinned by the caller
+    replaces: tuple[str, ...] = ()  # in a program, the calls whose work it does
+
+    @property
+    def reads(self) -> list[Slot]:
+        return [self.slots[name] for name in (*self.problem.input_names, *self.problem.updated)]
+
+    @property
+    def writes(self) -> list[Slot]:
+        names = dict.fromkeys(self.problem.output_names + self.problem.updated)
+        return [self.slots[name] for name in names]
+
+    def with_slots(self, changed: Mapping[str, Slot], **fields: Any) -> Self:
+        """The same step with these slots, and these fields of its problem, replaced or added."""
+        slots, problem = {**self.slots, **changed}, self.problem
+        output = slots[problem.output_names[0]]
+        in_place = any(slots.get(name) == output for name in problem.op.reusable)
+        specs = {name: slot.spec for name, slot in changed.items()}
+        problem = problem.with_operands(specs, in_place=in_place, **fields)
+        return attrs.evolve(self, problem=problem, slots=slots)
 
 
 def scratch_for_steps(

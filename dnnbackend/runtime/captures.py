@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from dnnbackend.errors import CaptureError
+from dnnbackend.interrupts import ensuring
 
 if TYPE_CHECKING:
     from dnnbackend.runtime.graph import Recorder
@@ -18,7 +20,19 @@ if TYPE_CHECKING:
 
 _Item = TypeVar("_Item")
 
+
+class Tracer(Protocol):
+    """Takes a thread's calls, in place of the device, while `support.compile` runs a function."""
+
+    def call(self, planner: Any, *packed: Any) -> Any: ...
+
+    def call_plan(self, plan: Any, operands: Any, values: Any, options: Any) -> Any: ...
+
+    def new_tensor(self, device: Any, spec: Any, value: float | None) -> Any: ...
+
+
 recorders: dict[int, Recorder] = {}  # by thread id; every launch checks whether it is empty
+tracers: dict[int, Tracer] = {}  # likewise
 _shared_streams: dict[int, weakref.ref[Stream]] = {}
 _deferred: collections.deque[Callable[[], object]] = collections.deque()
 
@@ -28,10 +42,31 @@ def recorder() -> Recorder | None:
     return recorders.get(threading.get_ident())
 
 
+def tracer() -> Tracer | None:
+    return tracers.get(threading.get_ident())
+
+
+@contextlib.contextmanager
+def traced_by(new: Tracer | None) -> Iterator[None]:
+    """Gives this thread's calls to a tracer, or with None to the device, for a `with` block."""
+    thread, previous = threading.get_ident(), tracer()
+
+    def use(chosen: Tracer | None) -> None:
+        if chosen is None:
+            tracers.pop(thread, None)
+        else:
+            tracers[thread] = chosen
+
+    with ensuring(lambda: use(previous)):
+        use(new)
+        yield
+
+
 def _forget_other_threads() -> None:
-    """Drops their recorders in a forked child, where a new thread could reuse their ids."""
-    for thread in recorders.keys() - {threading.get_ident()}:
-        del recorders[thread]
+    """Drops their entries in a forked child, where a new thread could reuse their ids."""
+    for by_thread in recorders, tracers:
+        for thread in by_thread.keys() - {threading.get_ident()}:
+            del by_thread[thread]
 
 
 os.register_at_fork(after_in_child=_forget_other_threads)

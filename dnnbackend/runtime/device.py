@@ -6,7 +6,7 @@ import abc
 import contextlib
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import numpy
 
@@ -48,6 +48,17 @@ def _host_buffer(spec: TensorSpec) -> Array:
         return flat.reshape(spec.shape)
     batch, channels, *spatial = spec.shape
     return numpy.moveaxis(flat.reshape(batch, *spatial, channels), -1, 1)
+
+
+def _requested_spec(
+    shape: TensorSpec | Sequence[int], dtype: Any, layout: Layout | str | None
+) -> TensorSpec:
+    if not isinstance(shape, TensorSpec):
+        dtype = "float32" if dtype is None else dtype
+        return TensorSpec.packed(shape, dtype, layout or Layout.CHANNELS_FIRST)
+    if dtype is not None or layout is not None:
+        raise InvalidArgumentError("dtype and layout cannot be given together with a TensorSpec")
+    return shape
 
 
 class Device(abc.ABC):
@@ -246,15 +257,14 @@ class Device(abc.ABC):
             InvalidArgumentError: An argument is invalid.
             OutOfMemoryError: There is no room, even after freeing the caches.
         """
-        if not isinstance(shape, TensorSpec):
-            dtype = "float32" if dtype is None else dtype
-            spec = TensorSpec.packed(shape, dtype, layout or Layout.CHANNELS_FIRST)
-        elif dtype is None and layout is None:
-            spec = shape
-        else:
-            raise InvalidArgumentError(
-                "dtype and layout cannot be given together with a TensorSpec"
-            )
+        spec = _requested_spec(shape, dtype, layout)
+        if captures.tracers and (tracer := captures.tracer()):
+            return cast(Tensor, tracer.new_tensor(self, spec, None))
+        return self._allocated(spec, stream, allocator)
+
+    def _allocated(
+        self, spec: TensorSpec, stream: Stream | None, allocator: Allocator | None = None
+    ) -> Tensor:
         if not spec.size:
             spec.check_countable()
         # Pad the start, so that the first element is aligned or misaligned as the spec says.
@@ -297,11 +307,13 @@ class Device(abc.ABC):
             OutOfMemoryError: There is no room, even after freeing the caches.
             CaptureError: A graph is being captured.
         """
-        stream = self.resolve_stream(stream)
+        spec, stream = _requested_spec(shape, dtype, layout), self.resolve_stream(stream)
+        value = fill_value(value, spec.dtype)
+        if captures.tracers and (tracer := captures.tracer()):
+            return cast(Tensor, tracer.new_tensor(self, spec, value))
         captures.refuse("device.zeros or device.full", stream)
-        tensor = self.empty(shape, dtype, layout=layout, stream=stream, allocator=allocator)
-        element = numpy.empty((), tensor.dtype)
-        store(element, numpy.asarray(fill_value(value, tensor.dtype)))
+        tensor, element = self._allocated(spec, stream, allocator), numpy.empty((), spec.dtype)
+        store(element, numpy.asarray(value))
         if tensor.size:
             self._repeat_element(element, tensor, stream)
         return tensor
@@ -309,6 +321,20 @@ class Device(abc.ABC):
     def _repeat_element(self, element: Array, tensor: Tensor, stream: Stream) -> None:
         """Fills the tensor's memory, gaps included. Any device can do that by uploads."""
         upload_repeated(tensor, element.repeat(min(tensor.spec.span, _PATTERN_ELEMENTS)), stream)
+
+    def _copy_memory(self, source: Tensor, target: Tensor, stream: Stream) -> None:
+        """Copies a tensor's memory, gaps included, to one with the same strides."""
+        low, high = source.spec.extent
+        if high > low:
+            source.memory.before_read(stream)
+            target.memory.before_write(stream)
+            self._copy_bytes(target.pointer + low, source.pointer + low, high - low, stream)
+
+    def _copy_bytes(self, target: int, source: int, nbytes: int, stream: Stream) -> None:
+        """Any device can do this by way of the host."""
+        staging = _host_buffer(TensorSpec((nbytes,), uint8))
+        download(stream, staging.ctypes.data, source, nbytes)
+        self.raw_upload(target, staging.ctypes.data, nbytes, stream.handle)
 
     def wrap(
         self, pointer: int, spec: TensorSpec, *, owner: object = None, read_only: bool = False
@@ -412,7 +438,7 @@ class Device(abc.ABC):
             dtype = as_dtype("the array's dtype", source.dtype.newbyteorder("="))
         if layout is None:
             layout = TensorSpec(source.shape, uint8, source.strides).layout
-        tensor = self.empty(source.shape, dtype, layout=layout, stream=stream)
+        tensor = self._allocated(_requested_spec(source.shape, dtype, layout), stream)
         if tensor.spec.size:
             packed = tuple(step * source.itemsize for step in tensor.strides)
             if source.dtype != tensor.dtype or source.strides != packed:

@@ -8,6 +8,10 @@ from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
 
+def aligned_size(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
 class Region(NamedTuple):
     offset: int
     spec: TensorSpec
@@ -26,5 +30,5 @@ class Regions:
         """Reserves an aligned region for a packed tensor, or for a number of bytes."""
         spec = TensorSpec((content,), uint8) if isinstance(content, int) else content
         region = Region(self.nbytes, spec)
-        self.nbytes += -(-spec.nbytes // ALIGNMENT) * ALIGNMENT
+        self.nbytes += aligned_size(spec.nbytes)
         return region

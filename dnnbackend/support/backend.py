@@ -42,6 +42,7 @@ from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.planning.runner import Call, Runner
 from dnnbackend.planning.shipped import open_shipped
 from dnnbackend.planning.tuning_store import TuningStore
+from dnnbackend.programs import Program, compile_program
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.dlpack import DeviceType
@@ -277,6 +278,30 @@ class Backend(Methods):
         results = dispatcher.planner.find(attrs.evolve(problem), values)
         dispatcher.clear()  # later calls take the winner
         return results
+
+    def compile(
+        self,
+        function: Callable[..., Any],
+        *examples: Operand,
+        freeze: bool = True,
+        share: Program | None = None,
+    ) -> Program:
+        """Turns a function that calls this backend's methods into one optimised launch.
+
+        Args:
+            function: It is called once, on symbolic tensors. It returns a tensor, or tuples, lists
+                and dicts of tensors. The tensors that it closes over are constants.
+            *examples: A tensor or a `TensorSpec` for each of its arguments.
+            freeze: Whether to copy the constants now. Otherwise every call reads them in place.
+            share: An earlier program. Whatever it derived from the same tensors is used again.
+
+        Raises:
+            InvalidArgumentError: The function reads a symbolic tensor, writes to a constant, uses
+                values from the host, or makes a call that is wrong on every backend.
+            UnsupportedError: This backend cannot run one of its calls.
+            CaptureError: A graph is being captured.
+        """
+        return compile_program(self._open().planner, function, examples, freeze, share)
 
     def plan_on_host(self, problem: Problem) -> Plan:
         """The plan that `host_fallback` runs."""

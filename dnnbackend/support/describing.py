@@ -9,6 +9,7 @@ from dnnbackend.ops.methods import NO_OPTIONS, Operand, parse_options
 from dnnbackend.ops.operation import Operation, operation_named
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.stating import listed_outputs, state_problem
+from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.host import HOST
 from dnnbackend.runtime.spec import TensorSpec
@@ -24,6 +25,8 @@ class Describer(Operations):
     def _spec(self, name: str, operand: Operand) -> TensorSpec | None:
         if operand is None or isinstance(operand, TensorSpec):
             return operand
+        if isinstance(operand, Slot):
+            return operand.spec
         return self._device.as_tensor(operand, name).spec
 
     def run_operation(

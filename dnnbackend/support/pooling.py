@@ -108,5 +108,6 @@ class CachedPooling(PoolingMethods):
         is_max = isinstance(pooling, PoolingDescriptor) and pooling.mode == "max"
         if not (is_max and options.get("algorithm") is None and self.pooling_cache.serves(x)):
             return False
-        # Not during a capture: its replays would keep using indices that had become stale.
-        return not captures.under_way(self.device.resolve_stream(options.get("stream")))
+        # Not for a graph or a program, which would keep using indices that had become stale.
+        stream = self.device.resolve_stream(options.get("stream"))
+        return not (captures.under_way(stream) or captures.tracer())

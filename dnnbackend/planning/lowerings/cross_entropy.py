@@ -15,24 +15,20 @@ from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.terms import Term, blank, counting, load, reduced, store
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import FLOAT32_INTEGERS, int16, int64, uint8
-from dnnbackend.runtime.spec import Shape, TensorSpec
+from dnnbackend.runtime.spec import Shape
 
 _MOST_BLOCKS = 16  # the steps on a block need about this many float32 copies of it
 _SMALLEST_BLOCK = 2**20  # in elements
 
 
 def decomposed_cross_entropy(problem: CrossEntropyProblem, recipe: Recipe) -> bool:
-    """Each block has a recipe of its own, so that all their temporaries share one region."""
     if problem.logits.shape[1] > FLOAT32_INTEGERS:  # the classes are counted in floats
         return False
-    scratch_bytes = 0
-    for operands in _blocks(problem, recipe):
-        block = Recipe(problem, recipe["logits"].alignment)
-        block.operands = operands
-        _one_block(problem, block)
-        recipe.steps += block.steps
-        scratch_bytes = max(scratch_bytes, block.temporary_bytes)
-    recipe.temporary(TensorSpec((scratch_bytes,), uint8))
+    whole = recipe.operands
+    for block in list(_blocks(problem, recipe)):
+        recipe.operands = block
+        _one_block(problem, recipe)
+    recipe.operands = whole
     return True
 
 

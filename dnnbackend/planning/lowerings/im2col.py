@@ -25,6 +25,7 @@ from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.tiles import Tile, runs, tiles
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import DType, accumulator, float64, int8
+from dnnbackend.runtime.regions import aligned_size
 from dnnbackend.runtime.spec import Layout, TensorSpec, packed_strides
 
 TILE_BYTES = 64 << 20
@@ -258,6 +259,7 @@ class _Builder:
         """A temporary that each tile uses in turn."""
         if name not in self._buffers or self._buffers[name].nbytes < spec.nbytes:
             self._buffers[name] = self.recipe.temporary(spec)
-        if (limit := self.recipe.scratch_limit) is not None and self.recipe.temporary_bytes > limit:
+        reserved = sum(aligned_size(each.nbytes) for each in self.recipe.temporaries.values())
+        if (limit := self.recipe.scratch_limit) is not None and reserved > limit:
             raise _OverLimitError
         return attrs.evolve(self._buffers[name], spec=spec)

@@ -1,0 +1,80 @@
+"""Freezing: computes the steps that no argument affects once, and keeps what the others read."""
+
+import itertools
+import weakref
+from collections.abc import Hashable, Mapping
+
+import attrs
+
+from dnnbackend.planning.planner import Planner
+from dnnbackend.programs.listing import Listing
+from dnnbackend.programs.passes.dead_steps import drop_dead_steps
+from dnnbackend.programs.routine import Routine
+from dnnbackend.runtime.tensor import Tensor
+
+
+class Frozen:
+    """Frozen tensors, by how they were derived. It keeps none alive, so programs can share it."""
+
+    def __init__(self) -> None:
+        self.tensors = weakref.WeakValueDictionary[int, Tensor]()
+        self._numbers: dict[Hashable, int] = {}
+        self._unused = itertools.count()
+
+    def derivations(self, listing: Listing) -> Mapping[str, int]:
+        """For each fixed buffer, a number that is the same only where the contents would be."""
+        numbers = {name: self._number(spec) for name, spec in listing.temporaries.items()}
+        for name, tensor in listing.constants.items():
+            # The reference tells apart two blocks that had the same address at different times.
+            block = weakref.ref(tensor.memory), tensor.memory.version
+            numbers[name] = self._number(block, tensor.pointer, tensor.spec)
+        for step in filter(listing.is_fixed, listing.steps):
+            slots = (step.slots[name] for name in step.problem.operands)
+            views = [(numbers[slot.source], slot.offset, slot.spec) for slot in slots]
+            call = self._number(step.problem, repr(step.values), step.algorithm, *views)
+            for at, slot in enumerate(step.writes):
+                numbers[slot.source] = self._number(call, at)
+        return numbers
+
+    def _number(self, *key: Hashable) -> int:
+        return self._numbers.setdefault(key, next(self._unused))
+
+
+def freeze(listing: Listing, planner: Planner, frozen: Frozen) -> Listing:
+    """The varying steps alone, with constants of their own. Those go to `frozen` too."""
+    device, stream, allocator = planner.device, planner.device.default_stream, planner.allocator
+    varying = listing.with_steps(step for step in listing.steps if not listing.is_fixed(step))
+    specs = {
+        **{name: tensor.spec for name, tensor in varying.constants.items()},
+        **{name: spec for name, spec in varying.temporaries.items() if name in listing.fixed},
+    }
+    numbers = frozen.derivations(listing)
+    known, constants, missing = dict(frozen.tensors), dict[str, Tensor](), dict[str, Tensor]()
+    for name, spec in specs.items():
+        if numbers[name] not in known:
+            known[numbers[name]] = missing[name] = device.empty(spec, allocator=allocator)
+        constants[name] = known[numbers[name]]
+
+    routine = Routine.of(_computing(listing, missing), planner)
+    if missing:
+        device.synchronize()  # the owner of borrowed memory may still be writing it
+        for name in missing.keys() & listing.constants.keys():
+            device._copy_memory(listing.constants[name], missing[name], stream)
+        scratch = device.empty(routine.scratch, allocator=allocator)
+        routine.enqueue({**missing, **listing.constants}, scratch, stream)
+        stream.synchronize()
+        for tensor in missing.values():
+            tensor.memory.writer = None  # no stream has to wait for it
+    frozen.tensors.update(known)
+    temporaries = {name: spec for name, spec in varying.temporaries.items() if name not in specs}
+    return attrs.evolve(varying, constants=constants, temporaries=temporaries)
+
+
+def _computing(listing: Listing, wanted: Mapping[str, Tensor]) -> Listing:
+    """The listing whose results are these fixed temporaries."""
+    results = {name: spec for name, spec in listing.temporaries.items() if name in wanted}
+    temporaries = {name: spec for name, spec in listing.temporaries.items() if name not in wanted}
+    steps = tuple(filter(listing.is_fixed, listing.steps))
+    return drop_dead_steps(
+        attrs.evolve(listing, steps=steps, results=results, temporaries=temporaries)
+    )

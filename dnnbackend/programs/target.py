@@ -1,0 +1,59 @@
+"""What the passes may ask about the backend that a program is for."""
+
+import functools
+from collections.abc import Sequence
+
+from dnnbackend.errors import OutOfMemoryError, UnsupportedError
+from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.planner import Planner
+from dnnbackend.planning.steps import Step
+from dnnbackend.programs.listing import has_reserve
+
+
+class Target:
+    """Only `keeps_fusion` compiles anything, and only in find mode."""
+
+    def __init__(self, planner: Planner, is_frozen: bool) -> None:
+        self.planner = planner
+        self.is_frozen = is_frozen  # or else what is derived from constants costs time in each call
+        self.forecast = functools.cache(planner.forecast)
+        self._times: dict[Problem, float] = {}
+
+    def can_run(self, *steps: Step) -> bool:
+        """Whether the device can, perhaps through lowerings."""
+        return all(self.forecast(step.problem) for step in steps)
+
+    def is_direct(self, step: Step) -> bool:
+        """Whether the first choice for it is one launch, and is no last resort."""
+        forecast = self.forecast(step.problem)
+        return forecast is not None and len(forecast.launches) == 1 and not forecast.is_last_resort
+
+    def may_replace(self, new: Step, *old: Step) -> bool:
+        """Whether `new` runs, and would still get what the caller or a rule asks for the old."""
+        rules = {self.planner.ruling(step.problem).number for step in old} - {0}
+        return (
+            not any(step.algorithm or has_reserve(step) for step in old)
+            and rules <= {self.planner.ruling(new.problem).number}
+            and self.can_run(new)
+        )
+
+    def keeps_fusion(self, fused: Step, parts: Sequence[Step]) -> bool:
+        """Whether to run one step in place of several. The backend must have a runner for it."""
+        if not self.may_replace(fused, *parts):
+            return False
+        is_direct = self.is_direct(fused)
+        if not (is_direct or self.planner.has_own_runner(fused.problem)):
+            return False
+        if self.planner.ruling(fused.problem).config.algorithm_mode == "find":
+            try:
+                return self._seconds(fused) <= sum(map(self._seconds, parts))
+            except (OutOfMemoryError, UnsupportedError):
+                pass  # the ranking decides
+        # Where the runner ranks below the separate parts, a GPU has better fusions left for those.
+        return is_direct or self.planner.device.is_host
+
+    def _seconds(self, step: Step) -> float:
+        if (problem := step.problem) not in self._times:
+            plan = self.planner.plan(problem)
+            self._times[problem] = plan.choice.seconds or plan.profile().time
+        return self._times[problem]
