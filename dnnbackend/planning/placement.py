@@ -21,12 +21,12 @@ class _Placed(NamedTuple):
 
 
 def _lifetimes(steps: Sequence[Step], sizes: Mapping[str, int]) -> dict[str, range]:
-    """From the first step that names each temporary to the last."""
+    """From the first step that names each temporary to the last. An unused one still needs room."""
     lifetimes: dict[str, range] = {}
     for at, step in enumerate(steps):
         for name in (slot.source for slot in step.slots.values() if slot.source in sizes):
             lifetimes[name] = range(lifetimes[name].start if name in lifetimes else at, at + 1)
-    return lifetimes
+    return dict.fromkeys(sizes, range(0)) | lifetimes
 
 
 def _lowest_gap(nbytes: int, lifetime: range, placed: Sequence[_Placed]) -> int:

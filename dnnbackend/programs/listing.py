@@ -51,6 +51,9 @@ class Listing:
         steps = (new for at, old in enumerate(self.steps) for new in replacements.get(at, [old]))
         return self.with_steps(steps, *writers)
 
+    def with_fixed_steps_first(self) -> Self:
+        return self.with_steps(sorted(self.steps, key=lambda step: not self.is_fixed(step)))
+
     # The flow of data. Steps are named by their positions.
 
     def _positions(self, slots: Iterable[list[Slot]]) -> Mapping[str, list[int]]:

@@ -37,6 +37,17 @@ class Target:
             and self.can_run(new)
         )
 
+    def is_no_slower(self, new: Step, old: Step) -> bool:
+        """Whether the same step on other views takes no more launches, and no last resort."""
+        before, after = self.forecast(old.problem), self.forecast(new.problem)
+        return (
+            before is not None
+            and after is not None
+            and len(after.launches) <= len(before.launches)
+            and after.is_last_resort <= before.is_last_resort
+            and self.may_replace(new, old)
+        )
+
     def keeps_fusion(self, fused: Step, parts: Sequence[Step]) -> bool:
         """Whether to run one step in place of several. The backend must have a runner for it."""
         if not self.may_replace(fused, *parts):

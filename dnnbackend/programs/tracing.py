@@ -138,7 +138,7 @@ class Tracer:
         outputs, out_specs = [], None
         if out is not None:
             outputs = [None if o is None else self._slot("out", o) for o in listed_outputs(out)]
-            out_specs = tuple(each and each.spec for each in outputs)
+            out_specs = tuple(each.spec if each else None for each in outputs)
         problem = state_problem(operation, specs, settings, out_specs)
         if out is not None:
             slots |= outputs_by_name(problem, outputs)

@@ -25,7 +25,6 @@ from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.tiles import Tile, runs, tiles
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import DType, accumulator, float64, int8
-from dnnbackend.runtime.regions import aligned_size
 from dnnbackend.runtime.spec import Layout, TensorSpec, packed_strides
 
 TILE_BYTES = 64 << 20
@@ -47,7 +46,7 @@ def convolution_as_matmul(problem: ConvolutionProblem, recipe: Recipe) -> bool:
     except _TooManyStepsError:
         return False
     except _OverLimitError:
-        pass  # its temporaries already exceed the limit, so it will be refused for that
+        pass  # a temporary exceeds the limit by itself, so it will be refused for that
     return True
 
 
@@ -259,7 +258,6 @@ class _Builder:
         """A temporary that each tile uses in turn."""
         if name not in self._buffers or self._buffers[name].nbytes < spec.nbytes:
             self._buffers[name] = self.recipe.temporary(spec)
-        reserved = sum(aligned_size(each.nbytes) for each in self.recipe.temporaries.values())
-        if (limit := self.recipe.scratch_limit) is not None and reserved > limit:
+        if (limit := self.recipe.scratch_limit) is not None and spec.nbytes > limit:
             raise _OverLimitError
         return attrs.evolve(self._buffers[name], spec=spec)

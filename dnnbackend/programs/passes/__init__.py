@@ -4,10 +4,16 @@ from collections.abc import Callable
 
 from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.passes.dead_steps import drop_dead_steps
+from dnnbackend.programs.passes.folding import fold_scales
+from dnnbackend.programs.passes.fusion import fuse_epilogues
 from dnnbackend.programs.passes.renaming import rename_overwritten
+from dnnbackend.programs.passes.siblings import merge_sibling_linears
 from dnnbackend.programs.target import Target
 
 PASSES: tuple[Callable[[Listing, Target], Listing], ...] = (
     rename_overwritten,
     drop_dead_steps,
+    fold_scales,
+    fuse_epilogues,
+    merge_sibling_linears,
 )
