@@ -4,6 +4,12 @@
 #define DEVICE __device__ __forceinline__
 #define KERNEL extern "C" __global__ void
 
+// On some GPUs a kernel starts before earlier ones end, and then waits at its first line. To set up
+// meanwhile, its body states where to wait: before any use of global memory. See cuda/overlap.py.
+#ifndef WAIT_FOR_EARLIER_KERNELS
+#define WAIT_FOR_EARLIER_KERNELS()
+#endif
+
 using int8 = signed char;
 using uint8 = unsigned char;
 using int16 = short;
