@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 import dnnbackend.torch
+from benchmarks import weights
 from benchmarks.side_by_side.arena import Contender, Contest, Layer
 from benchmarks.sweep import command, report
 from benchmarks.sweep.arena import SharedArena
@@ -34,21 +35,6 @@ TARGET = 1.0
 _CLASSES = 1000
 
 
-def _open_branches(model: nn.Module) -> None:
-    """timm scales each residual branch to nothing at first, which would hide a fault in it."""
-    for name, parameter in model.named_parameters():
-        if name.endswith(("weight", "gamma")) and parameter.abs().max() < 1e-5:
-            parameter.fill_(0.2)
-
-
-def _calibrate(model: nn.Module, x: torch.Tensor) -> None:
-    """Gives batch norms this input's statistics, without which the signal vanishes or overflows."""
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1.0
-    model.train()(x)
-
-
 @attrs.frozen
 class Model(Layer):
     name: str
@@ -65,13 +51,13 @@ class Model(Layer):
 
         torch.manual_seed(0)
         stock = timm.create_model(self.name, num_classes=_CLASSES)
-        _open_branches(stock)
+        weights.open_branches(stock)
         batch, side = arena.size(batch, 4), arena.size(224, 64)
         x, dy = arena.image(batch, 3, side, side).peer, arena.random(batch, _CLASSES).peer
         stock.to(x.device, memory_format=torch.channels_last)
         x = x.contiguous(memory_format=torch.channels_last)
         if direction == "inference":
-            _calibrate(stock.to(x.dtype), x)
+            weights.calibrate(stock.to(x.dtype), x)
         converted = dnnbackend.torch.convert(copy.deepcopy(stock))
 
         def inference(model: nn.Module) -> Contender:
