@@ -111,7 +111,7 @@ class Arena:
         """The peer with `cudnn.benchmark` on and off. On the CPU, only the peer itself."""
         if not self.is_gpu:
             return (function,)
-        return tuple(_cudnn_benchmark(is_on)(function) for is_on in (True, False))
+        return tuple(cudnn_benchmark(is_on)(function) for is_on in (True, False))
 
 
 class Layer(abc.ABC):
@@ -144,7 +144,7 @@ def square(size: int | tuple[int, ...]) -> tuple[int, ...]:
 
 
 @contextlib.contextmanager
-def _cudnn_benchmark(is_on: bool) -> Iterator[None]:
+def cudnn_benchmark(is_on: bool) -> Iterator[None]:
     # PyTorch's algorithm cache is keyed by allow_tf32 but not by benchmark, so the first setting
     # would choose for both. Toggle allow_tf32 too, which has no effect on float16.
     cudnn = torch.backends.cudnn

@@ -10,7 +10,7 @@ import dnnbackend as dnn
 from benchmarks.side_by_side.arena import Contest
 from benchmarks.side_by_side.measure import TOLERANCES, listed
 
-_CHAOTIC_MARGIN = 2  # times the peer's own error
+CHAOTIC_MARGIN = 2  # times the peer's own error
 
 
 def _in_torch(result: Any) -> torch.Tensor:
@@ -24,7 +24,7 @@ def _expected(contest: Contest) -> list[torch.Tensor]:
     return [_in_torch(each) for each in listed((contest.oracle or contest.peers[0])())]
 
 
-def _errors(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> list[float]:
+def relative_errors(got: Sequence[torch.Tensor], want: Sequence[torch.Tensor]) -> list[float]:
     """For each result, the norm of the difference over that of the answer."""
 
     def error(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -48,13 +48,16 @@ class Judge:
         """The fields `error`, and `failure` or `peer_error` if they apply. It spoils `results`."""
         got = [_in_torch(each) for each in listed(results)[: len(self._want)]]
         tolerance = max(TOLERANCES[str(each.dtype).removeprefix("torch.")] for each in got)
-        errors, limits, fields = _errors(got, self._want), [tolerance] * len(got), {}
+        errors, limits, fields = relative_errors(got, self._want), [tolerance] * len(got), {}
         if tolerance and max(errors) > tolerance:
             self._truth = self._truth or _expected(self._wide())
-            errors, peers = _errors(got, self._truth), _errors(self._want, self._truth)
+            errors, peers = (
+                relative_errors(got, self._truth),
+                relative_errors(self._want, self._truth),
+            )
             fields["peer_error"] = max(peers)
             if self._is_chaotic and math.isfinite(max(peers)):
-                limits = [max(tolerance, _CHAOTIC_MARGIN * each) for each in peers]
+                limits = [max(tolerance, CHAOTIC_MARGIN * each) for each in peers]
         if any(error > limit for error, limit in zip(errors, limits, strict=True)):
             fields["failure"] = f"the answers differ by {max(errors):.1e}"
         for each in got:  # the next runner may get this memory, and must not find the answer there

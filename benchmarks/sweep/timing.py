@@ -4,7 +4,7 @@ import collections
 import itertools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -125,20 +125,32 @@ def seconds(
     return times
 
 
-def kernels(device: dnn.Device, function: Contender) -> list[dict[str, Any]]:
-    """The name, launches and seconds of each kernel in one call, from the most time down."""
-    kind = "CPU" if device.is_host else "CUDA"
+def profiled(
+    function: Contender, wait: Callable[[], None], is_gpu: bool, calls: int
+) -> list[tuple[str, float]]:
+    """The name and seconds of each kernel that the calls launch, in order."""
+    kind = "CUDA" if is_gpu else "CPU"
     function()
-    device.synchronize()
+    wait()
     activities = [getattr(torch.profiler.ProfilerActivity, kind)]
     with torch.profiler.profile(activities=activities) as profile:
-        for _ in range(_PROFILED_CALLS):
+        for _ in range(calls):
             function()
-        device.synchronize()
+        wait()
+    return [
+        (event.name, event.time_range.elapsed_us() / 1e6)
+        for event in sorted(profile.events(), key=lambda each: each.time_range.start)
+        if event.device_type == getattr(torch.autograd.DeviceType, kind)
+    ]
+
+
+def kernels(device: dnn.Device, function: Contender) -> list[dict[str, Any]]:
+    """The name, launches and seconds of each kernel in one call, from the most time down."""
     durations = collections.defaultdict(list)
-    for event in sorted(profile.events(), key=lambda each: each.time_range.start):
-        if event.device_type == getattr(torch.autograd.DeviceType, kind):
-            durations[event.name].append(event.time_range.elapsed_us() / 1e6)
+    for name, seconds in profiled(
+        function, device.synchronize, not device.is_host, _PROFILED_CALLS
+    ):
+        durations[name].append(seconds)
     found = []
     for name, times in durations.items():
         # Another worker may interrupt a kernel, so take each launch's best time.

@@ -1,0 +1,1 @@
+"""Stock models through `torch.compile(backend="dnnbackend")`, beside Inductor and eager PyTorch."""

@@ -1,0 +1,127 @@
+"""Times stock models through our `torch.compile` backend, beside Inductor and eager PyTorch.
+
+python -m benchmarks.compiled [-k REGEX] [--contenders NAME ...] [--out FOLDER] [--kernels]
+
+It needs timm and transformers. It exits with 1 when an answer is wrong or a target is missed.
+"""
+
+import argparse
+import importlib.util
+import json
+import math
+import multiprocessing.forkserver
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks.compiled.cases import STOCK, Case
+from benchmarks.compiled.crew import Crew, Heat
+from benchmarks.compiled.report import report_on, side_of
+from benchmarks.compiled.worker import Settings, Task
+from benchmarks.side_by_side import options
+from benchmarks.side_by_side.rows import BATCHES
+
+CONTENDERS = "ours", "inductor", "reduce-overhead", "eager", "ours-live", "inductor-live"
+
+_LIVE_PRIORITY = 0.4  # a frozen heat compiles twice, and matters more if time runs out
+_MODULES = {
+    "transformers": ["transformers.models.wav2vec2.modeling_wav2vec2"],
+    "timm": ["timm"],
+    "torch": [],
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    program, description = "python -m benchmarks.compiled", __doc__.splitlines()[0]
+    parser = argparse.ArgumentParser(prog=program, description=description)
+    add, positive = parser.add_argument, options.positive
+    add("--backend", help="default: from the configuration")
+    add("-k", default="", type=options.pattern, metavar="REGEX", help="only the cases that match")
+    add("--models", nargs="+", default=list(STOCK), help="timm's names, unet, wav2vec2 or bert")
+    add("--batches", nargs="+", type=positive, default=BATCHES, help="default: 1 and 32")
+    add("--layout", choices=["channels_last", "channels_first"], default="channels_last")
+    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
+    add("--out", type=Path, metavar="FOLDER", help="write compiled.md and compiled.jsonl there")
+    add("--workers", type=positive, help="compilations at once; default: one a core, up to 16")
+    add("--seconds", type=positive, default=math.inf, help="then time what is ready, and report")
+    add("--kernels", action="store_true", help="record the kernels, and show those of each miss")
+    add("--explain", action="store_true", help="record what `dnnbackend.torch.explain` says")
+    add("--miniature", action="store_true", help="tiny models, to try the benchmark itself")
+    return parser
+
+
+def heats_of(cases: Sequence[Case], chosen: Sequence[str]) -> list[Heat]:
+    """The longest come first, so that the last to end are short."""
+    heats = []
+    for case in cases:
+        # These share a process, and with it Inductor's kernels and cudnn.benchmark's results.
+        peers = tuple(name for name in ("inductor", "eager", "reduce-overhead") if name in chosen)
+        frozen = [Task(case, True, peers)] if peers else []
+        frozen += [Task(case, True, ("ours",))] if "ours" in chosen else []
+        live = [Task(case, False, (n,)) for n in ("inductor", "ours") if f"{n}-live" in chosen]
+        heats += filter(None, (frozen, live))
+    return sorted(
+        heats, key=lambda heat: -heat[0].case.effort * (1 if heat[0].is_frozen else _LIVE_PRIORITY)
+    )
+
+
+def _import_ahead(cases: Sequence[Case]) -> None:
+    """Each process is a fork of one that has imported the models' libraries, and used no GPU."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or `is_available` would use it
+    libraries = sorted({module for case in cases for module in _MODULES[case.library]})
+    multiprocessing.set_forkserver_preload(["torch._dynamo", *libraries, Crew.__module__])
+    multiprocessing.forkserver.ensure_running()
+
+
+def main(arguments: list[str] | None = None) -> int:
+    began, parser = time.monotonic(), _parser()
+    args = parser.parse_args(arguments)
+    cases = [Case(m, b, args.layout, args.miniature) for m in args.models for b in args.batches]
+    if not (cases := [case for case in dict.fromkeys(cases) if args.k.search(str(case))]):
+        parser.error(f"no case matches {args.k.pattern!r}")
+    for case in cases:
+        if not importlib.util.find_spec(case.library):
+            parser.error(f"{case.name} needs {case.library}; run `pip install {case.library}`")
+    support = options.backend_to_time(parser, args)
+    if args.backend:
+        os.environ["DNNBACKEND_BACKEND"] = args.backend
+    _import_ahead(cases)
+    cores = len(os.sched_getaffinity(0))
+    workers = args.workers or min(cores, 16)
+    device = "cpu" if support.device.is_host else "cuda"
+    crew = Crew(Settings(device, began + args.seconds, args.kernels, args.explain), workers)
+    setting = (
+        f"{support.device.name}; {support.version}; PyTorch {torch.__version__}; float16, "
+        f"{args.layout.replace('_', '-')}; {max(1, cores // workers)} core(s) for each compilation"
+        f"{'; in miniature, so the times mean nothing' * args.miniature}"
+    )
+    records, labels, chosen = {}, [str(case) for case in cases], [*dict.fromkeys(args.contenders)]
+
+    def write() -> tuple[str, bool]:
+        text, is_met = report_on(list(records.values()), labels, chosen)
+        count = f"{len(records)} of {len(cases) * len(chosen)} records"
+        page = f"{setting}. {count} in {time.monotonic() - began:.0f} s.\n\n{text}"
+        lines = "".join(json.dumps(record) + "\n" for record in records.values())
+        if args.out:
+            (args.out / "compiled.jsonl").write_text(lines, encoding="utf-8")
+            (args.out / "compiled.md").write_text(page, encoding="utf-8")
+        return page, is_met
+
+    for news in crew.records(heats_of(cases, chosen)):
+        for record in news:
+            if (key := f"{record['case']}, {side_of(record)}") not in records:
+                outcome = record.get("failure") or "timed"
+                print(f"{time.monotonic() - began:.0f} s: {key}: {outcome}", file=sys.stderr)
+            records[key] = record
+        write()
+    page, is_met = write()
+    print(page, end="")
+    return 0 if is_met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
