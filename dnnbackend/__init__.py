@@ -28,7 +28,7 @@ from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.planning.runner import Call, Runner, Trait
 from dnnbackend.planning.tuning_store import TuningStore, TuningStoreWarning
-from dnnbackend.programs import Program
+from dnnbackend.programs.program import Program
 from dnnbackend.registry import device_count, get_backend, list_backends, register_backend
 from dnnbackend.runtime.allocator import Allocator, CachingAllocator
 from dnnbackend.runtime.device import Device

@@ -1,5 +1,6 @@
 """What the passes may ask about the backend that a program is for."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -11,7 +12,7 @@ from dnnbackend.programs.listing import has_reserve
 
 
 class Target:
-    """Only `keeps_fusion` compiles anything, and only in find mode."""
+    """It compiles nothing, except to time a fusion or a merger in find mode."""
 
     def __init__(self, planner: Planner, is_frozen: bool) -> None:
         self.planner = planner
@@ -55,13 +56,23 @@ class Target:
         is_direct = self.is_direct(fused)
         if not (is_direct or self.planner.has_own_runner(fused.problem)):
             return False
-        if self.planner.ruling(fused.problem).config.algorithm_mode == "find":
-            try:
-                return self._seconds(fused) <= sum(map(self._seconds, parts))
-            except (OutOfMemoryError, UnsupportedError):
-                pass  # the ranking decides
         # Where the runner ranks below the separate parts, a GPU has better fusions left for those.
-        return is_direct or self.planner.device.is_host
+        return self._is_faster(fused, parts, by_ranking=is_direct or self.planner.device.is_host)
+
+    def keeps_merger(self, merged: Step, parts: Sequence[Step]) -> bool:
+        """Whether to run one larger step in place of several of its kind, even by a lowering."""
+        is_no_slower = any(self.is_no_slower(merged, part) for part in parts)
+        return (
+            is_no_slower
+            and self.may_replace(merged, *parts)
+            and self._is_faster(merged, parts, by_ranking=True)
+        )
+
+    def _is_faster(self, new: Step, old: Sequence[Step], by_ranking: bool) -> bool:
+        if self.planner.ruling(new.problem).config.algorithm_mode == "find":
+            with contextlib.suppress(OutOfMemoryError, UnsupportedError):
+                return self._seconds(new) <= sum(map(self._seconds, old))
+        return by_ranking
 
     def _seconds(self, step: Step) -> float:
         if (problem := step.problem) not in self._times:

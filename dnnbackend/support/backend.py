@@ -42,7 +42,8 @@ from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.planning.runner import Call, Runner
 from dnnbackend.planning.shipped import open_shipped
 from dnnbackend.planning.tuning_store import TuningStore
-from dnnbackend.programs import Program, compile_program
+from dnnbackend.programs.compiling import compile_program
+from dnnbackend.programs.program import Program
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.dlpack import DeviceType

@@ -79,7 +79,7 @@ def _merged(
             return None
         changes[at] = [reader]
     return (
-        changes if target.can_run(*writer.steps) and target.keeps_fusion(merged, siblings) else None
+        changes if target.can_run(*writer.steps) and target.keeps_merger(merged, siblings) else None
     )
 
 
