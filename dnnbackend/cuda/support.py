@@ -42,6 +42,8 @@ from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning.candidates import place_of
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.allocator import Allocator
+from dnnbackend.runtime.dtypes import HALVES, float32
+from dnnbackend.runtime.spec import Layout
 
 
 def _ranked(ours: Iterable[Runner], cudnns: Iterable[Runner], cudnn_wins: bool) -> Iterator[Runner]:
@@ -101,6 +103,11 @@ class CudnnSupport(GpuSupport):
             if errata.needs_cross_check(self._selector.handle, problem, runner):
                 runner = cross_checked(self, problem, runner, is_optional=False)
             yield runner
+
+    def preferred_layout(self, problem: ConvolutionBase) -> Layout | None:
+        """Tensor cores read channels side by side. cuDNN transposes other data in each call."""
+        uses_tf32 = problem.dtype == float32 and self.config.allow_tf32
+        return Layout.CHANNELS_LAST if problem.dtype in HALVES or uses_tf32 else None
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
         if im2col.is_fastest(problem, self.config.allow_tf32):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from dnnbackend.arguments import as_instance, suggest
+from dnnbackend.arguments import as_choice, as_instance, suggest
 from dnnbackend.errors import InvalidArgumentError, LibraryError, UnsupportedError
 from dnnbackend.ops.problem import INDEX_LIMIT, Problem
 from dnnbackend.planning import capturing
@@ -26,6 +26,7 @@ from dnnbackend.planning.source import Source
 from dnnbackend.planning.steps import launch_steps, scratch_for_steps
 from dnnbackend.planning.tuner import Ranking, Tuner
 from dnnbackend.runtime import captures
+from dnnbackend.runtime.spec import Layout
 
 PLAN_CACHE_ENTRIES = 1024
 
@@ -136,6 +137,14 @@ class Planner:
     def has_own_runner(self, problem: Problem) -> bool:
         """Whether the backend offers any runner for it that the settings allow."""
         return self._source._for_planning(self._candidates.has_own)(self._untimed(problem))
+
+    def preferred_layout(self, problem: Problem) -> Layout | None:
+        """The backend's, under the settings of the problem's rule."""
+        ruling = self.ruling(problem)
+        source = self._source._with_rule_settings(ruling.config)
+        if ruling.run_on or (layout := source.preferred_layout(problem)) is None:
+            return None
+        return as_choice("what preferred_layout returns", layout, Layout)
 
     def ruling(self, problem: Problem) -> Ruling:
         return self._rulings.of(problem, self._rulings.none)

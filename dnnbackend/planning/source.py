@@ -1,7 +1,7 @@
 """What planning needs of a backend."""
 
 from collections.abc import Callable, Collection, Iterable
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from dnnbackend.config import Config
 from dnnbackend.ops.problem import Problem
@@ -12,6 +12,7 @@ from dnnbackend.planning.shipped import Shelf
 from dnnbackend.planning.tuning_store import TuningStore
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
+from dnnbackend.runtime.spec import Layout
 
 _Result = TypeVar("_Result")
 
@@ -48,6 +49,8 @@ class Source(Protocol):
     def _for_planning(self, function: Callable[..., _Result]) -> Callable[..., _Result]: ...
 
     def offered_runners(self, problem: Problem) -> Iterable[Runner]: ...
+
+    def preferred_layout(self, problem: Any) -> Layout | str | None: ...
 
     def search(self, problem: Problem, call: Call, exhaustive: bool) -> None: ...
 

@@ -34,13 +34,17 @@ _MATRIX_CORE = {
 _HAVE_MATRIX_CORES = ("gfx908", "gfx90a", "gfx94", "gfx95")
 
 
+def uses_matrix_cores(architecture: str) -> bool:
+    is_on = not variables.is_off("MIOPEN_DEBUG_CONV_IMPLICIT_GEMM")
+    return is_on and architecture.startswith(_HAVE_MATRIX_CORES)
+
+
 def unlisted_candidates(problem: ConvolutionProblem, architecture: str) -> Iterator[ConvSolution]:
     """The solvers that may apply although MIOpen does not list them, unless the user disabled them.
 
     Querying a matrix-core solver's workspace size reveals whether it applies.
     """
-    is_on = not variables.is_off("MIOPEN_DEBUG_CONV_IMPLICIT_GEMM")
-    if is_on and architecture.startswith(_HAVE_MATRIX_CORES) and problem.dtype != int8:
+    if uses_matrix_cores(architecture) and problem.dtype != int8:
         for solver in _MATRIX_CORE[problem.x.rank, problem.kind]:
             yield ConvSolution(solution_id=solver, algorithm=ConvAlgorithm.IMPLICIT_GEMM)
     switches = "CONV_DIRECT", f"CONV_DIRECT_NAIVE_CONV_{_NAIVE_SWITCHES[problem.kind]}"

@@ -9,7 +9,7 @@ from dnnbackend.gpu.kernels.depthwise import has_small_groups
 from dnnbackend.gpu.support import GpuSupport
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
-from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.group_norm import GroupNormProblem
@@ -36,12 +36,15 @@ from dnnbackend.rocm import (
     reduce,
     rnn,
     softmax,
+    solvers,
     user_files,
     variables,
 )
 from dnnbackend.rocm.device import DRIVER_FILE, HipDevice
 from dnnbackend.rocm.handle import Handle
 from dnnbackend.rocm.matmul import Blas
+from dnnbackend.runtime.dtypes import HALVES
+from dnnbackend.runtime.spec import Layout
 
 LAUNCHES_PER_HANDLE = 1024
 
@@ -99,6 +102,11 @@ class MIOpenSupport(GpuSupport):
             find.search(self.handle, problem, call, exhaustive, self.config.scratch_limit)
             if exhaustive:  # the old handle may have cached the untuned kernels
                 self._handle = self.handle.renewed()
+
+    def preferred_layout(self, problem: ConvolutionBase) -> Layout | None:
+        """The matrix-core solvers compute in channels-last, and transpose other data themselves."""
+        is_theirs = problem.dtype in HALVES and solvers.uses_matrix_cores(self.device.architecture)
+        return Layout.CHANNELS_LAST if is_theirs else None
 
     def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
         ours = super().convolution_runners(problem)

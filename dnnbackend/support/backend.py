@@ -23,7 +23,7 @@ from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.composite import CompositeProblem
-from dnnbackend.ops.convolution import ConvolutionProblem
+from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
@@ -48,6 +48,7 @@ from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.dlpack import DeviceType
 from dnnbackend.runtime.host import HOST
+from dnnbackend.runtime.spec import Layout
 from dnnbackend.support import catalogue, hosts
 from dnnbackend.support.pooling_cache import PoolingCache
 
@@ -345,6 +346,13 @@ class Backend(Methods):
     def version(self) -> str:
         """The name and version of the library that computes."""
         return self.name
+
+    def preferred_layout(self, problem: ConvolutionBase) -> Layout | str | None:
+        """The layout in which a convolution runs fastest, whichever one it is stated in.
+
+        `compile` keeps a program's images and filters in that layout. None leaves them alone.
+        """
+        return None
 
     def search(self, problem: Problem, call: Call, exhaustive: bool) -> None:
         """Runs the library's own tuning, before find mode times the runners.
