@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from dnnbackend.planning.steps import Slot
-from dnnbackend.runtime.spec import TensorSpec, packed_strides
+from dnnbackend.runtime.spec import MAX_ELEMENTS, TensorSpec, packed_strides
+from dnnbackend.runtime.tensor import may_overlap
 from dnnbackend.runtime.views import reshaped_strides
 
 
@@ -62,6 +63,21 @@ def _runs(old: TensorSpec, new: TensorSpec) -> list[_Run]:
                 run = run._replace(size=runs.pop().size * run.size)
             runs.append(run)
     return runs
+
+
+def merged_axes(old: TensorSpec, new: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
+    """Two layouts of a dense buffer, with as few axes as tell them apart."""
+    sizes, old_strides, new_strides = zip(*_runs(old, new) or [(1, 1, 1)], strict=True)
+    return TensorSpec(sizes, old.dtype, old_strides), TensorSpec(sizes, old.dtype, new_strides)
+
+
+def overlap(a: Slot, b: Slot) -> bool:
+    """Whether they may share a byte. Interleaved slices of one buffer do not."""
+    # Only the distance between the two matters, but an array needs some address.
+    address = MAX_ELEMENTS >> 8
+    return a.source == b.source and may_overlap(
+        address + a.offset, a.spec, address + b.offset, b.spec
+    )
 
 
 def moved(view: Slot, whole: Slot, place: Slot) -> Slot | None:

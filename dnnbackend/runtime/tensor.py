@@ -38,6 +38,16 @@ def array_at(pointer: int, spec: TensorSpec, owner: object, read_only: bool = Fa
     return numpy.asarray(_Exporter(interface, owner)).view(spec.dtype)
 
 
+def may_overlap(pointer: int, spec: TensorSpec, other_pointer: int, other: TensorSpec) -> bool:
+    (low, high), (other_low, other_high) = spec.extent, other.extent
+    distance = other_pointer - pointer
+    if high <= distance + other_low or distance + other_high <= low:
+        return False
+    # NumPy solves this from addresses and strides alone, without reading the memory.
+    arrays = array_at(pointer, spec, None), array_at(other_pointer, other, None)
+    return numpy.may_share_memory(*arrays, max_work=_OVERLAP_EFFORT)  # type: ignore
+
+
 class Tensor(Viewable):
     """A typed, strided view of device memory.
 
@@ -113,13 +123,7 @@ class Tensor(Viewable):
 
     def overlaps(self, other: Tensor) -> bool:
         """Whether any byte belongs to both. Interleaved slices of one buffer do not overlap."""
-        (low, high), (other_low, other_high) = self.spec.extent, other.spec.extent
-        distance = other.pointer - self.pointer
-        if high <= distance + other_low or distance + other_high <= low:
-            return False
-        # NumPy solves this from addresses and strides alone, without reading the memory.
-        arrays = [array_at(tensor.pointer, tensor.spec, None) for tensor in (self, other)]
-        return numpy.may_share_memory(*arrays, max_work=_OVERLAP_EFFORT)  # type: ignore
+        return may_overlap(self.pointer, self.spec, other.pointer, other.spec)
 
     def __repr__(self) -> str:
         packed = self.spec.is_packed(self.layout)

@@ -3,9 +3,14 @@
 from collections.abc import Callable
 
 from dnnbackend.programs.listing import Listing
+from dnnbackend.programs.passes.common_steps import share_common_steps
+from dnnbackend.programs.passes.concatenation import split_concatenations
+from dnnbackend.programs.passes.copies import drop_copies, drop_plain_copies
 from dnnbackend.programs.passes.dead_steps import drop_dead_steps
 from dnnbackend.programs.passes.folding import fold_scales
 from dnnbackend.programs.passes.fusion import fuse_epilogues
+from dnnbackend.programs.passes.layouts import choose_layouts
+from dnnbackend.programs.passes.padding import fold_padding
 from dnnbackend.programs.passes.renaming import rename_overwritten
 from dnnbackend.programs.passes.siblings import merge_sibling_linears
 from dnnbackend.programs.target import Target
@@ -13,7 +18,14 @@ from dnnbackend.programs.target import Target
 PASSES: tuple[Callable[[Listing, Target], Listing], ...] = (
     rename_overwritten,
     drop_dead_steps,
+    drop_plain_copies,
+    share_common_steps,
+    fold_padding,
     fold_scales,
+    choose_layouts,
+    drop_plain_copies,
     fuse_epilogues,
     merge_sibling_linears,
+    split_concatenations,
+    drop_copies,
 )
