@@ -78,6 +78,10 @@ class Draft:
     def do_slice(self, x):
         return x[tuple(self.part(size) if size else slice(None) for size in x.shape)]
 
+    def do_take_a_row(self, x):
+        row = self.random.randrange(x.shape[2])
+        return self.support.softmax(self.do_add(self.do_activate(x))[:, :, row : row + 1])
+
     def do_take_no_samples(self, x):
         return x[:0] if self.random.random() < 0.2 else x
 

@@ -13,6 +13,7 @@ from dnnbackend.programs.passes.layouts import choose_layouts
 from dnnbackend.programs.passes.padding import fold_padding
 from dnnbackend.programs.passes.renaming import rename_overwritten
 from dnnbackend.programs.passes.siblings import merge_sibling_linears
+from dnnbackend.programs.passes.unread_rows import skip_unread_rows
 from dnnbackend.programs.target import Target
 
 PASSES: tuple[Callable[[Listing, Target], Listing], ...] = (
@@ -28,4 +29,5 @@ PASSES: tuple[Callable[[Listing, Target], Listing], ...] = (
     merge_sibling_linears,
     split_concatenations,
     drop_copies,
+    skip_unread_rows,
 )
