@@ -7,10 +7,12 @@ from dnnbackend.programs.passes.common_steps import share_common_steps
 from dnnbackend.programs.passes.concatenation import split_concatenations
 from dnnbackend.programs.passes.copies import drop_copies, drop_plain_copies
 from dnnbackend.programs.passes.dead_steps import drop_dead_steps
+from dnnbackend.programs.passes.filters import repack_filters
 from dnnbackend.programs.passes.folding import fold_scales
 from dnnbackend.programs.passes.fusion import fuse_epilogues
 from dnnbackend.programs.passes.layouts import choose_layouts
 from dnnbackend.programs.passes.padding import fold_padding
+from dnnbackend.programs.passes.prologues import fuse_prologues
 from dnnbackend.programs.passes.renaming import rename_overwritten
 from dnnbackend.programs.passes.siblings import merge_sibling_linears
 from dnnbackend.programs.passes.unread_rows import skip_unread_rows
@@ -25,8 +27,10 @@ PASSES: tuple[Callable[[Listing, Target], Listing], ...] = (
     fold_scales,
     choose_layouts,
     drop_plain_copies,
+    repack_filters,
     fuse_epilogues,
     merge_sibling_linears,
+    fuse_prologues,
     split_concatenations,
     drop_copies,
     skip_unread_rows,
