@@ -14,7 +14,7 @@ from dnnbackend.gpu import kernel_cache
 from dnnbackend.gpu.compiler import Compiler
 from dnnbackend.gpu.library import Library, as_pointer
 from dnnbackend.interrupts import always, ensuring
-from dnnbackend.locks import cached_property, new_lock
+from dnnbackend.locks import Lock, cached_property, new_lock
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.capture_gate import CaptureGate
 from dnnbackend.runtime.device import Device
@@ -97,7 +97,7 @@ class GpuDevice(Device):
         self._copy_kinds = getattr(runtime, f"{self.PREFIX}MemcpyKind")
         self._modules: dict[str, _Module] = {}  # by source
         self._kernels: dict[tuple[object, ...], KernelLaunch] = {}
-        self._compiling = new_lock()
+        self._compiling: dict[str, Lock] = {}  # by source, so that others compile meanwhile
         self._capture_modes = getattr(runtime, f"{self.PREFIX}StreamCaptureMode")
         self._gate = self.SHARED_GATE or CaptureGate()
         super().__init__(self.PLATFORM, ordinal, self.model_name())
@@ -177,14 +177,13 @@ class GpuDevice(Device):
         cache is read and filled too.
         """
         key = source, name, kernel_cache.active()  # so that every backend's cache gets the code
-        with self._compiling:
-            if key not in self._kernels:
-                self._kernels[key] = self._launcher(self.bound(self.compile)(source, name))
-            return self._kernels[key]
+        if key not in self._kernels:
+            self._kernels[key] = self._launcher(self.bound(self.compile)(source, name))
+        return self._kernels[key]
 
     def compile(self, source: str, name: str) -> int:
         """Compiles and loads a kernel, and returns its handle. It is never unloaded."""
-        with self._compiling:
+        with self._compiling.setdefault(source, new_lock()):
             code = self._code(source)
             if source not in self._modules:
                 self._modules[source] = _Module(code, self._load_module(code))
