@@ -9,6 +9,7 @@ import dnnbackend as dnn
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
 from dnnbackend.gpu.kernels.axes import radix_fields
+from dnnbackend.gpu.kernels.image import channel_lanes
 from dnnbackend.ops.batch_norm import batch_norm_backward, batch_norm_inference, batch_norm_training
 from tests.helpers import spec
 
@@ -84,6 +85,16 @@ def test_wide_averages(ours, shape, layout, window, stride):
     x = spec(*shape, dtype="float16", layout=layout)
     problem = ours.problem("pool", x, dnn.PoolingDescriptor("average", window, stride))
     assert "kernel" in check(ours, Case(problem))
+
+
+@on_gpus
+@pytest.mark.parametrize(("pitch", "lanes"), [(40, 8), (20, 4), (17, 1)])
+def test_pooling_moves_vectors_of_a_slice_of_the_channels(ours, pitch, lanes):
+    x = dnn.TensorSpec((2, 16, 6, 6), "float16", (36 * pitch, 1, 6 * pitch, pitch))
+    y = dnn.TensorSpec((2, 16, 3, 3), "float16", (9 * 24, 1, 3 * 24, 24))
+    problem = ours.problem("pool", x, dnn.PoolingDescriptor("max", 3, 2, 1), out=y)
+    assert channel_lanes(problem) == (lanes, True)
+    assert "kernel" in check(ours, Case(problem, data=Data.NON_FINITE))
 
 
 @on_gpus

@@ -1,7 +1,7 @@
 """Builds `Axes` of prelude.cu, with which a kernel iterates over several strided operands."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from dnnbackend.runtime.spec import MAX_RANK, Shape, TensorSpec
 
@@ -38,6 +38,17 @@ def widest_vector(limit: int, axes: Sequence[Axis], specs: Mapping[int, TensorSp
     if not all(spec.aligned and inner[at] == 1 for at, spec in specs.items()):
         return 1
     return math.gcd(limit, size, *(steps[at] for _, steps in outer for at in specs))
+
+
+def vector_width(specs: Iterable[TensorSpec], axis: int, most: int) -> int:
+    """How many elements along an axis, up to `most`, one access can move in each of the specs."""
+    for spec in specs:
+        if not (spec.aligned and spec.shape[axis] > 1 and spec.strides[axis] == 1):
+            return 1
+        steps = [step for size, step in zip(spec.shape, spec.strides, strict=True) if size > 1]
+        steps.remove(1)
+        most = math.gcd(most, spec.shape[axis], *steps)
+    return most
 
 
 def in_vectors(axes: Sequence[Axis], lanes: int) -> list[Axis]:

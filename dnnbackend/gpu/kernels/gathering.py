@@ -1,11 +1,11 @@
 """Decides how the threads of resampling.cu share the work."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import attrs
 
-from dnnbackend.gpu.kernels.axes import power_of_two
+from dnnbackend.gpu.kernels.axes import power_of_two, vector_width
 from dnnbackend.gpu.kernels.source import THREADS, VECTOR_BYTES, WARP
 from dnnbackend.runtime.spec import Layout, TensorSpec
 
@@ -42,17 +42,6 @@ class Band:
         latest = self.unit - spacing + (self.start - self.reach) % spacing
         length = 2 * self.reach + (run - 1) * self.step
         return min((latest + length - 1) // self.unit, self.size)
-
-
-def _vector_width(specs: Iterable[TensorSpec], axis: int, most: int) -> int:
-    """How many elements along an axis, up to `most`, one access can move in each of the specs."""
-    for spec in specs:
-        if not (spec.aligned and spec.shape[axis] > 1 and spec.strides[axis] == 1):
-            return 1
-        steps = [step for size, step in zip(spec.shape, spec.strides, strict=True) if size > 1]
-        steps.remove(1)
-        most = math.gcd(most, spec.shape[axis], *steps)
-    return most
 
 
 def _even_part(count: int, most: int) -> int:
@@ -123,7 +112,7 @@ class Gathering:
 
     @property
     def vector_loads(self) -> bool:
-        return self.channels_last and _vector_width(self.sources, 1, self._vector) % self.lanes == 0
+        return self.channels_last and vector_width(self.sources, 1, self._vector) % self.lanes == 0
 
     @property
     def _has_dense_pixels(self) -> bool:
@@ -135,7 +124,7 @@ class Gathering:
             return self.run
         if self._has_dense_pixels and self.lanes == self.results[0].shape[1]:
             return math.gcd(self._vector, self.run * self.lanes)
-        return _vector_width(self.results, 1, math.gcd(self._vector, self.lanes))
+        return vector_width(self.results, 1, math.gcd(self._vector, self.lanes))
 
     def shared(self, in_runs: bool) -> "Gathering":
         """The largest tasks that keep a GPU busy. Larger ones share more index arithmetic."""
@@ -155,7 +144,7 @@ class Gathering:
     def _coarsest(self, in_runs: bool) -> "Gathering":
         (_, down, along), channels = self.bands, self._larger.shape[1]
         if self.channels_last:
-            vector = _vector_width([self._larger], 1, self._vector)
+            vector = vector_width([self._larger], 1, self._vector)
             lanes = channels if channels == _COLOURS else vector
             longest = min(_MOST_SUMS // lanes, self._vector)
             if lanes == channels:  # then a run's stores are scattered, unless they are vectors
@@ -163,7 +152,7 @@ class Gathering:
             return attrs.evolve(self, lanes=lanes, run=self._run(longest) if in_runs else 1)
         # Neighbouring threads must share a wide box, for their loads to coalesce.
         team = min(power_of_two(-(-along.width() // _FEW_COLUMNS)), WARP)
-        longest = _vector_width(self.results, -1, self._vector)
+        longest = vector_width(self.results, -1, self._vector)
         run = self._run(longest) if in_runs and team == 1 else 1
         loads = min(along.width(run), _WIDEST_RUN) * min(down.width(), 2)
         sums = _MOST_SUMS // run if team == 1 else _TEAM_LANES

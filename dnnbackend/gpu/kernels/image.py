@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from dnnbackend.gpu.kernels.axes import radix_fields
+from dnnbackend.gpu.kernels.axes import radix_fields, vector_width
 from dnnbackend.gpu.kernels.source import VECTOR_BYTES, common_macros
 from dnnbackend.ops.problem import Problem
 from dnnbackend.runtime.dtypes import accumulator
@@ -39,9 +39,8 @@ def image_macros(problem: Problem, lanes: int, *reach: int) -> dict[str, Any]:
 def channel_lanes(problem: Problem) -> tuple[int, bool]:
     """How many channels a thread takes, and whether threads run along the channels."""
     specs, channels = problem.operands.values(), problem.inputs[0].shape[1]
-    if all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in specs):
-        return math.gcd(VECTOR_BYTES // problem.dtype.itemsize, channels), True
-    if problem.layout == Layout.CHANNELS_LAST:
-        return 1, True
+    lanes = vector_width(specs, 1, VECTOR_BYTES // problem.dtype.itemsize)
+    if lanes > 1 or problem.layout == Layout.CHANNELS_LAST:
+        return lanes, True
     is_large = problem.outputs[0].size >= _BUSY_THREADS * _PLANES
     return math.gcd(_PLANES, channels) if is_large else 1, False

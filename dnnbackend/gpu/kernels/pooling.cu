@@ -102,6 +102,8 @@ KERNEL pool_forward(const Arguments a) {
       FOR_LANES {
         if (MODE != MAX) {
           result[lane] += x[lane];
+        } else if (!INDICES) {
+          result[lane] = larger(result[lane], x[lane]);
         } else if (!(x[lane] <= result[lane]) && result[lane] == result[lane]) {  // the first NaN wins
           result[lane] = x[lane];
           indices.lane[lane] = a.x.spatial_index(input);
