@@ -65,6 +65,18 @@ def _runs(old: TensorSpec, new: TensorSpec) -> list[_Run]:
     return runs
 
 
+def split_shape(view: Slot, whole: Slot, place: Slot) -> list[int]:
+    """The view's shape, with each axis split where `moved` would find it to span two runs."""
+    shape, bounds = [], [run.old_stride for run in _runs(whole.spec, place.spec)]
+    for size, stride in zip(view.shape, map(abs, view.strides), strict=True):
+        for bound in bounds:
+            if stride < bound < size * stride and bound % stride == 0 == size % (bound // stride):
+                shape.append(size // (bound // stride))
+                size = bound // stride
+        shape.append(size)
+    return [size for size in shape if size != 1]
+
+
 def merged_axes(old: TensorSpec, new: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
     """Two layouts of a dense buffer, with as few axes as tell them apart."""
     sizes, old_strides, new_strides = zip(*_runs(old, new) or [(1, 1, 1)], strict=True)

@@ -97,6 +97,14 @@ def test_a_copy_that_transposes_converts_or_scales_stays(reference, copy):
     assert operations_of(program) == ["softmax", "transform", "softmax"]
 
 
+def test_copies_with_reshapes_between_them_become_one(support):
+    def unfold(x):
+        patches = contiguous(support, x.reshape((-1, 2, 3, 2)).permute((0, 2, 1, 3)))
+        return contiguous(support, patches.reshape((2, 5, 6, 4)).permute((0, 3, 2, 1)))
+
+    assert operations_of(checked(support, unfold, drawn(support, 2, 5, 4, 6))) == ["transform"]
+
+
 def keeps_the_old_values(support, x):
     old = support.transform(x)
     support.softmax(support.softmax(x), out=x)

@@ -130,6 +130,16 @@ def test_a_result_keeps_its_strides_and_is_transposed_while_it_is_small():
     assert [each.y.size for each in copies(program)] == [2 * 6 * 5 * 5] * 2
 
 
+def test_a_result_that_goes_on_to_a_convolution_is_not_transposed_back():
+    support = NeedsPacked()
+
+    def stage(tokens):
+        x = contiguous(support, support.layer_norm(tokens, None, None).permute((0, 3, 1, 2)))
+        return x, support.reduce("mean", convolved(support, x, 6), (2, 3))
+
+    assert len(copies(checked(support, stage, drawn(support, 2, 5, 5, 6)))) == 1
+
+
 def test_live_filters_are_transposed_in_each_call():
     support = PrefersLast()
     w, conv = weights(support, 6, 6, 3, 3), dnn.ConvolutionDescriptor(padding=1)

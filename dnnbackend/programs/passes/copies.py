@@ -8,7 +8,8 @@ from dnnbackend.ops.tensor import TRANSFORM
 from dnnbackend.planning.steps import Slot, Step
 from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.target import Target
-from dnnbackend.programs.views import memory_order, moved, overlap
+from dnnbackend.programs.views import memory_order, moved, overlap, split_shape
+from dnnbackend.runtime.spec import MAX_RANK
 
 _FEW_CHANNELS = 4  # too few for a vector, so a kernel gathers them in either layout
 
@@ -49,6 +50,27 @@ def suits(step: Step, new: Slot, old: Slot) -> bool:
     # A pointwise kernel loses less to unaligned rows than the copy of them would cost.
     is_aligned = isinstance(step.problem, PointwiseProblem) or _has_aligned_rows(new)
     return _keeps_rows(new, old) and (is_aligned or not _has_aligned_rows(old))
+
+
+def _restated(step: Step, whole: Slot, place: Slot) -> Step | None:
+    views = {}
+    for name, slot in step.slots.items():
+        if slot.source == whole.source:
+            if (view := moved(slot, whole, place)) is None or not suits(step, view, slot):
+                return None
+            views[name] = view
+    return step.with_slots(views)
+
+
+def _split_copy(step: Step, whole: Slot, place: Slot) -> Step | None:
+    """A copy may have any shape, so two with a reshape between them can still become one."""
+    if step.problem.op is not TRANSFORM:
+        return None
+    view = next(slot for slot in step.slots.values() if slot.source == whole.source)
+    if len(shape := split_shape(view, whole, place)) > MAX_RANK:
+        return None
+    split = step.with_slots({name: slot.reshape(shape) for name, slot in step.slots.items()})
+    return _restated(split, whole, place)
 
 
 class _Editor:
@@ -114,13 +136,10 @@ class _Editor:
         """Restates all other users of a temporary, unless that would slow one of them."""
         changes = {}
         for at in sorted(self._users[whole.source] - {copy_at}):
-            step, views = self._steps[at], {}
-            for name, slot in step.slots.items():
-                if slot.source == whole.source:
-                    if (view := moved(slot, whole, place)) is None or not suits(step, view, slot):
-                        return False
-                    views[name] = view
-            changes[at] = step.with_slots(views)
+            step = self._steps[at]
+            if not (new := _restated(step, whole, place) or _split_copy(step, whole, place)):
+                return False
+            changes[at] = new
         for at, new in changes.items():
             old = self._steps[at]
             if new.problem != old.problem and not self._target.is_no_slower(new, old):

@@ -115,9 +115,7 @@ class _Chooser:
         self._wishes: dict[str, Home] = dict.fromkeys([*listing.arguments, *listing.results])
         for step, order in zip(listing.steps[::-1], preferred[::-1], strict=True):
             for slot, wished in self._wishes_of(step, order):
-                if slot.source in listing.temporaries and (
-                    order or slot.source not in self._wishes
-                ):
+                if order or not self._wishes.get(slot.source):
                     self._wishes[slot.source] = self.homes.in_order(slot, wished)
 
     def _wishes_of(self, step: Step, order: Order | None) -> Iterator[tuple[Slot, Order]]:
