@@ -8,6 +8,7 @@ with from_extra("torch", "torch"):
     from dnnbackend.torch.attention import scaled_dot_product_attention
     from dnnbackend.torch.bridge import backend_for, configure
     from dnnbackend.torch.classification import cross_entropy
+    from dnnbackend.torch.compiler import Explanation, explain
     from dnnbackend.torch.convolution import convolve, convolve_transposed, fused_convolve
     from dnnbackend.torch.ctc import ctc_loss
     from dnnbackend.torch.fully_connected import linear
@@ -20,6 +21,7 @@ with from_extra("torch", "torch"):
     from dnnbackend.torch.sample_norms import group_norm, instance_norm, layer_norm, rms_norm
 
 __all__ = [
+    "Explanation",
     "activate",
     "adaptive_avg_pool",
     "adaptive_max_pool",
@@ -33,6 +35,7 @@ __all__ = [
     "convolve_transposed",
     "cross_entropy",
     "ctc_loss",
+    "explain",
     "fused_convolve",
     "group_norm",
     "instance_norm",

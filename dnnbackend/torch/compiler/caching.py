@@ -1,0 +1,196 @@
+"""Finds, or makes, the variant of a graph that serves a call.
+
+Dynamo gives one graph to every module of a class, and to many shapes. So a variant belongs to a
+set of weights, and to the shapes and numbers of the other arguments.
+"""
+
+import collections
+import contextvars
+import functools
+import logging
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from dnnbackend.locks import new_lock
+from dnnbackend.torch.bridge import DEVICE_TYPES, backend_for, in_forward_mode
+from dnnbackend.torch.compiler.constants import Constants
+from dnnbackend.torch.compiler.executable import Executable
+from dnnbackend.torch.compiler.recording import UnrecordableError, record
+from dnnbackend.torch.compiler.replaying import Turns
+from dnnbackend.torch.compiler.screening import reason_to_leave
+from dnnbackend.torch.compiler.variant import Variant
+
+log = logging.getLogger("dnnbackend")
+
+MOST_VARIANTS = 16  # for each set of weights
+_MOST_LOST_SETS = 3  # after that, the weights that keep changing are treated as inputs
+_MOST_SETS = 256
+
+Served = Variant | str  # or why PyTorch runs the whole graph
+observer = contextvars.ContextVar[Callable[[GraphModule, Served], None] | None](
+    "observer", default=None
+)
+_building = new_lock()  # a program cannot be compiled while any thread captures
+
+
+class _WeightSet:
+    def __init__(
+        self, is_frozen: bool, anchors: Sequence[object], lose: Callable[[Any], None]
+    ) -> None:
+        self.constants = Constants(is_frozen)
+        self.variants = collections.OrderedDict[Hashable, Served]()
+        self.passed_over: collections.deque[Hashable] = collections.deque(maxlen=MOST_VARIANTS)
+        self._anchors = [weakref.ref(each, lose) for each in anchors]
+
+
+class _Arguments:
+    """Which of a graph's arguments are weights. It is replaced, and never changed."""
+
+    def __init__(self, weights: Sequence[int], inputs: Sequence[int], is_frozen: bool) -> None:
+        self.weights, self.inputs = weights, inputs
+        self.sets: dict[tuple[int, ...], _WeightSet] = {}
+        self.lost: list[tuple[int, ...]] = []  # the identities of sets whose weights were freed
+        self._identify: Callable[[Tensor], int] = id if is_frozen else Tensor.data_ptr
+
+    def identity(self, arguments: Sequence[Any]) -> tuple[int, ...]:
+        """A program holds copies of frozen weights, and only the addresses of live ones."""
+        return tuple(map(self._identify, map(arguments.__getitem__, self.weights)))
+
+    def lose(self, identity: tuple[int, ...], _: object) -> None:
+        if self.sets.pop(identity, None):
+            self.lost.append(identity)
+
+
+class CompiledGraph:
+    def __init__(self, graph: GraphModule, examples: Sequence[Any], is_frozen: bool) -> None:
+        self._graph, self._is_frozen, self._turns = graph, is_frozen, Turns()
+        nodes = graph.graph.find_nodes(op="placeholder")
+        self._device = _main_device(graph, examples)
+        self._reason = reason_to_leave(graph, examples)
+        if self._device.type not in DEVICE_TYPES:
+            self._reason = f"no backend runs on {self._device}"
+        if self._reason:
+            log.info("PyTorch runs a whole graph, since %s", self._reason)
+        tensors = [at for at, each in enumerate(examples) if isinstance(each, Tensor)]
+        self._sizes = [at for at in range(len(examples)) if at not in tensors]
+        self._floats = [at for at in tensors if _is_wrapped_number(nodes[at], examples[at])]
+        weights = [at for at in tensors if _is_weight(nodes[at], examples[at])]
+        inputs = sorted(set(tensors).difference(weights, self._floats))
+        self._arguments = _Arguments(weights, inputs, is_frozen)
+
+    def run(self, *arguments: Any) -> Any:
+        served: Served | None = self._reason or self._known(arguments)
+        if served is None:
+            with _building:
+                return self._build_and_run(arguments)
+        return self._serve(served, arguments)
+
+    def _serve(self, served: Served, arguments: Sequence[Any], run: Any = Variant.run) -> Any:
+        if not isinstance(served, str) and served.writes_to_an_alias(arguments):
+            served = "it writes to an input that shares memory with another"
+        elif in_forward_mode():
+            served = "it may need forward-mode derivatives"
+        if observe := observer.get():
+            observe(self._graph, served)
+        return self._graph(*arguments) if isinstance(served, str) else run(served, arguments)
+
+    def _signature(self, arguments: Sequence[Any], inputs: Sequence[int]) -> Hashable:
+        """Dynamo's guards see to types, devices, autocast and the like."""
+        return (
+            backend_for(self._device),  # which follows `configure`
+            *[(arguments[at].shape, arguments[at].stride()) for at in inputs],
+            *[arguments[at] for at in self._sizes],
+            *[repr(arguments[at].item()) for at in self._floats],
+        )
+
+    def _known(self, arguments: Sequence[Any]) -> Served | None:
+        kinds = self._arguments
+        if (weight_set := kinds.sets.get(kinds.identity(arguments))) is None:
+            return None
+        signature = self._signature(arguments, kinds.inputs)
+        try:
+            weight_set.variants.move_to_end(signature)
+            return weight_set.variants[signature]
+        except KeyError:
+            return None
+
+    def _build_and_run(self, arguments: Sequence[Any]) -> Any:
+        if served := self._known(arguments):  # another thread was first
+            return self._serve(served, arguments)
+        if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            log.warning("PyTorch runs a graph whose first call is in a capture; call it before")
+            return self._serve("its first call is in a capture", arguments)
+        weight_set, signature = self._weight_set(arguments)
+        if len(weight_set.variants) >= MOST_VARIANTS and signature not in weight_set.passed_over:
+            weight_set.passed_over.append(signature)
+            return self._serve("the cache is full, and these shapes may not come again", arguments)
+        numbers = {at: arguments[at].item() for at in self._floats}
+        try:
+            recording = record(self._graph, [numbers.get(at, a) for at, a in enumerate(arguments)])
+        except UnrecordableError as error:
+            log.info("PyTorch runs a whole graph, since %s", error)
+            self._keep(weight_set, signature, str(error))
+            return self._serve(str(error), arguments)
+        if changed := recording.changed_inputs.intersection(self._arguments.weights):
+            self._treat_as_inputs(changed)
+            weight_set, signature = self._weight_set(arguments)
+        weights = set(self._arguments.weights)
+        executable = Executable(recording, arguments, weights, weight_set.constants, self._device)
+        first_run = functools.partial(Variant.first_run, weights=weights, turns=self._turns)
+        outputs = self._serve(variant := Variant(executable), arguments, first_run)
+        self._keep(weight_set, signature, variant)
+        return outputs
+
+    def _keep(self, weight_set: _WeightSet, signature: Hashable, served: Served) -> None:
+        variants = list(weight_set.variants.items())
+        evictable = [key for key, each in variants if isinstance(each, str) or not each.is_pinned]
+        if len(variants) >= MOST_VARIANTS and evictable:
+            if self._device.type == "cuda":
+                torch.cuda.synchronize(self._device)  # it may still be running
+            del weight_set.variants[evictable[0]]
+        weight_set.variants[signature] = served
+
+    def _weight_set(self, arguments: Sequence[Any]) -> tuple[_WeightSet, Hashable]:
+        kinds = self._arguments
+        identity = kinds.identity(arguments)
+        if identity not in kinds.sets:
+            if len(kinds.lost) >= _MOST_LOST_SETS or len(kinds.sets) >= _MOST_SETS:
+                history = zip(kinds.weights, identity, *kinds.lost, *kinds.sets, strict=True)
+                moving = {at for at, *seen in history if len(set(seen)) > 1}
+                self._treat_as_inputs(moving or set(kinds.weights))
+                return self._weight_set(arguments)
+            weights = [arguments[at] for at in kinds.weights]
+            anchors = weights if self._is_frozen else [each.untyped_storage() for each in weights]
+            lose = functools.partial(kinds.lose, identity)
+            kinds.sets[identity] = _WeightSet(self._is_frozen, anchors, lose)
+        return kinds.sets[identity], self._signature(arguments, kinds.inputs)
+
+    def _treat_as_inputs(self, positions: set[int]) -> None:
+        weights = [at for at in self._arguments.weights if at not in positions]
+        inputs = [*self._arguments.inputs, *positions]
+        self._arguments = _Arguments(weights, inputs, self._is_frozen)
+
+
+def _main_device(graph: GraphModule, examples: Sequence[Any]) -> torch.device:
+    values = [*examples, *(node.meta.get("example_value") for node in graph.graph.nodes)]
+    devices = (each.device for each in values if isinstance(each, Tensor))
+    return next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+
+
+def _is_weight(node: Node, tensor: Tensor) -> bool:
+    """Whether it is a module's parameter or buffer, of a fixed shape. Dynamo names them so."""
+    is_buffer = "_buffers_" in str(node.target) or str(node.target).startswith("held_")
+    example = node.meta.get("example_value", tensor)
+    is_fixed = all(isinstance(size, int) for size in (*example.shape, *example.stride()))
+    return (isinstance(tensor, torch.nn.Parameter) or is_buffer) and is_fixed
+
+
+def _is_wrapped_number(node: Node, tensor: Tensor) -> bool:
+    """Dynamo passes a float that may vary as a tensor, and takes it out again in the graph."""
+    is_only_read = all(user.target == "item" for user in node.users)
+    return is_only_read and tensor.is_cpu and not tensor.dim()
