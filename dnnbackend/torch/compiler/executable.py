@@ -61,8 +61,9 @@ def _run_in_pytorch(call: Call, tensors: Tensors, used: Collection[Buffer]) -> N
 def _derivation(call: Call, earlier: dict[Buffer, Hashable]) -> bytes:
     """It is the same for two calls on constants only where their results are."""
     results = [(view.geometry, view.buffer.device) for view in call.results]
-    operands = mapped(Tensor.tolist, Tensor, (call.arguments, call.keywords))
+    operands = call.arguments, call.keywords
     operands = mapped(lambda view: (earlier[view.buffer], *view[1:]), View, operands)
+    operands = mapped(Tensor.tolist, Tensor, operands)  # a literal
     return hashlib.sha256(repr((call.op, operands, results)).encode()).digest()
 
 
