@@ -24,6 +24,7 @@ from dnnbackend.ops.reduce import ReduceOperation
 from dnnbackend.ops.resize import ResizeMode
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.ops.tensor import ElementwiseOperation
+from dnnbackend.planning.bound import BoundCall
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.profiling import ProfileResult
 from dnnbackend.planning.runner import Call, Runner, Trait
@@ -47,6 +48,7 @@ __all__ = [
     "Allocator",
     "BackendUnavailableError",
     "BatchNorm",
+    "BoundCall",
     "CachingAllocator",
     "Call",
     "CaptureError",

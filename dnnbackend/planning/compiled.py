@@ -8,10 +8,12 @@ import attrs
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.reserve import Origin
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait, blank_call
+from dnnbackend.planning.shortcut import Addresses, AddressLaunch
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.dtypes import uint8
 from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.stream import Stream
 
 HOST_FALLBACK = "host_fallback"
 
@@ -23,6 +25,7 @@ class Compiled:
     problem: Problem
     algorithm: str
     launch: Launch  # makes the device current first
+    enqueue: Callable[[Stream, Addresses], None] | None  # the same, if addresses are all it needs
     blank_call: Mapping[str, Any]
     scratch_bytes: int
     scratch_spec: TensorSpec
@@ -48,10 +51,12 @@ class Compiled:
         """From a prepared runner."""
         on_device = () if runner.name == HOST_FALLBACK else steps
         restated = [step.origin for step in on_device if type(step.problem) is type(problem)]
+        enqueue = runner.launch.enqueue if isinstance(runner.launch, AddressLaunch) else None
         return cls(
             problem=problem,
             algorithm=runner.name,
             launch=device.bound(cast(Launch, runner.launch)),
+            enqueue=enqueue and device.bound(enqueue),
             blank_call=blank_call(problem, device),
             scratch_bytes=runner.scratch_bytes,
             scratch_spec=TensorSpec((runner.scratch_bytes,), uint8),

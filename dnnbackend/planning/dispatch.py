@@ -1,12 +1,16 @@
 """The path of every public call: from arguments to a cached plan, and on to its launch."""
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.methods import NO_OPTIONS, Operand, parse_options
 from dnnbackend.ops.operation import Operation
+from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.stating import Specs, listed_outputs, outputs_by_name, state_problem
+from dnnbackend.planning.bound import BoundCall
+from dnnbackend.planning.operands import check_writes
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import PLAN_CACHE_ENTRIES, Planner
 from dnnbackend.runtime import captures
@@ -26,6 +30,7 @@ class Dispatcher:
         self.device = planner.device
         # Keyed by the raw arguments, so that a repeated call validates nothing again.
         self._cached = functools.lru_cache(PLAN_CACHE_ENTRIES, typed=True)(self._plan)
+        self._clearings = 0
 
     def _plan(
         self,
@@ -40,6 +45,61 @@ class Dispatcher:
     def clear(self) -> None:
         self._cached.cache_clear()
         self.planner.clear()
+        self._clearings += 1
+
+    def bind(
+        self,
+        is_overridden: Callable[[], bool],
+        operation: Operation[Any],
+        inputs: Sequence[Operand],
+        settings: tuple[Any, ...] = (),
+        values: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] = NO_OPTIONS,
+    ) -> BoundCall | None:
+        """Takes what `run` does, and launches nothing. See `support.bind`."""
+        out, stream, scratch, algorithm = parse_options(operation.name, options)
+        if stream is not None or scratch is not None:
+            raise InvalidArgumentError("bind takes neither stream nor scratch")
+        given = [
+            None if each is None else self.device.as_tensor(each, operation.input_name(at))
+            for at, each in enumerate(inputs)
+        ]
+        outputs = [
+            None if each is None else self.device.as_tensor(each, "out")
+            for each in listed_outputs(out)
+        ]
+        specs, out_specs = (tuple(t and t.spec for t in each) for each in (given, outputs))
+        if not any(outputs):
+            raise InvalidArgumentError("bind needs out=, with a tensor for each result")
+        clearings = self._clearings
+        key: tuple[Any, ...] = operation, specs, out_specs, algorithm, *settings
+        try:
+            plan = self._cached(*key)
+        except TypeError:
+            plan = self._plan(*key)
+        problem = plan.problem
+        tensors = dict(zip(problem.input_names, filter(None, given), strict=True))
+        tensors |= outputs_by_name(problem, outputs)
+        fields = self._launch_values(problem, values)
+        if operation.reserve or plan.scratch_for or problem.host_state(fields):
+            return None
+        written = [*problem.output_names, *problem.updated]
+        if tensors.keys() != problem.operands.keys() or check_writes(problem, tensors, written):
+            return None
+
+        def is_current() -> bool:
+            is_diverted = (captures.recorders or captures.tracers) and (
+                captures.recorder() or captures.tracer()
+            )
+            return clearings == self._clearings and not (is_diverted or is_overridden())
+
+        return BoundCall(plan, tensors, fields, self.planner.allocator, is_current)
+
+    @staticmethod
+    def _launch_values(problem: Problem, values: Mapping[str, Any] | None) -> dict[str, Any]:
+        if problem.VALUES or (values and not problem.SCALES):  # methods check their own scales
+            return problem.launch_values(values or {})
+        return {**values} if values else {}
 
     def run(
         self,
@@ -85,10 +145,7 @@ class Dispatcher:
         if is_usual and plan.shortcut and (result := plan.shortcut(tensors, stream)):
             return result
         problem = plan.problem
-        if problem.VALUES or (values and not problem.SCALES):  # methods check their own scales
-            fields = problem.launch_values(values or {})
-        else:
-            fields = {**values} if values else {}
+        fields = self._launch_values(problem, values)
         for at, name in plan.numbered_inputs:
             fields[name] = tensors[at]
         if out is not None:

@@ -11,7 +11,9 @@ from dnnbackend.arguments import as_finite
 from dnnbackend.config import Config
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.methods import Operand, Options, parse_options
+from dnnbackend.ops.operation import operation_named
 from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.bound import BoundCall
 from dnnbackend.runtime.dtypes import FLOATS, INTEGERS, Array, DType, as_dtype
 from dnnbackend.runtime.spec import Layout
 from dnnbackend.runtime.tensor import Tensor
@@ -85,6 +87,36 @@ class DnnSupport(Backend, CachedPooling, Operations):
         if self._overrides(operation):
             function = functools.partial(self._describe_override, operation)
         return Describer(self.device, in_place).problem(operation, arguments, keywords, function)
+
+    def bind(self, operation: str, /, *arguments: Any, **keywords: Any) -> BoundCall | None:
+        """Plans a call without running it, for a framework to repeat by addresses.
+
+        Args:
+            operation: The name of a method, or of a registered operation.
+            *arguments: Its arguments.
+            **keywords: Its keywords, with `out` but without `stream` and `scratch`.
+
+        Returns:
+            None where addresses are not enough: the call is in place, leaves a result to be
+            allocated, or has an RNN's reserve or values from the host; or a subclass overrides it.
+
+        Raises:
+            InvalidArgumentError: The operation is unknown, or the call is invalid.
+            UnsupportedError: This backend cannot run the call.
+        """
+        dispatcher, function = self._open(), operation_named(operation).function
+        run, stock = dispatcher.run, getattr(DnnSupport, operation, None)
+
+        def is_overridden() -> bool:
+            method = getattr(self, operation, None)
+            return getattr(method, "__func__", method) is not stock or self.run_operation != run
+
+        if function is None or is_overridden():
+            return None
+        binder = Operations()
+        vars(binder)["run_operation"] = functools.partial(dispatcher.bind, is_overridden)
+        bound = function(binder, *arguments, **keywords)
+        return bound if isinstance(bound, BoundCall) else None
 
     def _overrides(self, operation: str) -> bool:
         """Whether a subclass has its own method for the operation."""
