@@ -19,19 +19,21 @@ from dnnbackend.ops.problem import (
     refuse_others,
     required,
 )
-from dnnbackend.runtime.dtypes import DType, float32, float64
+from dnnbackend.runtime.dtypes import HALVES, DType, float32, float64
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
 NORM_OPERANDS = ("scale", "offset", "mean", "variance")
 DEFAULT_FACTOR = 0.1
+NARROW_PARAMETERS = "narrow_parameters"  # in the 16-bit type of the data
 
 
 @attrs.frozen(eq=False)
 class BatchNorm:
     """A batch-norm layer's tensors. They are float32, or float64 for float64 data.
 
-    All have shape `(C,)` for spatial batch norm, or `(C, *spatial)` for per-activation.
+    All have shape `(C,)` for spatial batch norm, or `(C, *spatial)` for per-activation. For
+    `batch_norm_inference`, all four may have the data's 16-bit type instead.
 
     Args:
         scale: Multiplies the normalised values.
@@ -63,9 +65,12 @@ def parameter_shape(parameter: TensorSpec, data: TensorSpec) -> Shape:
     return (1, *parameter.shape, *[1] * (data.rank - 1 - parameter.rank))
 
 
-def check_parameters(data: TensorSpec, **parameters: TensorSpec | None) -> None:
+def check_parameters(
+    data: TensorSpec, may_be_narrow: bool = False, **parameters: TensorSpec | None
+) -> None:
     """All must be given, and shaped like `scale`."""
-    dtype = parameter_dtype(data.dtype)
+    is_narrow = may_be_narrow and all(s and s.dtype == data.dtype for s in parameters.values())
+    dtype = data.dtype if is_narrow else parameter_dtype(data.dtype)
     shape = required("the batch norm's scale", parameters["scale"], [dtype]).shape
     if shape not in (data.shape[1:2], data.shape[1:]):
         raise InvalidArgumentError(
@@ -144,6 +149,7 @@ class BatchNormProblem(ImageProblem):
             Feature.SIDE_INPUT: self.side_input is not None,
             Feature.ACTIVATION: bool(self.activation),
             Feature.FROZEN: self.frozen,
+            NARROW_PARAMETERS: self.scale.dtype in HALVES,
             **self.activation.mode_feature(),
         }
 
@@ -162,7 +168,8 @@ def _problem(
     """Requires every operand in `given`, so the caller leaves out the absent optional ones."""
     x = required("x", given["x"])
     check_image("x", x.shape, min_rank=2)
-    check_parameters(x, **{n: s for n, s in given.items() if n in BatchNormProblem.PARAMETERS})
+    parameters = {n: s for n, s in given.items() if n in BatchNormProblem.PARAMETERS}
+    check_parameters(x, kind == "inference", **parameters)
     for name, spec in given.items():
         if name not in BatchNormProblem.PARAMETERS:
             check_operand(name, spec, x.shape, x.dtype)
@@ -350,6 +357,7 @@ BATCH_NORM_INFERENCE = register_operation(
         outputs="y",
         kinds="inference",
         reusable="x side_input",
+        features=NARROW_PARAMETERS,
     )
 )
 BATCH_NORM_TRAINING = register_operation(

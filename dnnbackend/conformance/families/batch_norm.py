@@ -74,6 +74,9 @@ def _fixed(kind: str, dtype: DType) -> Iterator[Case]:
     yield Case(problem)
     if kind == "training":
         yield Case(problem, data=Data.LARGE_MEAN)
+    if kind == "inference" and vector.dtype != dtype:
+        narrow = TensorSpec(vector.shape, dtype)
+        yield Case(describe("batch_norm_inference", x, BatchNorm(narrow, narrow, narrow, narrow)))
 
 
 def _forward(problem: BatchNormProblem) -> Problem:

@@ -1,11 +1,29 @@
-"""Batch norm apart from the side input and the activation that are fused into it."""
+"""Batch norm without its options: narrow parameters, a side input and an activation."""
+
+from collections.abc import Mapping
 
 import attrs
 
 from dnnbackend.ops.activation import IDENTITY
-from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.batch_norm import NARROW_PARAMETERS, NORM_OPERANDS, BatchNormProblem
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.steps import Passed, Slot
+from dnnbackend.planning.writer import StepWriter
+from dnnbackend.runtime.dtypes import float32
+from dnnbackend.runtime.spec import TensorSpec
+
+
+def wide_copies(writer: StepWriter, slots: Mapping[str, Slot]) -> dict[str, Slot]:
+    """Those of a batch norm's narrow parameters."""
+    spec = TensorSpec(slots["scale"].shape, float32)
+    return {name: writer.copy(slots[name], writer.temporary(spec)) for name in NORM_OPERANDS}
+
+
+def widened_parameters(problem: BatchNormProblem, recipe: Recipe) -> bool:
+    if NARROW_PARAMETERS not in problem.features:
+        return False
+    recipe.rerun(wide_copies(recipe, recipe.operands))
+    return True
 
 
 def unfused_batch_norm(problem: BatchNormProblem, recipe: Recipe) -> bool:

@@ -26,7 +26,7 @@ from dnnbackend.planning.lowerings import (
     tensor,
     transposed_convolution,
 )
-from dnnbackend.planning.lowerings.batch_norm import unfused_batch_norm
+from dnnbackend.planning.lowerings.batch_norm import unfused_batch_norm, widened_parameters
 from dnnbackend.planning.lowerings.composite import composed
 from dnnbackend.planning.lowerings.convolution import (
     as_float64,
@@ -72,6 +72,7 @@ STAGES: tuple[tuple[Lowering, ...], ...] = (
     (attention.RECOMPUTED_LOG_SUM,),
     (attention_masks.ADDITIVE_MASK,),
     (attention_masks.WHOLE_MASK_GRADIENT,),
+    (Lowering("widened_parameters", BatchNormProblem, widened_parameters, None),),
     (Lowering("batch_slices", Problem, batch_slices, None),),
     (
         Lowering(

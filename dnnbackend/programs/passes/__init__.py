@@ -16,6 +16,7 @@ from dnnbackend.programs.passes.prologues import fuse_prologues
 from dnnbackend.programs.passes.renaming import rename_overwritten
 from dnnbackend.programs.passes.siblings import merge_sibling_linears
 from dnnbackend.programs.passes.unread_rows import skip_unread_rows
+from dnnbackend.programs.passes.widening import widen_parameters
 from dnnbackend.programs.target import Target
 
 PASSES: tuple[Callable[[Listing, Target], Listing], ...] = (
@@ -24,6 +25,7 @@ PASSES: tuple[Callable[[Listing, Target], Listing], ...] = (
     drop_plain_copies,
     share_common_steps,
     fold_padding,
+    widen_parameters,
     fold_scales,
     choose_layouts,
     drop_plain_copies,

@@ -1,0 +1,14 @@
+"""Gives every batch norm wide parameters, which are all that the later passes know."""
+
+from dnnbackend.ops.batch_norm import NARROW_PARAMETERS
+from dnnbackend.planning.lowerings.batch_norm import wide_copies
+from dnnbackend.programs.listing import Listing
+from dnnbackend.programs.target import Target
+
+
+def widen_parameters(listing: Listing, target: Target) -> Listing:
+    writer = listing.writer()
+    for step in listing.steps:
+        is_narrow = NARROW_PARAMETERS in step.problem.features and not step.algorithm
+        writer.steps.append(step.with_slots(wide_copies(writer, step.slots)) if is_narrow else step)
+    return listing.with_steps(writer.steps, writer)
