@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dnnbackend.torch.bridge import no_second_derivative, run
-from dnnbackend.torch.operators import differentiable, operator
+from dnnbackend.torch.operators import Operator, differentiable
 from dnnbackend.torch.signatures import type_checked
 from dnnbackend.torch.tensors import autocast_to_wide, row_major_like
 
@@ -41,9 +41,9 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
     return activate_backward(*ctx.saved_tensors, dy, ctx.activation), None
 
 
-_activate = operator("activate", _forward)
-_activate.register_autograd(_gradients, setup_context=_save)
-activate_backward = operator("activate_backward", _backward)  # also for fused activations
+_activate = Operator("activate", _forward)
+_activate.register_autograd(_gradients, _save)
+activate_backward = Operator("activate_backward", _backward)  # also for fused activations
 activate_backward.register_autograd(no_second_derivative("activate"))
 
 

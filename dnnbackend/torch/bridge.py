@@ -1,9 +1,12 @@
 """Gives the library PyTorch's tensors, current stream and allocator."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, cast, overload
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn, cast, overload
 
+import attrs
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -26,6 +29,11 @@ _DLPACK_TYPES = {"reference": 1, "cuda": 2, "rocm": 10}  # of each built-in back
 _settings: dict[str, Any] = {}
 
 
+def _current_handle(device: torch.device) -> int:
+    """`torch.cuda.current_stream` would take as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
+
+
 class TorchAllocator(dnn.Allocator):
     """Allocates GPU scratch from PyTorch's pool, or from the graph's pool during a capture."""
 
@@ -34,7 +42,7 @@ class TorchAllocator(dnn.Allocator):
         self._blocks: dict[int, Tensor] = {}
 
     def allocate(self, nbytes: int, stream: dnn.Stream) -> int:
-        if stream.handle != torch.cuda.current_stream(self._device).cuda_stream:
+        if stream.handle != _current_handle(self._device):
             # PyTorch would cache the block for this stream, which may be temporary (find mode).
             return stream.device.allocator.allocate(nbytes, stream)
         try:
@@ -103,9 +111,14 @@ def backend_for(device: torch.device | str) -> dnn.DnnSupport:
         UnsupportedError: The device is neither a CPU nor a CUDA or ROCm GPU.
         BackendUnavailableError: The GPU's libraries are missing.
     """
-    device, settings = torch.device(device), _settings
+    device = torch.device(device)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
+    return _backend_on(device)
+
+
+def _backend_on(device: torch.device) -> dnn.DnnSupport:
+    settings = _settings
     if torch.are_deterministic_algorithms_enabled():
         settings = settings | {"deterministic": True}
     return _open(device, tuple(settings.items()))
@@ -115,6 +128,14 @@ def backend_for(device: torch.device | str) -> dnn.DnnSupport:
 def _stream(device: dnn.Device, handle: int) -> dnn.Stream:
     """One wrapper for each of PyTorch's streams, which last as long as the process."""
     return device.wrap_stream(handle)
+
+
+def backend_and_stream(device: torch.device) -> tuple[dnn.DnnSupport, dnn.Stream]:
+    """Where a call runs now, for the device of a tensor."""
+    support = _backend_on(device)
+    if device.index is None:  # the CPU
+        return support, support.device.default_stream
+    return support, _stream(support.device, _current_handle(device))
 
 
 @functools.lru_cache(4096)
@@ -153,28 +174,58 @@ class Bridge:
         self._device = first.device
         self.support = backend_for(first.device)
         self.stream: dnn.Stream | None = None
+        self.originals: dict[dnn.Tensor, Tensor] = {}  # of what `wrap` gave
         if self.support.device.is_recording:
             raise dnn.CaptureError("our graph would miss PyTorch's own work; use torch.cuda.graph")
         if in_forward_mode():
             raise dnn.UnsupportedError("the adapter's functions have no forward-mode derivatives")
         if first.is_cuda:
-            handle = torch.cuda.current_stream(first.device).cuda_stream
-            self.stream = _stream(self.support.device, handle)
+            self.stream = _stream(self.support.device, _current_handle(first.device))
         elif not self.support.device.is_host:  # an accelerator that shares the CPU's memory
             self.support = cast(dnn.DnnSupport, _Waiting(self.support))
 
     def wrap(self, tensor: object) -> Any:
         """A view of a tensor's memory. It needs no owner: PyTorch's reuse is stream-ordered."""
+        if isinstance(tensor, dnn.BatchNorm):
+            return dnn.BatchNorm(*map(self.wrap, attrs.astuple(tensor, recurse=False)))
         if not isinstance(tensor, Tensor):  # an absent operand, or a setting
             return tensor
         if tensor.device != self._device:
             raise dnn.InvalidArgumentError(f"tensors are on {self._device} and {tensor.device}")
         spec = _spec(tensor.shape, tensor.dtype, tensor.stride())
-        return self.support.device.wrap(tensor.data_ptr(), spec)
+        wrapped = self.support.device.wrap(tensor.data_ptr(), spec)
+        self.originals[wrapped] = tensor
+        return wrapped
 
     def into(self, *results: Tensor | None) -> dict[str, Any]:
         """The `out=` and `stream=` arguments that write these tensors on the current stream."""
         return {"out": tuple(map(self.wrap, results)), "stream": self.stream}
+
+
+class Run(NamedTuple):
+    """A call of `run`, and how to repeat it."""
+
+    call: dnn.BoundCall | None
+    operands: list[Tensor]  # in the order of `call`'s addresses
+    outputs: list[Tensor]
+
+
+class _Watcher(threading.local):
+    runs: list[Run] | None = None
+
+
+_watcher = _Watcher()
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[Run]]:
+    """Lists this thread's calls of `run`."""
+    outer, runs = _watcher.runs, list[Run]()
+    try:
+        _watcher.runs = runs
+        yield runs
+    finally:
+        _watcher.runs = outer
 
 
 @overload
@@ -193,12 +244,15 @@ def run(method: str, *arguments: Any, out: Any, **keywords: Any) -> Any:
     first, *others = (out,) if isinstance(out, Tensor) else out
     if not (first.is_meta or isinstance(first, FakeTensor)):
         bridge = Bridge(first)
-        has_one_result = all(each is None for each in others)
-        getattr(bridge.support, method)(
-            *map(bridge.wrap, arguments),
-            **{name: bridge.wrap(value) for name, value in keywords.items()},
-            **(bridge.into(first) if has_one_result else bridge.into(first, *others)),
-        )
+        outputs = (first,) if all(each is None for each in others) else (first, *others)
+        operands = list(map(bridge.wrap, arguments))
+        options = {name: bridge.wrap(value) for name, value in keywords.items()}
+        options["out"] = tuple(map(bridge.wrap, outputs))
+        getattr(bridge.support, method)(*operands, **options, stream=bridge.stream)
+        if _watcher.runs is not None:
+            call = bridge.support.bind(method, *operands, **options)
+            used = [bridge.originals[each] for each in call.operands] if call else []
+            _watcher.runs.append(Run(call, used, [each for each in outputs if each is not None]))
     if not others:
         return out
     return first, *[first.new_empty(0) if each is None else each for each in others]

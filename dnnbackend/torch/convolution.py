@@ -13,6 +13,7 @@ from torch import Tensor
 import dnnbackend as dnn
 from dnnbackend.torch.activation import activate_backward, result_to_save
 from dnnbackend.torch.bridge import run
+from dnnbackend.torch.operators import Operator
 from dnnbackend.torch.tensors import PerAxis, autocast, empty_image, per_axis, sizes_of
 
 _SLOPE_KNOWN_FROM_OUTPUT = ("relu", "relu6", "clipped_relu", "band_pass", "leaky_relu")
@@ -21,6 +22,14 @@ _SLOPE_KNOWN_FROM_OUTPUT = ("relu", "relu6", "clipped_relu", "band_pass", "leaky
 def _geometry(
     x: Tensor, w: Tensor, stride: PerAxis, padding: PerAxis | str, dilation: PerAxis
 ) -> list[int]:
+    if type(stride) is type(padding) is type(dilation) is tuple:  # a module's, spared the rest
+        count = len(stride)
+        if count == len(padding) == len(dilation) == x.dim() - 2 == w.dim() - 2 and 0 < count < 4:
+            geometry: list[int] = []
+            for at in range(count):
+                geometry += padding[at], padding[at], stride[at], dilation[at]
+            if min(stride) > 0:
+                return geometry
     strides, dilations = per_axis("stride", stride, x), per_axis("dilation", dilation, x)
     if w.dim() != x.dim() or min(strides) < 1:
         raise dnn.InvalidArgumentError(f"w {w.shape} and stride {stride} do not fit x {x.shape}")
@@ -60,8 +69,7 @@ def _empty_gradient(a: Tensor, b: Tensor, shape: Sequence[int], *_: Any) -> Tens
     return empty_image(shape, a, b)
 
 
-@torch.library.custom_op("dnnbackend::convolve", mutates_args=())
-def _forward(
+def _run_forward(
     x: Tensor,
     w: Tensor,
     geometry: Sequence[int],
@@ -77,24 +85,21 @@ def _forward(
     return run("fused_convolve", x, w, conv, **parts, out=y)
 
 
-@torch.library.custom_op("dnnbackend::convolve_backward_data", mutates_args=())
-def _backward_data(
+def _run_backward_data(
     dy: Tensor, w: Tensor, shape: Sequence[int], geometry: Sequence[int], groups: int
 ) -> Tensor:
     dx, conv = _empty_gradient(dy, w, shape), _descriptor(groups, *geometry)
     return run("convolve_backward_data", dy, w, conv, shape, out=dx)
 
 
-@torch.library.custom_op("dnnbackend::convolve_backward_filter", mutates_args=())
-def _backward_filter(
+def _run_backward_filter(
     x: Tensor, dy: Tensor, shape: Sequence[int], geometry: Sequence[int], groups: int
 ) -> Tensor:
     dw, conv = _empty_gradient(x, dy, shape), _descriptor(groups, *geometry)
     return run("convolve_backward_filter", x, dy, conv, shape, out=dw)
 
 
-@torch.library.custom_op("dnnbackend::convolve_backward_bias", mutates_args=())
-def _backward_bias(dy: Tensor) -> Tensor:
+def _run_backward_bias(dy: Tensor) -> Tensor:
     return run("convolve_backward_bias", dy, out=dy.new_empty(dy.shape[1]))
 
 
@@ -154,14 +159,16 @@ def _bias_gradients(ctx: Any, ddb: Tensor) -> Tensor:
     return ddb.view(-1, *[1] * (len(ctx.shape) - 2)).expand(ctx.shape)
 
 
-_forward.register_fake(_empty_y)
-_backward_data.register_fake(_empty_gradient)
-_backward_filter.register_fake(_empty_gradient)
-_backward_bias.register_fake(lambda dy: dy.new_empty(dy.shape[1]))
-_forward.register_autograd(_forward_gradients, setup_context=_save_forward)
-_backward_data.register_autograd(_data_gradients, setup_context=_save_pair)
-_backward_filter.register_autograd(_filter_gradients, setup_context=_save_pair)
-_backward_bias.register_autograd(_bias_gradients, setup_context=_save_shape)
+_forward = Operator("convolve", _run_forward, _empty_y)
+_backward_data = Operator("convolve_backward_data", _run_backward_data, _empty_gradient)
+_backward_filter = Operator("convolve_backward_filter", _run_backward_filter, _empty_gradient)
+_backward_bias = Operator(
+    "convolve_backward_bias", _run_backward_bias, lambda dy: dy.new_empty(dy.shape[1])
+)
+_forward.register_autograd(_forward_gradients, _save_forward)
+_backward_data.register_autograd(_data_gradients, _save_pair)
+_backward_filter.register_autograd(_filter_gradients, _save_pair)
+_backward_bias.register_autograd(_bias_gradients, _save_shape)
 
 
 def fused_convolve(

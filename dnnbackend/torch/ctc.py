@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dnnbackend.torch.bridge import no_second_derivative, run
+from dnnbackend.torch.operators import Operator
 from dnnbackend.torch.tensors import check_reduction, wide_dtype
 
 
@@ -15,8 +16,7 @@ def _empty(logits: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return loss, logits.new_empty(logits.shape)
 
 
-@torch.library.custom_op("dnnbackend::ctc_loss", mutates_args=())
-def _forward(
+def _run_forward(
     logits: Tensor,
     labels: Tensor,
     label_lengths: Tensor,
@@ -48,8 +48,8 @@ def _gradients(
     return (gradient * dloss[:, None]).to(gradient.dtype), None, None, None, None, None
 
 
-_forward.register_fake(_empty)
-_forward.register_autograd(_gradients, setup_context=_save)
+_forward = Operator("ctc_loss", _run_forward, _empty)
+_forward.register_autograd(_gradients, _save)
 
 
 def ctc_loss(
@@ -87,7 +87,7 @@ def ctc_loss(
     if torch.is_autocast_enabled(logits.device.type):
         logits = logits.to(wide_dtype(logits))
     lengths, frames = (torch.as_tensor(each).flatten() for each in (target_lengths, input_lengths))
-    loss: Tensor = _forward(logits, targets, lengths, frames, blank, zero_infinity)[0]
+    loss: Tensor = _forward(logits, targets, lengths, frames, blank, bool(zero_infinity))[0]
     if reduction == "mean":
         return (loss / lengths.clamp(min=1).to(loss.device, non_blocking=True)).mean()
     return loss.sum() if reduction == "sum" else loss

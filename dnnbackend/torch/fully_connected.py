@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dnnbackend.torch.activation import activate_backward, result_to_save
 from dnnbackend.torch.bridge import run
-from dnnbackend.torch.operators import operator
+from dnnbackend.torch.operators import Operator
 from dnnbackend.torch.reductions import total
 from dnnbackend.torch.signatures import type_checked
 from dnnbackend.torch.tensors import autocast, may_be_differentiated
@@ -57,8 +57,8 @@ def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...
     return dx, dw, dbias, dtotal if needs_side_input else None, None, None
 
 
-_linear = operator("linear", _forward)
-_linear.register_autograd(_gradients, setup_context=_save)
+_linear = Operator("linear", _forward)
+_linear.register_autograd(_gradients, _save)
 
 
 @type_checked

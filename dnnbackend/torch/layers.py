@@ -10,29 +10,32 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import DEVICE_TYPES, DTYPES, in_forward_mode
-from dnnbackend.torch.convolution import convolve, convolve_transposed
+from dnnbackend.torch.bridge import in_forward_mode
+from dnnbackend.torch.convolution import convolve_transposed, fused_convolve
 from dnnbackend.torch.ctc import ctc_loss
 from dnnbackend.torch.normalisation import batch_norm, lrn
 from dnnbackend.torch.pooling import pool
 from dnnbackend.torch.recurrent import rnn
-from dnnbackend.torch.tensors import is_jit_tracing
+from dnnbackend.torch.tensors import is_eager, is_jit_tracing
+
+_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
 
-def _can_run(layer: "Layer", x: Any, *ranks: int) -> bool:
+def can_run(layer: "Layer", x: Any, *ranks: int) -> bool:
     """Whether we handle this call. If not, PyTorch's own forward pass runs it or raises."""
-    if in_forward_mode() or torch._C._are_functorch_transforms_active():
-        return False
-    if _is_exported():  # the trace must run where dnnbackend is not installed
-        return False
+    if not is_eager():
+        if in_forward_mode() or torch._C._are_functorch_transforms_active():
+            return False
+        if _is_exported():  # the trace must run where dnnbackend is not installed
+            return False
     if not layer.is_expressible():  # its attributes may have changed since `convert`
         return False
     if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
         return False
-    if not isinstance(layer, (Recurrent, Ctc)) and 0 in x.shape[1:]:  # only a batch may be empty
+    shape = x.shape
+    if len(shape) not in ranks or (0 in tuple(shape)[1:] and not layer.TAKES_EMPTY_AXES):
         return False
-    is_float = x.is_floating_point() and x.dtype in DTYPES
-    return is_float and x.device.type in DEVICE_TYPES and x.dim() in ranks
+    return x.dtype in _FLOATS and (x.is_cuda or x.is_cpu)
 
 
 def _is_exported() -> bool:
@@ -53,6 +56,8 @@ def _as_batch(function: Callable[..., Tensor], x: Tensor, rank: int, *arguments:
 class Layer:
     """The base of the mixins. `self` is also the stock `torch.nn` module, with its attributes."""
 
+    TAKES_EMPTY_AXES = False  # other than the first
+
     forward: Callable[..., Any]
 
     def is_expressible(self: Any) -> bool:
@@ -62,10 +67,15 @@ class Layer:
     def _stock_forward(self: Any, *arguments: Any) -> Any:
         return super().forward(*arguments)  # type: ignore[misc]
 
-    def _ours_or_stock(self: Any, ours: Callable[..., Any], *arguments: Any) -> Any:
-        """Runs `ours`, or falls back to PyTorch if we refuse the call, which has no side effect."""
+    def _ours_or_stock(
+        self: Any, ours: Callable[..., Any], *arguments: Any, then: Callable[..., Any] | None = None
+    ) -> Any:
+        """Runs `ours`, or falls back to PyTorch if we refuse the call, which has no side effect.
+
+        `then` finishes our result, with what the stock forward pass does besides.
+        """
         try:
-            return ours(*arguments)
+            result = ours(*arguments)
         except (dnn.InvalidArgumentError, dnn.UnsupportedError) as refusal:
             try:
                 self._check_for_stock(*arguments)
@@ -75,6 +85,7 @@ class Layer:
             if isinstance(refusal, dnn.UnsupportedError):
                 warnings.warn(f"PyTorch runs {self}, since {refusal}", RuntimeWarning, stacklevel=2)
             return result
+        return result if then is None else then(result)
 
     def _check_for_stock(self: Any, *arguments: Any) -> None:
         """Raises for bad arguments that PyTorch would not check."""
@@ -83,7 +94,7 @@ class Layer:
 class Convolution(Layer):
     def forward(self: Any, input: Tensor) -> Any:
         rank = len(self.kernel_size) + 2
-        if not _can_run(self, input, rank - 1, rank):
+        if not can_run(self, input, rank - 1, rank):
             return self._stock_forward(input)
         return self._ours_or_stock(self._convolve, input)
 
@@ -93,7 +104,9 @@ class Convolution(Layer):
             x = nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
             padding = 0
         settings = self.stride, padding, self.dilation, self.groups
-        return _as_batch(convolve, x, len(self.kernel_size) + 2, self.weight, self.bias, *settings)
+        return _as_batch(
+            fused_convolve, x, len(self.kernel_size) + 2, self.weight, self.bias, *settings
+        )
 
 
 class TransposedConvolution(Layer):
@@ -102,7 +115,7 @@ class TransposedConvolution(Layer):
 
     def forward(self: Any, input: Tensor, output_size: list[int] | None = None) -> Any:
         rank = len(self.kernel_size) + 2
-        if output_size is not None or not _can_run(self, input, rank - 1, rank):
+        if output_size is not None or not can_run(self, input, rank - 1, rank):
             return self._stock_forward(input, output_size)
         return self._ours_or_stock(self._convolve, input)
 
@@ -114,15 +127,16 @@ class TransposedConvolution(Layer):
 
 class BatchNorm(Layer):
     def forward(self: Any, input: Tensor) -> Any:
-        if not (_can_run(self, input, 2, 3, 4, 5) and 0 <= (self.momentum or 0) <= 1):
+        if not self._can_normalise(input, 2, 3, 4, 5):
             return self._stock_forward(input)
-        if self._takes_batch_statistics() and input.numel() == input.shape[1]:
-            return self._stock_forward(input)  # which refuses statistics of one value
         self._check_input_dim(input)
         return self._ours_or_stock(self._normalise, input)
 
-    def _takes_batch_statistics(self: Any) -> bool:
-        return bool(self.training or self.running_mean is None)
+    def _can_normalise(self: Any, x: Tensor, *ranks: int) -> bool:
+        if not (can_run(self, x, *ranks) and 0 <= (self.momentum or 0) <= 1):
+            return False
+        # PyTorch refuses to take statistics of one value.
+        return not (x.numel() == x.shape[1] and (self.training or self.running_mean is None))
 
     def _normalise(self: Any, x: Tensor) -> Tensor:
         running, momentum = (self.running_mean, self.running_var), self.momentum or 0.0
@@ -133,7 +147,7 @@ class BatchNorm(Layer):
             running = None, None
         elif counts_batches and self.momentum is None:
             momentum = 1 / (float(self.num_batches_tracked) + 1)
-        settings = self._takes_batch_statistics(), momentum, self.eps
+        settings = bool(self.training or running[0] is None), momentum, self.eps
         y = batch_norm(x, *running, self.weight, self.bias, *settings)
         # Only after the call: if we refuse it, PyTorch's fallback counts the batch itself.
         if counts_batches:
@@ -151,7 +165,7 @@ class Pooling(Layer):
 
     def forward(self: Any, input: Tensor) -> Any:
         rank = self.SPATIAL_AXES + 2
-        if not _can_run(self, input, rank - 1, rank):
+        if not can_run(self, input, rank - 1, rank):
             return self._stock_forward(input)
         return self._ours_or_stock(self._pool, input)
 
@@ -170,7 +184,7 @@ class Lrn(Layer):
         return bool(self.size % 2 and self.alpha >= 0 and self.k >= 0)
 
     def forward(self: Any, input: Tensor) -> Any:
-        if not _can_run(self, input, 3, 4, 5):
+        if not can_run(self, input, 3, 4, 5):
             return self._stock_forward(input)
         return self._ours_or_stock(self._normalise, input)
 
@@ -179,11 +193,13 @@ class Lrn(Layer):
 
 
 class Ctc(Layer):
+    TAKES_EMPTY_AXES = True
+
     def forward(
         self: Any, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
     ) -> Any:
         arguments = log_probs, targets, input_lengths, target_lengths
-        if not _can_run(self, log_probs, 3) or targets.is_floating_point():
+        if not can_run(self, log_probs, 3) or targets.is_floating_point():
             return self._stock_forward(*arguments)
         return self._ours_or_stock(self._loss, *arguments)
 
@@ -203,10 +219,12 @@ class Ctc(Layer):
 
 
 class Recurrent(Layer):
+    TAKES_EMPTY_AXES = True
+
     def forward(self: Any, input: Tensor | PackedSequence, hx: Any = None) -> Any:
         is_packed = isinstance(input, PackedSequence)
-        can_run = _can_run(self, input.data, 2) if is_packed else _can_run(self, input, 2, 3)
-        if not can_run or _is_strictly_exported():
+        is_ours = can_run(self, input.data, 2) if is_packed else can_run(self, input, 2, 3)
+        if not is_ours or _is_strictly_exported():
             return self._stock_forward(input, hx)
         return self._ours_or_stock(self._run_any, input, hx)
 

@@ -1,14 +1,14 @@
 """Batch norm and local response normalisation."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import Bridge, no_second_derivative, run
-from dnnbackend.torch.operators import differentiable
+from dnnbackend.torch.bridge import no_second_derivative, run
+from dnnbackend.torch.operators import Operator, differentiable, graph_node
+from dnnbackend.torch.replays import Replayer
 from dnnbackend.torch.tensors import empty_image, is_eager, may_be_differentiated, wide_dtype
 
 
@@ -26,22 +26,7 @@ def _empty_forward(
     return empty_image(x.shape, x), scale.new_empty((rows, *scale.shape))
 
 
-def _normalise(y: Tensor, saved: Tensor, x: Tensor, *arguments: Any) -> None:
-    """Takes `_forward`'s arguments, and updates the running statistics in place."""
-    *parameters, side_input, training, factor, epsilon, activation = arguments
-    bridge = Bridge(x)
-    scale, offset, mean, variance = map(bridge.wrap, parameters)
-    norm = dnn.BatchNorm(scale, offset, mean, variance, epsilon)
-    fused = {"side_input": bridge.wrap(side_input), "activation": activation}
-    if training:
-        into = bridge.into(y, saved[0], saved[1])
-        bridge.support.batch_norm_training(bridge.wrap(x), norm, factor=factor, **fused, **into)
-    else:
-        bridge.support.batch_norm_inference(bridge.wrap(x), norm, **fused, **bridge.into(y))
-
-
-@torch.library.custom_op("dnnbackend::batch_norm", mutates_args=())
-def _forward(
+def _run_forward(
     x: Tensor,
     scale: Tensor,
     offset: Tensor,
@@ -60,8 +45,12 @@ def _forward(
     y, statistics = _empty_forward(x, scale, offset, mean, variance, side_input, training)
     if training and mean is not None and variance is not None:
         mean, variance = torch.stack((mean, variance), out=statistics[2:])
-    settings = training, factor, epsilon, activation
-    _normalise(y, statistics, x, scale, offset, mean, variance, side_input, *settings)
+    norm = dnn.BatchNorm(scale, offset, mean, variance, epsilon)
+    fused = {"side_input": side_input, "activation": activation}
+    if training:
+        run("batch_norm_training", x, norm, factor=factor, **fused, out=(y, *statistics[:2]))
+    else:
+        run("batch_norm_inference", x, norm, **fused, out=y)
     return y, statistics
 
 
@@ -74,8 +63,7 @@ def _empty_backward(
     return dx, dscale, torch.empty_like(dscale), dside
 
 
-@torch.library.custom_op("dnnbackend::batch_norm_backward", mutates_args=())
-def _backward(
+def _run_backward(
     x: Tensor,
     dy: Tensor,
     scale: Tensor,
@@ -88,75 +76,81 @@ def _backward(
     activation: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`mean` and `spread`: saved mean and inverse std in training, else the running statistics."""
-    bridge = Bridge(x)
     gradients = _empty_backward(x, dy, scale, side_input)
     written = gradients[:3] if side_input is None else gradients
-    into = bridge.into(*written)
-    options = {"side_input": bridge.wrap(side_input), "activation": activation, **into}
+    fused = {"side_input": side_input, "activation": activation}
     if training:
-        norm = dnn.BatchNorm(bridge.wrap(scale), bridge.wrap(offset), epsilon=epsilon)
-        bridge.support.batch_norm_backward(
-            bridge.wrap(x), bridge.wrap(dy), norm, bridge.wrap(mean), bridge.wrap(spread), **options
-        )
+        norm = dnn.BatchNorm(scale, offset, epsilon=epsilon)
+        run("batch_norm_backward", x, dy, norm, mean, spread, **fused, out=written)
     else:
-        norm = dnn.BatchNorm(
-            bridge.wrap(scale), bridge.wrap(offset), bridge.wrap(mean), bridge.wrap(spread), epsilon
-        )
-        bridge.support.batch_norm_backward(
-            bridge.wrap(x), bridge.wrap(dy), norm, frozen=True, **options
-        )
+        norm = dnn.BatchNorm(scale, offset, mean, spread, epsilon)
+        run("batch_norm_backward", x, dy, norm, frozen=True, **fused, out=written)
     return gradients
 
 
-def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
     x, scale, offset, mean, variance, side_input, training, _, epsilon, activation = inputs
     ctx.settings = training, epsilon, activation
-    ctx.mark_non_differentiable(output[1])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)  # or a kernel would fill the statistics' gradient with zeros
     # A copy, since a training call may update the running statistics before the backward pass.
-    used = output[1] if training else torch.stack((mean, variance))
-    ctx.save_for_backward(x, scale, side_input, offset, used)
+    used = output[1:] if training else [torch.stack((mean, variance))]
+    ctx.save_for_backward(x, scale, side_input, offset, *used)
 
 
-def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+def _gradients(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     if dy is None:
         return (None,) * len(ctx.needs_input_grad)
-    x, scale, side_input, offset, used = ctx.saved_tensors
-    mean, spread = used[:2]
+    x, scale, side_input, offset, *used = ctx.saved_tensors
+    mean, spread = used if len(used) == 2 else used[0][:2]  # apart, or stacked
     operands = x, dy, scale, side_input, offset, mean, spread
     dx, dscale, doffset, dside = _backward(*operands, *ctx.settings)
     dside = None if side_input is None else dside
     return dx, dscale, doffset, None, None, dside, None, None, None, None
 
 
-_forward.register_fake(_empty_forward)
-_backward.register_fake(_empty_backward)
-_forward.register_autograd(_gradients, setup_context=_save)
+_forward = Operator("batch_norm", _run_forward, _empty_forward)
+_backward = Operator("batch_norm_backward", _run_backward, _empty_backward)
+_forward.register_autograd(_gradients, _save)
 _backward.register_autograd(no_second_derivative("batch norm"))
 
 
-class _TrainInPlace(torch.autograd.Function):
-    """`_forward` for eager training. It spares three copies of the running statistics."""
+def _run_in_place(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor | None,
+    variance: Tensor | None,
+    side_input: Tensor | None,
+    _training: bool,
+    factor: float,
+    epsilon: float,
+    activation: str | None,
+) -> tuple[Tensor, ...]:
+    """`_forward` for eager training. It is no operator, so it may update the running statistics."""
+    norm = dnn.BatchNorm(scale, offset, mean, variance, epsilon)
+    out = empty_image(x.shape, x), scale.new_empty(scale.shape), scale.new_empty(scale.shape)
+    fused = {"side_input": side_input, "activation": activation}
+    return run("batch_norm_training", x, norm, factor=factor, **fused, out=out)
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-        y, saved = empty_image(x.shape, x), scale.new_empty((2, *scale.shape))
-        _normalise(y, saved, x, scale, *others)
-        _save(ctx, (x, scale, *others), (y, saved))
-        return y, saved
 
-    backward = staticmethod(_gradients)
+_train_in_place = Replayer(_run_in_place, _run_in_place)
+_training_node = graph_node("batch_norm", _gradients, _save)
 
 
-def _cast_together(dtype: torch.dtype, *parameters: Any) -> Sequence[Tensor | None]:
-    """Casts a 16-bit model's parameters in two launches, if they are alike and need it."""
-    first = parameters[0]
-    if any(each is None for each in parameters) or first.dtype == dtype:
-        return parameters
-    kind = first.shape, first.dtype, first.device
-    if any((each.shape, each.dtype, each.device) != kind for each in parameters):
-        return parameters
-    return torch.stack(parameters).to(dtype).unbind()
+def _as_type(dtype: torch.dtype, tensor: Tensor | None) -> Any:
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _infers_as_given(x: Tensor, side_input: Tensor | None, *parameters: Tensor | None) -> bool:
+    """Whether the parameters need no casts. Inference alone takes them in the data's 16 bits."""
+    dtype = x.dtype
+    for each in parameters:
+        if each is None or each.dtype != dtype:
+            return False
+    return is_eager() and not (
+        torch.is_grad_enabled() and may_be_differentiated(x, side_input, *parameters)
+    )
 
 
 def batch_norm(
@@ -195,27 +189,26 @@ def batch_norm(
         InvalidArgumentError: The shapes, types, devices or settings do not fit together.
         UnsupportedError: The backend cannot run this problem.
     """
+    given = weight, bias, running_mean, running_var
+    if not training and _infers_as_given(x, side_input, *given):
+        return cast(Tensor, _forward(x, *given, side_input, False, momentum, eps, activation)[0])
     dtype = wide_dtype(x)
-    if not (training or may_be_differentiated(x, weight, bias, side_input)):
-        weight, bias, running_mean, running_var = _cast_together(
-            dtype, weight, bias, running_mean, running_var
-        )
-    scale = x.new_ones(x.shape[1:2], dtype=dtype) if weight is None else weight.to(dtype)
-    offset = torch.zeros_like(scale) if bias is None else bias.to(dtype)
-    running = [None if each is None else each.to(dtype) for each in (running_mean, running_var)]
-    operands = x, scale, offset, *running, side_input
-    arguments = *operands, training, momentum, eps, activation
-    y: Tensor
-    if not training or running_mean is None or running_var is None:
-        y, _ = _forward(*arguments)
-    elif is_eager(*operands) and running_mean.dtype == running_var.dtype == dtype:
-        y, _ = _TrainInPlace.apply(*arguments)  # type: ignore[no-untyped-call]
-        torch.autograd.graph.increment_version((running_mean, running_var))
-    else:
-        y, statistics = _forward(*arguments)
+    scale = x.new_ones(x.shape[1:2], dtype=dtype) if weight is None else _as_type(dtype, weight)
+    offset = torch.zeros_like(scale) if bias is None else _as_type(dtype, bias)
+    mean, variance = _as_type(dtype, running_mean), _as_type(dtype, running_var)
+    arguments = x, scale, offset, mean, variance, side_input, training, momentum, eps, activation
+    if training and is_eager() and (results := _train_in_place(arguments)):
+        for running, updated in (running_mean, mean), (running_var, variance):
+            if running is updated is not None:
+                torch.autograd.graph.increment_version(updated)
+            elif running is not None:
+                running.copy_(updated)
+        return cast(Tensor, _training_node(*arguments, [results])[0])
+    y, statistics = _forward(*arguments)
+    if training and running_mean is not None and running_var is not None:
         running_mean.copy_(statistics[2])
         running_var.copy_(statistics[3])
-    return y
+    return cast(Tensor, y)
 
 
 def _lrn_forward(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:

@@ -1,25 +1,88 @@
 """Makes PyTorch operators of functions that allocate their results and then call `bridge.run`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
 
 from dnnbackend.torch.bridge import no_second_derivative
+from dnnbackend.torch.replays import Replayer
+from dnnbackend.torch.tensors import PLAIN_TENSORS, is_eager
+
+_Function = Callable[..., Any]
 
 
-def operator(name: str, function: Callable[..., Any]) -> Any:
-    """The function also gives a compiler the results' shapes, so it must accept symbolic sizes."""
-    defined = torch.library.custom_op(f"dnnbackend::{name}", function, mutates_args=())
-    defined.register_fake(function)
-    return defined
+def graph_node(name: str, gradients: _Function, save: _Function | None) -> _Function:
+    """A function that adds a finished call to autograd's graph, and returns its results.
+
+    It takes the call's arguments, and then a list that holds the results.
+    """
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        [results] = arguments[-1]
+        if save:
+            save(ctx, arguments[:-1], results)
+        return results
+
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        return *_as_tuple(gradients(ctx, *dys)), None
+
+    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    node: Any = type(f"dnnbackend_{name}", (torch.autograd.Function,), members)
+    # `Function.apply` adds only what functorch needs, which is never active here.
+    apply: _Function = super(torch.autograd.Function, node).apply
+    return apply
+
+
+def _needs_gradient(arguments: Sequence[Any]) -> bool:
+    for each in arguments:  # noqa: SIM110, as a generator is slower
+        if type(each) in PLAIN_TENSORS and each.requires_grad:
+            return True
+    return False
+
+
+class Operator:
+    """The operator `dnnbackend::NAME`. An eager call goes around `torch.library`, which is slow.
+
+    Args:
+        name: The operator's.
+        function: It is given all its arguments, by position.
+        fake: Gives a compiler the results' shapes. By default that is `function`, which must then
+            accept symbolic sizes.
+    """
+
+    def __init__(self, name: str, function: _Function, fake: _Function | None = None) -> None:
+        self._name, self._label = name, f"dnnbackend::{name}"
+        self._registered = torch.library.custom_op(self._label, function, mutates_args=())
+        self._registered.register_fake(fake or function)
+        self._replayer = Replayer(function, self._registered)
+
+    def register_autograd(self, gradients: _Function, save: _Function | None = None) -> None:
+        """Takes what `torch.library.register_autograd` does. Every operator needs this."""
+        self._registered.register_autograd(gradients, setup_context=save)
+        self._node = graph_node(self._name, gradients, save)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if not is_eager():
+            return self._registered(*arguments)
+        if profiler._is_profiler_enabled:
+            with torch._C._profiler._RecordFunctionFast(self._label):
+                results = self._replayer(arguments)
+        else:
+            results = self._replayer(arguments)
+        if results is None:
+            return self._registered(*arguments)
+        if torch.is_grad_enabled() and _needs_gradient(arguments):
+            return self._node(*arguments, [results])
+        return results
 
 
 def differentiable(
-    name: str, forward: Callable[..., Any], backward: Callable[..., Any], results: str = "y"
-) -> Any:
+    name: str, forward: _Function, backward: _Function, results: str = "y"
+) -> Operator:
     """Defines the operators `name` and `name_backward`, and returns the first.
 
     Args:
@@ -31,10 +94,11 @@ def differentiable(
             tensor is saved, so the rest may be changed in place.
         results: Names for the results of `forward`.
     """
-    forward_operator = operator(name, forward)
-    backward_operator = operator(f"{name}_backward", backward)
+    forward_operator = Operator(name, forward)
+    backward_operator = Operator(f"{name}_backward", backward)
     arguments = list(inspect.signature(forward).parameters)
-    wanted = [each for each in inspect.signature(backward).parameters if each != "dy"]
+    parameters = list(inspect.signature(backward).parameters)
+    wanted = [each for each in parameters if each != "dy"]
 
     def save(ctx: Any, inputs: Any, output: Any) -> None:
         outputs = _as_tuple(output)
@@ -52,12 +116,13 @@ def differentiable(
         if dy is None:
             return (None,) * len(arguments)
         tensors = dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True))
-        found = _as_tuple(backward_operator(dy=dy, **tensors, **ctx.settings))
+        known = {"dy": dy, **tensors, **ctx.settings}
+        found = _as_tuple(backward_operator(*[known[each] for each in parameters]))
         return tuple(
             found[at] if needed else None for at, needed in enumerate(ctx.needs_input_grad)
         )
 
-    forward_operator.register_autograd(gradients, setup_context=save)
+    forward_operator.register_autograd(gradients, save)
     backward_operator.register_autograd(no_second_derivative(name))
     return forward_operator
 

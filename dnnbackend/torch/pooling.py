@@ -12,6 +12,7 @@ from torch import Tensor
 
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import no_second_derivative, run
+from dnnbackend.torch.operators import Operator
 from dnnbackend.torch.tensors import PerAxis, empty_image, may_be_differentiated, per_axis
 
 
@@ -45,8 +46,7 @@ def _empty_forward(
     return y, torch.empty_like(y if keeps_reserve else y[:0], dtype=torch.int32)
 
 
-@torch.library.custom_op("dnnbackend::pool", mutates_args=())
-def _forward(
+def _run_forward(
     x: Tensor,
     mode: str,
     ceil_mode: bool,
@@ -63,8 +63,7 @@ def _forward(
     return y, reserve
 
 
-@torch.library.custom_op("dnnbackend::pool_backward", mutates_args=())
-def _backward(
+def _run_backward(
     x: Tensor,
     dy: Tensor,
     reserve: Tensor,
@@ -93,9 +92,9 @@ def _gradients(ctx: Any, dy: Tensor | None, _: None) -> tuple[Tensor | None, ...
     return dx, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-_forward.register_fake(_empty_forward)
-_backward.register_fake(lambda x, *_: empty_image(x.shape, x))
-_forward.register_autograd(_gradients, setup_context=_save)
+_forward = Operator("pool", _run_forward, _empty_forward)
+_backward = Operator("pool_backward", _run_backward, lambda x, *_: empty_image(x.shape, x))
+_forward.register_autograd(_gradients, _save)
 _backward.register_autograd(no_second_derivative("pooling"))
 
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import Bridge, no_second_derivative
+from dnnbackend.torch.operators import Operator
 from dnnbackend.torch.tensors import autocast, may_be_differentiated
 
 _forwards: dict[int, Any] = {}  # by the number on the ticket
@@ -55,8 +56,7 @@ def _empty_results(x: Tensor, cell: str, sizes: Sequence[int]) -> list[Tensor]:
     return [x.new_empty((*x.shape[:2], directions * h.shape[2])), h, c]
 
 
-@torch.library.custom_op("dnnbackend::rnn", mutates_args=())
-def _forward(
+def _run_forward(
     x: Tensor,
     params: Tensor,
     h0: Tensor | None,
@@ -89,8 +89,7 @@ def _fake_forward(x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     return *_empty_results(x, cell, sizes), torch.empty((), dtype=torch.int64, device="cpu")
 
 
-@torch.library.custom_op("dnnbackend::rnn_backward", mutates_args=())
-def _backward(
+def _run_backward(
     x: Tensor,
     params: Tensor,
     h0: Tensor | None,
@@ -111,7 +110,7 @@ def _backward(
     if int(ticket) not in _forwards:
         # A saved-tensor hook copied the ticket and freed the original. Recompute the reserve.
         operands = x, params, h0, c0, lengths, seed
-        *_, ticket = _forward(*operands, cell, dropout, sizes, keeps_reserve=True)
+        *_, ticket = _forward(*operands, cell, dropout, sizes, True)
     dx, dparams, dh0, dc0 = gradients = _empty_gradients(x, params, cell, dropout, sizes)
     bridge.support.rnn_backward(
         bridge.wrap(x),
@@ -149,9 +148,9 @@ def _gradients(ctx: Any, dy: Tensor, dh: Tensor, dc: Tensor, _: Tensor) -> tuple
     return *[gradient if needed else None for gradient, needed in wanted], *[None] * 6
 
 
-_forward.register_fake(_fake_forward)
-_backward.register_fake(_empty_gradients)
-_forward.register_autograd(_gradients, setup_context=_save)
+_forward = Operator("rnn", _run_forward, _fake_forward)
+_backward = Operator("rnn_backward", _run_backward, _empty_gradients)
+_forward.register_autograd(_gradients, _save)
 _backward.register_autograd(no_second_derivative("a recurrent network"))
 
 

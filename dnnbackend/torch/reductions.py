@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dnnbackend.torch.bridge import run
-from dnnbackend.torch.operators import differentiable, operator
+from dnnbackend.torch.operators import Operator, differentiable
 from dnnbackend.torch.signatures import type_checked
 from dnnbackend.torch.tensors import autocast_to_wide
 
@@ -46,8 +46,8 @@ def _spread(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 
 _extreme = differentiable("extreme", _forward, _backward)
-total = operator("total", _forward)
-total.register_autograd(_spread, setup_context=_save_shape)
+total = Operator("total", _forward)
+total.register_autograd(_spread, _save_shape)
 
 
 def _reduce(operation: str, x: Tensor, dim: _Dims, keepdim: bool) -> Tensor:

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 import dnnbackend as dnn
+from dnnbackend.torch.bridge import in_forward_mode
 
 PerAxis = int | Sequence[int]
 _Setting = TypeVar("_Setting", bound=float | None)
+
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -18,14 +21,17 @@ def is_jit_tracing() -> bool:
     return bool(torch.jit.is_tracing())  # type: ignore[attr-defined, no-untyped-call]
 
 
-def is_eager(*operands: Tensor | None) -> bool:
-    """Whether nothing traces or intercepts this call, so that it need not be an operator."""
-    if torch.compiler.is_compiling() or is_jit_tracing():
-        return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
-        return False
-    plain = Tensor, torch.nn.Parameter
-    return all(each is None or (type(each) in plain and not each.is_meta) for each in operands)
+def is_eager() -> bool:
+    """Whether nothing traces or intercepts this thread's calls, so they need not be operators."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None  # after a graph break
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or in_forward_mode()
+    )
 
 
 def sizes_of(tensor: Tensor) -> Sequence[int]:
@@ -68,8 +74,8 @@ def per_axis(name: str, value: _Setting | Sequence[_Setting], x: Tensor) -> list
 
 def autocast(first: Tensor, *others: Tensor | None) -> list[Any]:
     """The operands in autocast's type, if it is on. PyTorch leaves float64 alone, and so do we."""
-    tensors, kind = [first, *others], first.device.type
-    if first.is_meta or not torch.is_autocast_enabled(kind):
+    tensors, kind = [first, *others], "cuda" if first.is_cuda else first.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
         return tensors
     dtype = torch.get_autocast_dtype(kind)
     return [t if t is None or t.dtype == torch.float64 else t.to(dtype) for t in tensors]

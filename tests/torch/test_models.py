@@ -145,17 +145,13 @@ def test_initial_states_follow_a_packed_batchs_order(place):
 
 
 def test_what_cannot_be_expressed_is_left_alone():
-    class Mine(nn.Conv2d):
-        pass
-
     hooked, patched = nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 1)
     hooked.register_forward_hook(lambda *_: None)
     patched.forward = torch.relu
     model = nn.Sequential(
-        *(Mine(1, 1, 1), hooked, patched, nn.Linear(1, 1), nn.LayerNorm(1), nn.GELU()),
+        *(hooked, patched, nn.Linear(1, 1), nn.LayerNorm(1), nn.GELU()),
         *(nn.AdaptiveAvgPool2d(1), nn.MaxPool2d(2, return_indices=True), nn.LazyConv2d(1, 1)),
         *(nn.AvgPool2d(2, divisor_override=3), nn.LocalResponseNorm(2), nn.SyncBatchNorm(1)),
-        nn.utils.parametrizations.weight_norm(nn.Conv2d(1, 1, 1)),
     )
     before = list(map(type, model.modules()))
     assert list(map(type, ours.convert(model).modules())) == before
