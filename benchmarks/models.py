@@ -1,8 +1,9 @@
-"""Times timm's models in a CUDA graph, stock and through `dnnbackend.torch.convert`.
+"""Times models, stock and through `dnnbackend.torch.convert`: in a CUDA graph, and eagerly.
 
 python -m benchmarks.models [--backend NAME] [-k REGEX] [--out FOLDER] [--kernels]
 
-It needs timm. It exits with 1 when an answer is wrong or a converted model is the slower.
+It needs timm and transformers. `-k captured` or `-k eager` picks one table. It exits with 1 when an
+answer is wrong or a target is missed.
 """
 
 import copy
@@ -17,7 +18,9 @@ from torch import nn
 
 import dnnbackend.torch
 from benchmarks import weights
+from benchmarks.compiled.cases import STOCK, Case
 from benchmarks.side_by_side.arena import Contender, Contest, Layer
+from benchmarks.side_by_side.rows import BATCHES
 from benchmarks.sweep import command, report
 from benchmarks.sweep.arena import SharedArena
 from benchmarks.sweep.entries import Entry, Record
@@ -32,14 +35,16 @@ NAMES = (
 )
 DTYPES = {"inference": "float16", "forward and backward": "bfloat16"}  # the second by autocast
 TARGET = 1.0
+EAGER_TARGETS = {"inference": 0.7, "forward and backward": 0.45}
 _CLASSES = 1000
+_LOSS_SCALE = 64
 
 
 @attrs.frozen
 class Model(Layer):
     name: str
 
-    family = "model"
+    family = "captured"
     directions = tuple(DTYPES)
     is_chaotic = True
 
@@ -80,24 +85,90 @@ class Model(Layer):
         return Contest(self.name, contender(converted), (contender(stock),))
 
 
+@attrs.frozen
+class EagerModel(Layer):
+    """Timed by the wall clock, so the host's time counts. Training is under autocast."""
+
+    name: str
+
+    family = "eager"
+    directions = tuple(EAGER_TARGETS)
+    is_captured = False
+    is_chaotic = True
+
+    def __str__(self) -> str:
+        return self.name
+
+    def contest(self, arena: SharedArena, direction: str, batch: int) -> Contest:
+        case = Case(self.name, arena.size(batch, 4), miniature=arena.miniature)
+        with torch.device(arena.peer_device):  # random weights are slow to make on the CPU
+            stock = case.model(arena.peer_device)
+        x, is_training = case.input(stock), direction != "inference"
+        if is_training or arena.is_wide:
+            stock, x = stock.float(), x.float()
+        for each in stock.modules():  # but not dropout, whose masks would differ between the two
+            each.training = is_training and isinstance(each, nn.BatchNorm2d)
+
+        def contender(model: nn.Module) -> Contender:
+            parameters = list(model.parameters())
+
+            def infer() -> torch.Tensor:
+                y = model(x)
+                return getattr(y, "logits", y)
+
+            @torch.enable_grad()
+            def train() -> tuple[torch.Tensor, list[torch.Tensor]]:
+                with torch.autocast(x.device.type, torch.float16, enabled=not arena.is_wide):
+                    y = infer()
+                dy = y.detach() * _LOSS_SCALE / y.numel()  # that of the mean square
+                gradients = torch.autograd.grad(y, parameters, dy, allow_unused=True)
+                return y.detach(), [each for each in gradients if each is not None]
+
+            return train if is_training else infer
+
+        converted = dnnbackend.torch.convert(copy.deepcopy(stock))
+        return Contest(self.name, contender(converted), (contender(stock),))
+
+
 def entries() -> list[Entry]:
-    return [
+    captured = [
         Entry("timm", Model(name), direction, dtype, "channels_last", 32)
         for name in NAMES
         for direction, dtype in DTYPES.items()
     ]
+    eager = [
+        Entry("stock", EagerModel(name), direction, "float16", "channels_last", batch)
+        for name in STOCK
+        for direction in EAGER_TARGETS
+        for batch in BATCHES
+    ]
+    return captured + eager
+
+
+def _target(record: Record) -> float:
+    return EAGER_TARGETS[record["direction"]] if record["family"] == EagerModel.family else TARGET
+
+
+def _is_met(record: Record) -> bool:
+    return not record["failure"] and record["ratio"] >= _target(record)
 
 
 def report_on(records: Sequence[Record]) -> report.Report:
     timed, failed = report.worst_first(records), report.failures(records)
-    results = [not each["failure"] and each["ratio"] >= TARGET for each in timed]
-    rows = [
-        [each["layer"]["name"], each["direction"], *report.times(each), report.verdict(is_met)]
-        for each, is_met in zip(timed, results, strict=True)
-    ]
-    header = "Model", "Pass", "Stock", "Converted", "Ratio", "Result"
-    table = report.section(f"Models: the target is none under {TARGET}x", header, rows)
-    return report.Report(failed + table + report.profiles(timed, 12), all(results) and not failed)
+    header = "Model", "Pass", "Batch", "Stock", "Converted", "Ratio", "Target", "Result"
+    tables = []
+    for family, title in (Model.family, "In a graph"), (EagerModel.family, "Eager"):
+        rows = [
+            [
+                *(each["layer"]["name"], each["direction"], str(each["batch"])),
+                *(*report.times(each), f"{_target(each)}x", report.verdict(_is_met(each))),
+            ]
+            for each in timed
+            if each["family"] == family
+        ]
+        tables.append(report.section(title, header, rows))
+    text = "".join([failed, *tables, report.profiles(timed, 12)])
+    return report.Report(text, all(map(_is_met, timed)) and not failed)
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -13,6 +13,7 @@ import dnnbackend as dnn
 from benchmarks.side_by_side.arena import Contender
 
 _SAMPLES = 3
+_WALL_SAMPLES = 5  # the host's time varies more
 _MOST_CALLS = 50
 _SHORTEST_SAMPLE = 200e-6  # seconds; beside this, a graph's launch does not count
 _HOPELESS = 2e-3  # seconds; see `seconds`
@@ -119,7 +120,8 @@ def seconds(
     for each in chosen.values():
         if each.calls > 1:
             each.many()  # warm up
-    samples = clock(device, [each.many for each in chosen.values()] * _SAMPLES)
+    count = _SAMPLES if is_captured else _WALL_SAMPLES
+    samples = clock(device, [each.many for each in chosen.values()] * count)
     for place, (at, each) in enumerate(chosen.items()):
         times[at] = statistics.median(samples[place :: len(chosen)]) / each.calls
     return times

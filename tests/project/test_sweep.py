@@ -157,6 +157,16 @@ def test_a_converted_model_gives_the_stock_answer(reference, monkeypatch, entry)
     assert "| resnet50 |" in models.report_on([record]).text
 
 
+@pytest.mark.parametrize("direction", models.EAGER_TARGETS)
+def test_an_eager_model_is_held_to_its_own_target(reference, direction):
+    label = f"eager, {direction}, float16 channels-last, batch 1: stock unet"
+    record = outcome(reference, next(each for each in models.entries() if each.label == label))
+    assert record["failure"] is None
+    target = models.EAGER_TARGETS[direction]
+    assert models.report_on([record | {"ratio": target}]).is_met
+    assert not models.report_on([record | {"ratio": target - 0.01}]).is_met
+
+
 @pytest.mark.backend("rocm")
 def test_a_simulated_device_is_never_timed(support, capsys):
     if not support.device.is_simulated:
