@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import dnnbackend as dnn
-from tests.helpers import get, put, randn, spec
+from tests.helpers import convolution, get, put, randn, spec
 from tests.programs.movement import (
     NeedsPacked,
     PrefersFirst,
@@ -189,6 +189,27 @@ def test_a_pinned_algorithm_keeps_its_layout():
     program = checked(support, function, drawn(support, 2, 6, 5, 5))
     assert [innermost(each.x) for each in convolutions(program)] == [1, 1, 1, 3]
     assert program.steps[-1].algorithm == "direct"
+
+
+def test_a_step_keeps_the_layout_that_its_rule_is_for():
+    rule = {"filter_shape": "5x*", "features": ["channels_last"], "algorithm": "direct"}
+    support = PrefersFirst().with_config(rules=[rule])
+    last = weights(support, 5, 6, 3, 3, layout="channels_last")
+
+    def function(x):
+        y = convolved(support, convolved(support, convolved(support, x, 6), 6), 6)
+        return support.convolve(y, last, dnn.ConvolutionDescriptor())
+
+    program = checked(support, function, put(support, randn(2, 6, 5, 5), layout="channels_last"))
+    assert [innermost(each.x) for each in convolutions(program)] == [3, 3, 3, 1]
+    assert program.steps[-1].algorithm == "direct"
+
+
+@pytest.mark.backend("cuda")
+@pytest.mark.parametrize(("allow_tf32", "layout"), [(True, "channels_last"), (False, None)])
+def test_cuda_prefers_channels_last_for_float32_only_on_tensor_cores(support, allow_tf32, layout):
+    problem = convolution(support, "convolve", (2, 8, 6, 6), (8, 8, 3, 3))
+    assert support.with_config(allow_tf32=allow_tf32).preferred_layout(problem) == layout
 
 
 def test_16_bit_networks_take_the_layout_that_their_backend_prefers(support):

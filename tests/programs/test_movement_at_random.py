@@ -22,7 +22,7 @@ class Draft:
 
     def run(self, length):
         actions = [getattr(self, name) for name in vars(Draft) if name.startswith("do_")]
-        for action in self.random.choices([*actions, *[self.do_convolve] * 3], k=length):
+        for action in self.random.choices([*actions, *[self.do_convolve] * 4], k=length):
             with contextlib.suppress(dnn.InvalidArgumentError):  # such as an overlap
                 self.images.append(action(self.image()))
         return [self.images[-1], *self.random.sample(self.images, 2)]
@@ -116,6 +116,27 @@ class Draft:
 
     def do_pool(self, x):
         return self.support.pool(x, dnn.PoolingDescriptor("max", 2, stride=1))
+
+    def do_pool_backward(self, x):
+        pooling = dnn.PoolingDescriptor("max", 2, stride=1)
+        y, reserve = self.support.pool_training(x, pooling)
+        return self.support.pool_backward(x, y, y, pooling, reserve=reserve)
+
+    def do_train_a_norm(self, x):
+        parts = [self.support.device.full(x.shape[1:2], 1, "float32") for _ in range(4)]
+        y = self.support.batch_norm_training(x, dnn.BatchNorm(*parts, epsilon=1)).y
+        return self.support.bias_add(y, parts[2])  # the running mean
+
+    def do_convolve_backward(self, dy):
+        w, conv = weights(self.support, dy.shape[1], 2, 3, 3), dnn.ConvolutionDescriptor(padding=1)
+        return self.support.convolve_backward_data(dy, w, conv, (dy.shape[0], 2, *dy.shape[2:]))
+
+    def do_separable_convolve(self, x):
+        filters = (
+            weights(self.support, x.shape[1], 1, 3, 3),
+            weights(self.support, 4, x.shape[1], 1, 1),
+        )
+        return self.support.separable_convolve(x, *filters, dnn.ConvolutionDescriptor(padding=1))
 
     def do_resize(self, x):
         return self.support.resize(x, (4, 4))
