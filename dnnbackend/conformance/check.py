@@ -26,7 +26,7 @@ from dnnbackend.support import DnnSupport
 
 _SPREAD_NAN = frozenset({Trait.NON_FINITE, Trait.WINOGRAD, Trait.FFT})
 # Deviations with a wider bound of their own. A result that needs it is counted as a deviation.
-_WIDER_BOUNDS = {
+WIDER_BOUNDS = {
     Trait.ONE_PASS_VARIANCE: "loses digits under a large mean",
     Trait.NARROW_SUMS: "rounds partial sums to 16 bits",
 }
@@ -38,6 +38,20 @@ class Verdict(NamedTuple):
     error: float  # the worst, as a fraction of its bound
     deviation: str | None  # what excuses a wrong value
     by_backend: bool  # False where the core did all the work
+
+
+def is_by_backend(plan: Plan) -> bool:
+    return any(name not in _CORE_RUNNERS for name in algorithms(plan, leaves_only=True))
+
+
+def declared_excuse(case: Case, plan: Plan, deviations: Sequence[Deviation]) -> str | None:
+    """What allows the plan any wrong value in this case."""
+    for deviation in deviations:
+        if deviation.covers(case, plan):
+            return deviation.reason
+    if case.data == Data.NON_FINITE and plan.traits & _SPREAD_NAN:
+        return f"trait {min(plan.traits & _SPREAD_NAN)}: wrong on NaN or infinity"
+    return None
 
 
 def oracle_inputs(case: Case, arrays: Mapping[str, Array]) -> dict[str, Any]:
@@ -89,25 +103,21 @@ class _Judge:
                     raise AssertionError(message)
         error, excuse = 0.0, None
         try:
-            error = self.error(results, plan.traits.difference(_WIDER_BOUNDS))
+            error = self.error(results, plan.traits.difference(WIDER_BOUNDS))
             self._check_adjoint(plan, results)
         except WrongValue:
             if (excuse := self._excuse(plan, results, deviations)) is None:
                 raise
-        leaves = [name for name in algorithms(plan, leaves_only=True) if name not in _CORE_RUNNERS]
-        return Verdict(plan.algorithm, error, excuse, bool(leaves))
+        return Verdict(plan.algorithm, error, excuse, is_by_backend(plan))
 
     def _excuse(
         self, plan: Plan, results: Mapping[str, Array], deviations: Sequence[Deviation]
     ) -> str | None:
-        for deviation in deviations:
-            if deviation.covers(self.case, plan):
-                return deviation.reason
-        if self.case.data == Data.NON_FINITE and plan.traits & _SPREAD_NAN:
-            return f"trait {min(plan.traits & _SPREAD_NAN)}: wrong on NaN or infinity"
-        if trait := min(plan.traits.intersection(_WIDER_BOUNDS), default=None):
+        if excuse := declared_excuse(self.case, plan, deviations):
+            return excuse
+        if trait := min(plan.traits.intersection(WIDER_BOUNDS), default=None):
             self.error(results, plan.traits)
-            return f"trait {trait}: {_WIDER_BOUNDS[trait]}"
+            return f"trait {trait}: {WIDER_BOUNDS[trait]}"
         return None
 
     @cached_property

@@ -34,10 +34,14 @@ class Fenced:
         self._stream = device.resolve_stream(stream)
         self.tensor = Tensor(self._block.memory, spec, self._block.pointer + self._start)
         if values is not None:
-            self._elements(self._before)[...] = values
-            self._block.memory.before_write(self._stream)
-            source = self._before.ctypes.data, self._before.nbytes
-            device.raw_upload(self._block.pointer, *source, self._stream.handle)
+            self.write(values)
+
+    def write(self, values: Array) -> None:
+        """Enqueues an upload. Any earlier one must be complete."""
+        self._elements(self._before)[...] = values
+        self._block.memory.before_write(self._stream)
+        source = self._before.ctypes.data, self._before.nbytes
+        self._stream.device.raw_upload(self._block.pointer, *source, self._stream.handle)
 
     def _elements(self, block: Array) -> Array:
         return array_at(block.ctypes.data + self._start, self._spec, block)

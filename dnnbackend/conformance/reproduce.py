@@ -8,6 +8,7 @@ import attrs
 
 from dnnbackend.config import Config
 from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.programs.case import ProgramCase
 from dnnbackend.conformance.registry import checks_for
 from dnnbackend.ops.activation import Activation
 from dnnbackend.ops.dropout import DropoutState
@@ -39,7 +40,7 @@ def _source(value: Any, imports: set[str], indent: str = "") -> str:
     return repr(value)
 
 
-def reproducer(case: Case, backend: str, settings: Config) -> str:
+def _operation_lines(case: Case) -> tuple[set[str], str, str]:
     imports = {"from dnnbackend.conformance.case import Case"}
     imports.add("from dnnbackend.conformance.check import check")
     checks_module = getattr(checks_for(case.problem.op.name).bound, "__module__", "dnnbackend")
@@ -49,15 +50,20 @@ def reproducer(case: Case, backend: str, settings: Config) -> str:
     rest = [
         _source(each, imports) for each in (dict(case.values), case.data, case.seed, case.reuses)
     ]
+    return imports, f"problem = {problem}", f"check(support, Case(problem, {', '.join(rest)}))"
+
+
+def _program_lines(case: ProgramCase) -> tuple[set[str], str, str]:
+    imports = {"from dnnbackend.conformance.programs.check import check_program"}
+    return imports, f"case = {_source(case, imports, '    ')}", "check_program(support, case)"
+
+
+def reproducer(case: Case | ProgramCase, backend: str, settings: Config) -> str:
+    imports, stating, checking = (
+        _operation_lines(case) if isinstance(case, Case) else _program_lines(case)
+    )
     defaults = Config()
     given = [name for name in _SETTINGS if getattr(settings, name) != getattr(defaults, name)]
     config = ", ".join(f"{name}={getattr(settings, name)!r}" for name in given)
-    return "\n".join(
-        [
-            "import dnnbackend as dnn",
-            *sorted(imports),
-            f"problem = {problem}",
-            f"support = dnn.get_backend({backend!r}, config=dnn.Config({config}))",
-            f"check(support, Case(problem, {', '.join(rest)}))",
-        ]
-    )
+    opening = f"support = dnn.get_backend({backend!r}, config=dnn.Config({config}))"
+    return "\n".join(["import dnnbackend as dnn", *sorted(imports), stating, opening, checking])

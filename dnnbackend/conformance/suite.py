@@ -11,19 +11,19 @@ import attrs
 import hypothesis
 
 from dnnbackend.arguments import suggest
-from dnnbackend.conformance.anchors import anchors, dtypes_of
-from dnnbackend.conformance.case import Case, Data
-from dnnbackend.conformance.check import Verdict, judge
+from dnnbackend.conformance.check import Verdict
 from dnnbackend.conformance.deviations import Deviation
-from dnnbackend.conformance.registry import checked_operations, checks_for
 from dnnbackend.conformance.report import Failure, Result
 from dnnbackend.conformance.reproduce import reproducer
-from dnnbackend.conformance.scope import SQUARE, THIN
-from dnnbackend.conformance.strategies import Scope, cases
+from dnnbackend.conformance.scope import Scope
+from dnnbackend.conformance.subjects import (
+    AnyCase,
+    Subject,
+    subject_dtypes,
+    subject_named,
+    subject_names,
+)
 from dnnbackend.errors import InvalidArgumentError
-from dnnbackend.ops.convolution import ConvolutionProblem
-from dnnbackend.ops.operation import known_features
-from dnnbackend.ops.problem import Problem
 from dnnbackend.runtime.dtypes import as_dtype
 from dnnbackend.support import DnnSupport
 
@@ -32,20 +32,11 @@ PROFILES = {"quick": 12, "thorough": 60}  # drawn cases for each operation and t
 _MAX_ROUNDS = 6
 _SHRINK_SECONDS = 20
 
-Pair = tuple[str, str]  # an operation, and a type
-
-
-def _shares(operation: str) -> list[tuple[float, frozenset[str]]]:
-    """Parts of a round, each favouring some options: a short run would miss rare ones by chance."""
-    shares = [(5 / 12, frozenset[str]()), (5 / 12, frozenset(known_features()))]
-    shares.append((2 / 12, frozenset({THIN})))
-    if checks_for(operation).has_windows:
-        shares.append((3 / 12, frozenset({SQUARE})))
-    return shares
+Pair = tuple[str, str]  # an operation or `compile`, and a type
 
 
 def _every_pair() -> list[Pair]:
-    return [(name, str(dtype)) for name in checked_operations() for dtype in dtypes_of(name)]
+    return [(name, str(dtype)) for name in subject_names() for dtype in subject_dtypes(name)]
 
 
 def _containing(pattern: str) -> list[Pair]:
@@ -53,7 +44,7 @@ def _containing(pattern: str) -> list[Pair]:
     found = [pair for pair in _every_pair() if fnmatch.fnmatchcase("-".join(pair).lower(), glob)]
     if not found:
         raise InvalidArgumentError(
-            f"{pattern!r} selects nothing; {suggest(pattern, checked_operations())}"
+            f"{pattern!r} selects nothing; {suggest(pattern, subject_names())}"
         )
     return found
 
@@ -95,40 +86,40 @@ class _Stop(BaseException):
 
 @attrs.define
 class _Tally:
-    support: DnnSupport
+    subject: Subject
     deviations: Sequence[Deviation]
-    announce: Callable[[Case], object]
-    judged: list[tuple[Problem, list[Verdict]]] = attrs.field(factory=list)
-    failure: tuple[Case, BaseException] | None = None
+    announce: Callable[[AnyCase], object]
+    judged: list[tuple[AnyCase, list[Verdict]]] = attrs.field(factory=list)
+    failure: tuple[AnyCase, BaseException] | None = None
     seen: set[str] = attrs.field(factory=set)  # the cases that did not fail
     shrink_until: float = 0
 
     @property
-    def supported(self) -> list[Problem]:
-        return [problem for problem, found in self.judged if any(each.by_backend for each in found)]
+    def supported(self) -> list[AnyCase]:
+        return [case for case, found in self.judged if any(each.by_backend for each in found)]
 
     @property
-    def unsupported(self) -> list[Problem]:
-        return [problem for problem, verdicts in self.judged if not verdicts]
+    def unsupported(self) -> list[AnyCase]:
+        return [case for case, verdicts in self.judged if not verdicts]
 
-    def add(self, case: Case) -> None:
+    def add(self, case: AnyCase) -> None:
         if self.failure and time.monotonic() > self.shrink_until:
             raise _Stop
-        if repr(case) in self.seen:
+        if (identity := self.subject.identity(case)) in self.seen:
             return
         self.announce(case)
         try:
-            verdicts = judge(self.support, case, self.deviations)
+            verdicts = self.subject.judge(case, self.deviations)
         except (Exception, SystemExit) as error:  # whatever a backend raises is its failure
             self.shrink_until = self.shrink_until or time.monotonic() + _SHRINK_SECONDS
             self.failure = case, error  # hypothesis tries only smaller ones from here on
             raise AssertionError from error
-        self.seen.add(repr(case))
+        self.seen.add(identity)
         if not self.failure:
-            self.judged.append((case.problem, verdicts))
+            self.judged.append((case, verdicts))
 
 
-def _draw(tally: _Tally, operation: str, scope: Scope, seed: int, count: int, shrink: bool) -> None:
+def _draw(tally: _Tally, scope: Scope, seed: int, count: int, shrink: bool) -> None:
     phases = [hypothesis.Phase.generate]
     if shrink:
         phases.append(hypothesis.Phase.shrink)
@@ -145,8 +136,8 @@ def _draw(tally: _Tally, operation: str, scope: Scope, seed: int, count: int, sh
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(cases(operation, scope))
-    def conforms(case: Case) -> None:
+    @hypothesis.given(tally.subject.cases(scope))
+    def conforms(case: AnyCase) -> None:
         tally.add(case)
 
     conforms()
@@ -162,27 +153,26 @@ def conform(
     deviations: Sequence[Deviation] = (),
     shrink: bool = True,
     backend: str | None = None,
-    announce: Callable[[Case], object] = lambda case: None,
+    announce: Callable[[AnyCase], object] = lambda case: None,
 ) -> Result:
-    """Checks one operation in one type. `backend` is how a reproducer selects the backend."""
-    tally, scope = _Tally(support, deviations, announce), Scope((as_dtype("dtype", dtype),))
+    """Checks one operation, or programs, in one type. A reproducer opens `backend`."""
+    subject = subject_named(support, operation)
+    tally, scope = _Tally(subject, deviations, announce), Scope((as_dtype("dtype", dtype),))
     try:
         # Each further round leaves out what the backend has refused, until enough cases have run.
         for round_ in range(_MAX_ROUNDS):
             missing = cases - len(tally.supported)
             if round_ and (missing <= cases // 4 or (round_ > 2 and not tally.supported)):
                 break
-            for number, (share, favoured) in enumerate(_shares(operation)):
+            for number, (share, favoured) in enumerate(subject.shares()):
                 mixed = zlib.crc32(f"{seed} {operation} {dtype} {round_} {number}".encode())
                 # One more, since hypothesis begins each share with the same smallest case.
                 count = round(share * max(missing, min(cases, 8))) + 1
-                _draw(
-                    tally, operation, attrs.evolve(scope, favoured=favoured), mixed, count, shrink
-                )
+                _draw(tally, attrs.evolve(scope, favoured=favoured), mixed, count, shrink)
             if not round_:
-                for case in anchors(operation, scope.dtypes[0]):
+                for case in subject.anchors(scope.dtypes[0]):
                     tally.add(case)
-            scope = scope.narrowed(tally.supported, tally.unsupported)
+            scope = subject.narrowed(scope, tally.supported, tally.unsupported)
     except (Exception, _Stop):
         if tally.failure is None:
             raise
@@ -205,9 +195,9 @@ def _result(tally: _Tally, operation: str, dtype: str, backend: str) -> Result:
         case, error = tally.failure
         told = str(error) if isinstance(error, AssertionError) else None
         message = told or "".join(traceback.format_exception(error, limit=-3)) + f"in {case!r}"
-        if told and isinstance(case.problem, ConvolutionProblem) and case.data != Data.NORMAL:
-            message += "\n(An algorithm that uses an FFT or Winograd's transform needs that trait.)"
-        failure = Failure(message, reproducer(case, backend, tally.support.config))
+        if told:
+            message += tally.subject.hint(case)
+        failure = Failure(message, reproducer(case, backend, tally.subject.support.config))
     return Result(
         operation,
         dtype,

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from dnnbackend.config import Config
-from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.child import Child, ChildLostError
 from dnnbackend.conformance.report import Failure, Result
 from dnnbackend.conformance.reproduce import reproducer
+from dnnbackend.conformance.subjects import AnyCase
 from dnnbackend.conformance.suite import conform
 from dnnbackend.support import DnnSupport
 
@@ -28,7 +28,7 @@ def _conform(
     pair: tuple[str, str],
     announce: Callable[[Failure], None],
 ) -> Result:
-    def before(case: Case) -> None:
+    def before(case: AnyCase) -> None:
         announce(Failure(f"\nin {case!r}", reproducer(case, options["backend"], support.config)))
 
     return conform(support, *pair, announce=before, **options)

@@ -1,0 +1,36 @@
+"""The functions that every run includes: the blocks of common networks."""
+
+from collections.abc import Iterator
+
+import attrs
+
+from dnnbackend.conformance.programs.case import ProgramCase
+from dnnbackend.ops.batch_norm import parameter_dtype
+from dnnbackend.runtime.dtypes import DType
+from dnnbackend.runtime.spec import TensorSpec
+
+_CONVOLUTIONS = """
+    norm, same = BatchNorm(scale, offset, mean, positive, 0.5), ConvolutionDescriptor(padding=1)
+    y = support.batch_norm_inference(support.convolve(x, w, same), norm)
+    y = support.activate(support.elementwise('add', y, x), 'relu')
+    both = support.concatenate([x, y])
+    z = support.activate(support.batch_norm_inference(y, norm), 'relu')
+    return both, support.convolve(z, w, same)
+"""
+_ATTENTION = """
+    q, k, v = support.linear(x, wq, bias=bias), support.linear(x, wk), support.linear(x, wv)
+    y = support.attention(q[:, None], k[:, None], v[:, None])[:, 0]
+    y = support.elementwise('multiply', support.linear(y, wq, bias=bias), gain)
+    return support.layer_norm(support.elementwise('add', x, y)), k
+"""
+
+
+def program_anchors(dtype: DType) -> Iterator[ProgramCase]:
+    image, w = (TensorSpec.packed(s, dtype, "channels_last") for s in ((2, 8, 5, 4), (8, 8, 3, 3)))
+    vector = TensorSpec((8,), parameter_dtype(dtype))
+    norm = dict.fromkeys(["scale", "offset", "mean", "positive"], vector)
+    yield (block := ProgramCase(_CONVOLUTIONS, {"x": image}, {"w": w, **norm}))
+    yield attrs.evolve(block, freeze=False)
+    weights = dict.fromkeys(["wq", "wk", "wv"], TensorSpec((8, 8), dtype))
+    vectors = dict.fromkeys(["bias", "gain"], TensorSpec((8,), dtype))
+    yield ProgramCase(_ATTENTION, {"x": TensorSpec((2, 5, 8), dtype)}, weights | vectors)
