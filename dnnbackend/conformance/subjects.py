@@ -1,5 +1,6 @@
 """What the suite tests: each operation, and programs. A subject draws and judges its own cases."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -88,7 +89,7 @@ class _Programs:
     def shares(self) -> Shares:
         if self.support.device.is_simulated:  # where wide tensors take minutes
             return [(1, frozenset())]
-        return [(8 / 12, frozenset()), (4 / 12, frozenset({WIDE}))]
+        return [(1, frozenset()), (1 / 2, frozenset({WIDE}))]
 
     def cases(self, scope: Scope) -> st.SearchStrategy[ProgramCase]:
         return program_cases(scope)
@@ -97,7 +98,8 @@ class _Programs:
         return program_anchors(dtype)
 
     def identity(self, case: ProgramCase) -> str:
-        return repr(attrs.evolve(case, seed=0))
+        """Hypothesis follows each function with several that differ in little but sizes."""
+        return " ".join([str(case.freeze), *re.findall(r"\.[a-z_]+\(", case.body)])
 
     def judge(self, case: ProgramCase, deviations: Sequence[Deviation]) -> list[Verdict]:
         return judge_program(self.support, case, deviations)

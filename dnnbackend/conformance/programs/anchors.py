@@ -1,4 +1,4 @@
-"""The functions that every run includes: the blocks of common networks."""
+"""The functions that every run includes: common blocks, and writes that forbid rewrites."""
 
 from collections.abc import Iterator
 
@@ -23,6 +23,14 @@ _ATTENTION = """
     y = support.elementwise('multiply', support.linear(y, wq, bias=bias), gain)
     return support.layer_norm(support.elementwise('add', x, y)), k
 """
+_OVERWRITES = """
+    y = support.convolve(x, w, ConvolutionDescriptor(padding=1))
+    support.elementwise('subtract', 1.0, x[1:], out=x[1:])
+    y = support.activate(y, 'relu')
+    both = support.concatenate([y, x])
+    support.activate(y[:, 4:], 'sigmoid', out=y[:, 4:])
+    return support.concatenate([y, x]), both[:, 2:], x
+"""
 
 
 def program_anchors(dtype: DType) -> Iterator[ProgramCase]:
@@ -31,6 +39,7 @@ def program_anchors(dtype: DType) -> Iterator[ProgramCase]:
     norm = dict.fromkeys(["scale", "offset", "mean", "positive"], vector)
     yield (block := ProgramCase(_CONVOLUTIONS, {"x": image}, {"w": w, **norm}))
     yield attrs.evolve(block, freeze=False)
+    yield ProgramCase(_OVERWRITES, {"x": image}, {"w": w})
     weights = dict.fromkeys(["wq", "wk", "wv"], TensorSpec((8, 8), dtype))
     vectors = dict.fromkeys(["bias", "gain"], TensorSpec((8,), dtype))
     yield ProgramCase(_ATTENTION, {"x": TensorSpec((2, 5, 8), dtype)}, weights | vectors)

@@ -61,7 +61,7 @@ class ProgramCase:
 
     def arrays(self, variant: int = 0) -> dict[str, Array]:
         """The contents of every argument and constant."""
-        rng, arrays = numpy.random.default_rng([self.seed, variant]), {}
+        rng, arrays = numpy.random.default_rng([self.seed, variant]), dict[str, Array]()
         for name, spec in {**self.arguments, **self.constants}.items():
             values = rng.normal(size=spec.shape)
             if name.startswith(WEIGHTS):

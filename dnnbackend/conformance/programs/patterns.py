@@ -226,8 +226,8 @@ def _copy(g: Sketch, x: Value) -> Value:
 
 def _pad(g: Sketch, x: Value) -> Value:
     padding = [g.d.pick((1, 1), (0, 1), (2, 0)) for _ in x.shape[2:]]
-    other = g.d.pick({}, {}, {"value": 0.5}, {"mode": "'replicate'"})
-    return g.call("pad", x, padding, **other)
+    value, mode = g.d.pick((None, None), (None, None), (0.5, None), (None, "'replicate'"))
+    return g.call("pad", x, padding, value=value, mode=mode)
 
 
 def _concatenation(g: Sketch, x: Value) -> Value:

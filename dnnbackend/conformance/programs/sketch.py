@@ -121,7 +121,7 @@ class Sketch:
 
     def finished(self) -> ProgramCase:
         """It returns most of the values that nothing reads, and sometimes others."""
-        d, read = self.d, set()
+        d, read = self.d, set[str]()
         for call in self._recorder.calls:
             read.update(call.slots[name].source for name in call.problem.input_names)
         ends = {each.slot.source: each for each in self.values if each.slot.source not in read}
