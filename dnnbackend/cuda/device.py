@@ -73,6 +73,7 @@ class CudaDevice(GpuDevice):
     PLATFORM = "cuda"
     PREFIX = "cuda"
     LAUNCH = "cuLaunchKernel"
+    ARGUMENT_BYTES = 32764
     dlpack_types = (DeviceType.CUDA, DeviceType.CUDA_MANAGED)
 
     def __init__(self, runtime: Any, ordinal: int) -> None:

@@ -11,7 +11,11 @@ from dnnbackend.errors import BackendUnavailableError
 from dnnbackend.gpu import kernel_cache
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.adaptive_pooling import adaptive_pooling_runners
-from dnnbackend.gpu.kernels.arithmetic import elementwise_backward_runners, elementwise_runners
+from dnnbackend.gpu.kernels.arithmetic import (
+    chain_runners,
+    elementwise_backward_runners,
+    elementwise_runners,
+)
 from dnnbackend.gpu.kernels.attention import attention_runners
 from dnnbackend.gpu.kernels.batch_norm import batch_norm_runner, over_batch
 from dnnbackend.gpu.kernels.cross_entropy import cross_entropy_runners
@@ -34,6 +38,7 @@ from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
 from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
+from dnnbackend.ops.chain import ChainProblem
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.ops.cross_entropy import CrossEntropyProblem
 from dnnbackend.ops.ctc import CtcProblem
@@ -160,6 +165,9 @@ class GpuSupport(DnnSupport):
         arguments = body, {"y": problem.y}, inputs, problem.SCALES
         prepare = partial(pointwise, self.device, *arguments, activation=problem.activation)
         yield runner(prepare, also_handles=[problem.FAMILY])
+
+    def pointwise_chain_runners(self, problem: ChainProblem) -> Iterable[Runner]:
+        return chain_runners(self.device, problem)
 
     def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
         return elementwise_runners(self.device, problem)

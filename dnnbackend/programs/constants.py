@@ -8,8 +8,11 @@ import attrs
 
 from dnnbackend.planning.planner import Planner
 from dnnbackend.programs.listing import Listing
+from dnnbackend.programs.passes.bundles import bundle_steps
+from dnnbackend.programs.passes.chains import fuse_chains
 from dnnbackend.programs.passes.dead_steps import drop_dead_steps
 from dnnbackend.programs.routine import Routine
+from dnnbackend.programs.target import Target
 from dnnbackend.runtime.tensor import Tensor
 
 
@@ -55,7 +58,9 @@ def freeze(listing: Listing, planner: Planner, frozen: Frozen) -> Listing:
             known[numbers[name]] = missing[name] = device.empty(spec, allocator=allocator)
         constants[name] = known[numbers[name]]
 
-    routine = Routine.of(_computing(listing, missing), planner)
+    once = Target(planner, is_frozen=False)  # bundles need few kernels, and so compile quickly
+    computing = bundle_steps(fuse_chains(_computing(listing, missing), once), once)
+    routine = Routine.of(computing, planner)
     if missing:
         device.synchronize()  # the owner of borrowed memory may still be writing it
         for name in missing.keys() & listing.constants.keys():
@@ -71,10 +76,9 @@ def freeze(listing: Listing, planner: Planner, frozen: Frozen) -> Listing:
 
 
 def _computing(listing: Listing, wanted: Mapping[str, Tensor]) -> Listing:
-    """The listing whose results are these fixed temporaries."""
+    """The listing whose arguments are the constants, and whose results are these temporaries."""
+    arguments = {name: tensor.spec for name, tensor in listing.constants.items()}
     results = {name: spec for name, spec in listing.temporaries.items() if name in wanted}
     temporaries = {name: spec for name, spec in listing.temporaries.items() if name not in wanted}
     steps = tuple(filter(listing.is_fixed, listing.steps))
-    return drop_dead_steps(
-        attrs.evolve(listing, steps=steps, results=results, temporaries=temporaries)
-    )
+    return drop_dead_steps(Listing(steps, arguments, results, {}, temporaries, listing.alignment))

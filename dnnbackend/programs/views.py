@@ -95,7 +95,7 @@ def overlap(a: Slot, b: Slot) -> bool:
 def moved(view: Slot, whole: Slot, place: Slot) -> Slot | None:
     """A view of a dense buffer, once the elements of `whole`, which is all of it, are at `place`.
 
-    `place` has the shape and type of `whole`, and any strides. The result is None if no strides
+    `place` has the shape of `whole`, and any strides and type. The result is None if no strides
     express it.
     """
     if view.dtype != whole.dtype:
@@ -117,4 +117,5 @@ def moved(view: Slot, whole: Slot, place: Slot) -> Slot | None:
         last = start[at] + sum(max(reach, 0) for reach in reaches)
         if view.size and not 0 <= first <= last < run.size:
             return None
-    return place._view(view.shape, tuple(map(distance, steps)), distance(start) * itemsize)
+    offset = distance(start) * place.dtype.itemsize
+    return place._view(view.shape, tuple(map(distance, steps)), offset)

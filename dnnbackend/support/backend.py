@@ -22,6 +22,7 @@ from dnnbackend.errors import (
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
+from dnnbackend.ops.chain import ChainProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
@@ -458,6 +459,10 @@ class Backend(Methods):
 
     def fill_runners(self, problem: FillProblem) -> Iterable[Runner]:
         """Sets a tensor to one value. Padding and empty problems need this."""
+        return ()
+
+    def pointwise_chain_runners(self, problem: ChainProblem) -> Iterable[Runner]:
+        """Optional: without one, a program runs its pointwise steps one by one."""
         return ()
 
     def composite_runners(self, problem: CompositeProblem) -> Iterable[Runner]:

@@ -1,26 +1,26 @@
 """Builds a kernel that evaluates C statements at each position of broadcast operands."""
 
 import itertools
-import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.kernels.axes import Axis, axes_fields, item_count, merged_axes
-from dnnbackend.gpu.kernels.source import VECTOR_BYTES, Kernel, blocks_for, common_macros
+from dnnbackend.gpu.kernels.source import Kernel, common_macros
+from dnnbackend.gpu.kernels.walks import Job, Walk
 from dnnbackend.ops.activation import IDENTITY, Activation
 from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.runtime.spec import MAX_RANK, TensorSpec
-from dnnbackend.runtime.views import broadcast_strides
+from dnnbackend.runtime.stream import Stream
 
 _MAX_SCALARS = 4
 _UNUSED = [0.0] * _MAX_SCALARS
-_USUAL_RANK = 3  # a plane, the channels and the batch; kernels for up to this many have no branches
-_THREADS_AT_ONCE = 1 << 16  # a large GPU runs at least this many
-_MOST_SCATTERED_LANES = 4  # enough loads in flight; each lane costs registers
-_WIDEST_WARP = 64
+_FIELD_BYTES = 8
+_SMALL_TABLE_BYTES = 4096
+
+# It takes, for each job, the operands' addresses and then the scalars.
+TableLaunch = Callable[[Stream, Sequence[Sequence[float]]], None]
 
 
 @attrs.frozen
@@ -53,50 +53,121 @@ class NamedArguments:
 
 
 @attrs.frozen
-class _Walk:
-    """How threads share the positions, and how they reach each operand. See pointwise.cu."""
+class Statements:
+    """In `body` each name is a `Real` variable, and `activation` is a function."""
 
-    lanes: int
-    lane_step: int
-    accesses: Sequence[str]
-    has_tail: bool
+    body: str
+    outputs: Sequence[str]
+    inputs: Sequence[str]
+    scalars: Sequence[str]
+    activation: Activation = IDENTITY
+    macros: Mapping[str, Any] = {}  # in place of the prelude's usual ones
 
-    @classmethod
-    def of(cls, axes: Sequence[Axis], specs: Sequence[TensorSpec], activates: bool) -> "_Walk":
-        lanes = VECTOR_BYTES // specs[0].dtype.itemsize
-        is_small = item_count(axes) < _THREADS_AT_ONCE
-        if is_small and activates:  # the time is then one thread's arithmetic, not the memory's
-            lanes = 2
-        accesses = [_access(axes, at, spec.aligned, lanes) for at, spec in enumerate(specs)]
-        if not {"TWO_ROWS", "SCATTERED"}.isdisjoint(accesses):
-            scattered = ["SCATTERED"] * len(specs)
-            if is_small or len(axes) > _USUAL_RANK:
-                return cls(1, 1, scattered, has_tail=False)
-            if accesses[0] == "SCATTERED":  # then only neighbouring threads' stores can coalesce
-                return cls(min(lanes, _MOST_SCATTERED_LANES), _WIDEST_WARP, scattered, True)
-        # One axis always gets a tail, so that one compiled kernel serves every size.
-        return cls(lanes, 1, accesses, has_tail=len(axes) == 1 or axes[0][0] % lanes != 0)
+    def for_one(self, device: GpuDevice, job: Job, activates: bool) -> Kernel:
+        """The kernel takes the operands' addresses, and then the scalars."""
+        return self._kernel(device, Walk.of(job, activates).repeating(job), [job], job.room, 1)
 
-    def threads(self, count: int) -> int:
-        """A tail gets warps of its own, so that it does not wait behind other work."""
-        tail = count % (self.lanes * self.lane_step)
-        return (count - tail) // self.lanes + (tail and tail + _WIDEST_WARP)
+    def for_many(self, device: GpuDevice, jobs: Sequence[Job]) -> TableLaunch:
+        """Runs independent jobs together. Their sizes are data, so few kernels are compiled.
+
+        The table is the kernel's argument, so a graph keeps a copy and it needs no memory.
+        """
+        launches = []
+        for walk, positions in _by_walk(jobs).items():
+            room = max(jobs[at].room for at in positions)
+            places = self._places(_SMALL_TABLE_BYTES, room)
+            if places < len(positions):
+                places = self._places(device.ARGUMENT_BYTES, room)
+            for start in range(0, len(positions), places):
+                table = positions[start : start + places]
+                kernel = self._kernel(device, walk, [jobs[at] for at in table], room, places)
+                launches.append((kernel, table))
+
+        def launch(stream: Stream, values: Sequence[Sequence[float]]) -> None:
+            for kernel, table in launches:
+                kernel(stream, *[value for at in table for value in values[at]])
+
+        return launch
+
+    @property
+    def _operands(self) -> int:
+        return len(self.outputs) + len(self.inputs)
+
+    @property
+    def _scalar_room(self) -> int:
+        return max(len(self.scalars), 1)  # C has no empty arrays
+
+    def _places(self, nbytes: int, room: int) -> int:
+        """How many jobs fit in the C struct `Arguments`."""
+        geometry, given = 4 + room * (2 + self._operands), self._operands + self._scalar_room
+        return (nbytes // _FIELD_BYTES - 4) // (1 + geometry + given)
+
+    def _kernel(
+        self, device: GpuDevice, walk: Walk, jobs: Sequence[Job], room: int, places: int
+    ) -> Kernel:
+        geometries, blocks = zip(*(walk.geometry(job, room) for job in jobs), strict=True)
+        first_blocks, unused = [0, *itertools.accumulate(blocks)], places - len(jobs)
+        fields = [
+            *(self.activation.alpha, self.activation.beta, self.activation.gamma),
+            *first_blocks,
+            *first_blocks[-1:] * unused,
+            *itertools.chain(*geometries),
+            *[0] * (len(geometries[0]) * unused),
+        ]
+        given = f"{self._operands}Q" + (f"{len(self.scalars)}d" if self.scalars else "8x")
+        padding = f"{unused * (self._operands + self._scalar_room) * _FIELD_BYTES}x"
+        macros = {
+            **common_macros(spec for job in jobs for spec in job.specs),
+            **self.macros,
+            "ACTIVATION": self.activation.mode.name,
+            "JOBS": places,
+            "OPERANDS": self._operands,
+            "SCALARS": self._scalar_room,
+            "RANK": 0 if room == MAX_RANK else room,
+            "LANES": walk.lanes,
+            "LANE_STEP": walk.lane_step,
+            "REPEATS": walk.repeats,
+            "HAS_TAIL": walk.has_tail,
+            "LOADS": " ".join(self._loads(walk, jobs[0])),
+            "BODY": " ".join(self._body()),
+            "STORES": " ".join(self._stores(walk, jobs[0])),
+        }
+        launch_format = given * len(jobs) + padding
+        return Kernel(
+            device, "pointwise", "pointwise", macros, fields, launch_format, first_blocks[-1]
+        )
+
+    def _loads(self, walk: Walk, job: Job) -> Iterator[str]:
+        for at, name in enumerate(self.scalars):
+            yield f"const Real {name} = given.scalars[{at}];"
+        for at, name in enumerate(self.outputs):
+            yield f"Lanes<{job.specs[at].dtype}, N> {name}_lanes;"
+        for at, name in enumerate(self.inputs, len(self.outputs)):
+            how = f"{job.specs[at].dtype}, {walk.accesses[at]}, {walk.parts_of(job, at)}"
+            yield f"const auto {name}_lanes = positions.template load<{how}>({at});"
+
+    def _body(self) -> Iterator[str]:
+        yield from (f"Real {name};" for name in self.outputs)
+        yield from (f"const Real {name} = {name}_lanes(part, lane);" for name in self.inputs)
+        yield from self.body.split()
+        yield from (f"{name}_lanes.set(lane, {name});" for name in self.outputs)
+
+    def _stores(self, walk: Walk, job: Job) -> Iterator[str]:
+        for at, name in enumerate(self.outputs):
+            how = f"{job.specs[at].dtype}, {walk.accesses[at]}"
+            yield f"positions.template store<{how}>({at}, part, {name}_lanes);"
 
 
-def _access(axes: Sequence[Axis], at: int, aligned: bool, lanes: int) -> str:
-    """The cheapest `Access` to the operand `at`, for `lanes` positions side by side."""
-    (row, *sizes), (step, *strides) = zip(*((size, steps[at]) for size, steps in axes), strict=True)
-    stays_in_row = not sizes or row % lanes == 0
-    if step == 0 and stays_in_row:
-        return "ONE_ROW"
-    if step == 0 and row >= lanes:
-        return "TWO_ROWS"
-    if step == 1 and aligned:
-        if strides == list(itertools.accumulate([row, *sizes], operator.mul))[:-1]:
-            return "DENSE"
-        if stays_in_row and all(stride % lanes == 0 for stride in strides):
-            return "VECTOR"
-    return "SCATTERED"
+def _by_walk(jobs: Sequence[Job]) -> dict[Walk, list[int]]:
+    """The jobs' positions. A small job goes with the largest, in its tail if need be."""
+    groups: dict[Walk, list[int]] = {}
+    for at in sorted(range(len(jobs)), key=lambda at: -jobs[at].size):
+        if groups and jobs[at].is_small:
+            walk = next(iter(groups))
+        else:
+            walk = attrs.evolve(Walk.of(jobs[at]), has_tail=True)
+        groups.setdefault(walk, []).append(at)
+    return groups
 
 
 def pointwise(
@@ -110,38 +181,17 @@ def pointwise(
 ) -> Launch:
     """Compiles `body`, and returns a launch that looks its operands up by name on the call.
 
-    In `body` each name is a `Real` variable, and `activation` is a function. The inputs broadcast
-    to the outputs' shape. `scalars` names launch values, and `constants` are fixed now.
+    See `Statements`. The inputs broadcast to the outputs' shape. `scalars` names launch values,
+    and `constants` are fixed now.
     """
-    names, specs = [*outputs, *inputs], [*outputs.values(), *inputs.values()]
-    axes = merged_axes(specs[0].shape, [broadcast_strides(s, specs[0].shape) for s in specs])
-    walk = _Walk.of(axes, specs, bool(activation))
-    rank = next(room for room in (1, _USUAL_RANK, MAX_RANK) if room >= len(axes))
+    names, fixed = [*outputs, *inputs], dict(constants or {})
+    statements = Statements(body, [*outputs], [*inputs], [*scalars, *fixed], activation)
+    job = Job.of([*outputs.values(), *inputs.values()])
+    kernel = statements.for_one(device, job, bool(activation))
 
-    named = NamedArguments(names, scalars, constants or {}, activation)
-    loads, reads, writes, stores = named.scalar_loads(), [], [], []
-    for at, (name, spec, access) in enumerate(zip(names, specs, walk.accesses, strict=True)):
-        if at < len(outputs):
-            loads.append(f"Lanes<{spec.dtype}, N> {name}_lanes;")
-            reads.append(f"Real {name};")
-            writes.append(f"{name}_lanes.set(lane, {name});")
-            stores.append(f"positions.template store<{spec.dtype}, {access}>({at}, {name}_lanes);")
-        else:
-            load = f"positions.template load<{spec.dtype}, {access}>({at})"
-            loads.append(f"const auto {name}_lanes = {load};")
-            reads.append(f"const Real {name} = {name}_lanes[lane];")
-    macros = {
-        **common_macros(specs),
-        **named.macros(),
-        "RANK": 0 if rank == MAX_RANK else rank,
-        "LANES": walk.lanes,
-        "LANE_STEP": walk.lane_step,
-        "HAS_TAIL": walk.has_tail,
-        "LOADS": " ".join(loads),
-        "BODY": " ".join([*reads, *body.split(), *writes]),
-        "STORES": " ".join(stores),
-    }
-    fields = [*axes_fields(axes, rank), *named.fields()]
-    blocks = blocks_for(walk.threads(item_count(axes)))
-    kernel = Kernel(device, "pointwise", "pointwise", macros, fields, named.launch_format, blocks)
-    return lambda call: kernel(call.stream, *named.values(call))
+    def launch(call: Call) -> None:
+        given = vars(call)
+        addresses = [given[name].pointer for name in names]
+        kernel(call.stream, *addresses, *[given[name] for name in scalars], *fixed.values())
+
+    return launch

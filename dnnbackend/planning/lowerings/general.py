@@ -7,6 +7,7 @@ import attrs
 from dnnbackend.arguments import as_real
 from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.chain import ChainProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.features import Feature
@@ -102,7 +103,7 @@ def accumulate_after(problem: Problem, recipe: Recipe) -> bool:
 
 def converted(problem: Problem, recipe: Recipe, *, other_layout: bool, widen: bool) -> bool:
     """Runs the problem on copies that are packed, aligned and separate, in one layout and type."""
-    if isinstance(problem, TransformProblem | FillProblem | CompositeProblem):
+    if isinstance(problem, TransformProblem | FillProblem | ChainProblem | CompositeProblem):
         return False  # these are copies themselves, or are built from steps that convert
     if widen and problem.dtype not in HALVES:
         return False

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 
 from dnnbackend.programs.listing import Listing
+from dnnbackend.programs.passes.bundles import bundle_steps
+from dnnbackend.programs.passes.chains import fuse_chains
 from dnnbackend.programs.passes.common_steps import share_common_steps
 from dnnbackend.programs.passes.concatenation import split_concatenations
 from dnnbackend.programs.passes.copies import drop_copies, drop_plain_copies
@@ -36,4 +38,6 @@ PASSES: tuple[Callable[[Listing, Target], Listing], ...] = (
     split_concatenations,
     drop_copies,
     skip_unread_rows,
+    fuse_chains,
+    bundle_steps,
 )

@@ -121,12 +121,13 @@ def _scaled_weights(head: Step, gain: Term, writer: StepWriter) -> Slot:
 def _write_folded(head: Step, affine: Affine, taken: list[Follower], writer: StepWriter) -> Step:
     """Adds the steps that replace the head and its followers, and gives the new product."""
     y, dtype = taken[-1].operands["y"] if taken else head.slots["y"], head.problem.dtype
-    changed, bias = {"w": _scaled_weights(head, affine.gain, writer)}, None
+    bias = None  # before the weights, so that it joins the chain that computes the gain
     if isinstance(affine.shift, Slot):
         bias = converted(writer, affine.shift, dtype)
     elif affine.shift:
         channels = y.shape[taken[-1].channel_axis]
         bias = writer.fill(writer.temporary(TensorSpec((channels,), dtype)), affine.shift)
+    changed = {"w": _scaled_weights(head, affine.gain, writer)}
     if bias and head.problem.op is not CONVOLVE:
         changed["bias"], bias = bias, None
 

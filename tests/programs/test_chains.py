@@ -1,0 +1,190 @@
+"""Chains of pointwise steps, and bundles of independent ones, in our GPU kernel."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import dnnbackend as dnn
+from dnnbackend.programs.nesting import flattened
+from tests.backends import by_formula
+from tests.helpers import get, put, randn
+from tests.programs.networks import CONV, checked, drawn, drawn_norm, operations_of
+
+on_gpus = pytest.mark.backend("rocm", "cuda")
+CHAIN = "pointwise_chain"
+
+
+@pytest.fixture
+def ours(support):
+    """Its eager calls run our kernels, which a chain must match bit for bit."""
+    return support.with_config(denied_algorithms=["miopen*", "cudnn*"])
+
+
+def image(support, *shape, dtype="float16", seed=0):
+    return put(support, randn(*shape, seed=seed), dtype=dtype, layout="channels_last")
+
+
+def exactly(support, function, *arguments, **options):
+    """The function's program, which has given the very numbers of its eager calls."""
+    program = support.compile(function, *arguments, **options)
+    results = (flattened(each(*arguments))[0] for each in (program, function))
+    for got, wanted in zip(*results, strict=True):
+        np.testing.assert_array_equal(got.numpy(), wanted.numpy(), strict=True)
+    return program
+
+
+@on_gpus
+@pytest.mark.parametrize("shape", [(2, 8, 3, 3), (2, 5, 3, 3), (3, 520, 37, 37), (5, 36, 20, 20)])
+def test_a_gate_and_its_product(ours, shape):
+    """The third is large enough for each thread to take several rows."""
+
+    def excite(x, gate):
+        y = ours.elementwise("multiply", x, ours.activate(gate, "sigmoid"))
+        return ours.elementwise("add", y, x)
+
+    program = exactly(ours, excite, image(ours, *shape), image(ours, *shape[:2], 1, 1))
+    assert operations_of(program) == [CHAIN]
+    assert "fused from activate, elementwise, elementwise" in program.explain()
+
+
+@on_gpus
+def test_a_batch_norm_on_a_slice_with_a_result_that_is_needed_too(ours):
+    norm, bias = drawn_norm(ours, 8), drawn(ours, 8)
+
+    def function(x, wide):
+        total = ours.bias_add(x[:, 4:12], bias)
+        ours.batch_norm_inference(total, norm, activation="relu", out=wide[:, 8:])
+        return total, wide
+
+    x, wide = (image(ours, 2, 16, 3, 3, dtype="float32", seed=seed) for seed in (0, 1))
+    program = checked(ours, function, x, wide)
+    assert len(program.steps[0].problem.outputs) >= 2
+
+
+@on_gpus
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_each_step_is_rounded_as_it_would_be_alone(ours, dtype):
+    """So a product that overflows is infinite, though the exact sum would be finite."""
+    large = float(np.finfo(dtype).max) * 0.75
+    values = [large, -large, np.inf, np.nan, -0.0, *randn(59).astype(float) / 3]
+
+    def function(x):
+        return ours.elementwise("subtract", ours.elementwise("multiply", x, 1.7), x)
+
+    program = exactly(ours, function, x := put(ours, values, dtype=dtype))
+    assert (operations_of(program), get(program(x))[0]) == ([CHAIN], np.inf)
+
+
+@on_gpus
+def test_gelu_by_hand_between_casts(ours):
+    def gelu(x):
+        x = ours.transform(x, dtype="float32")
+        cube = ours.activate(x, dnn.Activation("power", gamma=3))
+        inner = ours.elementwise("add", x, cube, b_scale=0.044715)
+        gate = ours.elementwise("add", ours.activate(inner, dnn.Activation("tanh", 0.79788456)), 1)
+        return ours.elementwise("multiply", x, gate, a_scale=0.5)
+
+    assert operations_of(checked(ours, gelu, image(ours, 2, 8, 5, 5))) == [CHAIN]
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    ("dtypes", "steps"),
+    [("float32 int8 float16", 1), ("float32 int32 float32", 1), ("int64 int64 int64", None)],
+)
+def test_integers_stay_exact(ours, dtypes, steps):
+    first, middle, last = dtypes.split()
+    values = [2**53 + 1, -3, 300] if first == "int64" else [0.5, 1.5, -1e10, 16777216, np.nan]
+
+    def function(x):
+        return ours.transform(ours.transform(x[::-1], dtype=middle), dtype=last)
+
+    program = exactly(ours, function, ours.device.to_device(np.array(values, first)))
+    assert operations_of(program).count(CHAIN) == (steps or 0)
+
+
+@on_gpus
+def test_a_value_is_evaluated_for_each_view_that_is_read(ours):
+    bias = drawn(ours, 12)
+
+    def gated(x):
+        y = ours.bias_add(x, bias)
+        return ours.elementwise("multiply", ours.activate(y[:, :6], "silu"), y[:, 6:])
+
+    assert operations_of(exactly(ours, gated, drawn(ours, 5, 12))) == [CHAIN]
+
+
+@on_gpus
+@pytest.mark.parametrize("count", [3, 400])
+def test_a_bundle_takes_any_number_of_shapes_and_strides(ours, count):
+    """The longer one needs several tables. The first two members need a kernel each."""
+    shapes = [(300, 256), (259, 257), *((at % 7 + 1, at % 23 + 1) for at in range(count))]
+    weights = [put(ours, randn(*shape), dtype="float16") for shape in shapes]
+    gains = put(ours, randn(300, 1), dtype="float16")
+
+    def function():
+        return [
+            ours.elementwise("multiply", w, gains[: w.shape[0]], a_scale=2 + at)
+            for at, w in enumerate(weights)
+        ]
+
+    assert operations_of(exactly(ours, function, freeze=False)) == [CHAIN]
+
+
+@on_gpus
+def test_live_filters_are_folded_in_two_steps_however_many_there_are(support):
+    sizes = 4, 8, 6, 12, 4
+    filters = [drawn(support, k, c, 3, 3) for c, k in itertools.pairwise(sizes)]
+    norms = [drawn_norm(support, k, seed=k) for k in sizes[1:]]
+
+    def function(x):
+        for w, norm in zip(filters, norms, strict=True):
+            x = support.batch_norm_inference(support.convolve(x, w, CONV), norm)
+            x = support.activate(x, "tanh")
+        return x
+
+    program = support.compile(function, x := drawn(support, 2, 4, 5, 5), freeze=False)
+    assert [getattr(plan.problem, "members", 0) for plan in program.steps[:3]] == [4, 4, 0]
+    for _ in range(2):
+        np.testing.assert_allclose(get(program(x)), get(function(x)), atol=1e-3)
+        support.transform(filters[1], scale=-0.5, out=filters[1])
+        support.transform(norms[3].mean, scale=2, out=norms[3].mean)
+
+
+@on_gpus
+def test_freezing_compiles_no_kernel_for_each_shape(support, monkeypatch):
+    weights, sources = [drawn(support, 3 + at, 5 + 3 * at) for at in range(12)], set()
+    kernel = support.device.kernel
+    monkeypatch.setattr(support.device, "kernel", lambda *a: sources.add(a[0]) or kernel(*a))
+
+    def function(x):
+        gains = (support.activate(w[:, :1], "abs") for w in weights)
+        scaled = (support.elementwise("divide", *each) for each in zip(weights, gains, strict=True))
+        return [support.elementwise("add", x, each[:2, :2]) for each in scaled]
+
+    program = support.compile(function, x := drawn(support, 2, 2))
+    assert len(sources) <= 2
+    np.testing.assert_allclose(get(program(x)[-1]), get(function(x)[-1]), rtol=1e-6)
+
+
+def test_a_backend_that_claims_every_problem_is_asked_about_no_chain():
+    asked = set()
+
+    class Eager(dnn.DnnSupport):
+        name = "eager"
+
+        def default_runners(self, problem):
+            asked.add(problem.op.name)
+            return [dnn.Runner("any", by_formula(problem), handles=problem.features)]
+
+        activation_runners = elementwise_runners = default_runners
+
+    support = Eager(dnn.Config())
+
+    def function(x):
+        return support.activate(support.elementwise("add", x, x), "relu")
+
+    program = checked(support, function, drawn(support, 3))
+    assert operations_of(program) == ["elementwise", "activate"]
+    assert CHAIN not in asked
