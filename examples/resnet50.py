@@ -26,36 +26,27 @@ Weights = dict[str, np.ndarray]
 
 
 class Layer:
-    """Convolution, batch norm, residual and activation, as one fused call."""
+    """A convolution and its batch norm."""
 
     def __init__(self, net: "ResNet50", name: str, stride: int = 1) -> None:
-        w = net.weights[f"resnet.{name}.convolution.weight"]
-        scale, offset, mean, variance = (
-            net.weights[f"resnet.{name}.normalization.{part}"]
-            for part in ("weight", "bias", "running_mean", "running_var")
+        parts = "weight", "bias", "running_mean", "running_var"
+        parameters = (net.weights[f"resnet.{name}.normalization.{part}"] for part in parts)
+        self.support, self.w = (
+            net.support,
+            net.put(net.weights[f"resnet.{name}.convolution.weight"]),
         )
-        self.support, self.bias, self.norm = net.support, None, None
-        self.conv = dnn.ConvolutionDescriptor(padding=w.shape[-1] // 2, stride=stride)
-        if net.fold:  # with fixed statistics, a batch norm is only other filters and a bias
-            gain = scale / np.sqrt(variance + 1e-5)
-            w, self.bias = w * gain[:, None, None, None], net.put(offset - mean * gain)
-        else:
-            parameters = scale, offset, mean, variance
-            self.norm = dnn.BatchNorm(*map(net.support.device.to_device, parameters))
-        self.w = net.put(w)
+        self.conv = dnn.ConvolutionDescriptor(padding=self.w.shape[-1] // 2, stride=stride)
+        self.norm = dnn.BatchNorm(*map(net.support.device.to_device, parameters))
 
     def __call__(
         self, x: dnn.Tensor, residual: dnn.Tensor | None = None, activation: str | None = "relu"
     ) -> dnn.Tensor:
-        return self.support.fused_convolve(
-            x,
-            self.w,
-            self.conv,
-            bias=self.bias,
-            batch_norm=self.norm,
-            side_input=residual,
-            activation=activation,
+        y = self.support.batch_norm_inference(
+            self.support.convolve(x, self.w, self.conv), self.norm
         )
+        if residual is not None:
+            y = self.support.elementwise("add", y, residual)
+        return self.support.activate(y, activation) if activation else y
 
 
 class Bottleneck:
@@ -86,6 +77,7 @@ class ResNet50:
     ) -> None:
         self.support, self.weights = support, weights
         self.dtype, self.layout, self.fold = dtype, layout, fold
+        self.programs: dict[dnn.TensorSpec, dnn.Program] = {}
         self.stem = Layer(self, "embedder.embedder", stride=2)
         depths = enumerate([3, 4, 6, 3])
         self.blocks = [Bottleneck(self, stage, i) for stage, depth in depths for i in range(depth)]
@@ -95,13 +87,20 @@ class ResNet50:
     def put(self, array: np.ndarray) -> dnn.Tensor:
         return self.support.device.to_device(array, dtype=self.dtype, layout=self.layout)
 
-    def __call__(self, x: dnn.Tensor) -> dnn.Tensor:
-        """Logits of shape (N, 1000, 1, 1). On a GPU this only enqueues the work."""
+    def forward(self, x: dnn.Tensor) -> dnn.Tensor:
         x = self.support.pool(self.stem(x), self.MAX_POOL)
         for block in self.blocks:
             x = block(x)
         x = self.support.pool(x, self.MEAN_POOL)
         return self.support.fused_convolve(x, self.w, self.POINTWISE, bias=self.bias)
+
+    def __call__(self, x: dnn.Tensor) -> dnn.Tensor:
+        """Logits of shape (N, 1000, 1, 1). On a GPU this only enqueues the work."""
+        if not self.fold:
+            return self.forward(x)
+        if x.spec not in self.programs:  # this folds the batch norms, and fuses the calls
+            self.programs[x.spec] = self.support.compile(self.forward, x)
+        return self.programs[x.spec](x)
 
 
 def load_model(folder: Path | None = None) -> tuple[Weights, dict[str, str]]:
@@ -139,7 +138,9 @@ def main() -> None:
     parser.add_argument("--backend", help="default: from the configuration")
     parser.add_argument("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
     parser.add_argument("--layout", default="channels_first", choices=list(map(str, dnn.Layout)))
-    parser.add_argument("--no-fold", action="store_true", help="keep batch norm as its own step")
+    parser.add_argument(
+        "--no-fold", action="store_true", help="make each call, and compile nothing"
+    )
     args = parser.parse_args()
     try:
         support, photo = dnn.get_backend(args.backend), load_photo(args.image)

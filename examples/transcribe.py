@@ -47,14 +47,15 @@ class Wav2Vec2:
         weights[f"{stem}weight"] = length * unit
         self.support, self.dtype = support, dtype
         self.weights = {n: support.device.to_device(w, dtype=dtype) for n, w in weights.items()}
+        self.program: dnn.Program | None = None
         self.depth = sum(name.endswith("q_proj.weight") for name in weights)
 
     def parameters(self, name: str) -> tuple[dnn.Tensor, dnn.Tensor]:
         return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
 
-    def linear(self, name: str, x: dnn.Tensor, **fused: dnn.Tensor | str) -> dnn.Tensor:
+    def linear(self, name: str, x: dnn.Tensor) -> dnn.Tensor:
         w, bias = self.parameters(name)
-        return self.support.linear(x, w, bias=bias, **fused)
+        return self.support.linear(x, w, bias=bias)
 
     def norm(self, name: str, x: dnn.Tensor) -> dnn.Tensor:
         return self.support.layer_norm(x, *self.parameters(name))
@@ -66,18 +67,16 @@ class Wav2Vec2:
         for index, stride in enumerate(self.STRIDES):
             w = self.weights[f"{name}.{index}.conv.weight"]
             conv = dnn.ConvolutionDescriptor(stride=stride)
+            x = support.convolve(x, w, conv)
             if index == 0:
-                x, affine = support.convolve(x, w, conv), self.parameters(f"{name}.0.layer_norm")
-                x = support.group_norm(x, x.shape[1], *affine, activation="gelu")
-            else:
-                x = support.fused_convolve(x, w, conv, activation="gelu")
+                x = support.group_norm(x, x.shape[1], *self.parameters(f"{name}.0.layer_norm"))
+            x = support.activate(x, "gelu")
         return x.permute((0, 2, 1))
 
     def with_positions(self, x: dnn.Tensor) -> dnn.Tensor:
         w, bias = self.parameters("encoder.pos_conv_embed.conv")
-        positions = self.support.fused_convolve(
-            x.permute((0, 2, 1)), w, self.POSITIONS, bias=bias, activation="gelu"
-        )
+        positions = self.support.convolve(x.permute((0, 2, 1)), w, self.POSITIONS)
+        positions = self.support.activate(self.support.bias_add(positions, bias), "gelu")
         return self.support.elementwise("add", x, positions.permute((0, 2, 1)))
 
     def heads(self, x: dnn.Tensor) -> dnn.Tensor:
@@ -91,20 +90,26 @@ class Wav2Vec2:
         k = self.support.linear(x, self.weights[f"{name}.attention.k_proj.weight"])
         attended = self.support.device.empty(x.shape, x.dtype)
         self.support.attention(*map(self.heads, (q, k, v)), out=self.heads(attended))
-        x = self.linear(f"{name}.attention.out_proj", attended, side_input=x)
-        x = self.norm(f"{name}.layer_norm", x)
-        hidden = self.linear(f"{name}.feed_forward.intermediate_dense", x, activation="gelu")
-        x = self.linear(f"{name}.feed_forward.output_dense", hidden, side_input=x)
-        return self.norm(f"{name}.final_layer_norm", x)
+        y = self.linear(f"{name}.attention.out_proj", attended)
+        x = self.norm(f"{name}.layer_norm", self.support.elementwise("add", x, y))
+        y = self.linear(f"{name}.feed_forward.intermediate_dense", x)
+        y = self.linear(f"{name}.feed_forward.output_dense", self.support.activate(y, "gelu"))
+        return self.norm(f"{name}.final_layer_norm", self.support.elementwise("add", x, y))
 
-    def __call__(self, speech: dnn.Tensor) -> dnn.Tensor:
-        """Logits, (N, frames, letters), of (N, samples). On a GPU this only enqueues the work."""
+    def forward(self, speech: dnn.Tensor) -> dnn.Tensor:
         x = self.norm("feature_projection.layer_norm", self.features(speech))
         x = self.linear("feature_projection.projection", x)
         x = self.norm("encoder.layer_norm", self.with_positions(x))
         for index in range(self.depth):
             x = self.block(f"encoder.layers.{index}", x)
         return self.linear("lm_head", x)
+
+    def __call__(self, speech: dnn.Tensor) -> dnn.Tensor:
+        """Logits, (N, frames, letters), of (N, samples). On a GPU this only enqueues the work."""
+        if self.program is None or self.program.arguments != (speech.spec,):
+            # A new length needs a new program, which shares the last one's copy of the weights.
+            self.program = self.support.compile(self.forward, speech, share=self.program)
+        return self.program(speech)
 
 
 def listen(net: Wav2Vec2, samples: np.ndarray) -> dnn.Tensor:
@@ -213,7 +218,7 @@ def main(arguments: list[str] | None = None) -> None:
     if support.device.is_simulated:
         print(f"time: {seconds:.0f} s of simulation, which says nothing about a GPU")
     else:
-        print(f"time: {seconds:.2f} s with planning, for {len(samples) / RATE:.1f} s of speech")
+        print(f"time: {seconds:.2f} s with compiling, for {len(samples) / RATE:.1f} s of speech")
 
 
 if __name__ == "__main__":

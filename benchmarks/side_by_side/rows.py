@@ -57,7 +57,7 @@ def _convolutions(peer: str, clock: Clock, target: float, floor: float | None) -
 
 def gpu_rows() -> Iterator[Row]:
     for title, peer, kind, targets in (
-        ("eager", "eager", "eager", (4, 3.5)),
+        ("one call", "eager", "eager", (4, 3.5)),
         ("captured", "`torch.compile`", "compiled", (1.4, 1.25)),
         ("captured", "`torch.compile`, in a graph", "compiled in a graph", (1.0, 1.0)),
         ("captured", "fused by hand, in a graph", "fused", (1.05, 1.1)),

@@ -13,7 +13,7 @@ from tests.rocm.helpers import spec
 
 pytestmark = pytest.mark.backend("rocm")
 
-# Three layers of ResNet-50, called as examples/resnet50.py calls them, and then CTC.
+# Three layers of ResNet-50, as fused calls, and then CTC.
 MODEL = """
 import sys
 import numpy
