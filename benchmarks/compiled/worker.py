@@ -16,7 +16,6 @@ from typing import Any
 import attrs
 import torch
 
-import dnnbackend as dnn
 import dnnbackend.torch
 from benchmarks.compiled import clocks
 from benchmarks.compiled.cases import Case
@@ -69,6 +68,7 @@ class Worker:
         self._model = task.case.model(settings.device)
         self._inputs = [task.case.input(self._model).cpu() for _ in range(2)]
         self._x = self._inputs[0].to(settings.device, copy=True)
+        self._compiled = self._model
         self._pool = torch.cuda.graph_pool_handle() if self._is_gpu else None
         self.records = {name: Record(contender=name) for name in task.contenders}
         # For each contender and clock, its variants by name. The fastest counts.
@@ -138,7 +138,7 @@ class Worker:
         peak = self._transient_bytes(function) + self._held_bytes() + own.peak_bytes
         pools = (each for each in torch.cuda.memory_snapshot() if any(each["segment_pool_id"]))
         peak += sum(each["total_size"] - each["allocated_size"] for each in pools)
-        programs = [each for each in gc.get_objects() if type(each) is dnn.Program]
+        programs = dnnbackend.torch.explain(self._compiled, self._x).programs
         return {"peak_bytes": peak, "folded_bytes": sum(each.constant_bytes for each in programs)}
 
     # Contenders
@@ -149,7 +149,8 @@ class Worker:
     def _started(self, name: str, **arguments: Any) -> Contender:
         """Compiles the model, and notes when that began and when the first result came."""
         began = time.monotonic()
-        call = functools.partial(torch.compile(self._model, **arguments), self._x)
+        self._compiled = torch.compile(self._model, **arguments)
+        call = functools.partial(self._compiled, self._x)
         _answer(call()).cpu()
         self.records[name]["compiling"] = began, time.monotonic()
         call(), call()  # a graph is captured at a later call
@@ -237,7 +238,7 @@ class Worker:
     def explain(self) -> None:
         if self._settings.explain and "compiling" in self.records.get("ours", {}):
             with self._noting_failure("ours", "explain_failure"):
-                text = dnnbackend.torch.explain(self._model, self._x)
+                text = dnnbackend.torch.explain(self._compiled, self._x)
                 self.records["ours"]["explanation"] = str(text)
 
 
