@@ -16,6 +16,7 @@ _USUAL_RANK = 3  # a plane, the channels and the batch; kernels for up to this m
 _THREADS_AT_ONCE = 1 << 16  # a large GPU runs at least this many
 _MOST_SCATTERED_LANES = 4  # enough loads in flight; each lane costs registers
 _WIDEST_WARP = 64
+_QUICK_LANES = 2
 _REPEATS = 4
 _IRREGULAR = frozenset({"TWO_ROWS", "SCATTERED"})
 
@@ -78,7 +79,7 @@ class Walk:
         """The usual walk, which may serve other jobs too."""
         lanes, axes = VECTOR_BYTES // job.specs[0].dtype.itemsize, job.axes
         if job.is_small and activates:  # the time is then one thread's arithmetic, not the memory's
-            lanes = 2
+            lanes = min(lanes, _QUICK_LANES)
         if lanes > 4 and "SCATTERED" in job.accesses(lanes) and "SCATTERED" not in job.accesses(4):
             lanes = 4
         accesses = job.accesses(lanes)

@@ -16,22 +16,27 @@ from dnnbackend.planning.writer import StepWriter
 from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.passes.affine import Affine, Term, computed, converted
 from dnnbackend.programs.passes.followers import PRODUCTS, Follower, followers
+from dnnbackend.programs.passes.fusion import epilogue_fusions
 from dnnbackend.programs.target import Target
 from dnnbackend.runtime.dtypes import FLOATS
 from dnnbackend.runtime.spec import TensorSpec
 
-_LAUNCH_BYTES = 3 << 20  # what a GPU copies in the time of a small launch
+# What a GPU copies in the time of a small launch, and in that of a batch norm in an epilogue.
+_LAUNCH_BYTES = 2 << 20
+_EPILOGUE_BYTES = 1 << 18
 
 
 def fold_scales(listing: Listing, target: Target) -> Listing:
     replacements: dict[int, Sequence[Step]] = {}
     writers = []
     for at, head in enumerate(listing.steps):
-        if not _can_take_scales(head, listing, target):
+        if not _can_take_scales(head, listing):
             continue
         writer = listing.writer()
         affine, taken = _gathered(at, listing, writer)
         if affine.gain == 1 or any(each.at in replacements for each in taken):
+            continue
+        if not (target.is_frozen or _pays_in_every_call(at, taken, listing, target)):
             continue
         product = _write_folded(head, affine, taken, writer)
         old = head, *(each.step for each in taken)
@@ -42,17 +47,36 @@ def fold_scales(listing: Listing, target: Target) -> Listing:
     return listing.replacing(replacements, *writers)
 
 
-def _can_take_scales(step: Step, listing: Listing, target: Target) -> bool:
+def _can_take_scales(step: Step, listing: Listing) -> bool:
     if step.problem.op not in PRODUCTS or step.problem.is_empty or listing.is_fixed(step):
         return False
     parameters = (slot for name, slot in step.slots.items() if name in ("w", "bias"))
-    # Weights that are not frozen are folded in every call, which must cost less than it saves.
-    saved_bytes = step.slots["y"].nbytes + (0 if target.planner.device.is_host else _LAUNCH_BYTES)
-    return (
-        step.problem.dtype in FLOATS
-        and all(slot.source in listing.fixed for slot in parameters)
-        and (target.is_frozen or step.slots["w"].nbytes <= saved_bytes)
-    )
+    return step.problem.dtype in FLOATS and all(slot.source in listing.fixed for slot in parameters)
+
+
+def _pays_in_every_call(at: int, taken: list[Follower], listing: Listing, target: Target) -> bool:
+    """Whether copying live weights costs less than it saves."""
+    head = listing.steps[at]
+    if target.planner.device.is_host:
+        saved_bytes = head.slots["y"].nbytes
+    elif _has_room_for_norm(at, taken, listing, target):
+        saved_bytes = _EPILOGUE_BYTES
+    else:
+        saved_bytes = head.slots["y"].nbytes + _LAUNCH_BYTES
+    return head.slots["w"].nbytes <= saved_bytes
+
+
+def _has_room_for_norm(at: int, taken: list[Follower], listing: Listing, target: Target) -> bool:
+    """Whether the algorithm that would run the folded product can also run it with its norm."""
+    wanted, head = [at, *(each.at for each in taken)], listing.steps[at]
+    fusions = [(head, [at]), *epilogue_fusions(listing, at)]
+    fused = next((step for step, positions in fusions if positions == wanted), None)
+    if fused is None or "variance" not in fused.slots or not target.is_direct(fused):
+        return False
+    bias = listing.writer().temporary(TensorSpec(fused.slots["mean"].shape, head.problem.dtype))
+    folded = _without_norm(fused).with_slots({"bias": bias})
+    forecasts = (target.forecast(each.problem) for each in (fused, folded))
+    return len({each and each.algorithm for each in forecasts}) == 1
 
 
 def _ends_linearly(step: Step) -> bool:
