@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import attrs
+import numpy
 
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.activation import Activation
 from dnnbackend.ops.operation import Operation, register_operation
 from dnnbackend.ops.problem import Axis, Problem, refuse_others
+from dnnbackend.runtime.dtypes import DType, accumulator
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
@@ -37,6 +39,12 @@ class Formula:
     numbers: int
     links: tuple[Link, ...]
     outputs: tuple[str, ...]  # the value that each gets
+
+    @property
+    def accumulator(self) -> DType:
+        """The type that it is computed in."""
+        stored = [*self.inputs, *(link.rounding for link in self.links if link.rounding)]
+        return accumulator(*map(numpy.dtype, stored))
 
     def __str__(self) -> str:
         links = (f"v{at} = {link}" for at, link in enumerate(self.links))

@@ -116,6 +116,22 @@ def test_a_value_is_evaluated_for_each_view_that_is_read(ours):
 
 
 @on_gpus
+def test_rotary_embeddings_need_no_concatenation(ours):
+    cos, sin = (put(ours, randn(5, 16, seed=seed), dtype="float16") for seed in (1, 2))
+
+    def rotated(x):
+        halves = ours.elementwise("multiply", x[..., 8:], -1), x[..., :8]
+        turned = ours.elementwise("multiply", ours.concatenate(halves, axis=-1), sin)
+        return ours.elementwise("add", ours.elementwise("multiply", x, cos), turned)
+
+    def function(both):
+        return [rotated(both[:, :, at].permute((0, 2, 1, 3))) for at in range(2)]
+
+    program = exactly(ours, function, put(ours, randn(2, 5, 2, 3, 16), dtype="float16"))
+    assert [plan.problem.members for plan in program.steps] == [4]
+
+
+@on_gpus
 @pytest.mark.parametrize("count", [3, 400])
 def test_a_bundle_takes_any_number_of_shapes_and_strides(ours, count):
     """The longer one needs several tables. The first two members need a kernel each."""

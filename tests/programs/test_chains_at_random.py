@@ -65,6 +65,9 @@ def random_steps(support, seed, constants, *arguments):
         other = operand(shape, x.dtype.name) if draw.random() < 0.8 else draw.choice([-0.0, 3.0])
         operation, scale = draw.choice(list(OPERATIONS)), draw.choice([1, 1, -2])
         cast = None if out else draw.choice(["float16", "float32"])
+        if draw.random() < 0.15:
+            halves = [operand((shape[0], shape[1] // 2), x.dtype.name) for _ in range(2)]
+            x = support.concatenate([support.transform(halves[0], scale=scale), halves[1]], axis=1)
         call = draw.choice(
             [
                 functools.partial(support.elementwise, operation, x, other, a_scale=scale),

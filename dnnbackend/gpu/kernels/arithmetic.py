@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-import numpy
-
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.pointwise import Statements, pointwise
 from dnnbackend.gpu.kernels.source import runner
@@ -16,7 +14,7 @@ from dnnbackend.ops.features import WITH_ANY_TYPE
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.tensor import NUMBER, WITH_ANY_ARITHMETIC, ElementwiseProblem
 from dnnbackend.planning.runner import Call, Launch, Runner
-from dnnbackend.runtime.dtypes import HALVES, accumulator
+from dnnbackend.runtime.dtypes import HALVES
 
 # p and q are the scaled operands. Each entry has the result, and then the gradients of p and q.
 _SHARE = "(p == q ? dy / 2 : dy)"
@@ -73,10 +71,9 @@ def _statements(formula: Formula) -> Statements:
         value = f"rounded<{link.rounding}>({value})" if link.rounding else value
         lines.append(f"Real v{at}; {{ const Real {arguments}; v{at} = {value}; }}")
     lines += [f"y{at} = {value};" for at, value in enumerate(formula.outputs)]
-    stored = [*formula.inputs, *(link.rounding for link in formula.links if link.rounding)]
     activated = {link.rounding for link in formula.links if isinstance(link.function, Activation)}
     macros = {
-        "REAL": accumulator(*map(numpy.dtype, stored)),
+        "REAL": formula.accumulator,
         "NARROW_DATA": bool(activated) and activated <= _NARROW,
     }
     return Statements(

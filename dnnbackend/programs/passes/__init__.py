@@ -17,6 +17,7 @@ from dnnbackend.programs.passes.padding import fold_padding
 from dnnbackend.programs.passes.prologues import fuse_prologues
 from dnnbackend.programs.passes.renaming import rename_overwritten
 from dnnbackend.programs.passes.siblings import merge_sibling_linears
+from dnnbackend.programs.passes.slabs import cut_into_slabs
 from dnnbackend.programs.passes.unread_rows import skip_unread_rows
 from dnnbackend.programs.passes.widening import widen_parameters
 from dnnbackend.programs.target import Target
@@ -39,5 +40,6 @@ PASSES: tuple[Callable[[Listing, Target], Listing], ...] = (
     drop_copies,
     skip_unread_rows,
     fuse_chains,
+    cut_into_slabs,
     bundle_steps,
 )

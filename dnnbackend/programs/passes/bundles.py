@@ -7,10 +7,10 @@ import collections
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
 
-from dnnbackend.ops.chain import NUMBERS, ChainProblem, Formula
+from dnnbackend.ops.chain import ChainProblem
 from dnnbackend.planning.steps import Slot, Step
 from dnnbackend.programs.listing import Listing
-from dnnbackend.programs.passes.expressions import chain_step, expression_of, runs_chains
+from dnnbackend.programs.passes.expressions import bundled, expression_of, formula_of, runs_chains
 from dnnbackend.programs.target import Target
 from dnnbackend.programs.views import overlap
 
@@ -23,11 +23,11 @@ def bundle_steps(listing: Listing, target: Target) -> Listing:
         return listing
     steps = [step for step in listing.steps if listing.is_fixed(step)]
     if not target.is_frozen:
-        steps = list(_bundled([(step, _as_chain(step)) for step in steps], target))
+        steps = list(_in_bundles([(step, _as_chain(step)) for step in steps], target))
     varying = ((step, _as_chain(step)) for step in listing.steps if not listing.is_fixed(step))
     for is_pointwise, run in itertools.groupby(varying, lambda entry: entry[1] is not None):
         entries = list(run)
-        steps += _bundled(entries, target) if is_pointwise else (step for step, _ in entries)
+        steps += _in_bundles(entries, target) if is_pointwise else (step for step, _ in entries)
     return listing.with_steps(steps)
 
 
@@ -35,12 +35,7 @@ def _as_chain(step: Step) -> Step | None:
     if isinstance(step.problem, ChainProblem):
         return step
     expression = expression_of(step)
-    return expression.as_step(step.replaces) if expression else None
-
-
-def _formula(chain: Step) -> Formula:
-    assert isinstance(chain.problem, ChainProblem)
-    return chain.problem.formula
+    return expression.as_step() if expression else None
 
 
 def _levels(steps: Sequence[Step]) -> Iterator[int]:
@@ -58,25 +53,15 @@ def _levels(steps: Sequence[Step]) -> Iterator[int]:
             writes[slot.source].append((slot, own))
 
 
-def _bundled(entries: Sequence[_Entry], target: Target) -> Iterator[Step]:
+def _in_bundles(entries: Sequence[_Entry], target: Target) -> Iterator[Step]:
     groups = collections.defaultdict[tuple[int, Hashable], list[_Entry]](list)
     for level, (step, chain) in zip(_levels([step for step, _ in entries]), entries, strict=True):
         rule = target.planner.ruling(step.problem).number
-        groups[level, chain and (_formula(chain), rule)].append((step, chain))
+        groups[level, chain and (formula_of(chain), rule)].append((step, chain))
     for key in sorted(groups, key=lambda key: key[0]):
         steps, chains = [step for step, _ in groups[key]], [c for _, c in groups[key] if c]
-        bundle = _joined(chains) if len(chains) > 1 else None
+        bundle = bundled(chains, steps) if len(chains) > 1 else None
         if bundle and target.may_replace(bundle, *steps) and target.is_direct(bundle):
             yield bundle
         else:
             yield from steps
-
-
-def _joined(chains: Sequence[Step]) -> Step:
-    return chain_step(
-        _formula(chains[0]),
-        [slot for chain in chains for slot in chain.reads],
-        [slot for chain in chains for slot in chain.writes],
-        [number for chain in chains for number in chain.values[NUMBERS]],
-        tuple(name for chain in chains for name in chain.replaces),
-    )

@@ -15,13 +15,12 @@ from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.passes.expressions import (
     Expression,
     Node,
-    expression_of,
     is_crosswise,
-    runs_chains,
+    kind_of,
+    movable_expressions,
 )
 from dnnbackend.programs.target import Target
 from dnnbackend.programs.views import moved, overlap
-from dnnbackend.runtime.dtypes import DType, accumulator
 
 _MOST_OPERANDS = 16  # each costs registers
 _MOST_NODES = 64  # and each of these, time to compile
@@ -43,21 +42,14 @@ class _Chain:
 
 
 def fuse_chains(listing: Listing, target: Target) -> Listing:
-    """It leaves alone the steps that freezing will take away."""
-    if not runs_chains(target):
-        return listing
-    free = {
-        at: expression
-        for at, step in enumerate(listing.steps)
-        if not (target.is_frozen and listing.is_fixed(step)) and (expression := expression_of(step))
-    }
+    free = movable_expressions(listing, target)
     replacements: dict[int, Sequence[Step]] = {}
     while free:
         last, expression = free.popitem()
         chains = list(_grown(_Chain(expression, (last,)), listing, free, replacements))
         for chain in reversed(chains):
             parts = [listing.steps[at] for at in chain.positions]
-            fused = chain.expression.as_step(tuple(n for part in parts for n in part.replaces))
+            fused = chain.expression.as_step(parts)
             if target.keeps_fusion(fused, parts):
                 replacements |= {**dict.fromkeys(chain.positions, ()), last: [fused]}
                 for at in chain.positions[:-1]:
@@ -66,20 +58,15 @@ def fuse_chains(listing: Listing, target: Target) -> Listing:
     return listing.replacing(replacements)
 
 
-def _kind(step: Step, listing: Listing) -> tuple[bool, DType]:
-    """What the steps of one chain share, as a kernel computes in one type."""
-    return listing.is_fixed(step), accumulator(*(slot.dtype for slot in step.slots.values()))
-
-
 def _grown(
     chain: _Chain, listing: Listing, free: Mapping[int, Expression], delayed: Mapping[int, object]
 ) -> Iterator[_Chain]:
     """Each is longer than the last. The `delayed` steps have joined chains that come later."""
     at = last = chain.positions[-1]
-    kind = _kind(listing.steps[last], listing)
+    kind = kind_of(listing.steps[last], listing)
     while (at := _latest_writer(chain.expression.loads, at, listing)) >= 0:
         step = listing.steps[at]
-        if at not in free or _kind(step, listing) != kind:
+        if at not in free or kind_of(step, listing) != kind:
             continue
         between = {each for each in _conflicts(step, listing) if at < each < last}
         if between.difference(chain.positions, delayed):

@@ -12,10 +12,11 @@ from dnnbackend.ops.chain import COPY, INVERSE_ROOT, NUMBERS, ChainProblem, Form
 from dnnbackend.ops.composite import BIAS_ADD
 from dnnbackend.ops.tensor import ELEMENTWISE, FILL, NUMBER, TRANSFORM, ElementwiseProblem
 from dnnbackend.planning.steps import Slot, Step
+from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.passes.followers import broadcastable
 from dnnbackend.programs.target import Target
 from dnnbackend.programs.views import memory_order
-from dnnbackend.runtime.dtypes import float32, int64
+from dnnbackend.runtime.dtypes import DType, accumulator, float32, int64
 from dnnbackend.runtime.spec import TensorSpec
 
 _POINTWISE = ACTIVATE, BATCH_NORM_INFERENCE, BIAS_ADD, ELEMENTWISE, FILL, TRANSFORM
@@ -70,7 +71,8 @@ class Expression:
             new[node] = nodes[node] = Node(node.function, arguments, node.rounding)
         return type(self)({slot: nodes[node] for slot, node in self.stores.items()})
 
-    def as_step(self, replaces: tuple[str, ...]) -> Step:
+    def as_step(self, parts: Sequence[Step] = ()) -> Step:
+        """`parts` are the steps whose work it does."""
         names: dict[Term, str] = {slot: f"x{at}" for at, slot in enumerate(self.loads)}
         names |= {node: f"v{at}" for at, node in enumerate(self.nodes)}
         numbers: list[float] = []
@@ -85,21 +87,51 @@ class Expression:
         inputs = tuple(slot.dtype.name for slot in self.loads)
         outputs = tuple(names[node] for node in self.stores.values())
         formula = Formula(inputs, len(numbers), tuple(links), outputs)
-        return chain_step(formula, self.loads, list(self.stores), numbers, replaces)
+        return _chain_step(formula, self.loads, list(self.stores), numbers, parts)
 
 
-def chain_step(
+def _chain_step(
     formula: Formula,
     xs: Sequence[Slot],
     ys: Sequence[Slot],
     numbers: Sequence[float],
-    replaces: tuple[str, ...],
+    parts: Sequence[Step],
 ) -> Step:
     problem = ChainProblem(
         formula=formula, xs=tuple(x.spec for x in xs), ys=tuple(y.spec for y in ys)
     )
     slots = dict(zip(problem.operands, [*xs, *ys], strict=True))
+    replaces = tuple(name for part in parts for name in part.replaces)
     return Step(problem, slots, {NUMBERS: tuple(numbers)}, replaces=replaces)
+
+
+def formula_of(chain: Step) -> Formula:
+    assert isinstance(chain.problem, ChainProblem)
+    return chain.problem.formula
+
+
+def bundled(chains: Sequence[Step], parts: Sequence[Step]) -> Step:
+    """Independent chains with one formula, as one step that does the work of `parts`."""
+    xs = [slot for chain in chains for slot in chain.reads]
+    ys = [slot for chain in chains for slot in chain.writes]
+    numbers = [number for chain in chains for number in chain.values[NUMBERS]]
+    return _chain_step(formula_of(chains[0]), xs, ys, numbers, parts)
+
+
+def kind_of(step: Step, listing: Listing) -> tuple[bool, DType]:
+    """What the steps of one chain share, as a kernel computes in one type."""
+    if isinstance(step.problem, ChainProblem):
+        return listing.is_fixed(step), step.problem.formula.accumulator
+    return listing.is_fixed(step), accumulator(*(slot.dtype for slot in step.slots.values()))
+
+
+def movable_expressions(listing: Listing, target: Target) -> dict[int, Expression]:
+    """Those of the steps that may join others, by position. Freezing sees to its own steps."""
+    return {
+        at: expression
+        for at, step in enumerate(listing.steps if runs_chains(target) else ())
+        if not (target.is_frozen and listing.is_fixed(step)) and (expression := expression_of(step))
+    }
 
 
 def runs_chains(target: Target) -> bool:
@@ -120,6 +152,8 @@ def is_crosswise(x: Slot, y: Slot) -> bool:
 def expression_of(step: Step) -> Expression | None:
     """None for a step that cannot be part of a chain, or that is faster alone."""
     problem = step.problem
+    if isinstance(problem, ChainProblem) and problem.members == 1:
+        return _read_back(step)
     if problem.op not in _POINTWISE or problem.is_empty or step.algorithm:
         return None
     if any(slot.dtype == int64 for slot in step.slots.values()):  # no float has all its digits
@@ -129,6 +163,17 @@ def expression_of(step: Step) -> Expression | None:
     if problem.op is TRANSFORM and is_crosswise(slots["x"], y):
         return None
     return Expression({y: attrs.evolve(_result(step, slots), rounding=y.dtype.name)})
+
+
+def _read_back(chain: Step) -> Expression:
+    formula = formula_of(chain)
+    terms: dict[str, Term] = {f"x{at}": slot for at, slot in enumerate(chain.reads)}
+    terms |= {f"n{at}": number for at, number in enumerate(chain.values[NUMBERS])}
+    nodes = {}
+    for at, link in enumerate(formula.links):
+        arguments = tuple(terms[name] for name in link.arguments)
+        terms[f"v{at}"] = nodes[f"v{at}"] = Node(link.function, arguments, link.rounding)
+    return Expression({y: nodes[v] for y, v in zip(chain.writes, formula.outputs, strict=True)})
 
 
 def _result(step: Step, slots: Mapping[str, Slot]) -> Node:
@@ -148,7 +193,9 @@ def _result(step: Step, slots: Mapping[str, Slot]) -> Node:
         return _normalised(problem, slots)
     if problem.op is BIAS_ADD:
         return Node("add", (slots["x"], slots["bias"]))
-    return Node(COPY, (float(values["value"]) if problem.op is FILL else scaled("x", "scale"),))
+    if problem.op is FILL:
+        return Node(COPY, (float(values["value"]),))
+    return Node("multiply", (slots["x"], float(values["scale"])))  # one form, scaled or not
 
 
 def _normalised(problem: BatchNormProblem, slots: Mapping[str, Slot]) -> Node:
