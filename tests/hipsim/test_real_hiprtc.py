@@ -1,5 +1,6 @@
 """Every kernel of ours, through the real compiler for each GPU. None of that code is run."""
 
+import functools
 import json
 import os
 import re
@@ -44,6 +45,11 @@ def problems(support):
         yield convolution(support, kind, (8, 8, 64, 64), (8, 1, 3, 3), "float16", layout, groups=8)
 
 
+def gated(support, *operands):
+    pairs = zip(operands[::2], operands[1::2], strict=True)
+    return [support.elementwise("multiply", x, support.activate(g, "sigmoid")) for x, g in pairs]
+
+
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
     """A file of the sources that planning asks the device to compile, with each kernel's name."""
@@ -64,6 +70,9 @@ def kernels(tmp_path_factory):
                     or problem.FAMILY == "rnn"
                 ):
                     support.plan(problem, algorithm=runner.name)
+        for count in 1, 3:  # a chain that takes several rows at once, and a bundle
+            operands = [spec(2**13, 512, dtype="float16"), spec(512, dtype="float16")] * count
+            support.compile(functools.partial(gated, support), *operands)
     files = Path(dnn.__file__).parent.glob("gpu/**/*.cu")
     pattern = re.compile(r"KERNEL (?:__launch_bounds__\(.*?\) |BOUNDS )?(\w+)\(")
     defined = {name for file in files for name in pattern.findall(file.read_text())}
