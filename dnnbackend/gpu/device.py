@@ -78,7 +78,7 @@ class GpuDevice(Device):
     PLATFORM: ClassVar[str]
     PREFIX: ClassVar[str]
     LAUNCH: ClassVar[str]  # the function of `driver` that launches a kernel
-    ARGUMENT_BYTES: ClassVar[int] = 4096  # the most that a kernel can take
+    ARGUMENT_BYTES: ClassVar[int] = 3840  # the most that a kernel takes: 4 KiB, less HIP's own
     # For a runtime in which waiting for one device invalidates the captures on all of them.
     SHARED_GATE: ClassVar[CaptureGate | None] = None
 

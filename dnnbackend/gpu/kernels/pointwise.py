@@ -17,7 +17,6 @@ from dnnbackend.runtime.stream import Stream
 _MAX_SCALARS = 4
 _UNUSED = [0.0] * _MAX_SCALARS
 _FIELD_BYTES = 8
-_SMALL_TABLE_BYTES = 4096
 
 # It takes, for each job, the operands' addresses and then the scalars.
 TableLaunch = Callable[[Stream, Sequence[Sequence[float]]], None]
@@ -75,7 +74,7 @@ class Statements:
         launches = []
         for walk, positions in _by_walk(jobs).items():
             room = max(jobs[at].room for at in positions)
-            places = self._places(_SMALL_TABLE_BYTES, room)
+            places = self._places(GpuDevice.ARGUMENT_BYTES, room)  # a longer one is slower
             if places < len(positions):
                 places = self._places(device.ARGUMENT_BYTES, room)
             for start in range(0, len(positions), places):
