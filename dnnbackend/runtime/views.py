@@ -156,6 +156,24 @@ class Viewable:
             )
         return self._view(shape, strides)
 
+    def as_strided(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Self:
+        """Returns any view of the memory that this tensor spans.
+
+        Args:
+            shape: The view's sizes.
+            strides: Its steps, in elements.
+            offset: How many elements its first lies after this tensor's first.
+
+        Raises:
+            InvalidArgumentError: The view would reach beyond this tensor's first or last address.
+        """
+        spec = TensorSpec(shape, self.dtype, strides)
+        start = as_int("offset", offset, None) * self.dtype.itemsize if spec.size else 0
+        (low, high), (own_low, own_high) = spec.extent, self.spec.extent
+        if spec.size and not own_low <= start + low <= start + high <= own_high:
+            raise InvalidArgumentError(f"{spec} at offset {offset} reaches outside {self.spec}")
+        return self._view(spec.shape, spec.strides, start)
+
     def broadcast_to(self, shape: Sequence[int]) -> Self:
         """Returns a view that repeats the tensor to `shape` by NumPy's broadcasting rule.
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 import dnnbackend as dnn
-from dnnbackend.torch.compiler.caching import CompiledGraph
+from dnnbackend.torch.compiler.caching import HELD, CompiledGraph
 
 NAME = "dnnbackend"
 
@@ -28,7 +28,7 @@ def compile_graph(
             f"{NAME} has no mode {mode!r}; it always fuses, and replays a graph on a GPU"
         )
     is_frozen = _is_frozen(options or {})
-    attributes = _attributes_as_inputs(graph)
+    graph, attributes = _with_attributes_as_inputs(graph)
     compiled = CompiledGraph(graph, [*attributes, *examples], is_frozen)
     return functools.partial(compiled.run, *attributes) if attributes else compiled.run
 
@@ -41,20 +41,19 @@ def _is_frozen(options: Mapping[str, Any]) -> bool:
     return freeze
 
 
-def _attributes_as_inputs(graph: GraphModule) -> list[torch.Tensor]:
+def _with_attributes_as_inputs(graph: GraphModule) -> tuple[GraphModule, list[torch.Tensor]]:
     """Under some of Dynamo's settings a graph holds its weights. They become its first inputs."""
-    attributes: list[torch.Tensor] = []
-    for node in graph.graph.find_nodes(op="get_attr"):
-        if isinstance(value := operator.attrgetter(node.target)(graph), torch.Tensor):
-            with graph.graph.inserting_before(None):
-                placeholder = graph.graph.placeholder(f"held_{node.name}")
-            placeholder.meta.update(node.meta)
-            node.replace_all_uses_with(placeholder)
-            graph.graph.erase_node(node)
-            attributes.insert(0, value)
-    if attributes:
-        graph.recompile()
-    return attributes
+    nodes = graph.graph.find_nodes(op="get_attr")
+    values = {node: operator.attrgetter(node.target)(graph) for node in nodes}
+    held = {node: value for node, value in values.items() if isinstance(value, torch.Tensor)}
+    if not held:
+        return graph, []
+    new = Graph()
+    copies = {node: new.placeholder(f"{HELD}{node.name}") for node in held}
+    for node, placeholder in copies.items():
+        placeholder.meta.update(node.meta)
+    new.output(new.graph_copy(graph.graph, copies))
+    return GraphModule(graph, new), list(held.values())
 
 
 def register() -> None:

@@ -16,17 +16,18 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from dnnbackend.locks import new_lock
+import dnnbackend as dnn
 from dnnbackend.torch.bridge import DEVICE_TYPES, backend_for, in_forward_mode
 from dnnbackend.torch.compiler.constants import Constants
 from dnnbackend.torch.compiler.executable import Executable
 from dnnbackend.torch.compiler.recording import UnrecordableError, record
 from dnnbackend.torch.compiler.replaying import Turns
 from dnnbackend.torch.compiler.screening import reason_to_leave
-from dnnbackend.torch.compiler.variant import Variant
+from dnnbackend.torch.compiler.variant import Variant, building
 
 log = logging.getLogger("dnnbackend")
 
+HELD = "held_"  # begins the name of an input that was an attribute of its graph
 MOST_VARIANTS = 16  # for each set of weights
 _MOST_LOST_SETS = 3  # after that, the weights that keep changing are treated as inputs
 _MOST_SETS = 256
@@ -35,14 +36,15 @@ Served = Variant | str  # or why PyTorch runs the whole graph
 observer = contextvars.ContextVar[Callable[[GraphModule, Served], None] | None](
     "observer", default=None
 )
-_building = new_lock()  # a program cannot be compiled while any thread captures
 
 
 class _WeightSet:
     def __init__(
         self, is_frozen: bool, anchors: Sequence[object], lose: Callable[[Any], None]
     ) -> None:
-        self.constants = Constants(is_frozen)
+        self.constants = collections.defaultdict[dnn.DnnSupport, Constants](
+            lambda: Constants(is_frozen)
+        )
         self.variants = collections.OrderedDict[Hashable, Served]()
         self.passed_over: collections.deque[Hashable] = collections.deque(maxlen=MOST_VARIANTS)
         self._anchors = [weakref.ref(each, lose) for each in anchors]
@@ -84,20 +86,16 @@ class CompiledGraph:
         self._arguments = _Arguments(weights, inputs, is_frozen)
 
     def run(self, *arguments: Any) -> Any:
-        served: Served | None = self._reason or self._known(arguments)
-        if served is None:
-            with _building:
-                return self._build_and_run(arguments)
-        return self._serve(served, arguments)
-
-    def _serve(self, served: Served, arguments: Sequence[Any], run: Any = Variant.run) -> Any:
-        if not isinstance(served, str) and served.writes_to_an_alias(arguments):
+        if not (served := self._reason or self._known(arguments)):
+            with building:
+                served = self._known(arguments) or self._built(arguments)
+        if isinstance(served, Variant) and served.writes_to_an_alias(arguments):
             served = "it writes to an input that shares memory with another"
         elif in_forward_mode():
             served = "it may need forward-mode derivatives"
         if observe := observer.get():
             observe(self._graph, served)
-        return self._graph(*arguments) if isinstance(served, str) else run(served, arguments)
+        return served.run(arguments) if isinstance(served, Variant) else self._graph(*arguments)
 
     def _signature(self, arguments: Sequence[Any], inputs: Sequence[int]) -> Hashable:
         """Dynamo's guards see to types, devices, autocast and the like."""
@@ -119,34 +117,32 @@ class CompiledGraph:
         except KeyError:
             return None
 
-    def _build_and_run(self, arguments: Sequence[Any]) -> Any:
-        if served := self._known(arguments):  # another thread was first
-            return self._serve(served, arguments)
+    def _built(self, arguments: Sequence[Any]) -> Served:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             log.warning("PyTorch runs a graph whose first call is in a capture; call it before")
-            return self._serve("its first call is in a capture", arguments)
+            return "its first call is in a capture"
         weight_set, signature = self._weight_set(arguments)
         if len(weight_set.variants) >= MOST_VARIANTS and signature not in weight_set.passed_over:
             weight_set.passed_over.append(signature)
-            return self._serve("the cache is full, and these shapes may not come again", arguments)
+            return "the cache is full, and these shapes may not come again"
         numbers = {at: arguments[at].item() for at in self._floats}
         try:
             recording = record(self._graph, [numbers.get(at, a) for at, a in enumerate(arguments)])
         except UnrecordableError as error:
             log.info("PyTorch runs a whole graph, since %s", error)
-            self._keep(weight_set, signature, str(error))
-            return self._serve(str(error), arguments)
+            return self._keep(weight_set, signature, str(error))
         if changed := recording.changed_inputs.intersection(self._arguments.weights):
             self._treat_as_inputs(changed)
             weight_set, signature = self._weight_set(arguments)
         weights = set(self._arguments.weights)
-        executable = Executable(recording, arguments, weights, weight_set.constants, self._device)
-        first_run = functools.partial(Variant.first_run, weights=weights, turns=self._turns)
-        outputs = self._serve(variant := Variant(executable), arguments, first_run)
-        self._keep(weight_set, signature, variant)
-        return outputs
+        constants = weight_set.constants[backend_for(self._device)]
+        try:
+            executable = Executable(recording, arguments, weights, constants, self._device)
+        except dnn.CaptureError as error:  # another thread's, which will end
+            return str(error)
+        return self._keep(weight_set, signature, Variant(executable, weights, self._turns))
 
-    def _keep(self, weight_set: _WeightSet, signature: Hashable, served: Served) -> None:
+    def _keep(self, weight_set: _WeightSet, signature: Hashable, served: Served) -> Served:
         variants = list(weight_set.variants.items())
         evictable = [key for key, each in variants if isinstance(each, str) or not each.is_pinned]
         if len(variants) >= MOST_VARIANTS and evictable:
@@ -154,6 +150,7 @@ class CompiledGraph:
                 torch.cuda.synchronize(self._device)  # it may still be running
             del weight_set.variants[evictable[0]]
         weight_set.variants[signature] = served
+        return served
 
     def _weight_set(self, arguments: Sequence[Any]) -> tuple[_WeightSet, Hashable]:
         kinds = self._arguments
@@ -184,7 +181,7 @@ def _main_device(graph: GraphModule, examples: Sequence[Any]) -> torch.device:
 
 def _is_weight(node: Node, tensor: Tensor) -> bool:
     """Whether it is a module's parameter or buffer, of a fixed shape. Dynamo names them so."""
-    is_buffer = "_buffers_" in str(node.target) or str(node.target).startswith("held_")
+    is_buffer = "_buffers_" in str(node.target) or str(node.target).startswith(HELD)
     example = node.meta.get("example_value", tensor)
     is_fixed = all(isinstance(size, int) for size in (*example.shape, *example.stride()))
     return (isinstance(tensor, torch.nn.Parameter) or is_buffer) and is_fixed
@@ -192,5 +189,5 @@ def _is_weight(node: Node, tensor: Tensor) -> bool:
 
 def _is_wrapped_number(node: Node, tensor: Tensor) -> bool:
     """Dynamo passes a float that may vary as a tensor, and takes it out again in the graph."""
-    is_only_read = all(user.target == "item" for user in node.users)
+    is_only_read = {user.target for user in node.users} == {"item"}
     return is_only_read and tensor.is_cpu and not tensor.dim()

@@ -47,15 +47,17 @@ def _run_in_pytorch(call: Call, tensors: Tensors, used: Collection[Buffer]) -> N
     results = found(Tensor, call.op(*arguments, **keywords))
     for view, result in zip(call.results, results, strict=False):
         if view.buffer in call.creates and view.buffer in used:
-            # A kernel may choose other strides than its fake twin did.
-            shape, strides, dtype = view.geometry
-            if result.dtype != dtype or result.stride() != strides:
-                axes = zip(shape, strides, result.stride(), strict=True)
-                if result.dtype == dtype and all(size == 1 or a == b for size, a, b in axes):
-                    result = result.as_strided(shape, strides)
-                else:
-                    result = copy_for(view.buffer, result)
-            tensors[view.buffer] = result
+            tensors[view.buffer] = _as_expected(view.buffer, result)
+
+
+def _as_expected(buffer: Buffer, result: Tensor) -> Tensor:
+    """A kernel may choose other strides than its fake twin did."""
+    shape, strides, dtype = buffer.geometry
+    axes = zip(shape, strides, result.stride(), strict=True)
+    is_alike = result.dtype == dtype and all(size == 1 or a == b for size, a, b in axes)
+    if not is_alike or result.storage_offset():
+        return copy_for(buffer, result)
+    return result if result.stride() == strides else result.as_strided(shape, strides)
 
 
 def _derivation(call: Call, earlier: dict[Buffer, Hashable]) -> bytes:
@@ -149,7 +151,13 @@ class Executable:
         return {buffer: tensors[buffer] for buffer in self._outputs}
 
     def outputs(self, tensors: Tensors) -> Any:
-        return mapped(lambda view: view.of(tensors[view.buffer]), View, self.recording.outputs)
+        def output(each: View | Buffer) -> Tensor:
+            if isinstance(each, Buffer):
+                return tensors[each]
+            whole = tensors[each.buffer]
+            return each.of(whole.detach() if each.buffer in self.recording.inputs else whole)
+
+        return mapped(output, View | Buffer, self.recording.outputs)
 
     # Constants
 

@@ -7,6 +7,7 @@ no call, and aliases and writes in place mean what they do in PyTorch.
 import contextlib
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from types import UnionType
 from typing import Any, NamedTuple
 
 import attrs
@@ -80,7 +81,7 @@ class View(NamedTuple):
         return whole.new_empty(0, dtype=dtype).set_(storage, start, shape, strides)
 
 
-def mapped(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
+def mapped(function: Callable[[Any], Any], kind: type | UnionType, value: Any) -> Any:
     """Applies the function to everything of this kind in nested lists, tuples and dicts."""
     if isinstance(value, kind):
         return function(value)
@@ -92,7 +93,7 @@ def mapped(function: Callable[[Any], Any], kind: type, value: Any) -> Any:
     return value
 
 
-def found(kind: type, value: Any) -> list[Any]:
+def found(kind: type | UnionType, value: Any) -> list[Any]:
     listed: list[Any] = []
     mapped(listed.append, kind, value)
     return listed
@@ -128,7 +129,7 @@ class Call:
 class Recording:
     calls: Sequence[Call]
     inputs: Mapping[Buffer, int]  # with their positions among the graph's arguments
-    outputs: Any  # nested as the graph's are, with views for tensors
+    outputs: Any  # nested as the graph's are: an input itself is a buffer, and any other a view
 
     @property
     def changed_inputs(self) -> set[int]:
@@ -156,7 +157,8 @@ def record(graph: GraphModule, arguments: Sequence[Any]) -> Recording:
             raise UnrecordableError(f"it does not run without data ({cause})") from error
     if any(Geometry.of(fakes[at]) != buffer.geometry for buffer, at in inputs.items()):
         raise UnrecordableError("it changes the shape of an input")
-    outputs = mapped(recorder.view, Tensor, outputs)
+    returned = {id(fakes[at]): buffer for buffer, at in inputs.items()}
+    outputs = mapped(lambda each: returned.get(id(each)) or recorder.view(each), Tensor, outputs)
     return Recording(recorder.calls, inputs, outputs)
 
 
@@ -178,6 +180,14 @@ def _changed(op: OpOverload, arguments: Sequence[Any], keywords: Mapping[str, An
     if given.get("training", given.get("use_input_stats", True)):
         names += "running_mean", "running_var"  # which the norms' schemas do not admit
     return found(View, [given.get(name) for name in names])
+
+
+def _filling(op: OpOverload, arguments: Sequence[Any]) -> Any:
+    """The number that a factory, such as `zeros_like`, fills its new tensor with."""
+    kind = op.overloadpacket.__name__.removeprefix("new_").removesuffix("_like")
+    if op.namespace != "aten" or op._schema.is_mutable:
+        return None
+    return {"zeros": 0, "ones": 1, "full": arguments[-1] if arguments else None}.get(kind)
 
 
 class _Interpreter(Interpreter):
@@ -234,7 +244,7 @@ class _Recorder(TorchDispatchMode):
         if op is aten.lift_fresh.default and not isinstance(arguments[0], FakeTensor):
             return self._literal(arguments[0])
         views, named_views = mapped(self.view, Tensor, (arguments, keywords))
-        self._check_replayable(op, views, named_views)
+        self._check_replayable(op, views)
         result = op(*arguments, **keywords)
         tensors = found(Tensor, result)
         new = [each for each in tensors if each.untyped_storage() not in self._buffers]
@@ -247,6 +257,10 @@ class _Recorder(TorchDispatchMode):
             if op.namespace != "aten" or torch.Tag.data_dependent_output in op.tags:
                 raise UnrecordableError(f"{op} gives something other than tensors")
             return result  # a question about shapes or types
+        if (value := _filling(op, arguments)) is not None:
+            # Such a call takes only the shape or the type of any tensor that it is given.
+            op, views = aten.full.default, (list(result.shape), value)
+            named_views = {"dtype": result.dtype, "device": result.device}
         creates, reads = tuple(map(self._add, new)), found(View, (views, named_views))
         results = tuple(map(self.view, tensors))
         if any(_extent(each.geometry) > _extent(each.buffer.geometry) for each in results):
@@ -265,13 +279,12 @@ class _Recorder(TorchDispatchMode):
         )
         return result
 
-    def _check_replayable(self, op: OpOverload, arguments: Any, keywords: Any) -> None:
+    def _check_replayable(self, op: OpOverload, arguments: Any) -> None:
         if op.overloadpacket in _MOVING_STORAGE:
             raise UnrecordableError(f"{op} gives a tensor other memory")
-        if op.overloadpacket in (aten.as_strided, aten.as_strided_):
-            is_placed = _by_name(op, arguments, keywords).get("storage_offset") is not None
-            if is_placed and arguments[0].buffer in self._inputs:
-                raise UnrecordableError(f"{op} depends on where an input lies in its storage")
+        is_strided = op.overloadpacket in (aten.as_strided, aten.as_strided_)
+        if is_strided and arguments[0].buffer in self._inputs:
+            raise UnrecordableError(f"{op} may reach any of an input's storage")
 
 
 def _start(tensor: Tensor) -> int:

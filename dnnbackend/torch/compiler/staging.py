@@ -15,7 +15,8 @@ class Stage:
 
 
 def output_buffers(recording: Recording) -> set[Buffer]:
-    return {view.buffer for view in found(View, recording.outputs)}
+    outputs = found(View | Buffer, recording.outputs)
+    return {each.buffer if isinstance(each, View) else each for each in outputs}
 
 
 def needed_calls(recording: Recording) -> tuple[list[Call], set[Buffer]]:

@@ -1,5 +1,7 @@
 """Decides whether a program can run a recorded call, and writes it into one."""
 
+import functools
+import inspect
 import math
 from collections.abc import Callable
 
@@ -8,8 +10,10 @@ import torch
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import DTYPES
 from dnnbackend.torch.compiler.recording import Buffer, Call, Geometry, View, found, mapped
-from dnnbackend.torch.compiler.translations import TRANSLATIONS, Translation
+from dnnbackend.torch.compiler.translations.table import TRANSLATIONS, Translation
 from dnnbackend.torch.compiler.writer import DeclinedError, Rehearsal, Writer, dense_like, require
+
+_signature = functools.cache(inspect.signature)
 
 
 def spec_of(geometry: Geometry) -> dnn.TensorSpec:
@@ -24,8 +28,8 @@ def _translation(call: Call) -> Translation | None:
 
 def write(call: Call, ops: Writer, tensor_of: Callable[[Buffer], dnn.Tensor]) -> None:
     def operand(view: View) -> dnn.Tensor:
-        whole, (shape, strides, _) = tensor_of(view.buffer), view.geometry
-        return whole if view.is_whole else whole._view(shape, strides, view.offset)
+        whole, (shape, strides, dtype) = tensor_of(view.buffer), view.geometry
+        return whole.as_strided(shape, strides, view.offset // dtype.itemsize)
 
     translation = _translation(call)
     assert translation is not None
@@ -47,7 +51,12 @@ def reason_to_decline(
 
 
 def _check_operands(call: Call, used: set[Buffer], device: torch.device) -> None:
-    require(_translation(call), "the library has no such operation")
+    if (translation := _translation(call)) is None:
+        raise DeclinedError("the library has no such operation")
+    try:
+        _signature(translation).bind("ops", "y", *call.arguments, **call.keywords)
+    except TypeError:
+        raise DeclinedError(f"the library has nothing like {call.op}") from None
     require(not any(each.is_out for each in call.op._schema.arguments), "it has out=")
     y, *others = call.results
     require(all(each.buffer not in used for each in others), "its other results are used")

@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 import dnnbackend as dnn
+from dnnbackend.locks import new_lock
 from dnnbackend.torch.compiler.executable import Executable
 from dnnbackend.torch.compiler.replaying import Replay, Turns, obstacle_to_capture
 
 log = logging.getLogger("dnnbackend")
+
+building = new_lock()  # a program cannot be compiled while any thread captures
 
 
 class Variant:
@@ -21,33 +24,37 @@ class Variant:
         is_pinned: Whether a graph of the caller's may launch it, so that it must be kept.
     """
 
-    def __init__(self, executable: Executable) -> None:
+    def __init__(self, executable: Executable, weights: Collection[int], turns: Turns) -> None:
         self.executable, self.is_pinned = executable, False
+        self._weights, self._turns = weights, turns
         self._is_on_gpu = executable.device.type == "cuda"
         self.obstacle = obstacle_to_capture(executable) if self._is_on_gpu else None
         self.replay: Replay | None = None
+        self._wants_graph = self._is_on_gpu and bool(executable.calls) and not self.obstacle
         self._changed = executable.recording.changed_inputs
         self._inputs = list(executable.recording.inputs.values())
-
-    def first_run(self, arguments: Sequence[Any], weights: Collection[int], turns: Turns) -> Any:
-        """A run without a graph loads the kernels, which a capture may not do."""
-        executable = self.executable
-        is_captured = self._is_on_gpu and not self.obstacle and bool(executable.calls)
-        outputs = executable.outputs(executable.run(arguments, has_own_graphs=not is_captured))
-        if is_captured:
-            try:
-                self.replay = Replay(executable, arguments, weights, turns)
-            except (RuntimeError, dnn.DnnError) as error:
-                self.obstacle = "its capture failed: " + str(error).partition("\n")[0]
-                log.warning("a compiled model runs stage by stage, since %s", self.obstacle)
-        return outputs
 
     def run(self, arguments: Sequence[Any]) -> Any:
         if is_capturing := self._is_on_gpu and torch.cuda.is_current_stream_capturing():
             self.is_pinned = True
         elif self.replay:
             return self.replay.run(arguments)
-        return self.executable.outputs(self.executable.run(arguments, not is_capturing))
+        has_own_graphs = not (is_capturing or self._wants_graph)
+        outputs = self.executable.outputs(self.executable.run(arguments, has_own_graphs))
+        if self._wants_graph and not is_capturing:
+            self._capture(arguments)  # after a run, which has loaded the kernels
+        return outputs
+
+    def _capture(self, arguments: Sequence[Any]) -> None:
+        with building:
+            try:
+                self.replay = self.replay or Replay(
+                    self.executable, arguments, self._weights, self._turns
+                )
+            except (RuntimeError, dnn.DnnError) as error:
+                cause = str(error).partition("\n")[0]
+                self._wants_graph, self.obstacle = False, f"its capture failed: {cause}"
+                log.warning("a compiled model runs stage by stage, since %s", self.obstacle)
 
     def writes_to_an_alias(self, arguments: Sequence[Any]) -> bool:
         """The calls were recorded, and reordered, for inputs that are apart."""

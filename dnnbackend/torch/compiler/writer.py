@@ -1,6 +1,7 @@
 """What a translation writes its calls to."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import dnnbackend as dnn
@@ -48,12 +49,12 @@ class Writer:
     def cast(self, x: dnn.Tensor, dtype: Any) -> dnn.Tensor:
         return x if x.dtype == dtype else self.copy(x, self.like(x, dtype))
 
-    def reshaped(self, x: dnn.Tensor, shape: Sequence[int]) -> dnn.Tensor:
-        """A view if there is one, or else a copy."""
-        try:
-            return x.reshape(shape)
-        except dnn.InvalidArgumentError:
-            return self.copy(x, self.empty(dnn.TensorSpec(x.shape, x.dtype))).reshape(shape)
+    @contextlib.contextmanager
+    def computed_as(self, dtype: Any, y: dnn.Tensor) -> Iterator[dnn.Tensor]:
+        """Gives a tensor of this type to write, and converts it to `y` afterwards."""
+        yield (result := y if y.dtype == dtype else self.like(y, dtype))
+        if result is not y:
+            self.copy(result, y)
 
 
 class Rehearsal(Writer):

@@ -1,0 +1,135 @@
+"""Weights are read at each call unless they are frozen, and no module gets another's."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+
+from tests.torch.compiler.helpers import Block, assert_same, compiled, nn, ours, torch
+
+
+@pytest.fixture
+def x(place):
+    return torch.randn(2, 8, 4, 4, device=place)
+
+
+def step_a_fused_optimiser(block, x):
+    optimiser = torch.optim.Adam(block.parameters(), 0.1, fused=True)
+    with torch.enable_grad():
+        block(x).sum().backward()
+    optimiser.step()
+
+
+def update_running_statistics(block, x):
+    block.train()(x)
+    block.eval()
+
+
+def write_through_data(block, x):
+    block.conv.weight.data.mul_(2)
+
+
+def give_other_data(block, x):
+    block.conv.weight.data = torch.randn_like(block.conv.weight) / 8
+
+
+def replace_a_parameter(block, x):
+    block.norm.bias = nn.Parameter(torch.randn_like(block.norm.bias))
+
+
+def load_a_state(block, x):
+    block.load_state_dict(Block().state_dict())
+
+
+def assign_a_state(block, x):
+    block.load_state_dict(Block(x.device).state_dict(), assign=True)
+
+
+def test_live_weights_are_never_stale(x):
+    model = compiled(block := Block(x.device))
+    changes = step_a_fused_optimiser, update_running_statistics, write_through_data
+    for change in *changes, give_other_data, replace_a_parameter, load_a_state, assign_a_state:
+        model(x)
+        before = model(x)
+        change(block, x)
+        assert not torch.allclose(before, block(x)), change.__name__
+        assert_same(model(x), block(x))
+    assert not ours.explain(model, x).left
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_weight_that_keeps_moving_stops_making_programs(x, freeze):
+    model, programs = compiled(block := Block(x.device), freeze), []
+    for _ in range(7):
+        replace_a_parameter(block, x)
+        programs += ours.explain(model, x).programs
+        assert_same(model(x), block(x))
+    assert programs[-1] is programs[-2] is programs[-3]
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_modules_of_one_class_keep_their_own_weights_and_programs(x, freeze):
+    blocks = Block(x.device), Block(x.device)
+    models = [compiled(block, freeze) for block in blocks]
+    first_programs = [ours.explain(model, x).programs for model in models]
+    for block, model in zip(blocks, models, strict=True):
+        assert_same(model(x), block(x))
+    assert [ours.explain(model, x).programs for model in models] == first_programs
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_module_takes_its_programs_with_it(x, freeze):
+    block = Block(x.device)
+    [program] = map(weakref.ref, ours.explain(block, x, options={"freeze": freeze}).programs)
+    storage = weakref.ref(block.conv.weight.untyped_storage())
+    del block
+    gc.collect()
+    assert (program(), storage()) == (None, None)
+
+
+def test_frozen_weights_are_constants(x):
+    model = compiled(block := Block(x.device), freeze=True)
+    want = block(x)
+    [program] = ours.explain(model, x).programs
+    write_through_data(block, x)
+    assert_same(model(x), want)
+    assert not any("batch_norm" in step.problem.op.name for step in program.steps)
+
+
+def test_pytorchs_calls_on_frozen_weights_run_once(place):
+    class Rotation(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.cos() + x @ (self.weight * 2).sin() + (self.bias * 2).sin()
+
+    model = compiled(layer := Rotation(4, 4, device=place), freeze=True)
+    x = torch.randn(3, 4, device=place)
+    assert not ours.explain(model, x).left
+    assert_same(model(x), layer(x))
+
+
+def test_new_shapes_share_the_frozen_constants(x):
+    model = compiled(block := Block(x.device), freeze=True, dynamic=True)
+    original = copy.deepcopy(block)
+    programs = ours.explain(model, x).programs
+    write_through_data(block, x)  # which would show, if the weights were folded again
+    larger = torch.randn(3, 8, 4, 4, device=x.device)
+    assert ours.explain(model, larger).programs != programs
+    assert_same(model(larger), original(larger))
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_graph_may_update_its_own_buffers(x, freeze):
+    stock = copy.deepcopy(block := Block(x.device).train())
+    model = compiled(block, freeze)
+    for scale in 1, 2, 3:
+        assert_same(model(x * scale), stock(x * scale))
+    assert_same(block.state_dict(), stock.state_dict())
+
+
+def test_weights_that_dynamo_puts_in_the_graph_are_live_too(x):
+    with torch._dynamo.config.patch(prepare_freezing=True):
+        model = compiled(block := Block(x.device))
+        assert not ours.explain(model, x).left
+        write_through_data(block, x)
+        assert_same(model(x), block(x))
