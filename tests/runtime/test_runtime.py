@@ -53,6 +53,14 @@ def test_copies_do_not_alias(support):
     assert_array_equal(tensor.numpy(), 1)
 
 
+def test_a_strided_view_stays_within_its_tensor(support):
+    x = put(support, np.arange(10, dtype=np.float32))[2:8]
+    assert_array_equal(x.as_strided((2, 3), (-1, 2), 1).numpy(), [[3, 5, 7], [2, 4, 6]])
+    for offset in 0, 2:
+        with pytest.raises(dnn.InvalidArgumentError, match="reaches outside"):
+            x.as_strided((2, 3), (-1, 2), offset)
+
+
 def test_views_follow_numpy(support):
     @given(array_shapes(max_dims=4), st.data())
     def follows(shape, data):

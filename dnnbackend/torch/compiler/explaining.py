@@ -55,7 +55,7 @@ def explain(
         InvalidArgumentError: `options` is given for a compiled model.
     """
     if not (
-        hasattr(model, "_torchdynamo_orig_callable") or getattr(model, "_compiled_call_impl", 0)
+        hasattr(model, "_torchdynamo_orig_callable") or getattr(model, "_compiled_call_impl", None)
     ):
         model = torch.compile(model, backend=NAME, options=options)
     elif options is not None:
@@ -68,7 +68,7 @@ def explain(
         observer.reset(token)
     programs: list[dnn.Program] = []
     ours, left = collections.Counter[str](), collections.Counter[tuple[str, str]]()
-    lines = []
+    lines: list[str] = []
     for number, (graph, served) in enumerate(runs, 1):
         if not isinstance(served, str):
             programs += served.executable.programs

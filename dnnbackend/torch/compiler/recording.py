@@ -176,7 +176,9 @@ def _changed(op: OpOverload, arguments: Sequence[Any], keywords: Mapping[str, An
     if not (op._schema.is_mutable or "norm" in op.__name__):
         return []
     given = _by_name(op, arguments, keywords)
-    names = [each.name for each in op._schema.arguments if each.is_write]
+    names = [
+        each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write
+    ]
     if given.get("training", given.get("use_input_stats", True)):
         names += "running_mean", "running_var"  # which the norms' schemas do not admit
     return found(View, [given.get(name) for name in names])

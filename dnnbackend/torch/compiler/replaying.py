@@ -34,14 +34,12 @@ def _can_be_captured(call: Call, device: torch.device) -> bool:
     is_masked = "index_put" in name and any(
         each.geometry.dtype in (torch.bool, torch.uint8) for each in found(View, call.arguments[1])
     )
-    is_filled = is_masked and not call.arguments[2].geometry.shape
-    buffers = call.reads[:-1] if is_filled else call.reads
     return (
         call.op.namespace
         in ("aten", "prims", "dnnbackend")  # another's may do anything on the host
         and not any(part in name for part in _WAITING)
         and not (is_masked or found(torch.Generator, operands))
-        and all(buffer.device == device for buffer in buffers + call.writes)
+        and all(buffer.device == device for buffer in call.reads + call.writes)
     )
 
 
@@ -145,7 +143,8 @@ def _capturing(
     gc.disable()  # a finalizer that frees memory would break the capture
     try:
         with torch.cuda.stream(_capture_stream(device)):
-            graph.capture_begin(sibling and sibling.pool(), capture_error_mode="thread_local")
+            pool = sibling.pool() if sibling else None
+            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 yield
             finally:

@@ -30,7 +30,7 @@ class Writer:
     def __init__(self, support: dnn.DnnSupport) -> None:
         self._support = support
 
-    def __getattr__(self, method: str) -> Callable[..., Any]:
+    def __getattr__(self, method: str) -> Callable[..., dnn.Tensor]:
         return getattr(self._support, method)  # type: ignore[no-any-return]
 
     def empty(self, spec: dnn.TensorSpec) -> dnn.Tensor:
@@ -60,7 +60,7 @@ class Writer:
 class Rehearsal(Writer):
     """Only checks the calls. Its tensors have no memory behind them."""
 
-    def __getattr__(self, method: str) -> Callable[..., Any]:
+    def __getattr__(self, method: str) -> Callable[..., dnn.Tensor]:
         def check(*arguments: Any, out: dnn.Tensor, **keywords: Any) -> dnn.Tensor:
             self._support.problem(method, *arguments, **keywords, out=out)
             return out
