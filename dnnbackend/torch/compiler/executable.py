@@ -40,6 +40,11 @@ def copy_for(buffer: Buffer, tensor: Tensor) -> Tensor:
     return copy
 
 
+def _is_addressable(tensor: Tensor) -> bool:
+    """One that is mapped from a file may start at any byte. A program then needs a copy."""
+    return not tensor.data_ptr() % tensor.itemsize
+
+
 def _run_in_pytorch(call: Call, tensors: Tensors, used: Collection[Buffer]) -> None:
     arguments, keywords = mapped(
         lambda view: view.of(tensors[view.buffer]), View, (call.arguments, call.keywords)
@@ -83,7 +88,7 @@ class _Launch:
         bridge = Bridge(tensors[(*self.results, *self.arguments)[0]])
         alignment = bridge.support.device.alignment
         for at, (buffer, tensor) in enumerate(zip(self.arguments, given, strict=True)):
-            if tensor.data_ptr() % alignment:
+            if tensor.data_ptr() % alignment or not _is_addressable(tensor):
                 given[at] = copy_for(buffer, tensor)
         scratch = None
         if not has_own_graph:
@@ -118,7 +123,8 @@ class Executable:
         self._shared, self._outputs = constants, staging.output_buffers(recording)
         calls, self._used = staging.needed_calls(recording)
         own = {each: arguments[at] for each, at in recording.inputs.items() if at in weights}
-        frozen, live = (own, {}) if constants.is_frozen else ({}, own)
+        in_place = {buffer: each for buffer, each in own.items() if _is_addressable(each)}
+        frozen, live = (own, {}) if constants.is_frozen else ({}, in_place)
         self.fixed = staging.fixed_calls(calls, frozen, self._outputs)
         fixed = set(self.fixed)
         self.calls = [call for call in calls if call not in fixed]
@@ -190,6 +196,8 @@ class Executable:
         if (constant := self._constants.get(buffer)) is None:
             return self._wrapped(buffer, live[buffer])
         if constant.wrapped is None:
+            if not _is_addressable(constant.tensor):
+                constant.tensor = copy_for(buffer, constant.tensor)
             constant.wrapped = self._wrapped(buffer, constant.tensor)
         return constant.wrapped
 

@@ -127,6 +127,18 @@ def test_a_graph_may_update_its_own_buffers(x, freeze):
     assert_same(block.state_dict(), stock.state_dict())
 
 
+@pytest.mark.parametrize("freeze", [False, True])
+def test_weights_may_start_at_any_byte_as_in_a_mapped_file(freeze):
+    def misplaced(tensor):
+        flat = torch.frombuffer(bytearray(tensor.nbytes + 2), dtype=tensor.dtype, offset=2)
+        return flat.view(tensor.shape).copy_(tensor)
+
+    block, x = Block(), torch.randn(2, 8, 4, 4)
+    model = compiled(copy.deepcopy(block)._apply(misplaced), freeze)
+    assert not ours.explain(model, misplaced(x)).left
+    assert_same(model(x), block(x))
+
+
 def test_weights_that_dynamo_puts_in_the_graph_are_live_too(x):
     with torch._dynamo.config.patch(prepare_freezing=True):
         model = compiled(block := Block(x.device))
