@@ -52,7 +52,7 @@ def _rows_read(whole: Slot, axis: int, reads: list[Slot]) -> range | None:
     # With these strides, the place of an element is its position along the axis.
     strides = [int(each == axis) for each in range(whole.ndim)]
     positions = attrs.evolve(whole, spec=TensorSpec(whole.shape, whole.dtype, strides))
-    ends, gaps, itemsize = [], [], whole.dtype.itemsize
+    ends, gaps, itemsize = list[int](), list[int](), whole.dtype.itemsize
     for read in reads:
         if (view := moved(read, whole, positions)) is None or not view.size:
             return None
