@@ -29,7 +29,7 @@ class TestBuiltIn(ConformanceSuite):
     def run(self, support, operation, dtype):
         """An unsupported case is no pass, and only MIOpen's known gaps are expected."""
         if operation == "compile" and support.device.is_simulated:  # each new kernel takes seconds
-            result = conform(support, operation, dtype, cases=1)
+            result = conform(support, operation, dtype, cases=3)
         else:
             result = super().run(support, operation, dtype)
         convolves = "convolve" in operation and operation != "convolve_backward_bias"

@@ -44,7 +44,8 @@ def _along(g: Sketch, x: Value, axis: int, kind: str = "c") -> Value:
 
 def _norm(g: Sketch, x: Value) -> str:
     shape = x.shape[1:] if g.d.sometimes(12) else x.shape[1:2]
-    tensors = (g.parameter(shape, parameter_dtype(x.dtype), kind) for kind in ("c", "c", "c", "p"))
+    dtype = x.dtype if g.d.sometimes(4) else parameter_dtype(x.dtype)
+    tensors = (g.parameter(shape, dtype, kind) for kind in ("c", "c", "c", POSITIVE))
     return f"BatchNorm({', '.join(map(str, tensors))}, {g.d.pick(1e-5, 0.5)})"
 
 
@@ -89,12 +90,16 @@ def _pointwise(g: Sketch, x: Value, axis: int = 1) -> Value:
     return g.call("elementwise", repr(operation), *d.shuffled(x, _like(g, x)))
 
 
+def _interruption(g: Sketch, x: Value) -> None:
+    """Now and then, something between two steps overwrites what the first has read or written."""
+    if g.d.sometimes(5):
+        with contextlib.suppress(MisfitError):
+            g.d.pick(_overwrite, _overwrite, _repeat)(g, x)
+
+
 def _chain(g: Sketch, x: Value, axis: int = 1) -> Value:
-    """Now and then, something between two of its steps overwrites what an earlier one has read."""
     for _ in range(g.d.pick(1, 2, 3, 2, 0)):
-        if g.d.sometimes(5):
-            with contextlib.suppress(MisfitError):
-                g.d.pick(_overwrite, _overwrite, _repeat)(g, x)
+        _interruption(g, x)
         x = g.d.pick(*[lambda g, x: _pointwise(g, x, axis)] * 7, _view, _copy)(g, x)
     return x
 
@@ -132,6 +137,8 @@ def _layer(g: Sketch, x: Value) -> Value:
         x = _pad(g, x)
     elif before == "gate":
         x = _gate(g, x)
+    if before:
+        _interruption(g, x)
     x = _convolution(g, x)
     if g.d.flag():
         x = g.call("batch_norm_inference", x, _norm(g, x), out=_in_place(g, x))
@@ -176,6 +183,8 @@ def _perceptron(g: Sketch, x: Value) -> Value:
     if g.d.flag():
         y = g.call("layer_norm", y, *(g.parameter(y.shape[-1:], y.dtype) for _ in range(2)))
     y = _linear(g, y, g.d.pick(x.shape[1], _channels(g)), _activation(g, 4))
+    if g.d.sometimes(4):  # as a classifier reads one token
+        return g.add(f"{_chain(g, y, -1)}[:, {g.d.pick('0', '-1', '1::3')}]")
     if g.d.flag():
         return _channels_second(g, _chain(g, y, -1))
     return _chain(g, _channels_second(g, y))
@@ -248,6 +257,26 @@ def _concatenation(g: Sketch, x: Value) -> Value:
     return y
 
 
+def _rotation(g: Sketch, x: Value) -> Value:
+    """Exchanges the halves of an axis, as a rotary embedding does."""
+    axis = g.d.pick(len(x.shape) - 1, 1)
+    half, skipped = x.shape[axis] // 2, ":, " * axis
+    first, second = g.add(f"{x}[{skipped}:{half}]"), g.add(f"{x}[{skipped}{half}:]")
+    second = g.call("elementwise", "'multiply'", second, -1.0) if g.d.flag() else second
+    rotated = g.call("concatenate", f"[{second}, {first}]", axis)
+    _interruption(g, x)
+    turned = g.call("elementwise", "'multiply'", rotated, _along(g, x, axis))
+    return g.call("elementwise", "'add'", x, turned, out=_in_place(g, x))
+
+
+def _shuffle(g: Sketch, x: Value) -> Value:
+    """Interleaves two groups of channels, through a copy between two reshapes."""
+    grouped = g.add(f"{x}.reshape({(x.shape[0], 2, -1, *x.shape[2:])})")
+    exchanged = g.add(f"{grouped}.permute({(0, 2, 1, *range(3, len(grouped.shape)))})")
+    copy = g.call("transform", exchanged, layout="'channels_first'")
+    return g.add(f"{copy}.reshape({x.shape})")
+
+
 def _assembly(g: Sketch, x: Value) -> Value:
     """Writes the halves of a new tensor."""
     shape: Shape = (x.shape[0], 2 * x.shape[1], *x.shape[2:])
@@ -276,6 +305,8 @@ def _repeat(g: Sketch, x: Value) -> Value:
     if not g.expressions:
         raise MisfitError
     expression = g.d.pick(*reversed(g.expressions))
+    if g.d.sometimes(3):
+        _overwrite(g, x)
     return g.add(
         expression.replace("0.3", "0.6").replace("-0.5", "3.0") if g.d.flag() else expression
     )
@@ -340,8 +371,8 @@ def _training(g: Sketch, x: Value) -> Value:
 
 
 _PATTERNS: tuple[Pattern, ...] = (
-    *(_pointwise, _chain, _view, _copy, _overwrite, _repeat),
-    *(_layer, _layer, _layer, _layer, _transposed, _perceptron, _perceptron, _siblings),
+    *(_pointwise, _chain, _view, _copy, _overwrite, _repeat, _repeat, _rotation, _shuffle),
+    *(_layer, _layer, _layer, _layer, _layer, _transposed, _perceptron, _perceptron, _siblings),
     *(_concatenation, _concatenation, _assembly, _resampling, _normalisation, _training, _training),
 )
 
