@@ -8,6 +8,7 @@ import collections
 import contextvars
 import functools
 import logging
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -57,11 +58,16 @@ class _Arguments:
         self.weights, self.inputs = weights, inputs
         self.sets: dict[tuple[int, ...], _WeightSet] = {}
         self.lost: list[tuple[int, ...]] = []  # the identities of sets whose weights were freed
+        self._pick: Callable[[Sequence[Any]], Sequence[Tensor]] = (
+            operator.itemgetter(*weights)  # which is quick, but gives no tuple for just one
+            if len(weights) > 1
+            else lambda arguments: [arguments[at] for at in weights]
+        )
         self._identify: Callable[[Tensor], int] = id if is_frozen else Tensor.data_ptr
 
     def identity(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         """A program holds copies of frozen weights, and only the addresses of live ones."""
-        return tuple(map(self._identify, map(arguments.__getitem__, self.weights)))
+        return tuple(map(self._identify, self._pick(arguments)))
 
     def lose(self, identity: tuple[int, ...], _: object) -> None:
         if self.sets.pop(identity, None):
