@@ -5,8 +5,10 @@ recording     a graph's ATen calls for one set of shapes, over views of buffers
 translations  each ATen operator as calls of a support
 staging       which calls go into which program, and which stay in PyTorch
 executable    compiles and runs those stages
+constants     what the executables for one module share
 replaying     one GPU graph for all the stages
-caching       which executable serves a call
+variant       an executable, run or replayed
+caching       which variant serves a call
 """
 
 from dnnbackend.torch.compiler.backend import compile_graph, register

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule
 
 import dnnbackend as dnn
 from dnnbackend.torch.compiler.caching import HELD, CompiledGraph
+from dnnbackend.torch.compiler.constants import thaw
 
 NAME = "dnnbackend"
 
@@ -31,6 +32,9 @@ def compile_graph(
     graph, attributes = _with_attributes_as_inputs(graph)
     compiled = CompiledGraph(graph, [*attributes, *examples], is_frozen)
     return functools.partial(compiled.run, *attributes) if attributes else compiled.run
+
+
+compile_graph.reset = thaw  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it
 
 
 def _is_frozen(options: Mapping[str, Any]) -> bool:

@@ -19,8 +19,7 @@ from torch.fx import GraphModule, Node
 
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import DEVICE_TYPES, backend_for, in_forward_mode
-from dnnbackend.torch.compiler.constants import Constants
-from dnnbackend.torch.compiler.executable import Executable
+from dnnbackend.torch.compiler.executable import REFUSALS, Executable
 from dnnbackend.torch.compiler.recording import UnrecordableError, record
 from dnnbackend.torch.compiler.replaying import Turns
 from dnnbackend.torch.compiler.screening import reason_to_leave
@@ -40,12 +39,7 @@ observer = contextvars.ContextVar[Callable[[GraphModule, Served], None] | None](
 
 
 class _WeightSet:
-    def __init__(
-        self, is_frozen: bool, anchors: Sequence[object], lose: Callable[[Any], None]
-    ) -> None:
-        self.constants = collections.defaultdict[dnn.DnnSupport, Constants](
-            lambda: Constants(is_frozen)
-        )
+    def __init__(self, anchors: Sequence[object], lose: Callable[[Any], None]) -> None:
         self.variants = collections.OrderedDict[Hashable, Served]()
         self.passed_over: collections.deque[Hashable] = collections.deque(maxlen=MOST_VARIANTS)
         self._anchors = [weakref.ref(each, lose) for each in anchors]
@@ -141,11 +135,13 @@ class CompiledGraph:
             self._treat_as_inputs(changed)
             weight_set, signature = self._weight_set(arguments)
         weights = set(self._arguments.weights)
-        constants = weight_set.constants[backend_for(self._device)]
         try:
-            executable = Executable(recording, arguments, weights, constants, self._device)
+            executable = Executable(recording, arguments, weights, self._is_frozen, self._device)
         except dnn.CaptureError as error:  # another thread's, which will end
             return str(error)
+        except REFUSALS as error:
+            log.warning("PyTorch runs a whole graph, since a program was refused: %s", error)
+            return self._keep(weight_set, signature, f"a program was refused: {error}")
         return self._keep(weight_set, signature, Variant(executable, weights, self._turns))
 
     def _keep(self, weight_set: _WeightSet, signature: Hashable, served: Served) -> Served:
@@ -170,7 +166,7 @@ class CompiledGraph:
             weights = [arguments[at] for at in kinds.weights]
             anchors = weights if self._is_frozen else [each.untyped_storage() for each in weights]
             lose = functools.partial(kinds.lose, identity)
-            kinds.sets[identity] = _WeightSet(self._is_frozen, anchors, lose)
+            kinds.sets[identity] = _WeightSet(anchors, lose)
         return kinds.sets[identity], self._signature(arguments, kinds.inputs)
 
     def _treat_as_inputs(self, positions: set[int]) -> None:

@@ -1,10 +1,12 @@
-"""What the executables for one module's weights have in common."""
+"""What the executables for one module's weights have in common, whichever graph they are of."""
 
+import itertools
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import attrs
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 import dnnbackend as dnn
 
@@ -18,7 +20,26 @@ class Constant:
 
 
 class Constants:
-    def __init__(self, is_frozen: bool) -> None:
-        self.is_frozen = is_frozen
-        self.last_program: dnn.Program | None = None  # to share with, if frozen
+    def __init__(self) -> None:
         self.by_derivation = weakref.WeakValueDictionary[Hashable, Constant]()
+        self.last_frozen_program: dnn.Program | None = None
+
+
+_known = weakref.WeakValueDictionary[Hashable, Constants]()
+_serials = WeakIdKeyDictionary()
+_unused_serials = itertools.count()
+
+
+def serial_of(weight: torch.Tensor) -> int:
+    """Unlike its `id`, no later tensor gets the same one."""
+    serial: int = _serials.setdefault(weight, next(_unused_serials))  # type: ignore[no-untyped-call]
+    return serial
+
+
+def constants_of(support: dnn.DnnSupport, frozen: Iterable[torch.Tensor]) -> Constants:
+    return _known.setdefault((support, frozenset(map(serial_of, frozen))), Constants())
+
+
+def thaw() -> None:
+    """Makes the next executables freeze the weights anew."""
+    _known.clear()

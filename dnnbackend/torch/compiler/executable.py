@@ -12,13 +12,13 @@ from torch import Tensor
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import Bridge, backend_for
 from dnnbackend.torch.compiler import staging, translating
-from dnnbackend.torch.compiler.constants import Constant, Constants
+from dnnbackend.torch.compiler.constants import Constant, constants_of, serial_of
 from dnnbackend.torch.compiler.recording import Buffer, Call, Recording, View, found, mapped
 from dnnbackend.torch.compiler.translating import spec_of
 from dnnbackend.torch.compiler.writer import Writer
 
 Tensors = dict[Buffer, Tensor]
-_REFUSALS = dnn.UnsupportedError, dnn.InvalidArgumentError
+REFUSALS = dnn.UnsupportedError, dnn.InvalidArgumentError
 
 
 @contextlib.contextmanager
@@ -108,6 +108,7 @@ class Executable:
 
     Attributes:
         declined: The calls that PyTorch makes in each run, with the reasons.
+        aside: Those of them that have nothing to do with the device, and so are in no stage.
         fixed: The calls that PyTorch made once, for constants.
     """
 
@@ -116,24 +117,26 @@ class Executable:
         recording: Recording,
         arguments: Sequence[Any],
         weights: Collection[int],
-        constants: Constants,
+        is_frozen: bool,
         device: torch.device,
     ) -> None:
         self.recording, self.device, self._support = recording, device, backend_for(device)
-        self._shared, self._outputs = constants, staging.output_buffers(recording)
+        self._is_frozen, self._outputs = is_frozen, staging.output_buffers(recording)
         calls, self._used = staging.needed_calls(recording)
         own = {each: arguments[at] for each, at in recording.inputs.items() if at in weights}
         in_place = {buffer: each for buffer, each in own.items() if _is_addressable(each)}
-        frozen, live = (own, {}) if constants.is_frozen else ({}, in_place)
+        frozen, live = (own, {}) if is_frozen else ({}, in_place)
+        self._shared = constants_of(self._support, frozen.values())
         self.fixed = staging.fixed_calls(calls, frozen, self._outputs)
         fixed = set(self.fixed)
         self.calls = [call for call in calls if call not in fixed]
         with torch.inference_mode(False), as_recorded():
             self._constants = self._computed_constants(frozen)
         self.declined = {call: why for call in self.calls if (why := self._reason_to_decline(call))}
+        self.aside = staging.calls_aside(self.calls, device)
         try:
             self._stages = self._compiled_stages(live)
-        except _REFUSALS:
+        except REFUSALS:
             self._decline_refused_calls(live)
             self._stages = self._compiled_stages(live)
 
@@ -141,11 +144,12 @@ class Executable:
     def programs(self) -> list[dnn.Program]:
         return [stage.program for stage, _ in self._stages if isinstance(stage, _Launch)]
 
-    def run(self, arguments: Sequence[Any], has_own_graphs: bool = True) -> Tensors:
-        """Gives the outputs' buffers. Without their own graphs, programs run step by step."""
-        tensors = {buffer: arguments[at] for buffer, at in self.recording.inputs.items()}
-        for buffer, constant in self._constants.items():
-            tensors.setdefault(buffer, constant.tensor)
+    def run(self, arguments: Sequence[Any], has_own_graphs: bool) -> Tensors:
+        """Runs the stages, and gives the buffers that they create for the outputs.
+
+        Without graphs of their own, the programs run step by step.
+        """
+        tensors = self._given(arguments)
         with as_recorded():
             for stage, dead in self._stages:
                 if isinstance(stage, _Launch):
@@ -154,14 +158,27 @@ class Executable:
                     _run_in_pytorch(stage, tensors, self._used)
                 for buffer in dead:
                     tensors.pop(buffer, None)
-        return {buffer: tensors[buffer] for buffer in self._outputs}
+        created = self._outputs.intersection(tensors).difference(self.recording.inputs)
+        return {buffer: tensors[buffer] for buffer in created}
 
-    def outputs(self, tensors: Tensors) -> Any:
-        def output(each: View | Buffer) -> Tensor:
+    def _given(self, arguments: Sequence[Any]) -> Tensors:
+        constants = {buffer: each.tensor for buffer, each in self._constants.items()}
+        return constants | {buffer: arguments[at] for buffer, at in self.recording.inputs.items()}
+
+    def finish(self, arguments: Sequence[Any], tensors: Tensors) -> Any:
+        """Gives the graph's outputs, from what `run` gave or a copy of it."""
+        inputs = self.recording.inputs
+        if self.aside:
+            tensors = self._given(arguments) | tensors
+            with as_recorded():
+                for call in self.aside:
+                    _run_in_pytorch(call, tensors, self._used)
+
+        def output(each: View | Buffer) -> Any:
             if isinstance(each, Buffer):
-                return tensors[each]
-            whole = tensors[each.buffer]
-            return each.of(whole.detach() if each.buffer in self.recording.inputs else whole)
+                return arguments[inputs[each]]
+            at = inputs.get(each.buffer)
+            return each.of(tensors[each.buffer] if at is None else arguments[at].detach())
 
         return mapped(output, View | Buffer, self.recording.outputs)
 
@@ -169,8 +186,7 @@ class Executable:
 
     def _computed_constants(self, frozen: Tensors) -> dict[Buffer, Constant]:
         """Those that the other calls read. Another shape's executable may have them already."""
-        inputs = self.recording.inputs
-        derivations: dict[Buffer, Hashable] = {each: inputs[each] for each in frozen}
+        derivations: dict[Buffer, Hashable] = {each: serial_of(frozen[each]) for each in frozen}
         for call in self.fixed:
             derivation = _derivation(call, derivations)
             derivations |= {buffer: (derivation, at) for at, buffer in enumerate(call.writes)}
@@ -214,14 +230,15 @@ class Executable:
             if call not in self.declined:
                 try:
                     self._compiled([call], self._used, live)
-                except _REFUSALS as error:
+                except REFUSALS as error:
                     self.declined[call] = str(error).partition("\n")[0]
 
     def _compiled_stages(self, live: Tensors) -> list[tuple[_Launch | Call, set[Buffer]]]:
         """Each comes with the buffers that no later one needs."""
         stages: list[tuple[_Launch | Call, set[Buffer]]] = []
         later = set(self._outputs)
-        for stage in reversed(staging.staged(self.calls, self.declined)):
+        staged = [call for call in self.calls if call not in self.aside]
+        for stage in reversed(staging.staged(staged, self.declined)):
             for calls in [stage.calls] if stage.is_program else [[c] for c in stage.calls[::-1]]:
                 touched = {buffer for call in calls for buffer in call.reads + call.writes}
                 work = self._compiled(calls, later, live) if stage.is_program else calls[0]
@@ -243,10 +260,9 @@ class Executable:
                 translating.write(call, ops, tensors.__getitem__)
             return [tensors[buffer] for buffer in results]
 
-        specs, shared = (spec_of(buffer.geometry) for buffer in arguments), self._shared
-        program = self._support.compile(
-            function, *specs, freeze=shared.is_frozen, share=shared.last_program
-        )
-        if shared.is_frozen:
-            shared.last_program = program
+        specs = [spec_of(buffer.geometry) for buffer in arguments]
+        share = self._shared.last_frozen_program if self._is_frozen else None
+        program = self._support.compile(function, *specs, freeze=self._is_frozen, share=share)
+        if self._is_frozen:
+            self._shared.last_frozen_program = program
         return _Launch(program, arguments, results)

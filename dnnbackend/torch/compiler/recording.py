@@ -32,6 +32,7 @@ _KEPT_WHOLE = frozenset(
         *(torch.matmul, operator.matmul, "matmul"),
     }
 )
+_TAKING_SCALARS = aten.copy_, aten.fill_, aten.masked_fill_
 _MOVING_STORAGE = aten.set_, aten.resize_, aten.resize_as_
 
 
@@ -245,6 +246,8 @@ class _Recorder(TorchDispatchMode):
             return op(*arguments, **keywords)
         if op is aten.lift_fresh.default and not isinstance(arguments[0], FakeTensor):
             return self._literal(arguments[0])
+        if torch.Tag.pointwise in op.tags or op.overloadpacket in _TAKING_SCALARS:
+            arguments = self._on_one_device(op, arguments)
         views, named_views = mapped(self.view, Tensor, (arguments, keywords))
         self._check_replayable(op, views)
         result = op(*arguments, **keywords)
@@ -271,6 +274,19 @@ class _Recorder(TorchDispatchMode):
             Call(op, views, named_views, results, _buffers(reads), creates, _buffers(changes))
         )
         return result
+
+    def _on_one_device(self, op: OpOverload, arguments: Sequence[Any]) -> Sequence[Any]:
+        """A GPU call may take a scalar on the CPU. Most are constants, so a copy is made once."""
+        devices = {each.device for each in found(Tensor, arguments) if not each.is_cpu}
+
+        def moved(tensor: Tensor) -> Any:
+            if not (devices and tensor.is_cpu and tensor.dim() == 0):
+                return tensor
+            copy, keywords = aten._to_copy.default, {"device": next(iter(devices))}
+            return self.__torch_dispatch__(copy, (), (tensor,), keywords)
+
+        written = arguments[: op._schema.is_mutable]
+        return (*written, *mapped(moved, Tensor, arguments[len(written) :]))
 
     def _literal(self, tensor: Tensor) -> Tensor:
         """What `torch.tensor` makes is recorded as a copy of the real tensor."""

@@ -24,7 +24,7 @@ _WAITING = (
 
 def obstacle_to_capture(executable: Executable) -> str | None:
     for call in executable.declined:
-        if not _can_be_captured(call, executable.device):
+        if call not in executable.aside and not _can_be_captured(call, executable.device):
             return f"{call.op} cannot be captured"
     return None
 
@@ -72,6 +72,7 @@ class Replay:
         self._executable, self._turns, self._device = executable, turns, executable.device
         recording, arguments = executable.recording, list(arguments)
         read = {buffer for call in executable.calls for buffer in call.reads}
+        read = {buffer for buffer in read if buffer.device == self._device}
         moving = {b: at for b, at in recording.inputs.items() if b in read and at not in weights}
         with torch.inference_mode(False):
             for buffer, at in moving.items():
@@ -79,15 +80,13 @@ class Replay:
             with turns.lock:
                 self._graph = torch.cuda.CUDAGraph()
                 with _capturing(self._graph, next(iter(turns.graphs), None), self._device):
-                    tensors = executable.run(arguments, has_own_graphs=False)
+                    self._results = executable.run(arguments, has_own_graphs=False)
                 turns.graphs.add(self._graph)
             self._places = [stored_part(buffer, arguments[at]) for buffer, at in moving.items()]
         self._positions = list(moving.values())
         self._broadcast = [(n, b) for n, b in enumerate(moving) if 0 in b.geometry.strides]
         changed = recording.changed_inputs
         self._changed = [n for n, at in enumerate(self._positions) if at in changed]
-        self._passed = [(b, at) for b, at in recording.inputs.items() if b in tensors]
-        self._results = {b: each for b, each in tensors.items() if b not in recording.inputs}
         self._sources = [stored_part(buffer, each) for buffer, each in self._results.items()]
         self._streams: set[int] = set()
 
@@ -108,9 +107,7 @@ class Replay:
             targets = [stored_part(buffer, each) for buffer, each in tensors.items()]
             _copy(targets, self._sources)
             _copy([given[n] for n in self._changed], [self._places[n] for n in self._changed])
-        for buffer, at in self._passed:
-            tensors[buffer] = arguments[at]
-        return self._executable.outputs(tensors)
+        return self._executable.finish(arguments, tensors)
 
     def _note_stream(self, handle: int) -> None:
         self._streams.add(handle)

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import attrs
+import torch
 
 from dnnbackend.torch.compiler.recording import Buffer, Call, Recording, View, found
 
@@ -51,6 +52,14 @@ def fixed_calls(
                 fixed.difference_update(each for each in touched if last_write.get(each, -1) >= at)
         if len(fixed) == count:
             return list(filter(is_fixed, calls))
+
+
+def calls_aside(calls: Sequence[Call], device: torch.device) -> list[Call]:
+    """Those on another device, such as a draw for dropping layers, unless some call uses both."""
+    places = [{each.device == device for each in call.reads + call.writes} for call in calls]
+    if {True, False} in places:
+        return []
+    return [call for call, place in zip(calls, places, strict=True) if place == {False}]
 
 
 def staged(calls: Sequence[Call], declined: Mapping[Call, str]) -> list[Stage]:

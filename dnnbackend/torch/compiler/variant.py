@@ -30,7 +30,9 @@ class Variant:
         self._is_on_gpu = executable.device.type == "cuda"
         self.obstacle = obstacle_to_capture(executable) if self._is_on_gpu else None
         self.replay: Replay | None = None
-        self._wants_graph = self._is_on_gpu and bool(executable.calls) and not self.obstacle
+        self._wants_graph = (
+            self._is_on_gpu and executable.calls != executable.aside and not self.obstacle
+        )
         self._changed = executable.recording.changed_inputs
         self._inputs = list(executable.recording.inputs.values())
 
@@ -40,7 +42,7 @@ class Variant:
         elif self.replay:
             return self.replay.run(arguments)
         has_own_graphs = not (is_capturing or self._wants_graph)
-        outputs = self.executable.outputs(self.executable.run(arguments, has_own_graphs))
+        outputs = self.executable.finish(arguments, self.executable.run(arguments, has_own_graphs))
         if self._wants_graph and not is_capturing:
             self._capture(arguments)  # after a run, which has loaded the kernels
         return outputs

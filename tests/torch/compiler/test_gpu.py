@@ -37,6 +37,22 @@ def test_programs_and_pytorchs_calls_are_one_graph(x, freeze):
 
 
 @on_cuda
+def test_scalars_on_the_cpu_do_not_stand_in_the_way(x):
+    def function(x, count):
+        y = torch.where(x > 0, x / torch.tensor(3.0).sqrt(), torch.tensor(-1.0))
+        y[:, 0] = 2.0
+        return y, torch.rand([]) + count.add_(1)
+
+    model, results = compiled(function), []
+    assert "one GPU graph" in str(ours.explain(model, x, torch.zeros(())))
+    for each in model, function:
+        torch.manual_seed(1)
+        count = torch.zeros(())
+        results.append([each(x, count) for _ in range(3)])
+    assert_same(*results)
+
+
+@on_cuda
 def test_a_call_that_waits_for_the_gpu_is_not_captured(x):
     def function(x):
         return block(x).cpu().cos().to(x.device).relu()

@@ -108,14 +108,17 @@ def test_pytorchs_calls_on_frozen_weights_run_once(place):
     assert_same(model(x), layer(x))
 
 
-def test_new_shapes_share_the_frozen_constants(x):
-    model = compiled(block := Block(x.device), freeze=True, dynamic=True)
+def test_new_shapes_share_the_frozen_constants_until_a_reset(x):
+    """Dynamo makes a graph for the first shape, and another for all the rest."""
+    model = compiled(block := Block(x.device), freeze=True)
     original = copy.deepcopy(block)
-    programs = ours.explain(model, x).programs
+    model(x)
     write_through_data(block, x)  # which would show, if the weights were folded again
-    larger = torch.randn(3, 8, 4, 4, device=x.device)
-    assert ours.explain(model, larger).programs != programs
-    assert_same(model(larger), original(larger))
+    for batch in 3, 4:
+        larger = torch.randn(batch, 8, 4, 4, device=x.device)
+        assert_same(model(larger), original(larger))
+    torch.compiler.reset()
+    assert_same(model(x), block(x))
 
 
 @pytest.mark.parametrize("freeze", [False, True])
