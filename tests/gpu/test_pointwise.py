@@ -37,6 +37,14 @@ def test_a_broadcast_bias(ours, shape, layout):
     assert "kernel" in check(ours, Case(elementwise(x, bias, "add", frozenset())))
 
 
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_thread_takes_several_rows_that_share_a_vector(ours, batch):
+    """The last part of the rows is shorter than the others."""
+    x = spec(3, 520, 37, 37, dtype="float16", layout="channels_last")
+    gate = spec(batch, 520, 1, 1, dtype="float16")
+    assert "kernel" in check(ours, Case(elementwise(x, gate, "multiply", frozenset())))
+
+
 @pytest.mark.parametrize("strides", [(5000, 66, 1), (5000, 68, 1), (-9500, 131, 2)])
 def test_a_result_with_gaps(ours, strides):
     problem = activate(spec(15, 71, 64), "relu")

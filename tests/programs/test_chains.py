@@ -43,7 +43,9 @@ def test_a_gate_and_its_product(ours, shape):
         y = ours.elementwise("multiply", x, ours.activate(gate, "sigmoid"))
         return ours.elementwise("add", y, x)
 
-    program = exactly(ours, excite, image(ours, *shape), image(ours, *shape[:2], 1, 1))
+    x, gate = image(ours, *shape), image(ours, *shape[:2], 1, 1)
+    program, wanted = exactly(ours, excite, x, gate), get(x) * (1 + 1 / (1 + np.exp(-get(gate))))
+    np.testing.assert_allclose(get(program(x, gate)), wanted, rtol=2e-3, atol=1e-6)
     assert operations_of(program) == [CHAIN]
     assert "fused from activate, elementwise, elementwise" in program.explain()
 
@@ -145,7 +147,9 @@ def test_a_bundle_takes_any_number_of_shapes_and_strides(ours, count):
             for at, w in enumerate(weights)
         ]
 
-    assert operations_of(exactly(ours, function, freeze=False)) == [CHAIN]
+    program = exactly(ours, function, freeze=False)
+    assert operations_of(program) == [CHAIN]
+    np.testing.assert_allclose(get(program()[0]), 2 * get(weights[0]) * get(gains), 1e-3, 1e-6)
 
 
 @on_gpus

@@ -114,7 +114,10 @@ class Walk:
     def suits(self, job: Job) -> bool:
         """Whether its accesses are right for a job. If not, the tail has all the positions."""
         pairs = zip(self.accesses, job.accesses(self.lanes), strict=True)
-        return all(mine in (needed, "SCATTERED") for mine, needed in pairs)
+        return all(
+            mine in (cheapest, "SCATTERED") or (mine, cheapest) == ("VECTOR", "DENSE")
+            for mine, cheapest in pairs
+        )
 
     def geometry(self, job: Job, room: int) -> tuple[list[int], int]:
         """The fields of the C struct `Geometry`, and the number of blocks."""
@@ -124,6 +127,7 @@ class Walk:
             axes[1] = -(-rows // self.repeats), pitches
         count = item_count(axes)
         tail = count % (self.lanes * self.lane_step) if self.suits(job) else count
+        assert self.has_tail or not tail
         items = (count - tail) // self.lanes
         # A tail gets warps of its own, so that it does not wait behind other work.
         threads = items + (tail and tail + _WIDEST_WARP)
