@@ -92,12 +92,15 @@ class _Launch:
                 given[at] = copy_for(buffer, tensor)
         scratch = None
         if not has_own_graph:
-            scratch = torch.empty(self.program.scratch_bytes, dtype=torch.uint8, device=device)
+            block = torch.empty(self.program.scratch_bytes, dtype=torch.uint8, device=device)
+            scratch = bridge.support.device.wrap(
+                block.data_ptr(), dnn.TensorSpec(block.shape, "uint8")
+            )
         self.program(
             *map(bridge.wrap, given),
             out=[bridge.wrap(tensors[each]) for each in self.results],
             stream=bridge.stream,
-            scratch=bridge.wrap(scratch),
+            scratch=scratch,
         )
         if device.type == "cpu" and not bridge.support.device.is_host:
             bridge.support.device.default_stream.synchronize()

@@ -74,15 +74,15 @@ class Replay:
         read = {buffer for call in executable.calls for buffer in call.reads}
         read = {buffer for buffer in read if buffer.device == self._device}
         moving = {b: at for b, at in recording.inputs.items() if b in read and at not in weights}
-        with torch.inference_mode(False):
+        with torch.inference_mode(False):  # so that they may be written in any mode
             for buffer, at in moving.items():
                 arguments[at] = buffer.geometry.empty(self._device)
-            with turns.lock:
-                self._graph = torch.cuda.CUDAGraph()
-                with _capturing(self._graph, next(iter(turns.graphs), None), self._device):
-                    self._results = executable.run(arguments, has_own_graphs=False)
-                turns.graphs.add(self._graph)
-            self._places = [stored_part(buffer, arguments[at]) for buffer, at in moving.items()]
+        with turns.lock:
+            self._graph = torch.cuda.CUDAGraph()
+            with _capturing(self._graph, next(iter(turns.graphs), None), self._device):
+                self._results = executable.run(arguments, has_own_graphs=False)
+            turns.graphs.add(self._graph)
+        self._places = [stored_part(buffer, arguments[at]) for buffer, at in moving.items()]
         self._positions = list(moving.values())
         self._broadcast = [(n, b) for n, b in enumerate(moving) if 0 in b.geometry.strides]
         changed = recording.changed_inputs
