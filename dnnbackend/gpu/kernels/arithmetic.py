@@ -64,11 +64,12 @@ def _expression(link: Link) -> str:
 
 
 def _statements(formula: Formula) -> Statements:
-    lines = []
+    lines, used = [], {name for link in formula.links for name in link.arguments}
     for at, link in enumerate(formula.links):
         arguments = ", ".join(map(" = ".join, zip("pq", link.arguments, strict=False)))
         value = _expression(link)
-        value = f"rounded<{link.rounding}>({value})" if link.rounding else value
+        if link.rounding and f"v{at}" in used:  # or else its store rounds it
+            value = f"rounded<{link.rounding}>({value})"
         lines.append(f"Real v{at}; {{ const Real {arguments}; v{at} = {value}; }}")
     lines += [f"y{at} = {value};" for at, value in enumerate(formula.outputs)]
     activated = {link.rounding for link in formula.links if isinstance(link.function, Activation)}

@@ -14,9 +14,9 @@ from dnnbackend.runtime.views import broadcast_strides
 
 _USUAL_RANK = 3  # a plane, the channels and the batch; kernels for up to this many have no branches
 _THREADS_AT_ONCE = 1 << 16  # a large GPU runs at least this many
+_LARGE_SIZE = 1 << 20  # this many elements fill it even in whole vectors
 _MOST_SCATTERED_LANES = 4  # enough loads in flight; each lane costs registers
 _WIDEST_WARP = 64
-_QUICK_LANES = 2
 _REPEATS = 4
 _IRREGULAR = frozenset({"TWO_ROWS", "SCATTERED"})
 
@@ -40,6 +40,10 @@ class Job:
     @property
     def is_small(self) -> bool:
         return self.size < _THREADS_AT_ONCE
+
+    @property
+    def is_large(self) -> bool:
+        return self.size >= _LARGE_SIZE
 
     @property
     def room(self) -> int:
@@ -78,8 +82,8 @@ class Walk:
     def of(cls, job: Job, activates: bool = False) -> Self:
         """The usual walk, which may serve other jobs too."""
         lanes, axes = VECTOR_BYTES // job.specs[0].dtype.itemsize, job.axes
-        if job.is_small and activates:  # the time is then one thread's arithmetic, not the memory's
-            lanes = min(lanes, _QUICK_LANES)
+        if activates and not job.is_large:  # one thread's arithmetic then counts, not the memory
+            lanes = max(lanes // 2, 2)
         if lanes > 4 and "SCATTERED" in job.accesses(lanes) and "SCATTERED" not in job.accesses(4):
             lanes = 4
         accesses = job.accesses(lanes)
@@ -97,8 +101,7 @@ class Walk:
 
         A thread then takes several rows, so that it loads and works on that vector only once.
         """
-        is_large = job.size >= _THREADS_AT_ONCE * self.lanes * _REPEATS
-        if self.has_tail or not is_large or not _IRREGULAR.isdisjoint(self.accesses):
+        if self.has_tail or not job.is_large or not _IRREGULAR.isdisjoint(self.accesses):
             return self
         (_, steps), (rows, pitches), *_ = job.axes
         has_vector = any(step and not pitch for step, pitch in zip(steps, pitches, strict=True))
