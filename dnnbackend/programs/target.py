@@ -10,6 +10,8 @@ from dnnbackend.planning.planner import Planner
 from dnnbackend.planning.steps import Step
 from dnnbackend.programs.listing import has_reserve
 
+LAUNCH_BYTES = 2 << 20  # what a GPU copies in the time of a small launch
+
 
 class Target:
     """It compiles nothing, except to time a fusion or a merger in find mode."""

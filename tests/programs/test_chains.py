@@ -8,7 +8,7 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.programs.nesting import flattened
 from tests.backends import by_formula
-from tests.helpers import get, put, randn
+from tests.helpers import get, put, randn, spec
 from tests.programs.networks import CONV, checked, drawn, drawn_norm, operations_of
 
 on_gpus = pytest.mark.backend("rocm", "cuda")
@@ -208,3 +208,35 @@ def test_a_backend_that_claims_every_problem_is_asked_about_no_chain():
     program = checked(support, function, drawn(support, 3))
     assert operations_of(program) == ["elementwise", "activate"]
     assert CHAIN not in asked
+
+
+@on_gpus
+@pytest.mark.parametrize(
+    ("channels", "is_cast", "is_folded"), [(8, False, True), (256, False, False), (256, True, True)]
+)
+def test_a_large_live_filter_is_folded_only_if_it_is_copied_anyway(
+    support, channels, is_cast, is_folded
+):
+    w = put(support, 1, (channels, channels, 3, 3), "float16" if is_cast else "float32")
+    norm = drawn_norm(support, channels)
+
+    def function(x):
+        filters = support.transform(w, dtype="float32") if is_cast else w
+        return support.batch_norm_inference(support.convolve(x, filters, CONV), norm)
+
+    program = support.compile(function, spec(1, channels, 3, 3), freeze=False)
+    assert any("variance" in plan.problem.operands for plan in program.steps) is not is_folded
+
+
+@on_gpus
+@pytest.mark.parametrize(("width", "products"), [(8, 1), (1024, 3)])
+def test_live_sibling_linears_are_merged_if_they_are_small(support, width, products):
+    weights = [drawn(support, width, width, seed=seed) for seed in range(3)]
+
+    def function(x):
+        a, b, c = (support.linear(x, w) for w in weights)
+        return support.elementwise("max", support.elementwise("max", a, b), c)
+
+    program = support.compile(function, x := drawn(support, 2, width), freeze=False)
+    assert operations_of(program).count("linear") == products
+    np.testing.assert_allclose(get(program(x)), get(function(x)), atol=1e-3)

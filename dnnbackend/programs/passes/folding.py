@@ -15,15 +15,14 @@ from dnnbackend.planning.steps import Slot, Step
 from dnnbackend.planning.writer import StepWriter
 from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.passes.affine import Affine, Term, computed, converted
+from dnnbackend.programs.passes.expressions import expression_of
 from dnnbackend.programs.passes.followers import PRODUCTS, Follower, followers
 from dnnbackend.programs.passes.fusion import epilogue_fusions
-from dnnbackend.programs.target import Target
+from dnnbackend.programs.target import LAUNCH_BYTES, Target
 from dnnbackend.runtime.dtypes import FLOATS
 from dnnbackend.runtime.spec import TensorSpec
 
-# What a GPU copies in the time of a small launch, and in that of a batch norm in an epilogue.
-_LAUNCH_BYTES = 2 << 20
-_EPILOGUE_BYTES = 1 << 18
+_EPILOGUE_BYTES = 1 << 18  # what a GPU copies in the time that a batch norm adds to an epilogue
 
 
 def fold_scales(listing: Listing, target: Target) -> Listing:
@@ -56,14 +55,14 @@ def _can_take_scales(step: Step, listing: Listing) -> bool:
 
 def _pays_in_every_call(at: int, taken: list[Follower], listing: Listing, target: Target) -> bool:
     """Whether copying live weights costs less than it saves."""
-    head = listing.steps[at]
+    w, y = (listing.steps[at].slots[name] for name in "wy")
     if target.planner.device.is_host:
-        saved_bytes = head.slots["y"].nbytes
-    elif _has_room_for_norm(at, taken, listing, target):
-        saved_bytes = _EPILOGUE_BYTES
-    else:
-        saved_bytes = head.slots["y"].nbytes + _LAUNCH_BYTES
-    return head.slots["w"].nbytes <= saved_bytes
+        return w.nbytes <= y.nbytes
+    if listing.is_value(w) and expression_of(listing.steps[listing.writers[w.source][0]]):
+        return True  # the gain joins a cast or a change of layout
+    if _has_room_for_norm(at, taken, listing, target):
+        return w.nbytes <= _EPILOGUE_BYTES
+    return w.nbytes <= y.nbytes + LAUNCH_BYTES
 
 
 def _has_room_for_norm(at: int, taken: list[Follower], listing: Listing, target: Target) -> bool:

@@ -9,20 +9,23 @@ from dnnbackend.ops.linear import LinearProblem
 from dnnbackend.planning.steps import Slot, Step
 from dnnbackend.planning.writer import StepWriter
 from dnnbackend.programs.listing import Listing
-from dnnbackend.programs.target import Target
+from dnnbackend.programs.target import LAUNCH_BYTES, Target
 from dnnbackend.programs.views import moved
 from dnnbackend.runtime.spec import TensorSpec
 
 
 def merge_sibling_linears(listing: Listing, target: Target) -> Listing:
     """It saves launches, which only a GPU feels. Joining the weights copies them."""
-    if not target.is_frozen or target.planner.device.is_host:
+    if target.planner.device.is_host:
         return listing
     listing = listing.with_fixed_steps_first()  # so that all the weights are ready for the first
     replacements: dict[int, Sequence[Step]] = {}
     writers = []
     for positions in _families(listing):
-        writer = listing.writer()
+        writer, weights = listing.writer(), (listing.steps[at].slots["w"] for at in positions)
+        saved_bytes = (len(positions) - 1) * LAUNCH_BYTES
+        if not target.is_frozen and sum(w.nbytes for w in weights) > saved_bytes:
+            continue
         if changes := _merged(positions, listing, replacements, writer, target):
             replacements |= changes
             writers.append(writer)
