@@ -2,24 +2,31 @@
 
 import ctypes
 import importlib
+import struct
 import threading
 from typing import Any
 
+from dnnbackend.cuda import overlap
 from dnnbackend.cuda.loader import INSTALL_ADVICE
 from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.compiler import Compiler, checked_call
-from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.library import Library
+from dnnbackend.gpu.device import GpuDevice, KernelLaunch
+from dnnbackend.gpu.library import Library, as_pointer
 from dnnbackend.locks import cached_property
 from dnnbackend.runtime.dlpack import DeviceType
 
 AMPERE, HOPPER = 80, 90  # compute capabilities
 
+_PORTABLE_CLUSTER = 8  # blocks
 _DRIVER = "libcuda.so.1"
 _DRIVER_ADVICE = (
     "CUDA 13 needs NVIDIA's driver 580 or later. Check that `nvidia-smi` lists the GPU, "
     "and that CUDA_VISIBLE_DEVICES does not hide it."
 )
+
+# A `CUlaunchConfig`, and a `CUlaunchAttribute` that allows programmatic stream serialization.
+_LAUNCH_CONFIG = struct.Struct("7IPPI4x")
+_MAY_START_EARLY = (ctypes.c_int64 * 9)(6, 1)
 
 
 def _binding(name: str) -> Any:
@@ -28,7 +35,7 @@ def _binding(name: str) -> Any:
 
 def nvrtc_compiler(architecture: str) -> Compiler:
     """Compiles to machine code, which unlike PTX loads on a driver that is older than NVRTC."""
-    return Compiler(
+    return overlap.CheckingCompiler(
         binding=_binding("nvrtc"),
         prefix="nvrtc",
         file_name="kernel.cu",
@@ -83,6 +90,7 @@ class CudaDevice(GpuDevice):
         self.capability: int = 10 * properties.major + properties.minor
         self.multiprocessors: int = properties.multiProcessorCount
         self.shared_bytes: int = properties.sharedMemPerBlockOptin
+        self.largest_cluster = _PORTABLE_CLUSTER if self.capability >= HOPPER else 1
 
     @property
     def architecture(self) -> str:
@@ -134,6 +142,25 @@ class CudaDevice(GpuDevice):
     @cached_property
     def _compiler(self) -> Compiler:
         return nvrtc_compiler(self.architecture)
+
+    def _launcher(self, source: str, name: str) -> KernelLaunch:
+        waiting = overlap.adapted(source, name) if self.capability >= HOPPER else None
+        if waiting is None:
+            return super()._launcher(source, name)
+        function = as_pointer(self.bound(self.compile)(waiting, name))
+        launch_kernel, pack = self.driver.bare("cuLaunchKernelEx"), _LAUNCH_CONFIG.pack
+        attribute = ctypes.addressof(_MAY_START_EARLY)
+
+        def launch(
+            blocks: int, threads: int, argument: bytes, stream: int, shared: int = 0
+        ) -> None:
+            self.ensure_context()
+            config = pack(blocks, 1, 1, threads, 1, 1, shared, stream, attribute, 1)
+            pointers = ctypes.byref(ctypes.c_char_p(argument))
+            if status := launch_kernel(config, function, pointers, None):
+                raise self.driver.error("cuLaunchKernelEx", status)
+
+        return launch
 
     def _load_module(self, code: bytes) -> Any:
         self.ensure_context()

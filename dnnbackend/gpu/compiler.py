@@ -49,6 +49,10 @@ class Compiler:
 
     def compile(self, source: str) -> bytes:
         """Returns machine code, or raises `LibraryError` with the compiler's log."""
+        return self.outputs(source, self.product)[0]
+
+    def outputs(self, source: str, *parts: str) -> list[bytes]:
+        """Compiles, and reads each part by the function `Get<part>`."""
 
         def call(name: str, *arguments: Any) -> Any:
             return checked_call(self.binding, self.prefix + name, *arguments)
@@ -63,7 +67,7 @@ class Compiler:
         program = call("CreateProgram", source.encode(), self.file_name.encode(), 0, [], [])
         try:
             call("CompileProgram", program, len(options), options)
-            return read(self.product)
+            return [read(part) for part in parts]
         except LibraryError as error:
             log = read("ProgramLog").partition(b"\0")[0].decode(errors="replace")
             raise LibraryError(error.function, error.status, f"{error.detail}: {log}") from None

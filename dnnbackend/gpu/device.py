@@ -83,6 +83,7 @@ class GpuDevice(Device):
     SHARED_GATE: ClassVar[CaptureGate | None] = None
 
     multiprocessors: int  # or compute units
+    largest_cluster = 1  # of blocks that can reach each other's shared memory
 
     def __init__(self, runtime: Any, ordinal: int) -> None:
         self.runtime = runtime
@@ -179,7 +180,7 @@ class GpuDevice(Device):
         """
         key = source, name, kernel_cache.active()  # so that every backend's cache gets the code
         if key not in self._kernels:
-            self._kernels[key] = self._launcher(self.bound(self.compile)(source, name))
+            self._kernels[key] = self._launcher(source, name)
         return self._kernels[key]
 
     def compile(self, source: str, name: str) -> int:
@@ -200,8 +201,9 @@ class GpuDevice(Device):
             return cache.get_or_compile(key, compile_code)
         return compile_code()
 
-    def _launcher(self, kernel: int) -> KernelLaunch:
-        launch_kernel, function = self.driver.bare(self.LAUNCH), as_pointer(kernel)
+    def _launcher(self, source: str, name: str) -> KernelLaunch:
+        function = as_pointer(self.bound(self.compile)(source, name))
+        launch_kernel = self.driver.bare(self.LAUNCH)
 
         def launch(
             blocks: int, threads: int, argument: bytes, stream: int, shared: int = 0

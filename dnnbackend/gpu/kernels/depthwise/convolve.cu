@@ -110,6 +110,7 @@ KERNEL __launch_bounds__(THREADS, RESIDENT_BLOCKS) convolve(const Arguments argu
   // A spare thread helps to stage the filters. Until then it repeats another's loads.
   place.lane = min(int(place.lane), place.lanes_used - 1);
   const Tile tile(grid, min(index, int(grid.tile_count) - 1));
+  WAIT_FOR_EARLIER_KERNELS();
 
   // These loads are in flight while the filters are staged.
   SourceRows rows(arguments.source, arguments.source_image, tile, place.first_in());

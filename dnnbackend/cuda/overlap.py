@@ -1,0 +1,73 @@
+"""Programmatic dependent launch: from Hopper on, a kernel may start while earlier ones still run.
+
+Such a kernel must wait for them before it uses global memory, and must not end without waiting, or
+the next one could pass them too. `adapted` puts the wait into a source, and `CheckingCompiler`
+proves from the PTX that it is early enough. Other libraries' kernels need nothing: the wait lasts
+until they end, and they start early only if they wait likewise.
+
+No kernel signals the next to start before its own blocks end. The next one's blocks would then
+crowd onto the idle multiprocessors, which costs more than the earlier start saves.
+"""
+
+import logging
+import re
+
+import attrs
+
+from dnnbackend.gpu.compiler import Compiler
+
+log = logging.getLogger("dnnbackend")
+
+_WAIT = "WAIT_FOR_EARLIER_KERNELS();"
+_MACRO = '#define WAIT_FOR_EARLIER_KERNELS() asm volatile("griddepcontrol.wait;" ::: "memory")\n'
+_HEAD = re.compile(r"^(KERNEL\b[^{;]*\{)", re.MULTILINE)
+# The assembler takes such a load's data to be constant, and so may move it above the wait.
+_READ_ONLY_LOAD = re.compile(r"__restrict|__ldg|\.nc\b")
+
+_PTX_WAIT = re.compile(r"^\s*griddepcontrol\.wait;", re.MULTILINE)
+_PTX_BRANCH = re.compile(r"\bbra(?:\.uni)?\s+([\w$]+)")
+_PTX_LEAVES = re.compile(r"(?<![\w.$%])(?:ret|exit|call|brx)\b")
+_PTX_ACCESS = re.compile(r"(?<![\w.$%])(?:ldu?|st|atom|red|cp|tensormap|multimem|discard)\.[\w.:]+")
+_PTX_OWN_SPACE = re.compile(r"\.(?:param|shared|local|const|commit_group)\b")
+
+
+def adapted(source: str, name: str) -> str | None:
+    """The source with a wait in each kernel, or None if the kernel `name` cannot start early."""
+    before, *pieces = _HEAD.split(source)
+    heads, bodies = pieces[::2], pieces[1::2]
+    is_found = any(re.search(rf"\s{re.escape(name)}\(", head) for head in heads)
+    if not is_found or _READ_ONLY_LOAD.search(source):
+        return None
+    kernels = [
+        head + ("" if _WAIT in before + body else _WAIT) + body
+        for head, body in zip(heads, bodies, strict=True)
+    ]
+    return "".join([_MACRO, before, *kernels])
+
+
+def _waits_in_time(entry: str) -> bool:
+    """Whether every path through a kernel's PTX comes to the wait before any global memory."""
+    set_up, *rest = _PTX_WAIT.split(entry, maxsplit=1)
+    accesses = [each for each in _PTX_ACCESS.findall(set_up) if ".prefetch." not in each]
+    return (
+        bool(rest)
+        and all(_PTX_OWN_SPACE.search(each) and ".global" not in each for each in accesses)
+        and all(f"{label}:" in set_up for label in _PTX_BRANCH.findall(set_up))
+        and not _PTX_LEAVES.search(set_up)
+    )
+
+
+@attrs.frozen(kw_only=True)
+class CheckingCompiler(Compiler):
+    """NVRTC. Where an `adapted` kernel may wait too late, it waits at its first line instead."""
+
+    def compile(self, source: str) -> bytes:
+        if not source.startswith(_MACRO):
+            return super().compile(source)
+        code, ptx = self.outputs(source, self.product, "PTX")
+        entries = re.sub(r"//.*", "", ptx.decode()).split(".entry ")[1:]
+        late = [entry.partition("(")[0] for entry in entries if not _waits_in_time(entry)]
+        if not late:
+            return code
+        log.info("the set-up of the kernel %s cannot overlap earlier kernels", late[0])
+        return super().compile(_HEAD.sub(rf"\1{_WAIT}", source))
