@@ -21,6 +21,7 @@ from dnnbackend.gpu.kernels.batch_norm import batch_norm_runner, over_batch
 from dnnbackend.gpu.kernels.cross_entropy import cross_entropy_runners
 from dnnbackend.gpu.kernels.ctc import ctc_runner
 from dnnbackend.gpu.kernels.depthwise import depthwise_runners
+from dnnbackend.gpu.kernels.excitation import excitation_runners
 from dnnbackend.gpu.kernels.group_norm import group_norm_runners
 from dnnbackend.gpu.kernels.layer_norm import layer_norm_runners
 from dnnbackend.gpu.kernels.matmul import matmul
@@ -44,6 +45,7 @@ from dnnbackend.ops.cross_entropy import CrossEntropyProblem
 from dnnbackend.ops.ctc import CtcProblem
 from dnnbackend.ops.elementwise_backward import ElementwiseBackwardProblem
 from dnnbackend.ops.epilogue import EpilogueProblem
+from dnnbackend.ops.excitation import ExcitationProblem
 from dnnbackend.ops.features import WITH_ANY_TYPE
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.group_norm import GroupNormProblem
@@ -168,6 +170,9 @@ class GpuSupport(DnnSupport):
 
     def pointwise_chain_runners(self, problem: ChainProblem) -> Iterable[Runner]:
         return chain_runners(self.device, problem)
+
+    def excitation_runners(self, problem: ExcitationProblem) -> Iterable[Runner]:
+        return excitation_runners(self.device, problem)
 
     def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
         return elementwise_runners(self.device, problem)

@@ -6,17 +6,6 @@
 
 constexpr int WARP = 32;  // a wavefront of 64 serves as two
 
-// The value of the thread whose number differs from this one's in the bits of `mask`.
-template <class T> DEVICE T exchanged(T value, int mask) {
-#ifdef __CUDA_ARCH__
-  return __shfl_xor_sync(~0u, value, mask);
-#else
-  auto words = __builtin_bit_cast(Lanes<int, sizeof(T) / 4>, value);
-  for (int& word : words.lane) word = __builtin_amdgcn_ds_bpermute((threadIdx.x ^ mask) * 4, word);
-  return __builtin_bit_cast(T, words);
-#endif
-}
-
 // SIZE threads, STRIDE apart, that combine up to ROOM values at a time. All get the same bits.
 template <int SIZE, int STRIDE, int ROOM> struct Team {
   static constexpr int IN_WARP = STRIDE >= WARP ? 1 : SIZE * STRIDE < WARP ? SIZE : WARP / STRIDE;
@@ -59,6 +48,7 @@ struct Share {
 
   DEVICE Share(const Arguments& arguments, Index tile)
       : index(tile * WIDTH + own_column() * OWNED), strand(arguments, index) {
+    WAIT_FOR_EARLIER_KERNELS();
     strand.load(arguments, 0);
     if (exists(arguments)) FOR(i, OWNED) owned[i].start(arguments, index + i);
   }

@@ -20,7 +20,8 @@ from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.views import broadcast_strides
 
 # The files and the name of each kernel.
-_HELD, _STREAMED = ("strand held", "reduce_held"), ("strand reduction", "reduce")
+_HELD = "registers strand held", "reduce_held"
+_STREAMED = "registers strand reduction", "reduce"
 _DOUBLE_BYTES = 8
 _GENERIC_RANK = 2  # axes are padded to this many, so that more problems share a kernel
 

@@ -1,4 +1,5 @@
 // What reduction.cu and held.cu share: a thread's elements, and a result's variables.
+// It follows registers.cu.
 //
 // A block takes a tile of WIDTH results. Its threads form COLUMNS across the tile, and ROWS along
 // the summed axes. Each loads a batch of UNROLL vectors at once, so as to wait for memory once.
@@ -12,8 +13,6 @@
 //   PEAKS, CENTRES  whether the pivot is the largest of some values, or their mean
 //   SPREADS         whether there is a second pass
 //   the others      counts of operands and axes, and the statements of `Reduction` in reduction.py
-
-#define FOR(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
 constexpr int THREADS = COLUMNS * ROWS;
 constexpr int OWNED = COLUMNS_ADJOIN ? LANES : 1;  // results for each thread
@@ -45,20 +44,6 @@ struct Arguments {
   // What the first launch hands to the second, which may overwrite the inputs as it goes.
   double* partial;  // [splits][totals][kept.count]
   Result* started;  // [kept.count]
-};
-
-// An input's vector. 16-bit values stay in pairs, or the compiler would give each a register.
-template <class T, int N, bool PAIRED = sizeof(T) == 2 && N != 1> struct Loaded {
-  Lanes<T, N> values;
-  DEVICE void load(const void* data, Index offset) { values = values.at(data, offset); }
-  DEVICE Real operator[](int lane) const { return values[lane]; }
-};
-template <class T, int N> struct Loaded<T, N, true> {
-  Lanes<unsigned, N / 2> values;
-  DEVICE void load(const void* data, Index offset) { values = values.at((T*)data + offset, 0); }
-  DEVICE Real operator[](int lane) const {
-    return widen(T{(unsigned short)(values.lane[lane / 2] >> lane % 2 * 16)});
-  }
 };
 
 template <int N> struct Vectors { VECTORS };

@@ -9,6 +9,7 @@ from dnnbackend.programs.passes.common_steps import share_common_steps
 from dnnbackend.programs.passes.concatenation import split_concatenations
 from dnnbackend.programs.passes.copies import drop_copies, drop_plain_copies
 from dnnbackend.programs.passes.dead_steps import drop_dead_steps
+from dnnbackend.programs.passes.excitation import fuse_excitations
 from dnnbackend.programs.passes.filters import repack_filters
 from dnnbackend.programs.passes.folding import fold_scales
 from dnnbackend.programs.passes.fusion import fuse_epilogues
@@ -33,6 +34,7 @@ PASSES: tuple[Callable[[Listing, Target], Listing], ...] = (
     drop_plain_copies,
     fold_scales,
     repack_filters,
+    fuse_excitations,
     fuse_epilogues,
     merge_sibling_linears,
     fuse_prologues,
