@@ -27,6 +27,7 @@ from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.cuda.loader import load_cudnn
 from dnnbackend.cuda.selection import EngineSelector
+from dnnbackend.cuda.tensor_cores import layers
 from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.cross_check import cross_checked
 from dnnbackend.gpu.support import GpuSupport
@@ -38,6 +39,7 @@ from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.linear import LinearProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.prologue import PrologueProblem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.planning.candidates import place_of
 from dnnbackend.planning.runner import Runner
@@ -113,6 +115,7 @@ class CudnnSupport(GpuSupport):
         if im2col.is_fastest(problem, self.config.allow_tf32):
             yield place_of("im2col")
         yield from stem.runners(self.device, problem)
+        yield from layers.runners(self.device, problem)
         on_tensor_cores = tensor_cores.runners(self.device, problem)
         ours = chain(on_tensor_cores, super().convolution_runners(problem))
         cudnns = self._with_gemm(self._engines(problem), problem)
@@ -122,16 +125,21 @@ class CudnnSupport(GpuSupport):
         if im2col.is_fastest(problem, self.config.allow_tf32):
             yield place_of("unfused")
         yield from stem.runners(self.device, problem)
+        yield from layers.runners(self.device, problem)
         yield from tensor_cores.runners(self.device, problem)
         yield from super().fused_convolution_runners(problem)
         yield from self._with_gemm(fused_convolution.runners(self._selector, problem), problem)
+
+    def prologue_runners(self, problem: PrologueProblem) -> Iterator[Runner]:
+        yield from layers.runners(self.device, problem)
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterator[Runner]:
         yield from (self._gemm or self._refuse()).matmul_runners(problem)
         yield from super().matmul_runners(problem)
 
     def linear_runners(self, problem: LinearProblem) -> Iterator[Runner]:
-        return linear.runners(self._gemm or self._refuse(), problem)
+        yield from layers.runners(self.device, problem)
+        yield from linear.runners(self._gemm or self._refuse(), problem)
 
     def attention_runners(self, problem: AttentionProblem) -> Iterator[Runner]:
         yield from attention.runners(self._selector, problem)

@@ -10,7 +10,15 @@ from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
 from dnnbackend.cuda import cublas
-from tests.cuda.helpers import DIRECTIONS, HALVES, KINDS_OF_DATA, NOT_OURS, directions, last
+from tests.cuda.helpers import (
+    DIRECTIONS,
+    HALVES,
+    KINDS_OF_DATA,
+    LAYER_KERNELS,
+    NOT_OURS,
+    directions,
+    last,
+)
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -82,12 +90,14 @@ def test_cudnn_serves_without_cublas(support, monkeypatch):
         raise dnn.UnsupportedError("cannot load cuBLASLt")
 
     monkeypatch.setattr(cublas, "load_cublas", missing)
-    with type(support)() as own:
+    with type(support)(dnn.Config(denied_algorithms=LAYER_KERNELS)) as own:
         problem, *_ = directions(own, *LAYERS["resnet"], Conv(), "float16")
         assert own.plan(problem).algorithm.startswith("eng")
 
 
 def test_cudnn_comes_first_for_long_products_except_a_filters_gradient(support):
+    support = support.with_config(denied_algorithms=LAYER_KERNELS)
+
     def firsts(batch):
         problems = directions(support, (batch, 128, 28, 28), (512, 128, 1, 1), Conv(), "float16")
         return [support.plan(problem).algorithm[:3] for problem in problems[:3]]

@@ -6,6 +6,7 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend.conformance.case import Case
 from dnnbackend.conformance.check import check
+from tests.cuda.helpers import LAYER_KERNELS
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -23,6 +24,7 @@ def layer(support, leading, outputs, dtype, **settings):
     ("leading", "outputs"), [((3, 10), 40), ((), 40), ((1,), 7), ((5,), 1), ((4, 1), 16)]
 )
 def test_the_bias_and_the_side_input_are_fused(support, leading, outputs, dtype):
+    support = support.with_config(denied_algorithms=LAYER_KERNELS)
     problem = layer(support, leading, outputs, dtype)
     assert support.plan(problem).algorithm == "gemm0"
     assert "gemm0" in check(support, Case(problem))
@@ -30,6 +32,7 @@ def test_the_bias_and_the_side_input_are_fused(support, leading, outputs, dtype)
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh"])
 def test_an_activation_is_one_more_step(support, activation):
+    support = support.with_config(denied_algorithms=LAYER_KERNELS)
     problem = layer(support, (3, 10), 40, "float16", activation=activation)
     assert [step.algorithm for step in support.plan(problem).steps] == ["gemm0", "kernel"]
     assert "unfused" in check(support, Case(problem))

@@ -10,7 +10,7 @@ from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
 from dnnbackend.cuda.tensor_cores import grid, implicit_gemm
-from tests.cuda.helpers import HALVES, NOT_OURS, last
+from tests.cuda.helpers import HALVES, LAYER_KERNELS, NOT_OURS, last
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -20,7 +20,7 @@ SCALES = {"conv_scale": 0.002, "side_scale": -2}
 @pytest.fixture
 def only_ours(support):
     return support.with_config(
-        denied_algorithms=[*NOT_OURS, "gemm*", "im2col", "*_copies", "depthwise*"]
+        denied_algorithms=[*NOT_OURS, *LAYER_KERNELS, "gemm*", "im2col", "*_copies", "depthwise*"]
     )
 
 

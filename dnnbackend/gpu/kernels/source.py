@@ -91,7 +91,7 @@ class Kernel:
         self._pack = struct.Struct(launch_format).pack
         self._blocks, self._threads, self._shared = blocks, threads, shared_bytes
 
-    def __call__(self, stream: Stream, *values: float, blocks: int = 0) -> None:
+    def __call__(self, stream: Stream, *values: float | bytes, blocks: int = 0) -> None:
         arguments = self._constants + self._pack(*values)
         self._launch(blocks or self._blocks, self._threads, arguments, stream.handle, self._shared)
 

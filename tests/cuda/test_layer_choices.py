@@ -1,0 +1,87 @@
+"""Which of our kernels a layer is offered, and that they compile. No GPU is needed."""
+
+from types import SimpleNamespace
+
+import pytest
+
+import dnnbackend as dnn
+from dnnbackend import ConvolutionDescriptor as Conv
+from dnnbackend.cuda.device import compile_cubin
+from dnnbackend.cuda.tensor_cores import layers
+from dnnbackend.cuda.tensor_cores.layer import as_layer
+from dnnbackend.cuda.tensor_cores.schedule import schedule
+from tests.cuda.helpers import layer_problem
+
+H100 = {"capability": 90, "multiprocessors": 132, "shared_bytes": 227 << 10}
+A100 = {"capability": 80, "multiprocessors": 108, "shared_bytes": 163 << 10}
+
+
+def problem(*arguments, **settings):
+    return layer_problem(dnn.get_backend("reference"), *arguments, **settings)
+
+
+def firsts(gpu, problem):
+    runners = layers.runners(SimpleNamespace(**gpu), problem)
+    return [runner.name for runner in runners if not runner.last_resort]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "architecture", "layer"),
+    [
+        (H100, "sm_90a", ((5000, 200), (328, 200))),
+        (H100, "sm_90a", ((1, 256, 9, 9), (64, 256, 3, 3), Conv(1, 2), "bfloat16")),
+        (H100, "sm_90a", ((8, 32, 64, 64), (32, 32, 3, 3), Conv(1))),
+        (A100, "sm_80", ((3, 50), (7, 50))),
+    ],
+    ids=["matrix", "split_windows", "patches", "direct"],
+)
+def test_the_first_choice_compiles(gpu, architecture, layer):
+    pytest.importorskip("cuda.bindings")
+    codes = []
+    device = SimpleNamespace(
+        **gpu,
+        kernel=lambda source, name: codes.append(compile_cubin(source, architecture)),
+        driver=SimpleNamespace(bare=lambda name: None),
+    )
+    next(layers.runners(device, problem(*layer))).prepare()
+    assert [code[:4] for code in codes] == [b"\x7fELF"]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        ((500, 100), (64, 100)),
+        ((500, 64), (100, 64)),
+        ((500, 64), (64, 64), None, "float16", 4),
+        ((500, 64), (64, 64), None, "float32"),
+        ((2, 64, 40, 40), (64, 64, 3, 3), Conv(stride=9)),
+        ((2, 64, 40, 40), (64, 64, 3, 3), Conv(200)),
+        ((2, 64, 40, 40), (64, 64, 3, 3), Conv(flip_filter=True)),
+        ((2, 64, 40, 40), (64, 32, 3, 3), Conv(groups=2)),
+        ((2, 64, 9, 9, 9), (64, 64, 3, 3, 3), Conv()),
+    ],
+    ids=str,
+)
+def test_the_copy_engine_gets_nothing_that_it_cannot_address(layer):
+    runners = layers.runners(SimpleNamespace(**H100), problem(*layer))
+    assert not any(runner.name.startswith("pipelined") for runner in runners)
+
+
+def test_every_schedule_fits_in_shared_memory():
+    device = SimpleNamespace(**H100)
+    for size, channels, taps in (7, 2048, 3), (56, 64, 5), (200, 8, 1), (64, 640, 1):
+        x, w = (4, channels, size, size), (256, channels, taps, taps)
+        layer = as_layer(problem(x, w, Conv(taps // 2)))
+        schedules = [each for tile in layers._PIPELINED if (each := schedule(device, layer, tile))]
+        assert 0 < max(each.shared_bytes for each in schedules) <= device.shared_bytes
+
+
+def test_cublas_comes_first_for_a_long_product_unless_that_costs_a_pass():
+    sizes = (8192, 4096), (4096, 4096)
+    assert not firsts(H100, problem(*sizes, activation=None))
+    assert firsts(H100, problem(*sizes, activation="gelu"))
+
+
+def test_a_window_that_covers_the_image_is_a_matrix():
+    layer = as_layer(problem((5, 64, 7, 7), (32, 64, 7, 7), Conv()))
+    assert layer.x.shape == (5, 7 * 7 * 64)
