@@ -33,7 +33,7 @@ _CACHES = (
     "DNNBACKEND_TUNING_DIR",
 )
 _MEMORY_SHARE = 0.2  # of the GPU; cudnn.benchmark would take the other processes' for workspace
-_RECOMPILING = 0.8  # of the first compilation's time, when Triton's kernels are cached
+_RECOMPILING = 0.5  # of the first compilation's time, when Triton's kernels are cached
 _WIDE_BATCH = 8  # of the float32 run, to save memory
 
 
