@@ -118,8 +118,11 @@ class Replay:
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
     if len(targets) == 1:
         targets[0].copy_(sources[0])
-    elif targets:
-        torch._foreach_copy_(targets, sources)
+        return
+    for dtype in {each.dtype for each in targets}:  # some releases mishandle a mixed list
+        torch._foreach_copy_(
+            *([t for t in each if t.dtype == dtype] for each in (targets, sources))
+        )
 
 
 @functools.cache
