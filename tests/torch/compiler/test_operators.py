@@ -172,3 +172,22 @@ def test_calls_between_programs_are_gathered(place):
     model, inputs = compiled(function), torch.randn(2, 5, device=place)
     assert len(ours.explain(model, *inputs).programs) == 2
     assert_same(model(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize(
+    ("mask", "is_kept"),
+    [
+        (lambda: torch.arange(5)[:, None].expand(5, 5) >= 0, False),
+        (lambda: torch.zeros(5, 5), False),
+        (lambda: torch.arange(5)[None] < 4, True),
+        (lambda: torch.ones(5, 5).tril(), True),
+    ],
+)
+def test_a_constant_mask_is_dropped_if_it_changes_nothing(mask, is_kept):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, mask())
+
+    x, model = torch.randn(1, 2, 5, 8), compiled(attend)
+    assert_same(model(x), attend(x))
+    [program] = ours.explain(model, x).programs
+    assert (program.steps[-1].problem.mask is not None) == is_kept
