@@ -115,6 +115,12 @@ def test_group_norm(support, paths, shape, groups, layout, forward, backward):
     assert len(paths(gradient)) == backward
 
 
+def test_a_norm_of_each_channel_moves_vectors_of_an_odd_row(support, paths):
+    x, parameter = spec(2, 3, 1001, dtype="float16"), spec(3, dtype="float16")
+    problem = support.problem("group_norm", x, 3, parameter, parameter, activation="gelu")
+    assert paths(problem) == ["held ragged"]
+
+
 @pytest.mark.parametrize(("shape", "layout"), [((3, 8, 900), FIRST), ((1, 8, 40000), LAST)])
 def test_a_group_keeps_its_digits(support, shape, layout):
     x = numpy.random.default_rng(0).normal(1e6, 1, shape).astype("float32")

@@ -94,6 +94,15 @@ class Norm:
         through_mean = "- mean_dunit" if self.problem.is_centred else ""
         return f"dx = saved_inv_std * (dunit {through_mean} - unit * mean_product);"
 
+    def _parameters(self) -> tuple[str, str]:
+        """Those that vary among the elements of one statistic, and those to load once for it."""
+        is_steady = all(
+            broadcast_strides(spec, self.specs["x"].shape)[axis] == 0
+            for spec in self.operands("scale offset").inputs.values()
+            for axis in self.axes
+        )
+        return ("", "scale offset") if is_steady else ("scale offset", "")
+
     def forward(self) -> Iterator[Reduction]:
         """Finds the statistics. Unless that is for a backward pass, it goes on to write y."""
         problem = self.problem
@@ -105,14 +114,16 @@ class Norm:
             constants={"epsilon": problem.epsilon},
         )
         if problem.kind != "backward":
+            varying, steady = self._parameters()
+            is_training = problem.kind == "training"
             reduction = attrs.evolve(
                 reduction,
-                elements=self.operands("x scale offset", "y"),
+                elements=self.operands(f"x {varying}", "y"),
+                results=self.operands(steady, SAVED if is_training else ""),
+                variables=[] if is_training else list(saved.outputs),
                 spread=self.normalise + "y = activation(z);",
                 activation=self.activation,
             )
-        if problem.kind == "forward":
-            reduction = attrs.evolve(reduction, results=Operands(), variables=list(saved.outputs))
         if problem.is_centred:
             yield from moments(attrs.evolve(reduction, finish=SAVE))
         else:
