@@ -9,6 +9,7 @@ from dnnbackend.gpu.kernels.axes import power_of_two
 from dnnbackend.gpu.kernels.depthwise.tiles import REGISTERS, Axis, Layer, Tile, Tiling, ceil_div
 from dnnbackend.gpu.kernels.source import THREADS
 
+_SECTOR_BYTES = 32  # the least that memory delivers
 _LAUNCH_TURNS = 4  # a thread sums so many tiles in the time that a second launch costs
 
 
@@ -108,8 +109,20 @@ def _evened(count: int, most: int) -> int:
     return ceil_div(count, ceil_div(count, most))
 
 
+def _in_whole_sectors(tile: Tile, usual: int) -> int | None:
+    """Lanes near the usual number, such that no two blocks share a sector of the result."""
+    sector = max(_SECTOR_BYTES // (tile.outs * tile.layer.result.dtype.itemsize), 1)
+    if tile.layer.has_adjacent_columns or tile.lane_count % sector or usual % sector:
+        return None
+    counts = [lanes for lanes in range(usual, 2 * usual, sector) if lanes <= tile.max_lanes]
+    return min(counts, key=lambda lanes: -tile.lane_count % lanes, default=None)
+
+
 def _data_tiling(tile: Tile) -> Tiling:
-    lanes, workers = _block(tile, THREADS // 2, 32 // tile.outs)
+    threads, usual = THREADS // 2, 32 // tile.outs
+    lanes, workers = _block(tile, threads, usual)
+    if tile.lane_count > usual and (whole := _in_whole_sectors(tile, usual)):
+        lanes, workers = whole, min(threads // whole, tile.count)
     return Tiling(tile, lanes, workers, ceil_div(tile.count, workers))
 
 

@@ -37,7 +37,8 @@ DEVICE Sum as_sum(int8 x) { return x; }
 
 // A thread moves whole rows of taps. Where it has many, it loads several before it stores one.
 DEVICE void stage_filters(LaneFilter* staged, const Arguments& arguments, const Place& place) {
-  constexpr unsigned ROWS_PER_OUT = GROUP_INS * FILTER_ROWS, BATCH = PASSES > 2 ? 5 : 1;
+  constexpr unsigned ROWS_PER_OUT = GROUP_INS * FILTER_ROWS;
+  constexpr unsigned BATCH = PASSES > 2 ? 5 : FILTER_ROWS > 5 ? 3 : FILTER_ROWS > 3 ? 2 : 1;
   const Filter& strides = arguments.filter_strides;
   const unsigned count = place.lanes_used * OUTS * ROWS_PER_OUT;
 #pragma unroll 1
