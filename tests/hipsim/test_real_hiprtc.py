@@ -50,6 +50,10 @@ def gated(support, *operands):
     return [support.elementwise("multiply", x, support.activate(g, "sigmoid")) for x, g in pairs]
 
 
+def excited(support, x, w):
+    return support.linear(support.linear(support.reduce("mean", x, 1), w, activation="relu"), w)
+
+
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
     """A file of the sources that planning asks the device to compile, with each kernel's name."""
@@ -73,8 +77,9 @@ def kernels(tmp_path_factory):
         for count in 1, 3:  # a chain that takes several rows at once, and a bundle
             operands = [spec(2**13, 512, dtype="float16"), spec(512, dtype="float16")] * count
             support.compile(functools.partial(gated, support), *operands)
+        support.compile(functools.partial(excited, support), spec(2, 9, 16), spec(16, 16))
     files = Path(dnn.__file__).parent.glob("gpu/**/*.cu")
-    pattern = re.compile(r"KERNEL (?:__launch_bounds__\(.*?\) |BOUNDS )?(\w+)\(")
+    pattern = re.compile(r"KERNEL (?:CLUSTER )?(?:__launch_bounds__\(.*?\) |BOUNDS )?(\w+)\(")
     defined = {name for file in files for name in pattern.findall(file.read_text())}
     assert {name for names in asked.values() for name in names} == {*defined, "stall"}
     path = tmp_path_factory.mktemp("kernels") / "kernels.json"
