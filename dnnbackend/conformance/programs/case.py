@@ -68,7 +68,7 @@ class ProgramCase:
                 values /= math.sqrt(math.prod(spec.shape[1:]))
             elif name.startswith(POSITIVE):
                 values = rng.uniform(0.5, 2, spec.shape)
-            if self.has_nan and not arrays:
+            if self.has_nan and spec.size and not arrays:
                 values.flat[rng.integers(spec.size)] = math.nan
             store(array := numpy.empty(spec.shape, spec.dtype), values)
             arrays[name] = array

@@ -21,7 +21,7 @@ _NUMBERS = 0.3, -1.5, 2.0, 1.0, 0.0
 
 
 def _channels(g: Sketch) -> int:
-    return g.d.pick(32, 64, 72) if WIDE in g.d.scope.favoured else g.d.pick(8, 8, 16, 3, 4)
+    return g.d.pick(32, 64, 72) if WIDE in g.d.scope.favoured else g.d.pick(8, 8, 16, 3, 4, 8, 1)
 
 
 def _activation(g: Sketch, one_in: int = 1) -> str | None:
@@ -54,7 +54,7 @@ def _in_place(g: Sketch, x: Value) -> Value | None:
 
 
 def _image(g: Sketch, x: Value) -> Value:
-    if len(x.shape) not in (3, 4):
+    if len(x.shape) not in (3, 4, 5):
         return g.add(f"{x}.reshape({(*x.shape, 1, 1, 1)[:4]})")
     return x
 
@@ -381,8 +381,10 @@ _PATTERNS: tuple[Pattern, ...] = (
 def program_cases(draw: st.DrawFn, scope: Scope) -> ProgramCase:
     """Functions of a few patterns. Each mostly takes the result of the one before it."""
     g = Sketch(d := CaseBuilder(draw, scope))
-    sizes = d.pick((5, 4), (4, 4), (6,)) if WIDE not in scope.favoured else d.pick((9, 8), (70,))
-    g.values.append(x := g.argument(d.tensor((d.pick(2, 1), _channels(g), *sizes), writable=True)))
+    sizes: Shape = d.pick((9, 8), (70,)) if WIDE in scope.favoured else d.pick((5, 4), (4, 4), (6,))
+    sizes = d.pick((1, 1), (1, 5), (3, 2, 2)) if d.sometimes(8) else sizes
+    batch = 0 if d.sometimes(20) else d.pick(2, 1)
+    g.values.append(x := g.argument(d.tensor((batch, _channels(g), *sizes), writable=True)))
     for _ in range(d.pick(1, 2, 3, 3, 4, 5)):
         if len(x.shape) < 2 or d.sometimes(5):
             x = g.earlier(lambda each: len(each.shape) > 1) or x

@@ -85,7 +85,7 @@ class Sketch:
         if isinstance(result, tuple):
             made = {f"{name}.{field}": each for field, each in result._asdict().items() if each}  # type: ignore[attr-defined]
         is_refused = any(call.problem.op.name in self.d.scope.without for call in calls[before:])
-        if is_refused or any(not 0 < slot.size <= _MOST_ELEMENTS for slot in made.values()):
+        if is_refused or any(slot.size > _MOST_ELEMENTS for slot in made.values()):
             del calls[before:]
             raise MisfitError
         self._names[name] = result
