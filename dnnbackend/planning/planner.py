@@ -38,7 +38,6 @@ _warnings_given: set[str] = set()
 class Forecast(NamedTuple):
     launches: tuple[Problem, ...]  # what the backend's own runners would get, below any lowerings
     is_last_resort: bool
-    algorithm: str
 
 
 def _size_notes(problem: Problem) -> Iterator[str]:
@@ -166,13 +165,13 @@ class Planner:
         if best is None or best.is_host_fallback:
             return None
         if best.recipe is None:
-            return Forecast((request.problem,), best.is_last_resort, best.runner.name)
+            return Forecast((request.problem,), best.is_last_resort)
         launches: list[Problem] = []
         for step in best.steps:
             if (below := self._forecast(step)) is None:
                 return None
             launches += below.launches
-        return Forecast(tuple(launches), best.is_last_resort, best.runner.name)
+        return Forecast(tuple(launches), best.is_last_resort)
 
     def find(self, problem: Problem, values: Mapping[str, Any]) -> list[ProfileResult]:
         capturing.refuse_planning(problem)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import dnnbackend as dnn
+from dnnbackend.ops.batch_norm import NORM_OPERANDS
 from dnnbackend.programs.nesting import flattened
 from tests.backends import by_formula
 from tests.helpers import get, put, randn, spec
@@ -62,6 +63,18 @@ def test_a_batch_norm_on_a_slice_with_a_result_that_is_needed_too(ours):
     x, wide = (image(ours, 2, 16, 3, 3, dtype="float32", seed=seed) for seed in (0, 1))
     program = checked(ours, function, x, wide)
     assert len(program.steps[0].problem.outputs) >= 2
+
+
+@on_gpus
+def test_a_large_batch_norm_works_out_its_gains_once_for_several_rows(ours):
+    norm, x = drawn_norm(ours, 264), image(ours, 3, 264, 37, 37, dtype="float32")
+
+    def function(x):
+        return ours.elementwise("max", ours.batch_norm_inference(x, norm), x)
+
+    scale, offset, mean, variance = (get(getattr(norm, n))[:, None, None] for n in NORM_OPERANDS)
+    wanted = np.maximum((get(x) - mean) / np.sqrt(variance + 1e-5) * scale + offset, get(x))
+    np.testing.assert_allclose(get(ours.compile(function, x)(x)), wanted, atol=1e-5)
 
 
 @on_gpus

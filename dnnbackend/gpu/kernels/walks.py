@@ -17,7 +17,7 @@ _THREADS_AT_ONCE = 1 << 16  # a large GPU runs at least this many
 _LARGE_SIZE = 1 << 20  # this many elements fill it even in whole vectors
 _MOST_SCATTERED_LANES = 4  # enough loads in flight; each lane costs registers
 _WIDEST_WARP = 64
-_REPEATS = 4
+_MOST_REPEATS = 4
 _IRREGULAR = frozenset({"TWO_ROWS", "SCATTERED"})
 
 
@@ -104,11 +104,11 @@ class Walk:
         if self.has_tail or not job.is_large or not _IRREGULAR.isdisjoint(self.accesses):
             return self
         (_, steps), (rows, pitches), *_ = job.axes
-        has_vector = any(step and not pitch for step, pitch in zip(steps, pitches, strict=True))
-        if rows < _REPEATS**2 or not has_vector:
+        vectors = sum(1 for step, pitch in zip(steps, pitches, strict=True) if step and not pitch)
+        if rows < _MOST_REPEATS**2 or not vectors:
             return self
         accesses = tuple("VECTOR" if each == "DENSE" else each for each in self.accesses)
-        return attrs.evolve(self, accesses=accesses, repeats=_REPEATS)
+        return attrs.evolve(self, accesses=accesses, repeats=min(2 * vectors, _MOST_REPEATS))
 
     def parts_of(self, job: Job, operand: int) -> int:
         """How many times a thread loads an operand."""

@@ -17,12 +17,9 @@ from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.passes.affine import Affine, Term, computed, converted
 from dnnbackend.programs.passes.expressions import expression_of
 from dnnbackend.programs.passes.followers import PRODUCTS, Follower, followers
-from dnnbackend.programs.passes.fusion import epilogue_fusions
 from dnnbackend.programs.target import LAUNCH_BYTES, Target
 from dnnbackend.runtime.dtypes import FLOATS
 from dnnbackend.runtime.spec import TensorSpec
-
-_EPILOGUE_BYTES = 1 << 18  # what a GPU copies in the time that a batch norm adds to an epilogue
 
 
 def fold_scales(listing: Listing, target: Target) -> Listing:
@@ -31,11 +28,11 @@ def fold_scales(listing: Listing, target: Target) -> Listing:
     for at, head in enumerate(listing.steps):
         if not _can_take_scales(head, listing):
             continue
+        if not (target.is_frozen or _pays_in_every_call(head, listing, target)):
+            continue
         writer = listing.writer()
         affine, taken = _gathered(at, listing, writer)
         if affine.gain == 1 or any(each.at in replacements for each in taken):
-            continue
-        if not (target.is_frozen or _pays_in_every_call(at, taken, listing, target)):
             continue
         product = _write_folded(head, affine, taken, writer)
         old = head, *(each.step for each in taken)
@@ -53,29 +50,14 @@ def _can_take_scales(step: Step, listing: Listing) -> bool:
     return step.problem.dtype in FLOATS and all(slot.source in listing.fixed for slot in parameters)
 
 
-def _pays_in_every_call(at: int, taken: list[Follower], listing: Listing, target: Target) -> bool:
-    """Whether copying live weights costs less than it saves."""
-    w, y = (listing.steps[at].slots[name] for name in "wy")
+def _pays_in_every_call(head: Step, listing: Listing, target: Target) -> bool:
+    """Whether a copy of live weights costs less than a pass over the product."""
+    w, y = head.slots["w"], head.slots["y"]
     if target.planner.device.is_host:
         return w.nbytes <= y.nbytes
-    if listing.is_value(w) and expression_of(listing.steps[listing.writers[w.source][0]]):
-        return True  # the gain joins a cast or a change of layout
-    if _has_room_for_norm(at, taken, listing, target):
-        return w.nbytes <= _EPILOGUE_BYTES
-    return w.nbytes <= y.nbytes + LAUNCH_BYTES
-
-
-def _has_room_for_norm(at: int, taken: list[Follower], listing: Listing, target: Target) -> bool:
-    """Whether the algorithm that would run the folded product can also run it with its norm."""
-    wanted, head = [at, *(each.at for each in taken)], listing.steps[at]
-    fusions = [(head, [at]), *epilogue_fusions(listing, at)]
-    fused = next((step for step, positions in fusions if positions == wanted), None)
-    if fused is None or "variance" not in fused.slots or not target.is_direct(fused):
-        return False
-    bias = listing.writer().temporary(TensorSpec(fused.slots["mean"].shape, head.problem.dtype))
-    folded = _without_norm(fused).with_slots({"bias": bias})
-    forecasts = (target.forecast(each.problem) for each in (fused, folded))
-    return len({each and each.algorithm for each in forecasts}) == 1
+    # After a cast or a change of layout, the gain only lengthens a chain.
+    is_free = listing.is_value(w) and expression_of(listing.steps[listing.writers[w.source][0]])
+    return bool(is_free) or w.nbytes <= y.nbytes + LAUNCH_BYTES
 
 
 def _ends_linearly(step: Step) -> bool:
