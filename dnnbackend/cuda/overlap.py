@@ -24,7 +24,7 @@ _HEAD = re.compile(r"^(KERNEL\b[^{;]*\{)", re.MULTILINE)
 # The assembler takes such a load's data to be constant, and so may move it above the wait.
 _READ_ONLY_LOAD = re.compile(r"__restrict|__ldg|\.nc\b")
 
-_PTX_WAIT = re.compile(r"^\s*griddepcontrol\.wait;", re.MULTILINE)
+_PTX_WAIT_OR_JUMP = re.compile(r"^\s*(?:griddepcontrol\.wait|bra\b.*);", re.MULTILINE)
 _PTX_BRANCH = re.compile(r"\bbra(?:\.uni)?\s+([\w$]+)")
 _PTX_LEAVES = re.compile(r"(?<![\w.$%])(?:ret|exit|call|brx)\b")
 _PTX_ACCESS = re.compile(r"(?<![\w.$%])(?:ldu?|st|atom|red|cp|tensormap|multimem|discard)\.[\w.:]+")
@@ -45,16 +45,24 @@ def adapted(source: str, name: str) -> str | None:
     return "".join([_MACRO, before, *kernels])
 
 
+def _is_harmless(code: str) -> bool:
+    """Whether some PTX neither uses global memory nor leaves the kernel."""
+    accesses = [each for each in _PTX_ACCESS.findall(code) if ".prefetch." not in each]
+    are_own = all(_PTX_OWN_SPACE.search(each) and ".global" not in each for each in accesses)
+    return are_own and not _PTX_LEAVES.search(code)
+
+
 def _waits_in_time(entry: str) -> bool:
-    """Whether every path through a kernel's PTX comes to the wait before any global memory."""
-    set_up, *rest = _PTX_WAIT.split(entry, maxsplit=1)
-    accesses = [each for each in _PTX_ACCESS.findall(set_up) if ".prefetch." not in each]
-    return (
-        bool(rest)
-        and all(_PTX_OWN_SPACE.search(each) and ".global" not in each for each in accesses)
-        and all(f"{label}:" in set_up for label in _PTX_BRANCH.findall(set_up))
-        and not _PTX_LEAVES.search(set_up)
-    )
+    """Follows every path through a kernel's PTX, as far as the wait."""
+    starts = [0]
+    for start in starts:  # the list grows as branches are found
+        end = _PTX_WAIT_OR_JUMP.search(entry, start)
+        if end is None or not _is_harmless(code := entry[start : end.end()]):
+            return False
+        for label in _PTX_BRANCH.findall(code):
+            targets = (each.end() for each in re.finditer(f"{re.escape(label)}:", entry))
+            starts += [target for target in targets if target not in starts]
+    return True
 
 
 @attrs.frozen(kw_only=True)

@@ -14,10 +14,12 @@ STORE = "y[threadIdx.x] += n;"
 IN_TIME = {
     "no stated wait": STORE,
     "set-up in shared memory": f"s[threadIdx.x] = n; __syncthreads(); {WAIT} *y = s[n];",
+    "an unlikely branch": f"if (__builtin_expect(n, 0)) s[n] = clock() % n; {WAIT} *y = s[1];",
     "a prefetch": f'asm volatile("cp.async.bulk.prefetch.L2.global [%0], 16;" :: "l"(y)); {WAIT}',
 }
 LATE = {
     "a load": f"const int old = *y; {WAIT} y[1] = old;",
+    "an unlikely store": f"if (__builtin_expect(n, 0)) y[n] = clock() % n; {WAIT} {STORE}",
     "a store": f"*y = 0; {WAIT} {STORE}",
     "an atomic": f"atomicAdd(y, 1); {WAIT}",
     "a return": f"if (n) return; {WAIT} {STORE}",
