@@ -114,12 +114,13 @@ def backend_for(device: torch.device | str) -> dnn.DnnSupport:
     device = torch.device(device)
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", torch.cuda.current_device())
-    return _backend_on(device)
+    return backend_on(device)
 
 
-def _backend_on(device: torch.device) -> dnn.DnnSupport:
+def backend_on(device: torch.device) -> dnn.DnnSupport:
+    """`backend_for` the device of a tensor."""
     settings = _settings
-    if torch.are_deterministic_algorithms_enabled():
+    if torch._C._get_deterministic_algorithms():
         settings = settings | {"deterministic": True}
     return _open(device, tuple(settings.items()))
 
@@ -130,12 +131,11 @@ def _stream(device: dnn.Device, handle: int) -> dnn.Stream:
     return device.wrap_stream(handle)
 
 
-def backend_and_stream(device: torch.device) -> tuple[dnn.DnnSupport, dnn.Stream]:
+def stream_on(support: dnn.DnnSupport, device: torch.device) -> dnn.Stream:
     """Where a call runs now, for the device of a tensor."""
-    support = _backend_on(device)
     if device.index is None:  # the CPU
-        return support, support.device.default_stream
-    return support, _stream(support.device, _current_handle(device))
+        return support.device.default_stream
+    return _stream(support.device, _current_handle(device))
 
 
 @functools.lru_cache(4096)
@@ -180,7 +180,7 @@ class Bridge:
         if in_forward_mode():
             raise dnn.UnsupportedError("the adapter's functions have no forward-mode derivatives")
         if first.is_cuda:
-            self.stream = _stream(self.support.device, _current_handle(first.device))
+            self.stream = stream_on(self.support, first.device)
         elif not self.support.device.is_host:  # an accelerator that shares the CPU's memory
             self.support = cast(dnn.DnnSupport, _Waiting(self.support))
 
@@ -214,18 +214,20 @@ class _Watcher(threading.local):
     runs: list[Run] | None = None
 
 
-_watcher = _Watcher()
+watcher = _Watcher()
 
 
 @contextlib.contextmanager
 def watching() -> Iterator[list[Run]]:
     """Lists this thread's calls of `run`."""
-    outer, runs = _watcher.runs, list[Run]()
+    outer, runs = watcher.runs, list[Run]()
     try:
-        _watcher.runs = runs
+        watcher.runs = runs
         yield runs
     finally:
-        _watcher.runs = outer
+        watcher.runs = outer
+        if outer is not None:
+            outer += runs
 
 
 @overload
@@ -249,10 +251,10 @@ def run(method: str, *arguments: Any, out: Any, **keywords: Any) -> Any:
         options = {name: bridge.wrap(value) for name, value in keywords.items()}
         options["out"] = tuple(map(bridge.wrap, outputs))
         getattr(bridge.support, method)(*operands, **options, stream=bridge.stream)
-        if _watcher.runs is not None:
+        if watcher.runs is not None:
             call = bridge.support.bind(method, *operands, **options)
             used = [bridge.originals[each] for each in call.operands] if call else []
-            _watcher.runs.append(Run(call, used, [each for each in outputs if each is not None]))
+            watcher.runs.append(Run(call, used, [each for each in outputs if each is not None]))
     if not others:
         return out
     return first, *[first.new_empty(0) if each is None else each for each in others]

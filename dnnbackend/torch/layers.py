@@ -3,14 +3,17 @@
 import sys
 import warnings
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import profiler
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import dnnbackend as dnn
-from dnnbackend.torch.bridge import in_forward_mode
+from dnnbackend.torch import replays
+from dnnbackend.torch.bridge import DEVICE_TYPES, in_forward_mode
 from dnnbackend.torch.convolution import convolve_transposed, fused_convolve
 from dnnbackend.torch.ctc import ctc_loss
 from dnnbackend.torch.normalisation import batch_norm, lrn
@@ -19,6 +22,7 @@ from dnnbackend.torch.recurrent import rnn
 from dnnbackend.torch.tensors import is_eager, is_jit_tracing
 
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+_TENSOR_NAMES = "weight", "bias", "running_mean", "running_var"
 
 
 def can_run(layer: "Layer", x: Any, *ranks: int) -> bool:
@@ -91,14 +95,63 @@ class Layer:
         """Raises for bad arguments that PyTorch would not check."""
 
 
-class Convolution(Layer):
+class ReplayedLayer(Layer):
+    """In inference, a repeated call skips every check, since only its addresses are new.
+
+    `_compute` must depend on nothing but the class, `_settings` and `_operands`.
+    """
+
+    _settings: Callable[[Any], Any]
+
+    def _compute(self: Any, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _operands(self: Any, x: Tensor) -> tuple[Tensor | None, ...] | None:
+        """None for a call that must not be replayed."""
+        return (x,)
+
+    def _as_replay(self: Any, x: Tensor) -> tuple[Any, Any] | None:
+        if torch.is_grad_enabled() or not is_eager() or profiler._is_profiler_enabled:
+            return None
+        try:
+            tensors = self._operands(x)
+        except KeyError:  # a parameter is computed, as by weight norm
+            return None
+        if tensors is None or not vars(self).keys().isdisjoint(_TENSOR_NAMES):  # or is hidden
+            return None
+        settings: tuple[Any, ...] = type(self), self._settings(self)
+        if torch._C._is_any_autocast_enabled():
+            settings = *settings, *map(torch.get_autocast_dtype, DEVICE_TYPES)
+        return settings, tensors
+
+    def _replayed(self: Any, x: Tensor) -> Any:
+        """The result, or None if this call is new."""
+        call = self._as_replay(x)
+        return call and replays.repeat(*call)
+
+    def _learn(self: Any, x: Tensor) -> Any:
+        if (call := self._as_replay(x)) is None or replays.is_unrepeatable(*call):
+            return self._compute(x)
+        settings, tensors = call
+        return replays.learn(settings, tensors, lambda: self._compute(x))
+
+
+class Convolution(ReplayedLayer):
+    _settings = attrgetter("stride", "padding", "dilation", "groups", "padding_mode")
+
     def forward(self: Any, input: Tensor) -> Any:
+        if (y := self._replayed(input)) is not None:
+            return y
         rank = len(self.kernel_size) + 2
         if not can_run(self, input, rank - 1, rank):
             return self._stock_forward(input)
-        return self._ours_or_stock(self._convolve, input)
+        return self._ours_or_stock(self._learn, input)
 
-    def _convolve(self: Any, x: Tensor) -> Tensor:
+    def _operands(self: Any, x: Tensor) -> tuple[Tensor | None, ...]:
+        parameters = self._parameters
+        return x, parameters["weight"], parameters["bias"]
+
+    def _compute(self: Any, x: Tensor) -> Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":  # by PyTorch's pad, which keeps the second derivative
             x = nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
@@ -125,12 +178,21 @@ class TransposedConvolution(Layer):
         return _as_batch(convolve_transposed, x, rank, self.weight, self.bias, *settings)
 
 
-class BatchNorm(Layer):
+class BatchNorm(ReplayedLayer):
+    _settings = attrgetter("eps")
+
     def forward(self: Any, input: Tensor) -> Any:
+        if (y := self._replayed(input)) is not None:
+            return y
         if not self._can_normalise(input, 2, 3, 4, 5):
             return self._stock_forward(input)
         self._check_input_dim(input)
-        return self._ours_or_stock(self._normalise, input)
+        return self._ours_or_stock(self._learn, input)
+
+    def _operands(self: Any, x: Tensor) -> tuple[Tensor | None, ...] | None:
+        parameters, buffers = self._parameters, self._buffers
+        running = buffers["running_mean"], buffers["running_var"]
+        return None if self.training else (x, parameters["weight"], parameters["bias"], *running)
 
     def _can_normalise(self: Any, x: Tensor, *ranks: int) -> bool:
         if not (can_run(self, x, *ranks) and 0 <= (self.momentum or 0) <= 1):
@@ -138,7 +200,7 @@ class BatchNorm(Layer):
         # PyTorch refuses to take statistics of one value.
         return not (x.numel() == x.shape[1] and (self.training or self.running_mean is None))
 
-    def _normalise(self: Any, x: Tensor) -> Tensor:
+    def _compute(self: Any, x: Tensor) -> Tensor:
         running, momentum = (self.running_mean, self.running_var), self.momentum or 0.0
         counts_batches = (
             self.training and self.track_running_stats and self.num_batches_tracked is not None
@@ -155,8 +217,12 @@ class BatchNorm(Layer):
         return y
 
 
-class Pooling(Layer):
+class Pooling(ReplayedLayer):
     SPATIAL_AXES: int
+
+    @staticmethod
+    def _settings(module: Any) -> tuple[Any, ...]:
+        return tuple([getattr(module, name) for name in module.__constants__])
 
     def is_expressible(self: Any) -> bool:
         return not (
@@ -164,12 +230,14 @@ class Pooling(Layer):
         )
 
     def forward(self: Any, input: Tensor) -> Any:
+        if (y := self._replayed(input)) is not None:
+            return y
         rank = self.SPATIAL_AXES + 2
         if not can_run(self, input, rank - 1, rank):
             return self._stock_forward(input)
-        return self._ours_or_stock(self._pool, input)
+        return self._ours_or_stock(self._learn, input)
 
-    def _pool(self: Any, x: Tensor) -> Tensor:
+    def _compute(self: Any, x: Tensor) -> Tensor:
         mode = "max"
         if hasattr(self, "count_include_pad"):
             mode = "average_inclusive" if self.count_include_pad else "average"

@@ -7,8 +7,7 @@ from torch import Tensor
 
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import no_second_derivative, run
-from dnnbackend.torch.operators import Operator, differentiable, graph_node
-from dnnbackend.torch.replays import Replayer
+from dnnbackend.torch.operators import Eager, Operator, differentiable, graph_node
 from dnnbackend.torch.tensors import empty_image, is_eager, may_be_differentiated, wide_dtype
 
 
@@ -88,14 +87,14 @@ def _run_backward(
     return gradients
 
 
-def _save(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
+def _save(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
     x, scale, offset, mean, variance, side_input, training, _, epsilon, activation = inputs
     ctx.settings = training, epsilon, activation
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or a kernel would fill the statistics' gradient with zeros
     # A copy, since a training call may update the running statistics before the backward pass.
-    used = output[1:] if training else [torch.stack((mean, variance))]
-    ctx.save_for_backward(x, scale, side_input, offset, *used)
+    used = output[1] if training else torch.stack((mean, variance))
+    ctx.save_for_backward(x, scale, side_input, offset, used)
 
 
 def _gradients(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
@@ -134,8 +133,14 @@ def _run_in_place(
     return run("batch_norm_training", x, norm, factor=factor, **fused, out=out)
 
 
-_train_in_place = Replayer(_run_in_place, _run_in_place)
-_training_node = graph_node("batch_norm", _gradients, _save)
+def _save_in_place(ctx: Any, inputs: Any, y: Tensor, mean: Tensor, inv_std: Tensor) -> None:
+    x, scale, offset, _, _, side_input, training, _, epsilon, activation = inputs
+    ctx.settings = training, epsilon, activation
+    ctx.save_for_backward(x, scale, side_input, offset, mean, inv_std)
+
+
+_train_in_place = Eager(_run_in_place, _run_in_place)
+_training_node = graph_node("batch_norm", _gradients, _save_in_place)
 
 
 def _as_type(dtype: torch.dtype, tensor: Tensor | None) -> Any:
@@ -203,7 +208,7 @@ def batch_norm(
                 torch.autograd.graph.increment_version(updated)
             elif running is not None:
                 running.copy_(updated)
-        return cast(Tensor, _training_node(*arguments, [results])[0])
+        return cast(Tensor, _training_node(*arguments, results))
     y, statistics = _forward(*arguments)
     if training and running_mean is not None and running_var is not None:
         running_mean.copy_(statistics[2])

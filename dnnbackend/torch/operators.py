@@ -2,15 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import profiler
 
+from dnnbackend.torch import replays
 from dnnbackend.torch.bridge import no_second_derivative
-from dnnbackend.torch.replays import Replayer
-from dnnbackend.torch.tensors import PLAIN_TENSORS, is_eager
+from dnnbackend.torch.tensors import is_eager
 
 _Function = Callable[..., Any]
 
@@ -18,14 +19,13 @@ _Function = Callable[..., Any]
 def graph_node(name: str, gradients: _Function, save: _Function | None) -> _Function:
     """A function that adds a finished call to autograd's graph, and returns its results.
 
-    It takes the call's arguments, and then a list that holds the results.
+    It takes the call's arguments, and then a sequence: the results, and anything more for `save`.
     """
 
     def forward(ctx: Any, *arguments: Any) -> Any:
-        [results] = arguments[-1]
         if save:
-            save(ctx, arguments[:-1], results)
-        return results
+            save(ctx, arguments[:-1], *arguments[-1])
+        return arguments[-1][0]
 
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
         return *_as_tuple(gradients(ctx, *dys)), None
@@ -37,11 +37,50 @@ def graph_node(name: str, gradients: _Function, save: _Function | None) -> _Func
     return apply
 
 
-def _needs_gradient(arguments: Sequence[Any]) -> bool:
-    for each in arguments:  # noqa: SIM110, as a generator is slower
-        if type(each) in PLAIN_TENSORS and each.requires_grad:
-            return True
-    return False
+def _hashable(setting: Any) -> Any:
+    kind = type(setting)
+    if kind is float:
+        return setting.hex()  # which tells 0 from -0, and matches NaN
+    return tuple(setting) if kind is list else setting
+
+
+class Eager:
+    """Runs `function` by a replay where it can, and records no gradients.
+
+    Each new kind of call goes to `checked`, which does the same after it has checked the types.
+    """
+
+    def __init__(self, function: _Function, checked: _Function) -> None:
+        self._function, self._checked = function, checked
+        parameters = enumerate(inspect.signature(function).parameters.values())
+        kinds = {at: each.annotation in (Tensor, Tensor | None) for at, each in parameters}
+        self._setting_places = [at for at, is_tensor in kinds.items() if not is_tensor]
+        self._places = [at for at, is_tensor in kinds.items() if is_tensor]
+        self.tensors = itemgetter(*self._places) if self._places[1:] else itemgetter(slice(1))
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        """The results; or None, with nothing done, if a tensor needs PyTorch's dispatcher."""
+        tensors = self.tensors(arguments)
+        settings = self, *[_hashable(arguments[at]) for at in self._setting_places]
+        if (results := replays.repeat(settings, tensors)) is not None:
+            return results
+        if not replays.are_plain(tensors):
+            return None
+        if distinct := self._made_distinct(arguments):
+            return self(distinct)
+        with torch.no_grad():
+            if replays.is_unrepeatable(settings, tensors):
+                return self._function(*arguments)
+            return replays.learn(settings, tensors, lambda: self._checked(*arguments))
+
+    def _made_distinct(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """If a tensor is given twice, the arguments with an alias in its second place."""
+        seen = set()
+        for at in self._places:
+            if (each := arguments[at]) is not None and id(each) in seen:
+                return [*arguments[:at], each.detach(), *arguments[at + 1 :]]
+            seen.add(id(each))
+        return None
 
 
 class Operator:
@@ -58,7 +97,7 @@ class Operator:
         self._name, self._label = name, f"dnnbackend::{name}"
         self._registered = torch.library.custom_op(self._label, function, mutates_args=())
         self._registered.register_fake(fake or function)
-        self._replayer = Replayer(function, self._registered)
+        self._eager = Eager(function, self._registered)
 
     def register_autograd(self, gradients: _Function, save: _Function | None = None) -> None:
         """Takes what `torch.library.register_autograd` does. Every operator needs this."""
@@ -70,13 +109,15 @@ class Operator:
             return self._registered(*arguments)
         if profiler._is_profiler_enabled:
             with torch._C._profiler._RecordFunctionFast(self._label):
-                results = self._replayer(arguments)
+                results = self._eager(arguments)
         else:
-            results = self._replayer(arguments)
+            results = self._eager(arguments)
         if results is None:
             return self._registered(*arguments)
-        if torch.is_grad_enabled() and _needs_gradient(arguments):
-            return self._node(*arguments, [results])
+        if torch.is_grad_enabled():
+            for each in self._eager.tensors(arguments):
+                if each is not None and each.requires_grad:
+                    return self._node(*arguments, [results])
         return results
 
 

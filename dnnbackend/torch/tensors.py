@@ -24,7 +24,7 @@ def is_jit_tracing() -> bool:
 def is_eager() -> bool:
     """Whether nothing traces or intercepts this thread's calls, so they need not be operators."""
     return not (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None  # after a graph break
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
@@ -78,7 +78,8 @@ def autocast(first: Tensor, *others: Tensor | None) -> list[Any]:
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return tensors
     dtype = torch.get_autocast_dtype(kind)
-    return [t if t is None or t.dtype == torch.float64 else t.to(dtype) for t in tensors]
+    kept = dtype, torch.float64
+    return [t if t is None or t.dtype in kept else t.to(dtype) for t in tensors]
 
 
 def autocast_to_wide(x: Tensor) -> Tensor:

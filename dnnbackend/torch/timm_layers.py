@@ -16,21 +16,25 @@ from dnnbackend.torch.tensors import autocast_to_wide
 
 class BatchNormAct(layers.BatchNorm):
     def forward(self: Any, x: Tensor) -> Any:
+        if (y := self._replayed(x)) is not None:
+            return self._activate(y)
         if not self._can_normalise(x, 4):
             return self._stock_forward(x)
-        return self._ours_or_stock(self._normalise, x, then=self._activate)
+        return self._ours_or_stock(self._learn, x, then=self._activate)
 
     def _activate(self: Any, y: Tensor) -> Any:
         return self.act(self.drop(y))
 
 
-class SameConvolution(layers.Layer):
+class SameConvolution(layers.Convolution):
     def forward(self: Any, x: Tensor) -> Any:
+        if (y := self._replayed(x)) is not None:
+            return y
         if not layers.can_run(self, x, 4):
             return self._stock_forward(x)
-        return self._ours_or_stock(self._convolve, x)
+        return self._ours_or_stock(self._learn, x)
 
-    def _convolve(self: Any, x: Tensor) -> Tensor:
+    def _compute(self: Any, x: Tensor) -> Tensor:
         return convolve(x, self.weight, self.bias, self.stride, "same", self.dilation, self.groups)
 
 

@@ -35,7 +35,7 @@ def slow_calls(monkeypatch):
 
     torch.manual_seed(0)
     monkeypatch.setattr(bridge.Bridge, "__init__", noting)
-    monkeypatch.setattr(replays, "_replays", {})
+    monkeypatch.setattr(replays, "_variants", {})
     yield calls
     ours.configure()
 
@@ -166,10 +166,10 @@ def test_a_change_of_settings_or_a_search_plans_again(slow_calls, capfd):
 
 
 def test_the_replays_are_bounded(monkeypatch):
-    monkeypatch.setattr(replays, "MOST_REPLAYS", 3)
+    monkeypatch.setattr(replays, "MOST_KEYS", 3)
     for size in [*range(1, 7)] * 2:
         assert ours.sum(torch.ones(size)) == size
-    assert len(replays._replays) == 3
+    assert len(replays._variants) == 3
 
 
 def test_a_change_to_a_saved_tensor_is_noticed():
@@ -243,3 +243,40 @@ def test_a_16_bit_batch_norm_follows_its_parameters(place, dtype):
             )
             for model in expected, converted:
                 model.weight.data.mul_(2)
+
+
+@torch.no_grad()
+def test_a_layer_that_infers_follows_every_change(place, slow_calls):
+    def hide_weight(model):
+        vars(model[0])["weight"] = 2 * model[0].weight
+
+    changes = [
+        lambda model: None,
+        lambda model: setattr(model[0], "padding_mode", "reflect"),
+        lambda model: setattr(model[1], "eps", 0.5),
+        lambda model: setattr(model[2], "stride", 1),
+        lambda model: setattr(model[4], "bias", None),
+        lambda model: setattr(model[1], "running_var", 2 * model[1].running_var),
+        lambda model: model[1].train(),
+        hide_weight,
+    ]
+    network = small_network().to(place, torch.float64).eval()
+    for change in changes:
+        models = both(copy.deepcopy(network))
+        models[1](image(place))
+        for model in models:
+            change(model)
+        for _ in range(3):
+            x = image(place)
+            slow_calls.clear()
+            torch.testing.assert_close(*[(model(x), list(model.buffers())) for model in models])
+        assert not slow_calls
+
+
+@torch.no_grad()
+def test_a_layer_that_infers_follows_autocast(place):
+    layer, x = ours.convert(nn.Conv2d(3, 2, 1).to(place).half()), image(place).half()
+    for dtype in [torch.float16, torch.bfloat16] * 2:
+        with torch.autocast(place, dtype):
+            assert layer(x).dtype == dtype
+        assert layer(x).dtype == torch.float16

@@ -70,6 +70,9 @@ def assert_is_served(layer, place):
     for training in True, True, False:
         results = (step(model.train(training), x) for model in (converted, stock))
         torch.testing.assert_close(*results)
+    for other in x, -x:
+        with torch.no_grad():
+            torch.testing.assert_close(converted(other), stock(other))
     assert isinstance(converted[0], utils.parametrize.type_before_parametrizations(layer))
     assert str(converted) == str(stock)
     converted.zero_grad()
@@ -149,7 +152,7 @@ class ByOwnType(nn.Conv2d):
 class Clashing(nn.Conv2d):
     def __init__(self, *sizes):
         super().__init__(*sizes)
-        self._convolve = nn.Identity()
+        self._compute = nn.Identity()
 
 
 class Registering(nn.Conv2d):
@@ -163,7 +166,7 @@ class Registering(nn.Conv2d):
         (Standardised, "its forward does not call super().forward"),
         (Masked, "it overrides _conv_forward"),
         (ByOwnType, "its forward depends on its exact class"),
-        (Clashing, "it has an attribute _convolve of its own"),
+        (Clashing, "it has an attribute _compute of its own"),
         (Registering, "its class keeps track of its subclasses"),
         (nn.LazyConv2d, "PyTorch finds it by its exact class"),
     ],
