@@ -26,7 +26,7 @@ def fuse_epilogues(listing: Listing, target: Target) -> Listing:
     heads = [at for at, step in enumerate(listing.steps) if step.problem.op in PRODUCTS][::-1]
     heads += [at for at, step in enumerate(listing.steps) if step.problem.op in _NORMS][::-1]
     for at in heads:
-        for fused, positions in reversed(list(_fusions(listing, at))):
+        for fused, positions in reversed(list(epilogue_fusions(listing, at))):
             is_free = replacements.keys().isdisjoint(positions)
             if is_free and target.keeps_fusion(fused, [listing.steps[each] for each in positions]):
                 replacements |= {**dict.fromkeys(positions, ()), positions[-1]: [fused]}
@@ -34,7 +34,7 @@ def fuse_epilogues(listing: Listing, target: Target) -> Listing:
     return listing.replacing(replacements)
 
 
-def _fusions(listing: Listing, at: int) -> Iterator[tuple[Step, list[int]]]:
+def epilogue_fusions(listing: Listing, at: int) -> Iterator[tuple[Step, list[int]]]:
     """Each is longer than the last, and comes with the positions of its parts."""
     step, positions = _as_fused(listing.steps[at]), [at]
     for each in followers(listing, at):
