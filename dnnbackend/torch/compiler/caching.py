@@ -57,7 +57,8 @@ class _Arguments:
             if len(weights) > 1
             else lambda arguments: [arguments[at] for at in weights]
         )
-        self._identify: Callable[[Tensor], int] = id if is_frozen else Tensor.data_ptr
+        # That hash stands for the `id`, which would run any audit hooks for each weight.
+        self._identify: Callable[[Tensor], int] = object.__hash__ if is_frozen else Tensor.data_ptr
 
     def identity(self, arguments: Sequence[Any]) -> tuple[int, ...]:
         """A program holds copies of frozen weights, and only the addresses of live ones."""

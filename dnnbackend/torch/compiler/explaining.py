@@ -102,8 +102,10 @@ def _account(graph: GraphModule, served: Served) -> list[str]:
         lines.append("ends in a graph break: " + ending.reason.strip().partition("\n")[0])
     if isinstance(served, str):
         return [*lines, f"PyTorch runs all of it, since {served}"]
-    if served.replay or served.obstacle:
-        lines.append("one GPU graph" if served.replay else f"no GPU graph, since {served.obstacle}")
+    if served.has_graph or served.obstacle:
+        lines.append(
+            "one GPU graph" if served.has_graph else f"no GPU graph, since {served.obstacle}"
+        )
     if ours := _ours(served):
         lines.append("in programs: " + ", ".join(f"{n} {name}" for name, n in ours.most_common()))
     if served.executable.fixed:

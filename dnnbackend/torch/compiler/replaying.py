@@ -60,20 +60,17 @@ class Turns:
 
 
 class Replay:
-    """The graph reads copies of the inputs, and the caller gets copies of what it writes."""
+    """The caller gets copies of the graph's results.
+
+    Inputs that move are copied through places of its own. It uses the others where they lie.
+    """
 
     def __init__(
-        self,
-        executable: Executable,
-        arguments: Sequence[Any],
-        weights: Collection[int],
-        turns: Turns,
+        self, executable: Executable, arguments: Sequence[Any], moves: Collection[int], turns: Turns
     ) -> None:
         self._executable, self._turns, self._device = executable, turns, executable.device
         recording, arguments = executable.recording, list(arguments)
-        read = {buffer for call in executable.calls for buffer in call.reads}
-        read = {buffer for buffer in read if buffer.device == self._device}
-        moving = {b: at for b, at in recording.inputs.items() if b in read and at not in weights}
+        moving = {buffer: at for buffer, at in recording.inputs.items() if at in moves}
         with torch.inference_mode(False):  # so that they may be written in any mode
             for buffer, at in moving.items():
                 arguments[at] = buffer.geometry.empty(self._device)
@@ -87,6 +84,7 @@ class Replay:
         self._broadcast = [(n, b) for n, b in enumerate(moving) if 0 in b.geometry.strides]
         changed = recording.changed_inputs
         self._changed = [n for n, at in enumerate(self._positions) if at in changed]
+        self._changed_in_place = changed.difference(moves)
         self._sources = [stored_part(buffer, each) for buffer, each in self._results.items()]
         self._streams: set[int] = set()
 
@@ -107,6 +105,8 @@ class Replay:
             targets = [stored_part(buffer, each) for buffer, each in tensors.items()]
             _copy(targets, self._sources)
             _copy([given[n] for n in self._changed], [self._places[n] for n in self._changed])
+        for at in self._changed_in_place:
+            torch.autograd.graph.increment_version(arguments[at])
         return self._executable.finish(arguments, tensors)
 
     def _note_stream(self, handle: int) -> None:
@@ -120,9 +120,8 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
         targets[0].copy_(sources[0])
         return
     for dtype in {each.dtype for each in targets}:  # some releases mishandle a mixed list
-        torch._foreach_copy_(
-            *([t for t in each if t.dtype == dtype] for each in (targets, sources))
-        )
+        alike = [at for at, each in enumerate(targets) if each.dtype == dtype]
+        torch._foreach_copy_([targets[at] for at in alike], [sources[at] for at in alike])
 
 
 @functools.cache

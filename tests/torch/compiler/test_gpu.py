@@ -37,6 +37,23 @@ def test_programs_and_pytorchs_calls_are_one_graph(x, freeze):
 
 
 @on_cuda
+def test_inputs_may_stay_or_move_in_any_order(x):
+    def function(total, *terms):
+        return total.add_(sum(terms)).relu()
+
+    model, own, stock = compiled(function), x.clone(), x.clone()
+    terms, earlier = [x.clone() for _ in range(5)], []
+    for at in 0, 1, 2, 3, 4, 0:
+        for _ in range(2):
+            version = own._version
+            assert_same(model(own, *terms), function(stock, *terms))
+            assert own._version > version
+            terms[at].normal_()
+        earlier.append(terms[at])  # so that the next gets another address
+        terms[at] = torch.randn_like(x)
+
+
+@on_cuda
 def test_scalars_on_the_cpu_do_not_stand_in_the_way(x):
     def function(x, count):
         y = torch.where(x > 0, x / torch.tensor(3.0).sqrt(), torch.tensor(-1.0))
