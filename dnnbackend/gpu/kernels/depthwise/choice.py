@@ -45,6 +45,9 @@ def _shrinking(layer: Layer, outs: int, band: int) -> Iterator[Tile]:
         is_deep = rows.count_in(2) > rows.count_in(1) + 1
         downs, most_results = _sides(rows, 1 if layer.group_ins > 1 else 2 if is_deep else 4), 64
         acrosses = _sides(columns, 8 if rows.size > 1 else 16)
+        half, whole = (Tile(layer, outs, down, acrosses[0], band) for down in (2, 4))
+        if layer.group_ins == 1 and half.unrolls and not whole.unrolls:
+            downs = _sides(rows, 2)  # unrolling gains more than twice the rows would
     if band < rows.window:  # its rows would share nothing
         downs = [1]
     shapes = [(down, acrosses[0]) for down in downs] + [(1, across) for across in acrosses[1:]]
@@ -54,11 +57,11 @@ def _shrinking(layer: Layer, outs: int, band: int) -> Iterator[Tile]:
             yield tile
 
 
-def _first_to_fill(tiles: Iterable[Tile], threads: int) -> Tile | None:
-    """The first that gives so many threads. Below two cells, more threads no longer help."""
+def _first_to_fill(tiles: Iterable[Tile], threads: int, least_cells: int = 2) -> Tile | None:
+    """The first that gives so many threads. Below a few cells, more threads no longer help."""
     chosen = None
     for chosen in tiles:
-        if chosen.threads >= threads or chosen.rows * chosen.columns <= 2:
+        if chosen.threads >= threads or chosen.rows * chosen.columns <= least_cells:
             break
     return chosen
 
@@ -66,10 +69,12 @@ def _first_to_fill(tiles: Iterable[Tile], threads: int) -> Tile | None:
 def _data_tile(layer: Layer, processors: int) -> Tile | None:
     most = 2 if layer.group_ins == 1 else 8 if layer.has_adjacent_columns else 4
     window, full = layer.axes[1].window, processors * THREADS
+    shares_loads = most == 2 and layer.axes[2].stride == 1 and not layer.has_adjacent_columns
     # A group's channels share their loads, but a small problem gains more from extra threads.
     for outs in 8, 4, 2:
         if outs <= most:
-            tile = _first_to_fill(_shrinking(layer, _adjacent_outs(layer, outs), window), full)
+            tiles = _shrinking(layer, _adjacent_outs(layer, outs), window)
+            tile = _first_to_fill(tiles, full, 4 if shares_loads else 2)
             if tile and 2 * tile.threads >= full:
                 break
     return tile
