@@ -1,6 +1,7 @@
-"""Attention by cuDNN's fused kernels, for 16-bit data."""
+"""Attention by cuDNN's fused kernels, or ours for short sequences, for 16-bit data."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy
 
@@ -9,6 +10,7 @@ from dnnbackend.cuda.attention_graph import four_axes
 from dnnbackend.cuda.device import AMPERE, HOPPER
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.cuda.selection import EngineSelector
+from dnnbackend.cuda.tensor_cores import attention as short
 from dnnbackend.gpu.kernels.source import VECTOR_BYTES
 from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.ops.features import Feature
@@ -69,7 +71,7 @@ def _lowering_to_cudnn(problem: AttentionProblem) -> str | None:
     return None
 
 
-def runners(selector: EngineSelector, problem: AttentionProblem) -> Iterator[Runner]:
+def _cudnns(selector: EngineSelector, problem: AttentionProblem) -> Iterator[Runner]:
     if not _suits(selector.handle, problem):
         return
     if lowering := _lowering_to_cudnn(problem):
@@ -80,3 +82,9 @@ def runners(selector: EngineSelector, problem: AttentionProblem) -> Iterator[Run
         yield from selector.favourite_compiled_at_run_time(attention_graph.backward, problem)
     else:
         yield from selector.favourite_compiled_at_run_time(attention_graph.forward, problem)
+
+
+def runners(selector: EngineSelector, problem: AttentionProblem) -> Iterator[Runner]:
+    device = selector.handle.device
+    ours, cudnns = short.runners(device, problem), _cudnns(selector, problem)
+    return chain(ours, cudnns) if short.beats_cudnn(device, problem) else chain(cudnns, ours)

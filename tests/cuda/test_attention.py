@@ -1,11 +1,12 @@
-"""cuDNN's fused attention: that the usual calls reach it, and the faults that are routed around."""
+"""Fused attention: that the usual calls reach it, and the faults that are routed around."""
 
 import pytest
 
 import dnnbackend as dnn
-from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
 from dnnbackend.conformance.deviations import algorithms
+from dnnbackend.cuda.tensor_cores.attention import choose_block
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -73,6 +74,33 @@ def test_calls_that_cudnn_gets_wrong_run_elsewhere(support, call):
     for problem in problems(support, Q, K, **FAULTY[call]):
         assert not uses_cudnn(support, problem)
         assert check(support, Case(problem))
+
+
+def heads_inside(*shape):
+    _, heads, length, width = shape
+    return spec(*shape, strides=(length * heads * width, width, heads * width, 1))
+
+
+# The queries, keys and values; the settings; and how the warps share them.
+SHORT = {
+    "one stage": (*[heads_inside(1, 12, 197, 64)] * 3, {}, (2, 4)),
+    "several stages": (spec(1, 2, 5, 128), spec(1, 1, 150, 128), spec(1, 1, 150, 24), {}, (1, 4)),
+    "windows": (*[spec(40, 3, 49, 32)] * 3, {"mask": spec(3, 49, 49, dtype="float32")}, (4, 1)),
+    "causal": (*[spec(9, 4, 135, 40, dtype="bfloat16")] * 3, {"causal": True}, (4, 1)),
+    "hidden queries": (Q, K, K, {"mask": spec(2, 1, 70, 1, dtype="bool"), "scale": -0.25}, (1, 4)),
+}
+
+
+@pytest.mark.parametrize("call", SHORT)
+def test_short_sequences_reach_our_kernel_and_are_right(support, call):
+    *operands, settings, warps = SHORT[call]
+    problem = support.problem("attention", *operands, **settings)
+    block = choose_block(problem, processors=132)
+    assert (block.query_warps, block.key_warps) == warps
+    assert support.plan(problem).algorithm == "short_attention"
+    ours = support.with_config(denied_algorithms=["[!s]*"])
+    for data in Data.NORMAL, Data.NON_FINITE:
+        assert "short_attention" in check(ours, Case(problem, data=data))
 
 
 def test_the_backward_kernel_is_not_taken_for_deterministic(support):
