@@ -166,6 +166,12 @@ def test_few_channels_are_read_as_they_are_if_the_backend_can(backend, count):
     assert operations_of(program).count("transform") == count
 
 
+def test_few_channels_are_transposed_for_a_lowering_that_copies_their_rows():
+    support = PrefersLast().with_config(rules=[{"shape": "*x3x*", "algorithm": "im2col"}])
+    program = checked(support, partial(convnext, support), drawn(support, 2, 3, 5, 5))
+    assert innermost(convolutions(program)[0].x) == 1
+
+
 def test_a_flattened_image_is_transposed_back_for_its_reader():
     support = NeedsPacked()
 

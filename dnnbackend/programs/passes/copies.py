@@ -9,9 +9,9 @@ from dnnbackend.planning.steps import Slot, Step
 from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.target import Target
 from dnnbackend.programs.views import memory_order, moved, overlap, split_shape
-from dnnbackend.runtime.spec import MAX_RANK
+from dnnbackend.runtime.spec import MAX_RANK, Layout
 
-_FEW_CHANNELS = 4  # too few for a vector, so a kernel gathers them in either layout
+_FEW_CHANNELS = 4  # too few for a vector
 
 
 def drop_plain_copies(listing: Listing, target: Target) -> Listing:
@@ -32,9 +32,13 @@ def _is_copy(step: Step) -> bool:
 def _keeps_rows(new: Slot, old: Slot) -> bool:
     """Whether the neighbours in memory stay the same."""
     axes = [axis for axis in memory_order(old.spec) if old.shape[axis] > 1 and old.strides[axis]]
-    if not axes or old.strides[axes[-1]] != 1 or new.strides[axes[-1]] == 1:
-        return True
-    return axes[-1] == 1 and old.ndim > 2 and old.shape[1] <= _FEW_CHANNELS
+    return not axes or old.strides[axes[-1]] != 1 or new.strides[axes[-1]] == 1
+
+
+def _gathers(step: Step, slot: Slot, target: Target) -> bool:
+    """Whether a kernel reads it element by element anyway. A lowering's copy may not."""
+    has_few = slot.layout == Layout.CHANNELS_LAST and slot.shape[1] <= _FEW_CHANNELS
+    return has_few and target.is_direct(step)
 
 
 def _has_aligned_rows(slot: Slot) -> bool:
@@ -43,26 +47,27 @@ def _has_aligned_rows(slot: Slot) -> bool:
     return slot.spec.aligned and not any(pitch % slot.alignment for pitch in pitches)
 
 
-def suits(step: Step, new: Slot, old: Slot) -> bool:
+def suits(step: Step, new: Slot, old: Slot, target: Target) -> bool:
     """Whether other strides leave the step's kernel as fast, which no forecast can tell."""
     if step.problem.op is TRANSFORM:
         return True
     # A pointwise kernel loses less to unaligned rows than the copy of them would cost.
     is_aligned = isinstance(step.problem, PointwiseProblem) or _has_aligned_rows(new)
-    return _keeps_rows(new, old) and (is_aligned or not _has_aligned_rows(old))
+    has_rows = _keeps_rows(new, old) or _gathers(step, old, target)
+    return has_rows and (is_aligned or not _has_aligned_rows(old))
 
 
-def _restated(step: Step, whole: Slot, place: Slot) -> Step | None:
+def _restated(step: Step, whole: Slot, place: Slot, target: Target) -> Step | None:
     views = {}
     for name, slot in step.slots.items():
         if slot.source == whole.source:
-            if (view := moved(slot, whole, place)) is None or not suits(step, view, slot):
+            if (view := moved(slot, whole, place)) is None or not suits(step, view, slot, target):
                 return None
             views[name] = view
     return step.with_slots(views)
 
 
-def _split_copy(step: Step, whole: Slot, place: Slot) -> Step | None:
+def _split_copy(step: Step, whole: Slot, place: Slot, target: Target) -> Step | None:
     """A copy may have any shape, so two with a reshape between them can still become one."""
     if step.problem.op is not TRANSFORM:
         return None
@@ -70,7 +75,7 @@ def _split_copy(step: Step, whole: Slot, place: Slot) -> Step | None:
     if len(shape := split_shape(view, whole, place)) > MAX_RANK:
         return None
     split = step.with_slots({name: slot.reshape(shape) for name, slot in step.slots.items()})
-    return _restated(split, whole, place)
+    return _restated(split, whole, place, target)
 
 
 class _Editor:
@@ -136,8 +141,8 @@ class _Editor:
         """Restates all other users of a temporary, unless that would slow one of them."""
         changes = {}
         for at in sorted(self._users[whole.source] - {copy_at}):
-            step = self._steps[at]
-            if not (new := _restated(step, whole, place) or _split_copy(step, whole, place)):
+            move = self._steps[at], whole, place, self._target
+            if not (new := _restated(*move) or _split_copy(*move)):
                 return False
             changes[at] = new
         for at, new in changes.items():

@@ -24,7 +24,7 @@ def skip_unread_rows(listing: Listing, target: Target) -> Listing:
         y, *others = step.writes
         can_narrow = isinstance(step.problem, _BY_ROWS) and not others and listing.is_value(y)
         if can_narrow and y.source not in listing.fixed and y not in reads[y.source]:
-            new = _narrowed(step, y, reads[y.source])
+            new = _narrowed(step, y, reads[y.source], target)
             step = new if new is not step and target.is_no_slower(new, step) else step
         steps.append(step)
         for slot in step.reads:
@@ -32,7 +32,7 @@ def skip_unread_rows(listing: Listing, target: Target) -> Listing:
     return listing.with_steps(reversed(steps))
 
 
-def _narrowed(step: Step, y: Slot, reads: list[Slot]) -> Step:
+def _narrowed(step: Step, y: Slot, reads: list[Slot], target: Target) -> Step:
     """Strides cost something, so it gives up no less than half of an axis."""
     for axis in step.problem.independent_axes():
         rows = _rows_read(y, axis.positions[step.problem.output_names[0]], reads)
@@ -42,7 +42,7 @@ def _narrowed(step: Step, y: Slot, reads: list[Slot]) -> Step:
                 name: step.slots[name][(*[slice(None)] * position, kept)]
                 for name, position in axis.positions.items()
             }
-            if all(suits(step, view, step.slots[name]) for name, view in views.items()):
+            if all(suits(step, view, step.slots[name], target) for name, view in views.items()):
                 step = step.with_slots(views)
     return step
 
