@@ -6,6 +6,7 @@ import pytest
 
 import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
+from dnnbackend.cuda import overlap
 from dnnbackend.cuda.device import compile_cubin
 from dnnbackend.cuda.tensor_cores import layers
 from dnnbackend.cuda.tensor_cores.layer import as_layer
@@ -35,16 +36,19 @@ def firsts(gpu, problem):
     ],
     ids=["matrix", "split_windows", "patches", "direct"],
 )
-def test_the_first_choice_compiles(gpu, architecture, layer):
+def test_the_first_choice_compiles_and_sets_up_before_it_waits(gpu, architecture, layer, caplog):
     pytest.importorskip("cuda.bindings")
     codes = []
-    device = SimpleNamespace(
-        **gpu,
-        kernel=lambda source, name: codes.append(compile_cubin(source, architecture)),
-        driver=SimpleNamespace(bare=lambda name: None),
-    )
-    next(layers.runners(device, problem(*layer))).prepare()
+
+    def kernel(source, name):
+        source = overlap.adapted(source, name) if gpu is H100 else source
+        codes.append(compile_cubin(source, architecture))
+
+    device = SimpleNamespace(**gpu, kernel=kernel, driver=SimpleNamespace(bare=lambda name: None))
+    with caplog.at_level("INFO", "dnnbackend"):
+        next(layers.runners(device, problem(*layer))).prepare()
     assert [code[:4] for code in codes] == [b"\x7fELF"]
+    assert "cannot overlap" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -80,6 +84,12 @@ def test_cublas_comes_first_for_a_long_product_unless_that_costs_a_pass():
     sizes = (8192, 4096), (4096, 4096)
     assert not firsts(H100, problem(*sizes, activation=None))
     assert firsts(H100, problem(*sizes, activation="gelu"))
+
+
+@pytest.mark.parametrize("depth", [8, 16, 24, 50])
+def test_the_direct_kernel_gets_no_large_result(depth):
+    names = firsts(H100, problem((400_000, depth), (96, depth)))
+    assert not any(name.startswith("direct") for name in names)
 
 
 def test_a_window_that_covers_the_image_is_a_matrix():

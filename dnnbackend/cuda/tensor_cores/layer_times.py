@@ -11,34 +11,36 @@ from dnnbackend.cuda.tensor_cores.layer import ITEM_BYTES, Layer, is_in_pieces
 from dnnbackend.cuda.tensor_cores.schedule import Schedule, blocks_apart
 
 # Of the whole GPU
-_PER_MEMORY_BYTE = 2.9e-7
-_PER_CACHE_BYTE = 7.6e-8
+_PER_MEMORY_BYTE = 2.8e-7
+_PER_CACHE_BYTE = 6.9e-8
 # Of a multiprocessor, in pipelined.cu
-_START = 1.47
-_PER_WARPGROUP = 0.033
-_PER_BYTE = 2.9e-6
-_RAGGED_ROWS = 1.92  # the factor for rows that straddle the cache's lines
-_PER_CYCLE = 6.3e-4
-_LONE_WARPGROUP = 1.04  # the factor where no other one fills its gaps
-_PER_STEP = 0.1
-_LOAD_LATENCY = 0.73
-_PER_TURN = 0.15
-_PER_SIDE_INPUT = 0.16
-_PER_RESULT = 2.8e-5
-_PER_SPECIAL_RESULT = 1.3e-4
-_LONE_EPILOGUE = 1.76  # likewise
-_PER_GATED = 2.0e-5
-_PER_NORMALIZED = 3.0e-5
-_SPLITTING = 0.33
-_PER_SPLIT_SUM = 2.0e-4
-_SHARING = 1.73  # the factor for two blocks on a multiprocessor
+_START = 1.76
+_PER_WARPGROUP = 0.026
+_RAGGED_ROWS = 1.87  # the factor for rows that straddle the cache's lines
+_PER_COLUMN = 3.2e-4  # of a product of 64 rows, 16 deep
+_PER_SHARED_BYTE = 3.5e-6
+_PER_ROW = 7.0e-4
+_LONE_WARPGROUP = 1.01  # the factor where no other one fills its gaps
+_PER_STEP = 0.11
+_LOAD_LATENCY = 0.79
+_PER_TURN = 0.12
+_PER_SIDE_INPUT = 0.068
+_PER_RESULT = 1.2e-5
+_PER_SPECIAL_RESULT = 9.7e-5
+_LONE_EPILOGUE = 1.52  # likewise
+_PER_GATED = 1.7e-5
+_PER_NORMALIZED = 3.1e-5
+_SPLITTING = 0.25
+_PER_SPLIT_SUM = 1.8e-4
+_SHARING = 1.68  # the factor for two blocks on a multiprocessor
 # Of a multiprocessor, in direct.cu
-_DIRECT_START = 1.16
-_PER_ROUND = 0.21
-_PER_DIRECT_BYTE = 1.4e-5
-_PER_DIRECT_WARP = 5.7e-3
-_PER_THREADS_RESULT = 0.17
-_GATHERING = 3.15  # the factor for bytes that are not loaded in pieces
+_DIRECT_START = 1.25
+_PER_ROUND = 0.25
+_PER_DIRECT_BYTE = 1.0e-5
+_PER_DIRECT_WARP = 7.4e-3
+_PER_DIRECT_BLOCK = 0.016
+_PER_THREADS_RESULT = 0.18
+_GATHERING = 2.58  # the factor for bytes that are not loaded in pieces
 
 CHEAP_ACTIVATIONS = "identity", "relu", "relu6", "clipped_relu", "leaky_relu", "hard_swish"
 
@@ -65,14 +67,16 @@ def _of_step(schedule: Schedule, loaded_bytes: float) -> float:
     tile, step, prologue = schedule.tile, schedule.step, schedule.layer.prologue
     products = math.prod(step.window) * step.depth // 16 * tile.rows // 64
     # A narrow product waits for shared memory, not for the tensor cores.
-    multiplying = _PER_CYCLE * products * max(tile.columns / 2, 16 + tile.columns / 4)
+    of_shared = _PER_SHARED_BYTE * (32 * products * (64 + tile.columns) + loaded_bytes)
+    multiplying = _overlapped(_PER_COLUMN * products * tile.columns, of_shared)
     per_element = _PER_NORMALIZED if prologue.has_norm else _PER_GATED if prologue.gate else 0
     preparing = per_element * tile.rows * step.depth
     if tile.members == 1:
         multiplying, preparing = multiplying * _LONE_WARPGROUP, preparing * _LONE_EPILOGUE
     is_refilled = schedule.stages < schedule.turns * schedule.steps_per_turn
     waiting = _LOAD_LATENCY / (schedule.stages - 1) if is_refilled else 0
-    return _overlapped(multiplying + preparing, _PER_BYTE * loaded_bytes, _PER_STEP, waiting)
+    loading = _PER_ROW * loaded_bytes / (step.depth * ITEM_BYTES)
+    return _overlapped(multiplying + preparing, loading, _PER_STEP, waiting)
 
 
 def of_pipelined(device: CudaDevice, schedule: Schedule) -> float:
@@ -106,5 +110,6 @@ def of_direct(device: CudaDevice, layer: Layer, tile: direct.Tile) -> float:
     penalty = 1 if is_in_pieces(layer.x) and is_in_pieces(layer.w) else _GATHERING
     rounds = -(-layer.depth // (32 * tile.warps * tile.at_once))
     latency = _PER_ROUND * rounds + _PER_THREADS_RESULT * tile.rows * tile.columns / 32 / tile.warps
-    work = _PER_DIRECT_BYTE * nbytes + _PER_DIRECT_WARP * tile.warps * tile.at_once
-    return _DIRECT_START + _overlapped(latency + turns * work * penalty, _of_memory(layer))
+    work = penalty * (_PER_DIRECT_BYTE * nbytes + _PER_DIRECT_WARP * tile.warps * tile.at_once)
+    work += _PER_DIRECT_BLOCK
+    return _DIRECT_START + _overlapped(latency + turns * work, _of_memory(layer))

@@ -14,28 +14,32 @@ from dnnbackend.ops.prologue import PrologueProblem
 from dnnbackend.planning.runner import Launch, Runner
 
 _OFFERED = 2
-_FEW_CHANNELS, _ONE_TILE = 32, 128
-_DEEP, _LONG_PRODUCT_FLOPS, _SHORT_PRODUCT_FLOPS = 2048, 1 << 32, 1 << 25
+_FEW_CHANNELS, _LINE, _ONE_TILE = 16, 64, 128
+_DEEP, _LONG_PRODUCT_FLOPS, _SHORT_PRODUCT_FLOPS = 1024, 1 << 32, 1 << 25
+_FEW_RESULTS = 1 << 18
 _LARGE_W_BYTES = 16 << 20
 
 _InPatches = partial(Tile, in_patches=True)
 _PIPELINED = (
-    *(Tile(64, columns) for columns in (16, 32, 64, 96)),
+    *(Tile(64, columns) for columns in (16, 32, 48, 64, 96, 128)),
     *(Tile(64, columns, splits=splits) for columns in (32, 64) for splits in (2, 4, 8)),
-    *(Tile(64, 16, splits=splits) for splits in (4, 8)),
+    Tile(64, 16, splits=8),
+    Tile(64, 96, splits=2),
     Tile(128, 64, members=2, splits=4),
-    *(Tile(128, columns, members=2) for columns in (64, 128, 256)),
+    *(Tile(128, columns, members=2) for columns in (64, 96, 128, 192, 256)),
     Tile(192, 192, members=3),
-    *(Tile(64, columns, teams=3) for columns in (64, 128)),
-    *(Tile(128, columns, teams=2) for columns in (32, 64, 96, 128)),
+    *(Tile(64, columns, teams=4) for columns in (16, 32, 64, 96)),
+    *(Tile(64, columns, teams=3) for columns in (128, 192)),
+    *(Tile(128, columns, teams=2) for columns in (32, 64, 128)),
     Tile(192, 96, teams=2),
-    Tile(128, 128, teams=2, members=2),
-    *(_InPatches(64, columns, splits=splits) for columns in (16, 32) for splits in (1, 2, 4)),
+    *(Tile(128, columns, teams=2, members=2) for columns in (96, 128)),
+    *(_InPatches(64, columns, splits=splits) for columns in (16, 32) for splits in (1, 2)),
+    _InPatches(64, 32, splits=4),
     _InPatches(64, 64),
-    _InPatches(128, 32, members=2),
-    *(_InPatches(64, columns, teams=3) for columns in (32, 64)),
+    *(_InPatches(128, 32, members=2, splits=splits) for splits in (1, 2)),
+    *(_InPatches(64, columns, teams=3) for columns in (16, 32, 64)),
 )
-_DIRECT = (direct.Tile(16, 8, 4, 2), direct.Tile(16, 8, 8, 4), direct.Tile(16, 16, 2, 1))
+_DIRECT = tuple(direct.Tile(16, 8, *each) for each in ((1, 1), (4, 1), (4, 2), (8, 4)))
 
 
 def _choices(device: CudaDevice, layer: Layer) -> Iterator[tuple[float, str, Callable[[], Launch]]]:
@@ -44,10 +48,21 @@ def _choices(device: CudaDevice, layer: Layer) -> Iterator[tuple[float, str, Cal
             if planned := schedule(device, layer, tile):
                 time = layer_times.of_pipelined(device, planned)
                 yield time, tile.name, partial(pipelined.prepare, device, planned)
-    if layer.x and not isinstance(layer.problem, PrologueProblem):
+    is_small = layer.rows * layer.columns <= _FEW_RESULTS
+    if layer.x and is_small and not isinstance(layer.problem, PrologueProblem):
         for each in _DIRECT:
             time = layer_times.of_direct(device, layer, each)
             yield time, each.name, partial(direct.prepare, device, layer, each)
+
+
+def _vendor_fuses_all(layer: Layer) -> bool:
+    problem = layer.problem
+    activations = ("identity",) if isinstance(problem, LinearProblem) else ("identity", "relu")
+    return (
+        layer.activation.mode in activations
+        and Feature.STRIDED not in problem.features
+        and not isinstance(problem, PrologueProblem)
+    )
 
 
 def _is_fastest(device: CudaDevice, layer: Layer) -> bool:
@@ -57,14 +72,16 @@ def _is_fastest(device: CudaDevice, layer: Layer) -> bool:
         return problem.flops <= _SHORT_PRODUCT_FLOPS
     if layer.prologue.activation.mode not in layer_times.CHEAP_ACTIVATIONS:
         return layer.columns <= _ONE_TILE  # each tile across repeats the prologue
-    if layer.x is None:
-        return layer.channels >= _FEW_CHANNELS
-    # cuBLASLt gains a little on deep or very wide products, which a second pass would cost.
-    is_long = layer.depth >= _DEEP and problem.flops >= _LONG_PRODUCT_FLOPS
-    is_one_call = isinstance(problem, LinearProblem) and problem.features.isdisjoint(
-        [Feature.ACTIVATION, Feature.STRIDED]
-    )
-    return not (is_one_call and (is_long or layer.w.nbytes > _LARGE_W_BYTES))
+    is_long = problem.flops >= _LONG_PRODUCT_FLOPS
+    if layer.x is None and layer.channels < _FEW_CHANNELS and Feature.STRIDE in problem.features:
+        return not is_long  # each step then loads many short rows
+    if not _vendor_fuses_all(layer):
+        return True
+    # The vendors' blocks share loads, which pays most where rows straddle the cache's lines.
+    is_ragged = layer.channels > _LINE and layer.channels % _LINE > 0
+    is_deep = layer.depth >= _DEEP and (is_ragged or (layer.x and layer.depth >= 2 * _DEEP))
+    is_wide = isinstance(problem, LinearProblem) and layer.w.nbytes > _LARGE_W_BYTES
+    return not ((is_long and is_deep) or is_wide)
 
 
 def runners(device: CudaDevice, problem: LinearProblem | ConvolutionBase) -> Iterator[Runner]:

@@ -223,7 +223,7 @@ struct Epilogue {
     UNROLLED (int column = 0; column < BOX_COLUMNS; column += 16, totals += 8) {
       unsigned pairs[4];
       UNROLLED (int i = 0; i < 4; ++i)
-        pairs[i] = pair_of(T{}, activation(totals[2 * i]), activation(totals[2 * i + 1]));
+        pairs[i] = activated_pair(activation, totals[2 * i], totals[2 * i + 1]);
       store_pairs(pairs, my_piece(buffer, column));
     }
   }
@@ -267,8 +267,8 @@ struct Epilogue {
       }
     const Activation activation(Activation::ACTIVATION, a.activation);
     for_my_pairs(tile, [&](int i, int half, int row, int column) {
-      const auto result = [&](int j) { return activation(totals[i][2 * half + j] + half_of(sides[i][half], j)); };
-      *(unsigned*)(a.y + row * int(a.y_pitch) + column) = pair_of(T{}, result(0), result(1));
+      const auto result = [&](int j) { return totals[i][2 * half + j] + half_of(sides[i][half], j); };
+      *(unsigned*)(a.y + row * int(a.y_pitch) + column) = activated_pair(activation, result(0), result(1));
     });
   }
 
@@ -289,21 +289,32 @@ struct Epilogue {
 };
 #endif
 
-// Starts one step's products. `x` is the address of the whole tile's.
+// Starts one step's products, and waits for those of the step before. `x` is the address of the whole tile's.
 DEVICE void multiply(const Arguments& a, Sums<SLABS>& sums, Tile tile, int warp, unsigned x, unsigned w,
                      const float4* lines) {
   if constexpr (HAS_PROLOGUE) {
     const Activation activation(Activation::X_ACTIVATION, a.x_activation);
-    Fragments xs[SLABS];
-    UNROLLED (int slab = 0; slab < SLABS; ++slab) {
-      const int row = row_of(warp) + 64 * slab + lane() % 16;
-      const int sample = sample_of(a, tile.first.across + row) - sample_of(a, tile.first.across);
-      load_transformed(xs[slab], x + row * ROW_BYTES, x + X_BYTES + sample * ROW_BYTES, lines, activation);
+    constexpr int PARTS = DEPTH / 16;
+    Fragment fragments[PARTS][SLABS];
+    const auto load = [&](int part) {
+      UNROLLED (int slab = 0; slab < SLABS; ++slab) {
+        const int row = row_of(warp) + 64 * slab + lane() % 16;
+        const int sample = sample_of(a, tile.first.across + row) - sample_of(a, tile.first.across);
+        fragments[part][slab].load(x + row * ROW_BYTES, x + X_BYTES + sample * ROW_BYTES, lines, part);
+      }
+    };
+    load(0);
+    UNROLLED (int part = 0; part < PARTS; ++part) {
+      if (part + 1 < PARTS) load(part + 1);
+      sums.wait_for_products<PARTS - 1>();  // the step before has then freed this part's registers
+      unsigned xs[SLABS][4];
+      UNROLLED (int slab = 0; slab < SLABS; ++slab) fragments[part][slab].transform(xs[slab], activation);
+      sums.start_part(xs, w, part);
     }
-    sums.start_products(xs, w);
   } else {
     const int my_eights = row_of(warp - warp % 4) / 8;
     sums.start_products<TAPS_DOWN, TAPS_ACROSS, PATCH_WIDTH>(x + my_eights * PATCH_WIDTH * ROW_BYTES, w);
+    sums.wait_for_products<1>();
   }
 }
 
@@ -331,7 +342,6 @@ DEVICE void consume(const Arguments& a, const Shared& shared, int warp) {
       shared.filled(ring.stage).wait(ring.parity);
       multiply(a, sums, tile, warp, shared.xs + ring.stage * X_ROOM,
                shared.ws + (a.keeps_w ? step : ring.stage) * W_BYTES, shared.lines() + step * DEPTH / 2);
-      sums.wait_for_products<HAS_PROLOGUE ? 0 : 1>();  // the next prologue needs the registers
       if (step > 0) release(previous);
     }
     if (TEAMS > 1 && index + tile_step() < int(a.tiles))

@@ -7,15 +7,39 @@ constexpr int ROW_BYTES = DEPTH * sizeof(T);
 // Two adjacent elements in one register.
 DEVICE float half_of(unsigned pair, int which) { return widen(T{(unsigned short)(pair >> 16 * which)}); }
 
-DEVICE unsigned pair_of(float16, float first, float second) {
+DEVICE unsigned pair_of(float16, float first, float second, bool with_relu = false) {
   unsigned pair;
-  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  if (with_relu) asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  else asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
 }
-DEVICE unsigned pair_of(bfloat16, float first, float second) {
+DEVICE unsigned pair_of(bfloat16, float first, float second, bool with_relu = false) {
   unsigned pair;
-  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  if (with_relu) asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
   return pair;
+}
+
+// GELU would take longer than a shallow product, so float16's small range gets a shorter formula.
+// It is a minimax fit of the tail's logarithm. Its error is a 200th of the result's rounding.
+DEVICE float activated(float16, const Activation& activation, float x) {
+  if (activation.mode != Activation::GELU) return activation(x);
+  const float size = fabsf(x);
+  float fit = -1.16730189e-6f;
+  fit = fit * size + 5.13937201e-5f;
+  fit = fit * size - 8.69974792e-4f;
+  fit = fit * size + 8.33241989e-3f;
+  fit = fit * size - 0.0537040325f;
+  fit = fit * size - 0.458637914f;
+  fit = fit * size - 1.15120836f;
+  const float tail = special::power_of_two(fit * size - 0.999996937f);
+  return x * (x > 0 ? 1 - tail : tail);
+}
+DEVICE float activated(bfloat16, const Activation& activation, float x) { return activation(x); }
+
+DEVICE unsigned activated_pair(const Activation& activation, float first, float second) {
+  if (activation.mode == Activation::RELU) return pair_of(T{}, first, second, true);  // it keeps NaN
+  return pair_of(T{}, activated(T{}, activation, first), activated(T{}, activation, second));
 }
 
 // Where the copy engine puts a piece, in an aligned box whose rows have so many BYTES.
@@ -30,8 +54,6 @@ DEVICE void store_pairs(const unsigned (&pairs)[4], unsigned to) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%4], {%0, %1, %2, %3};"
                :: "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(to) : "memory");
 }
-
-using Fragments = unsigned[DEPTH / 16][4];  // a warp's 16 rows of x, in registers
 
 // Describes a matrix to the tensor cores. Each eight rows are adjacent, and `pitch` rows from the
 // next eight. The swizzle depends on addresses alone, so a matrix may start at any row.
@@ -70,13 +92,11 @@ template <int SLABS> struct Sums {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 
-  DEVICE void start_products(Fragments (&xs)[SLABS], unsigned w) {
-    UNROLLED (int i = 0; i < SLABS * DEPTH / 4; ++i)  // they must be finished before the fence
-      asm volatile("" : "+r"(xs[i % SLABS][i / SLABS / 4][i / SLABS % 4]) :: "memory");
+  // Adds one part, 16 deep, of the product of w and an x that is in registers.
+  DEVICE void start_part(unsigned (&xs)[SLABS][4], unsigned w, int part) {
+    UNROLLED (int i = 0; i < 4 * SLABS; ++i) asm volatile("" : "+r"(xs[i / 4][i % 4]) :: "memory");
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    UNROLLED (int part = 0; part < DEPTH / 16; ++part)
-      UNROLLED (int slab = 0; slab < SLABS; ++slab)
-        WGMMA_OF_PAIRS(sums[slab], xs[slab][part], matrix_at(w) + 2 * part);
+    UNROLLED (int slab = 0; slab < SLABS; ++slab) WGMMA_OF_PAIRS(sums[slab], xs[slab], matrix_at(w) + 2 * part);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   }
 

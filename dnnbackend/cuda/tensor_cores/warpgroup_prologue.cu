@@ -32,25 +32,27 @@ DEVICE unsigned times(bfloat16, unsigned pair, unsigned factors) {
   return pair;
 }
 
-// A warp's 16 rows of one step. `row` is the address of the row that this lane names, `gates` that
-// of its sample's gates, and `lines` are the step's.
-DEVICE void load_transformed(Fragments& to, unsigned row, unsigned gates, const float4* lines,
-                             const Activation& activation) {
-  UNROLLED (int part = 0; part < DEPTH / 16; ++part) {
+// A warp's 16 by 16 elements of x, with what transforms them.
+struct Fragment {
+  unsigned pairs[4], factors[4];
+  float4 lines[2];
+
+  // `row` is the address of the row that this lane names, and `gates` that of its sample's gates.
+  DEVICE void load(unsigned row, unsigned gates, const float4* steps_lines, int part) {
     const int offset = (2 * part + lane() / 16) * sizeof(Piece);
-    unsigned factors[4];
-    load_pairs(to[part], swizzled<ROW_BYTES>(row + offset));
+    load_pairs(pairs, swizzled<ROW_BYTES>(row + offset));
     if (GATE) load_pairs(factors, swizzled<ROW_BYTES>(gates + offset));
+    if (X_NORM) UNROLLED (int i = 0; i < 2; ++i) lines[i] = steps_lines[8 * part + 4 * i + lane() % 4];
+  }
+
+  DEVICE void transform(unsigned (&to)[4], const Activation& activation) const {
     UNROLLED (int i = 0; i < 4; ++i) {
-      unsigned& pair = to[part][i];
-      float first = half_of(pair, 0), second = half_of(pair, 1);
-      if (X_NORM) {
-        const float4 line = lines[8 * part + i / 2 * 4 + lane() % 4];
+      float first = half_of(pairs[i], 0), second = half_of(pairs[i], 1);
+      if (const float4& line = lines[i / 2]; X_NORM)
         first = line.x * first + line.z, second = line.y * second + line.w;
-      }
-      if (X_NORM || Activation::X_ACTIVATION != Activation::IDENTITY)
-        pair = pair_of(T{}, activation(first), activation(second));
-      if (GATE) pair = times(T{}, pair, factors[i]);
+      const bool is_changed = X_NORM || activation.mode != Activation::IDENTITY;
+      to[i] = is_changed ? activated_pair(activation, first, second) : pairs[i];
+      if (GATE) to[i] = times(T{}, to[i], factors[i]);
     }
   }
-}
+};
