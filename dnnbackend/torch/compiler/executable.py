@@ -13,7 +13,7 @@ import dnnbackend as dnn
 from dnnbackend.torch.bridge import Bridge, backend_for
 from dnnbackend.torch.compiler import staging, translating
 from dnnbackend.torch.compiler.constants import Constant, constants_of, serial_of
-from dnnbackend.torch.compiler.masks import without_idle_mask
+from dnnbackend.torch.compiler.masks import without_plain_mask
 from dnnbackend.torch.compiler.recording import Buffer, Call, Recording, View, found, mapped
 from dnnbackend.torch.compiler.translating import spec_of
 from dnnbackend.torch.compiler.writer import Writer
@@ -136,7 +136,7 @@ class Executable:
         self.calls = [call for call in calls if call not in fixed]
         with torch.inference_mode(False), as_recorded():
             self._constants = self._computed_constants(frozen)
-            self.calls = [without_idle_mask(call, self._constants) for call in self.calls]
+            self.calls = [without_plain_mask(call, self._constants) for call in self.calls]
         self.declined = {call: why for call in self.calls if (why := self._reason_to_decline(call))}
         self.aside = staging.calls_aside(self.calls, device)
         try:

@@ -191,3 +191,18 @@ def test_a_constant_mask_is_dropped_if_it_changes_nothing(mask, is_kept):
     assert_same(model(x), attend(x))
     [program] = ours.explain(model, x).programs
     assert (program.steps[-1].problem.mask is not None) == is_kept
+
+
+def test_a_constant_mask_that_hides_just_the_future_is_dropped(place):
+    def function(q, k):
+        keys = torch.ones(3, 5, dtype=torch.bool, device=q.device)
+        causal = keys.tril(), keys.tril().float().log()
+        masks = *causal, keys.tril(2), keys.tril()[:1], causal[1] + keys.float().tril(-1)
+        return [F.scaled_dot_product_attention(q, k, k, mask) for mask in masks]
+
+    model, inputs = compiled(function), [torch.randn(1, 2, n, 8, device=place) for n in (3, 5)]
+    [program] = ours.explain(model, *inputs).programs
+    problems = [step.problem for step in program.steps if step.problem.op.name == "attention"]
+    assert {(each.causal, each.mask is None) for each in problems} == {(True, True), (False, False)}
+    assert sum(each.mask is not None for each in problems) == 3
+    assert_same(model(*inputs), function(*inputs))
