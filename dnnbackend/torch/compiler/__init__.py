@@ -2,6 +2,7 @@
 
 screening     which graphs can be compiled at all
 recording     a graph's ATen calls for one set of shapes, over views of buffers
+rms_norms     and masks: calls that have a quicker form
 translations  each ATen operator as calls of a support
 staging       which calls go into which program, and which stay in PyTorch
 executable    compiles and runs those stages

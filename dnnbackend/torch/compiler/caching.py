@@ -22,6 +22,7 @@ from dnnbackend.torch.bridge import DEVICE_TYPES, backend_for, in_forward_mode
 from dnnbackend.torch.compiler.executable import REFUSALS, Executable
 from dnnbackend.torch.compiler.recording import UnrecordableError, record
 from dnnbackend.torch.compiler.replaying import Turns
+from dnnbackend.torch.compiler.rms_norms import with_whole_rms_norms
 from dnnbackend.torch.compiler.screening import reason_to_leave
 from dnnbackend.torch.compiler.variant import Variant, building
 
@@ -137,7 +138,9 @@ class CompiledGraph:
             weight_set, signature = self._weight_set(arguments)
         weights = set(self._arguments.weights)
         try:
-            executable = Executable(recording, arguments, weights, self._is_frozen, self._device)
+            executable = Executable(
+                with_whole_rms_norms(recording), arguments, weights, self._is_frozen, self._device
+            )
         except dnn.CaptureError as error:  # another thread's, which will end
             return str(error)
         except REFUSALS as error:

@@ -206,3 +206,27 @@ def test_a_constant_mask_that_hides_just_the_future_is_dropped(place):
     assert {(each.causal, each.mask is None) for each in problems} == {(True, True), (False, False)}
     assert sum(each.mask is not None for each in problems) == 3
     assert_same(model(*inputs), function(*inputs))
+
+
+def test_an_rms_norm_that_is_written_out_is_one_step(place):
+    def factor(x, axis=-1):
+        return torch.rsqrt(x.pow(2).mean(axis, keepdim=True) + 0.1)
+
+    def norms(x, y, z, w):
+        wide = x.float()
+        return [
+            w * (wide * factor(wide)).half(),
+            w * (y * factor(y.float())).half(),
+            (z.float() * factor(z.float()) * w.float()).half(),
+        ]
+
+    def others(x, y, z, w):
+        before = factor(z)
+        return x * factor(y), x * factor(x, 0), z.add_(1) * before
+
+    inputs = [torch.randn(shape, device=place).half() for shape in [(8, 8)] * 3 + [8]]
+    for function, count in (norms, 3), (others, 0):
+        account = ours.explain(model := compiled(function), *inputs)
+        assert (account.ours.get("rms_norm", 0), "mul" in account.ours) == (count, not count)
+        got, want = (f(*[each.clone() for each in inputs]) for f in (model, function))
+        assert_same(got, want, rtol=3e-3, atol=1e-5)  # PyTorch rounds up to five times
