@@ -1,7 +1,7 @@
 """Convolution together with the steps that usually follow it."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import attrs
 
@@ -28,7 +28,7 @@ class FusedConvolutionProblem(ConvolutionBase):
     """`y = activation(batch_norm(conv_scale * conv + bias) + side_scale * side_input)`."""
 
     FAMILY = "fused_convolution"
-    PARAMETERS = ("bias", *NORM_OPERANDS)
+    PARAMETERS: ClassVar[tuple[str, ...]] = ("bias", *NORM_OPERANDS)
     SCALES = ("conv_scale", "side_scale")
 
     bias: TensorSpec | None = None

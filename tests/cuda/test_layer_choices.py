@@ -6,15 +6,10 @@ import pytest
 
 import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
-from dnnbackend.cuda import overlap
-from dnnbackend.cuda.device import compile_cubin
 from dnnbackend.cuda.tensor_cores import layers
 from dnnbackend.cuda.tensor_cores.layer import as_layer
 from dnnbackend.cuda.tensor_cores.schedule import schedule
-from tests.cuda.helpers import layer_problem
-
-H100 = {"capability": 90, "multiprocessors": 132, "shared_bytes": 227 << 10}
-A100 = {"capability": 80, "multiprocessors": 108, "shared_bytes": 163 << 10}
+from tests.cuda.helpers import A100, H100, compiled_first_choice, layer_problem
 
 
 def problem(*arguments, **settings):
@@ -27,28 +22,17 @@ def firsts(gpu, problem):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "architecture", "layer"),
+    ("gpu", "layer"),
     [
-        (H100, "sm_90a", ((5000, 200), (328, 200))),
-        (H100, "sm_90a", ((1, 256, 9, 9), (64, 256, 3, 3), Conv(1, 2), "bfloat16")),
-        (H100, "sm_90a", ((8, 32, 64, 64), (32, 32, 3, 3), Conv(1))),
-        (A100, "sm_80", ((3, 50), (7, 50))),
+        (H100, ((5000, 200), (328, 200))),
+        (H100, ((1, 256, 9, 9), (64, 256, 3, 3), Conv(1, 2), "bfloat16")),
+        (H100, ((8, 32, 64, 64), (32, 32, 3, 3), Conv(1))),
+        (A100, ((3, 50), (7, 50))),
     ],
     ids=["matrix", "split_windows", "patches", "direct"],
 )
-def test_the_first_choice_compiles_and_sets_up_before_it_waits(gpu, architecture, layer, caplog):
-    pytest.importorskip("cuda.bindings")
-    codes = []
-
-    def kernel(source, name):
-        source = overlap.adapted(source, name) if gpu is H100 else source
-        codes.append(compile_cubin(source, architecture))
-
-    device = SimpleNamespace(**gpu, kernel=kernel, driver=SimpleNamespace(bare=lambda name: None))
-    with caplog.at_level("INFO", "dnnbackend"):
-        next(layers.runners(device, problem(*layer))).prepare()
-    assert [code[:4] for code in codes] == [b"\x7fELF"]
-    assert "cannot overlap" not in caplog.text
+def test_the_first_choice_compiles_and_sets_up_before_it_waits(gpu, layer, caplog):
+    compiled_first_choice(layers.runners, gpu, problem(*layer), caplog)
 
 
 @pytest.mark.parametrize(
