@@ -4,7 +4,12 @@ import attrs
 
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem, parameter_shape
-from dnnbackend.ops.convolution import ConvolutionDescriptor, ConvolutionProblem, convolve
+from dnnbackend.ops.convolution import (
+    ConvolutionBase,
+    ConvolutionDescriptor,
+    ConvolutionProblem,
+    convolve,
+)
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.matmul import MatmulProblem
@@ -13,7 +18,7 @@ from dnnbackend.planning.lowerings.epilogue import finish
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.steps import Slot
 from dnnbackend.runtime.dtypes import float32, float64, int8
-from dnnbackend.runtime.spec import TensorSpec
+from dnnbackend.runtime.spec import Layout, TensorSpec
 
 
 def unfused(problem: FusedConvolutionProblem, recipe: Recipe) -> bool:
@@ -59,6 +64,41 @@ def _finish_with_batch_norm(
     recipe.run(norm, slots)
     if integer:
         recipe.copy(result, recipe["y"])
+
+
+def _tiles_packed_image(problem: ConvolutionBase) -> bool:
+    window = problem.w.shape[2:]
+    covered = tuple(size * taps for size, taps in zip(problem.y.shape[2:], window, strict=True))
+    others = Feature.PADDING, Feature.DILATION, Feature.GROUPS, Feature.FLIP, Feature.PER_ACTIVATION
+    return (
+        (problem.conv.stride, problem.x.shape[2:]) == (window, covered)
+        and problem.features.isdisjoint(others)
+        and all(spec.is_packed(Layout.CHANNELS_LAST) for spec in problem.images.values())
+    )
+
+
+def patch_rows(problem: ConvolutionBase, recipe: Recipe) -> bool:
+    """Views each row of a window as one long pixel, and each row of windows as a sample."""
+    is_wide = problem.kind == "forward" and problem.w.rank == 4 and problem.w.shape[3] > 1
+    if not (is_wide and _tiles_packed_image(problem)):
+        return False
+    (filters, channels, height, width), (samples, _, down, across) = (
+        problem.w.shape,
+        problem.y.shape,
+    )
+    shapes = {
+        "x": (samples * down, height, across, width * channels),
+        "w": (filters, height, 1, width * channels),
+    }
+    slots = {
+        name: recipe[name]
+        .permute((0, 2, 3, 1))
+        .reshape(shapes.get(name, (samples * down, 1, across, filters)))
+        .permute((0, 3, 1, 2))
+        for name in problem.images
+    }
+    recipe.rerun(slots, conv=attrs.evolve(problem.conv, stride=(1, 1)))
+    return True
 
 
 def flip_copy(problem: ConvolutionProblem, recipe: Recipe) -> bool:

@@ -34,6 +34,7 @@ from dnnbackend.planning.lowerings.convolution import (
     matmul_as_convolution,
     matmul_as_forward_convolution,
     padded_copy,
+    patch_rows,
     unfused,
 )
 from dnnbackend.planning.lowerings.general import (
@@ -122,5 +123,6 @@ STAGES: tuple[tuple[Lowering, ...], ...] = (
         adaptive_pooling.AS_POOLING,
     ),
     (Lowering("explicit_pad", ConvolutionProblem, partial(padded_copy, Feature.PADDING)),),
+    (Lowering("patch_rows", ConvolutionBase, patch_rows, WITH_ANY_ACTIVATION),),
     tensor.FROM_BASIC_OPERATIONS,  # last, since `as_float32` must be able to lead to them
 )
