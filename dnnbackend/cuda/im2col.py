@@ -3,6 +3,7 @@
 import math
 
 from dnnbackend.cuda import groups, one_by_one
+from dnnbackend.cuda.device import HOPPER, CudaDevice
 from dnnbackend.gpu.kernels.depthwise import has_small_groups
 from dnnbackend.gpu.kernels.source import VECTOR_BYTES
 from dnnbackend.ops.convolution import ConvolutionBase
@@ -12,6 +13,7 @@ from dnnbackend.runtime.dtypes import FLOATS, HALVES, accumulator, float32
 _GAPS_OR_OVERLAPS = frozenset({Feature.PADDING, Feature.DILATION})
 _HIGH_REUSE = 256
 _CHANNEL_VECTOR = 8
+_SHORTEST_ROW = 32  # elements
 _DEEP_SUM = 4096  # terms
 _FEW_RESULTS = 1 << 20
 _MANY_VOXELS = 1 << 14
@@ -70,6 +72,13 @@ def _for_groups(problem: ConvolutionBase) -> bool:
     if problem.kind == "forward" and problem.dtype not in HALVES and problem.x.shape[0] > 1:
         return filters >= channels  # fewer do not pay for the copy of the input
     return True
+
+
+def has_rows_of_patches(device: CudaDevice, problem: ConvolutionBase) -> bool:
+    """Whether `patch_rows` would give our Hopper kernel whole vectors, which needs no copy."""
+    filters, row = problem.w.shape[0], problem.w.shape[1] * problem.w.shape[-1]
+    is_in_vectors = math.gcd(filters, row) % _CHANNEL_VECTOR == 0 and row >= _SHORTEST_ROW
+    return device.capability == HOPPER and problem.dtype in HALVES and is_in_vectors
 
 
 def is_fastest(problem: ConvolutionBase, allow_tf32: bool) -> bool:

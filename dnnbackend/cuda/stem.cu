@@ -1,6 +1,6 @@
 // Convolution of an image of up to four channels, on tensor cores.
-// Macros: T is the 16-bit element type, and PTX_TYPE its name in PTX. CHANNELS, FILTERS (32 or 64),
-// WINDOW_H, WINDOW_W, STRIDE_H and STRIDE_W give the filter, and BIAS, SIDE_INPUT, ACTIVATION and
+// Macros: T is the 16-bit element type, and PTX_TYPE its name in PTX. CHANNELS, FILTERS,
+// WINDOW_H, WINDOW_W, STRIDE_H and STRIDE_W give a block's filters, and BIAS, SIDE_INPUT, ACTIVATION and
 // ACCUMULATE the options. One of FORWARD, BACKWARD_DATA and BACKWARD_FILTER is defined. A block
 // has WARPS warps, and each takes ROWS_PER_WARP rows of a tile. BLOCKS_PER_MULTIPROCESSOR blocks
 // run at once on a multiprocessor.
@@ -22,10 +22,10 @@ struct Strides {
   }
 };
 
-// x, w and y stand for their gradients too. y and the side input are packed channels-last.
+// x, w and y stand for their gradients too. y is in aligned vectors, and the side input is like it.
 struct Arguments {
-  int64 batch, x_height, x_width, y_height, y_width, pad_top, pad_left;
-  Strides x_strides, w_strides;
+  int64 filters, batch, x_height, x_width, y_height, y_width, pad_top, pad_left;
+  Strides x_strides, w_strides, y_strides;
   ActivationParameters activation;
   int64 shares;  // how many blocks sum a filter's gradient
   T *x, *w, *y, *bias, *side_input;
@@ -38,9 +38,7 @@ struct Arguments {
   DEVICE bool in_y(Index h, Index w) const {
     return 0 <= h && h < Index(y_height) && 0 <= w && w < Index(y_width);
   }
-  DEVICE Index y_offset(Index n, Index h, Index w) const {
-    return ((n * Index(y_height) + h) * Index(y_width) + w) * FILTERS;
-  }
+  DEVICE Index y_offset(Index n, Index h, Index w) const { return y_strides(n, 0, h, w); }
   DEVICE T& weight(int filter, int channel, int tap) const {
     return w[w_strides(filter, channel, tap / WINDOW_W, tap % WINDOW_W)];
   }
@@ -91,14 +89,33 @@ template <class Item, int COUNT, class Load> DEVICE void stage(Item (&items)[COU
     if (i * THREADS + threadIdx.x < COUNT) items[i * THREADS + threadIdx.x] = loaded[i];
 }
 
-DEVICE void stage_patch(uint2 (&patch)[PATCH_H * PATCH_W], const Arguments& a, Tile tile) {
-  stage(patch, [&](int at) {
-    const Index h = tile.top * STRIDE_H - Index(a.pad_top) + at / PATCH_W;
-    const Index w = tile.left * STRIDE_W - Index(a.pad_left) + at % PATCH_W;
-    const T* pixel = a.x + a.x_strides(tile.n, 0, h, w);
-    return four(a.in_x(h, w) ? CHANNELS : 0, [&](int c) { return pixel[a.x_strides(0, c, 0, 0)]; });
-  });
-}
+// The channels of COUNT pixels or taps, on their way to shared memory. Nothing waits until `store`.
+template <int COUNT> struct InFlight {
+  static constexpr int EACH = (COUNT + THREADS - 1) / THREADS;
+  T channels[EACH][CHANNELS];
+
+  static DEVICE unsigned item(int i) { return i * THREADS + threadIdx.x; }
+  static DEVICE bool has(int i) { return (i + 1) * THREADS <= COUNT || item(i) < COUNT; }
+
+  DEVICE void load(int i, const T* first, Index stride, bool exists) {
+    UNROLLED (int c = 0; c < CHANNELS; ++c) channels[i][c] = has(i) && exists ? first[c * stride] : T{};
+  }
+  template <class Place> DEVICE void store(Place place) const {
+    UNROLLED (int i = 0; i < EACH; ++i)
+      if (has(i)) *place(item(i)) = four(CHANNELS, [&](int c) { return channels[i][c]; });
+  }
+};
+
+struct Patch : InFlight<PATCH_H * PATCH_W> {
+  DEVICE Patch(const Arguments& a, Tile tile) {
+    const Index top = tile.top * STRIDE_H - Index(a.pad_top), left = tile.left * STRIDE_W - Index(a.pad_left);
+    UNROLLED (int i = 0; i < EACH; ++i) {
+      const Index h = top + int(item(i) / PATCH_W), w = left + int(item(i) % PATCH_W);
+      load(i, a.x + a.x_strides(tile.n, 0, h, w), a.x_strides.channel, a.in_x(h, w));
+    }
+  }
+  DEVICE void store(uint2* to) const { InFlight::store([&](int at) { return to + at; }); }
+};
 
 // The index in the patch that a tap reads for the tile's pixel (row, column).
 DEVICE int patch_index(int row, int column, int tap) {
@@ -106,12 +123,29 @@ DEVICE int patch_index(int row, int column, int tap) {
 }
 
 #ifdef FORWARD
+using Eight = Lanes<T, 8>;
+constexpr int STEPS = (TAPS + 3) / 4, PRODUCTS = FILTERS / 8;
+constexpr int STEP_PITCH = 32 * PRODUCTS + 4;  // padded to avoid bank conflicts
+
+// Adjacent threads load adjacent taps, and store them where a product's lanes read them. The columns
+// are in an order that gives each lane the sums of eight adjacent filters.
+DEVICE void stage_filters(const Arguments& a, int first, uint2* to) {
+  InFlight<FILTERS * STEPS * 4> taps;
+  UNROLLED (int i = 0; i < taps.EACH; ++i) {
+    const int filter = first + taps.item(i) / (STEPS * 4), tap = taps.item(i) % (STEPS * 4);
+    taps.load(i, &a.weight(filter, 0, tap), a.w_strides.channel, tap < TAPS && filter < int(a.filters));
+  }
+  taps.store([&](unsigned at) {
+    const unsigned filter = at / (STEPS * 4), tap = at % (STEPS * 4);
+    const int product = filter / 32 * 4 + filter % 8 / 2, column = filter % 32 / 8 * 2 + filter % 2;
+    return to + tap / 4 * STEP_PITCH + 32 * product + 4 * column + tap % 4;
+  });
+}
+
 // The epilogue: stores the results of eight adjacent filters, whose sums are in four products.
-DEVICE void finish(const Arguments& a, Index offset, int filter, const float (*sums)[4], int half) {
-  using Eight = Lanes<T, 8>;
+DEVICE void finish(const Arguments& a, Index offset, Eight bias, const float (*sums)[4], int half) {
   const Activation activation(Activation::ACTIVATION, a.activation);
-  const Eight bias = BIAS ? Eight::at(a.bias, filter) : Eight{};
-  const Eight side = SIDE_INPUT ? Eight::at(a.side_input, offset + filter) : Eight{};
+  const Eight side = SIDE_INPUT ? Eight::at(a.side_input, offset) : Eight{};
   Eight y;
   UNROLLED (int i = 0; i < 8; ++i) {
     Real total = Real(a.conv_scale) * sums[i / 2][2 * half + i % 2];
@@ -119,25 +153,30 @@ DEVICE void finish(const Arguments& a, Index offset, int filter, const float (*s
     if (SIDE_INPUT) total += Real(a.side_scale) * side[i];
     y.set(i, activation(total));
   }
-  Eight::at(a.y, offset + filter) = y;
+  Eight::at(a.y, offset) = y;
 }
 
 // The products' rows are pixels, their columns filters, and each member's depths are one tap.
+// A block keeps its filters, and loads the next tile's patch while it works on this one.
 KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) forward(Arguments a) {
-  constexpr int STEPS = (TAPS + 3) / 4, PRODUCTS = FILTERS / 8;
-  __shared__ uint2 patch[PATCH_H * PATCH_W], filters[STEPS * PRODUCTS * 32];
-  stage(filters, [&](int at) {
-    const int tap = at / (PRODUCTS * 32) * 4 + at % 4, product = at / 32 % PRODUCTS;
-    const int column = at % 32 / 4;
-    const int filter = product / 4 * 32 + column / 2 * 8 + product % 4 * 2 + column % 2;
-    return four(tap < TAPS ? CHANNELS : 0, [&](int c) { return a.weight(filter, c, tap); });
-  });
+  __shared__ uint2 patch[PATCH_H * PATCH_W], filters[STEPS * STEP_PITCH];
   const Tiling tiling(a.batch, a.y_height, a.y_width, TILE_H);
-  const int first_row = threadIdx.x / 32 * ROWS_PER_WARP;
-  for (Index at = blockIdx.x; at < tiling.count; at += gridDim.x) {
-    const Tile tile = tiling[at];
-    stage_patch(patch, a, tile);
+  const int parts = (int(a.filters) + FILTERS - 1) / FILTERS, first_filter = blockIdx.x % parts * FILTERS;
+  const int first_row = threadIdx.x / 32 * ROWS_PER_WARP, my_filter = first_filter + 8 * member();
+  const Index first_tile = blockIdx.x / parts, tile_step = gridDim.x / parts;
+  Tile next = tiling[first_tile];
+  WAIT_FOR_EARLIER_KERNELS();
+  Patch coming(a, next);
+  Eight biases[FILTERS / 32] = {};
+  UNROLLED (int i = 0; i < FILTERS / 32; ++i)
+    if (BIAS && my_filter + 32 * i < int(a.filters)) biases[i] = Eight::at(a.bias, my_filter + 32 * i);
+  stage_filters(a, first_filter, filters);
+#pragma unroll 1
+  for (Index at = first_tile; at < tiling.count; at += tile_step) {
+    const Tile tile = next;
+    coming.store(patch);
     __syncthreads();
+    if (at + tile_step < tiling.count) coming = Patch(a, next = tiling[at + tile_step]);
     float sums[ROWS_PER_WARP][PRODUCTS][4] = {};
     UNROLLED (int step = 0; step < STEPS; ++step) {
       const int tap = 4 * step + member();
@@ -147,7 +186,7 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) forward(Arguments a
           if (tap < TAPS)
             pixels[row][half] = patch[patch_index(first_row + row, group() + 8 * half, tap)];
       UNROLLED (int product = 0; product < PRODUCTS; ++product) {
-        const uint2 filter = filters[(step * PRODUCTS + product) * 32 + threadIdx.x % 32];
+        const uint2 filter = filters[step * STEP_PITCH + 32 * product + threadIdx.x % 32];
         UNROLLED (int row = 0; row < ROWS_PER_WARP; ++row)
           multiply_add(sums[row][product], pixels[row][0], pixels[row][1], filter);
       }
@@ -157,8 +196,9 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) forward(Arguments a
       UNROLLED (int half = 0; half < 2; ++half) {
         const Index h = tile.top + first_row + row, w = tile.left + group() + 8 * half;
         if (!a.in_y(h, w)) continue;
-        UNROLLED (int filter = 0; filter < FILTERS; filter += 32)
-          finish(a, a.y_offset(tile.n, h, w), filter + 8 * member(), sums[row] + filter / 8, half);
+        UNROLLED (int i = 0; i < FILTERS / 32; ++i)
+          if (const int filter = my_filter + 32 * i; filter < int(a.filters))
+            finish(a, a.y_offset(tile.n, h, w) + filter, biases[i], sums[row] + 4 * i, half);
       }
   }
 }
@@ -229,7 +269,7 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) backward_filter(Arg
   float sums[DOWN][ACROSS][4] = {};
   for (Index at = blockIdx.x; at < tiling.count; at += gridDim.x) {
     const Tile tile = tiling[at];
-    stage_patch(patch, a, tile);
+    Patch(a, tile).store(patch);
     stage(dy, [&](int i) {
       const Index h = tile.top + i / VECTORS / TILE_W, w = tile.left + i / VECTORS % TILE_W;
       const bool exists = a.in_y(h, w) && i % VECTORS < VECTORS - 1;

@@ -6,6 +6,7 @@ from functools import partial
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.tensor_cores.operands import is_in_vectors
 from dnnbackend.gpu.kernels.source import Kernel, common_macros
 from dnnbackend.ops.activation import IDENTITY, WITH_ANY_ACTIVATION
 from dnnbackend.ops.convolution import ConvolutionBase
@@ -24,47 +25,63 @@ _HANDLES = WITH_ANY_ACTIVATION - {
 }
 _AMPERE = 80
 _WARPS = 8
+_VECTOR = 8  # filters
 _TILE_WIDTH = 16  # the rows of one mma instruction
 _BLOCKS_PER_MULTIPROCESSOR = 2
 
 
 def _has_stems_shape(problem: ConvolutionBase) -> bool:
-    filters, channels, *window = problem.w.shape
+    (filters, channels, *window), stride = problem.w.shape, max(problem.conv.stride)
+    if problem.kind == "forward":
+        fits = filters % _VECTOR == 0 and stride <= (4 if max(window) <= 4 else 2)
+    else:
+        fits = filters in (32, 64) and stride <= 2
     return (
-        problem.dtype in HALVES
+        fits
+        and problem.dtype in HALVES
         and problem.features <= _HANDLES
         and channels <= 4
-        and filters in (32, 64)
         and len(window) == 2
         and all(3 <= size <= 7 for size in window)
-        and max(problem.conv.stride) <= 2
     )
 
 
 def _is_stem(problem: ConvolutionBase) -> bool:
-    in_vectors = [problem.operands.get(name, problem.y) for name in ("y", "bias", "side_input")]
-    is_last = all(spec.aligned and spec.is_packed(Layout.CHANNELS_LAST) for spec in in_vectors)
-    return is_last and _has_stems_shape(problem)
+    y, bias = problem.y, problem.operands.get("bias")
+    side = problem.operands.get("side_input", y)
+    return (
+        _has_stems_shape(problem)
+        and is_in_vectors(y, y.shape[1], _VECTOR)
+        and side == y
+        and (bias is None or bias.is_plain)
+    )
 
 
 @attrs.frozen
 class _Grid:
-    rows_per_warp: int
     blocks: int
+    filters: int  # of a block
+    rows_per_warp: int = 1
+    warps: int = _WARPS
+    at_once: int = _BLOCKS_PER_MULTIPROCESSOR
 
     @classmethod
     def of(cls, problem: ConvolutionBase, device: CudaDevice) -> "_Grid":
         """Chooses the grid. Each block handles many tiles, to amortise loading the filters."""
-        batch, _, height, width = problem.y.shape
+        batch, filters, height, width = problem.y.shape
         most = _BLOCKS_PER_MULTIPROCESSOR * device.multiprocessors
 
         def tiles(rows_per_warp: int) -> int:
             return batch * -(-height // (_WARPS * rows_per_warp)) * -(-width // _TILE_WIDTH)
 
         if problem.kind == "backward_data":  # its tiles cover the padding too
-            return cls(1, min(2 * tiles(1), most))
-        rows_per_warp = 2 if problem.kind == "forward" and tiles(1) > most else 1
-        return cls(rows_per_warp, min(tiles(rows_per_warp), most))
+            return cls(min(2 * tiles(1), most), filters)
+        if problem.kind == "backward_filter":
+            return cls(min(tiles(1), most), filters)
+        is_large = tiles(1) > most
+        own = 64 if is_large and filters % 64 == 0 else 32
+        parts, rows_per_warp = -(-filters // own), 2 if is_large else 1
+        return cls(parts * min(tiles(rows_per_warp), max(most // parts, 1)), own, rows_per_warp)
 
 
 def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launch:
@@ -76,20 +93,20 @@ def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launc
         "T": problem.dtype,
         "PTX_TYPE": '"f16"' if problem.dtype == float16 else '"bf16"',
         "CHANNELS": channels,
-        "FILTERS": filters,
+        "FILTERS": grid.filters,
         **dict(zip(("WINDOW_H", "WINDOW_W"), window, strict=True)),
         **dict(zip(("STRIDE_H", "STRIDE_W"), conv.stride, strict=True)),
         **{option.name: option in problem.features for option in options},
         "ACTIVATION": activation.mode.name,
-        "WARPS": _WARPS,
-        "BLOCKS_PER_MULTIPROCESSOR": _BLOCKS_PER_MULTIPROCESSOR,
+        "WARPS": grid.warps,
+        "BLOCKS_PER_MULTIPROCESSOR": grid.at_once,
         "ROWS_PER_WARP": grid.rows_per_warp,
         problem.kind.upper(): True,
     }
     fields = [
-        *(problem.x.shape[0], *problem.x.shape[2:], *problem.y.shape[2:]),
+        *(filters, problem.x.shape[0], *problem.x.shape[2:], *problem.y.shape[2:]),
         *(before for before, _ in conv.padding),
-        *(*problem.x.strides, *problem.w.strides),
+        *(*problem.x.strides, *problem.w.strides, *problem.y.strides),
         *(activation.alpha, activation.beta, activation.gamma),
         grid.blocks,
     ]
@@ -97,7 +114,7 @@ def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launc
     if problem.kind == "backward_filter":
         launches["add_shares"] = problem.w.size // 32
     kernels = [
-        Kernel(device, "stem", name, macros, fields, "6Q2d", blocks, 32 * _WARPS, __package__)
+        Kernel(device, "stem", name, macros, fields, "6Q2d", blocks, 32 * grid.warps, __package__)
         for name, blocks in launches.items()
     ]
     by_role = {problem.FIELDS.get(name, name): name for name in (*problem.operands, "scratch")}
@@ -126,6 +143,9 @@ def runners(device: CudaDevice, problem: ConvolutionBase) -> Iterator[Runner]:
             handles=_HANDLES,
             deterministic=True,
         )
-    is_gradient = problem.kind != "forward"
-    if is_gradient and _has_stems_shape(problem) and not problem.y.is_packed(Layout.CHANNELS_LAST):
+    elif (
+        problem.kind != "forward"
+        and _has_stems_shape(problem)
+        and not problem.y.is_packed(Layout.CHANNELS_LAST)
+    ):
         yield place_of("other_layout")  # with the copies, still twice as fast as cuDNN

@@ -27,7 +27,7 @@ from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.handle import Handle
 from dnnbackend.cuda.loader import load_cudnn
 from dnnbackend.cuda.selection import EngineSelector
-from dnnbackend.cuda.tensor_cores import layers
+from dnnbackend.cuda.tensor_cores import layers, transposed
 from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.cross_check import cross_checked
 from dnnbackend.gpu.support import GpuSupport
@@ -41,6 +41,7 @@ from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.prologue import PrologueProblem
 from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.ops.transposed_convolution import TransposedConvolutionProblem
 from dnnbackend.planning.candidates import place_of
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.allocator import Allocator
@@ -111,27 +112,35 @@ class CudnnSupport(GpuSupport):
         uses_tf32 = problem.dtype == float32 and self.config.allow_tf32
         return Layout.CHANNELS_LAST if problem.dtype in HALVES or uses_tf32 else None
 
-    def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
-        if im2col.is_fastest(problem, self.config.allow_tf32):
-            yield place_of("im2col")
+    def _first_convolutions(self, problem: ConvolutionBase, lowering: str) -> Iterator[Runner]:
+        """`lowering` is the one that leads to a copy of the windows and one product."""
         yield from stem.runners(self.device, problem)
         yield from layers.runners(self.device, problem)
+        if im2col.has_rows_of_patches(self.device, problem):
+            yield place_of("patch_rows")
+        if im2col.is_fastest(problem, self.config.allow_tf32):
+            yield place_of(lowering)
+
+    def convolution_runners(self, problem: ConvolutionProblem) -> Iterator[Runner]:
+        yield from self._first_convolutions(problem, lowering="im2col")
         on_tensor_cores = tensor_cores.runners(self.device, problem)
         ours = chain(on_tensor_cores, super().convolution_runners(problem))
         cudnns = self._with_gemm(self._engines(problem), problem)
         yield from _ranked(ours, cudnns, cudnn_wins=groups.cudnn_wins(problem))
 
     def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterator[Runner]:
-        if im2col.is_fastest(problem, self.config.allow_tf32):
-            yield place_of("unfused")
-        yield from stem.runners(self.device, problem)
-        yield from layers.runners(self.device, problem)
+        yield from self._first_convolutions(problem, lowering="unfused")
         yield from tensor_cores.runners(self.device, problem)
         yield from super().fused_convolution_runners(problem)
         yield from self._with_gemm(fused_convolution.runners(self._selector, problem), problem)
 
     def prologue_runners(self, problem: PrologueProblem) -> Iterator[Runner]:
         yield from layers.runners(self.device, problem)
+
+    def transposed_convolution_runners(
+        self, problem: TransposedConvolutionProblem
+    ) -> Iterator[Runner]:
+        return transposed.runners(self.device, problem)
 
     def matmul_runners(self, problem: MatmulProblem) -> Iterator[Runner]:
         yield from (self._gemm or self._refuse()).matmul_runners(problem)

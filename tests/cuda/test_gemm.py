@@ -108,7 +108,7 @@ def test_cudnn_comes_first_for_long_products_except_a_filters_gradient(support):
 @pytest.mark.parametrize(
     ("x", "w", "stride", "layout"),
     [
-        ((2, 3, 32, 32), (48, 3, 16, 16), 16, "channels_last"),
+        ((2, 3, 28, 28), (48, 3, 14, 14), 14, "channels_last"),
         ((2, 3, 33, 33), (48, 3, 4, 4), 4, "channels_first"),
         ((16, 384, 7, 7), (256, 384, 1, 1), 1, "channels_first"),
     ],

@@ -9,7 +9,15 @@ import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
-from tests.cuda.helpers import DIRECTIONS, HALVES, KINDS_OF_DATA, NOT_OURS, directions, last
+from tests.cuda.helpers import (
+    DIRECTIONS,
+    HALVES,
+    KINDS_OF_DATA,
+    NOT_OURS,
+    directions,
+    last,
+    layer_problem,
+)
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -34,6 +42,20 @@ def test_every_direction_is_right(only_ours, layer):
     for problem in directions(only_ours, *LAYERS[layer]):
         for data in Data.NORMAL, Data.INTEGERS, Data.NON_FINITE:
             assert "stem" in check(only_ours, Case(problem, data=data))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        ((2, 3, 37, 40), (16, 3, 3, 3), Conv(1, 2)),
+        ((2, 3, 40, 72), (104, 3, 4, 4), Conv(0, 4)),
+        ((150, 1, 18, 18), (128, 1, 3, 3), Conv(1)),
+    ],
+    ids=str,
+)
+def test_the_forward_pass_takes_any_eights_of_filters_and_writes_slices(only_ours, layer):
+    problem = layer_problem(only_ours, *layer, spare=8, has_side=False)
+    assert "stem" in check(only_ours, Case(problem))
 
 
 def test_x_and_w_may_have_any_strides(only_ours):

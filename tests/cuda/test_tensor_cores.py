@@ -9,12 +9,22 @@ import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
+from dnnbackend.cuda.device import HOPPER
 from dnnbackend.cuda.tensor_cores import grid, implicit_gemm
-from tests.cuda.helpers import HALVES, LAYER_KERNELS, NOT_OURS, last
+from tests.cuda.helpers import (
+    HALVES,
+    LAYER_KERNELS,
+    NOT_OURS,
+    last,
+    layer_problem,
+    tiled_transposed,
+)
 
 pytestmark = pytest.mark.backend("cuda")
 
 SCALES = {"conv_scale": 0.002, "side_scale": -2}
+BY_WARPS = [tile for tile in implicit_gemm._TILES if not tile.by_warpgroups]
+BY_WARPGROUPS = [tile for tile in implicit_gemm._TILES if tile.by_warpgroups]
 
 
 @pytest.fixture
@@ -40,7 +50,7 @@ def is_checked(support, case, kernel):
     return any(name.startswith(kernel) for name in check(support, case))
 
 
-@pytest.mark.parametrize("tile", implicit_gemm._TILES, ids=lambda tile: tile.name)
+@pytest.mark.parametrize("tile", BY_WARPS, ids=lambda tile: tile.name)
 @pytest.mark.parametrize("layout", dnn.Layout)
 def test_every_tile_is_right(only_ours, monkeypatch, tile, layout):
     monkeypatch.setattr(implicit_gemm, "_TILES", [tile])
@@ -49,6 +59,56 @@ def test_every_tile_is_right(only_ours, monkeypatch, tile, layout):
     assert tile.name in check(only_ours, fused(only_ours, x, w, y, conv))
     x, w, _ = layer((3, 400, 9, 11), (136, 400, 1, 1), Conv(), "int8", layout)
     assert tile.name in check(only_ours, Case(only_ours.problem("convolve", x, w, Conv())))
+
+
+@pytest.mark.parametrize("tile", BY_WARPGROUPS, ids=lambda tile: tile.name)
+def test_every_tile_of_warpgroups_is_right(only_ours, monkeypatch, tile):
+    if only_ours.device.capability != HOPPER:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(implicit_gemm, "_TILES", [tile])
+    conv = Conv(1, groups=2)
+    x, w, y = layer((3, 144, 9, 11), (272, 72, 3, 3), conv, "bfloat16")
+    assert tile.name in check(only_ours, fused(only_ours, x, w, y, conv))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "dtype"),
+    [
+        ((3, 72, 9, 11), (72, 40, 2, 2), "float16"),
+        ((2, 24, 3, 5, 4), (24, 136, 1, 3, 2), "bfloat16"),
+        ((2, 16, 70), (16, 8, 4), "float16"),
+    ],
+    ids=str,
+)
+def test_a_transposed_convolution_with_tiled_windows_is_right(only_ours, x, w, dtype):
+    problem = tiled_transposed(only_ours, x, w, dtype)
+    for data in Data.NORMAL, Data.NON_FINITE:
+        assert is_checked(only_ours, Case(problem, data=data), "implicit_gemm")
+
+
+def test_a_program_doubles_an_image_into_a_concatenation_with_one_launch(support):
+    rng, conv = numpy.random.default_rng(0), Conv(stride=2)
+    x, w, skip = (
+        support.device.to_device(rng.integers(-2, 3, s), dtype="float16", layout="channels_last")
+        for s in [(2, 32, 5, 6), (32, 16, 2, 2), (2, 16, 10, 12)]
+    )
+
+    def function(x, skip):
+        doubled = support.activate(support.convolve_transposed(x, w, conv), "relu")
+        return support.concatenate([support.activate(skip, "relu"), doubled], 1)
+
+    program = support.compile(function, x, skip)
+    assert [len(step.steps) for step in program.steps] == [0, 0]
+    numpy.testing.assert_array_equal(program(x, skip).numpy(), function(x, skip).numpy())
+
+
+def test_a_patch_embedding_copies_nothing(support):
+    if support.device.capability != HOPPER:
+        pytest.skip("needs Hopper")
+    problem = layer_problem(support, (3, 3, 32, 48), (40, 3, 16, 16), Conv(stride=16))
+    plan = support.plan(problem)
+    assert (plan.algorithm, len(plan.steps), plan.scratch_bytes) == ("patch_rows", 1, 0)
+    assert "patch_rows" in check(support.with_config(best_algorithm_only=True), Case(problem))
 
 
 @pytest.mark.parametrize(("width", "stride"), [(8, 1), (24, 2), (48, 1)])

@@ -26,6 +26,16 @@ DEVICE void load_filters(const Operands& a, const Tile& tile, Inputs& inputs) {
   }
 }
 
+// The first tile's blocks ask for their filters while the kernel before this one ends.
+DEVICE void prefetch_filters(const Arguments& a, const Tile& tile) {
+  constexpr int LINE = 128 / sizeof(T);
+  const int size = W_ROWS * a.operands.w_strides.outer;
+  if (W_IN_PIECES && tile.top == 0 && tile.left == 0)
+#pragma unroll 1
+    for (int at = threadIdx.x * LINE; at < tile.groups * size; at += THREADS * LINE)
+      prefetch(a.operands.w + tile.first_group * size + at);
+}
+
 // The row that this lane names, to load the first eight filters at a piece of the depth.
 DEVICE const Piece* filter_row(const Inputs& inputs, int piece) {
   if (!TRANSPOSED) return &inputs.w[lane() % 8][piece];
@@ -37,6 +47,8 @@ KERNEL __launch_bounds__(THREADS) grouped(const __grid_constant__ Arguments a) {
   extern __shared__ Piece shared[];
   Inputs& inputs = *(Inputs*)shared;
   const Tile tile(a, blockIdx.x);
+  prefetch_filters(a, tile);
+  WAIT_FOR_EARLIER_KERNELS();
   load_patch(a, tile, inputs.patch);
   load_filters(a.operands, tile, inputs);
   if (threadIdx.x == 0) inputs.zeros = {};

@@ -2,14 +2,19 @@
 // pixels and its columns filters. Its depth runs over the taps, and in each over a group's channels.
 // Macros: there are AXES spatial axes, and POINTWISE says that the window is one unpadded tap.
 // A block computes TILE_PIXELS by TILE_FILTERS sums, with WARPS_DOWN by WARPS_ACROSS warps, times
-// WARPS_DEEP that share the depth. It holds STAGES stages, each DEPTH pieces deep.
+// WARPS_DEEP that share the depth. It holds STAGES stages, each ROW_PIECES pieces deep.
+// PHASES says that the convolution is transposed. With the macros of warpgroup.cu, each four warps
+// down are a warpgroup. FEWEST_BLOCKS, unless 0, must fit on a multiprocessor.
 
 struct Arguments {
   Int pixels, channels, filters, terms, steps;  // channels and filters are those of one group
+  Int w_row_pieces;  // 0 unless a filter's pieces adjoin
   Radix filter_tiles, groups, terms_per_tap;
   struct {
     Radix y_size, window;
     Int x_size, stride, dilation, padding;
+    Radix phases;  // see `Phase`
+    Int phase_w_stride, phase_y_stride;
   } axes[AXES];
   Operands operands;
 };
@@ -17,10 +22,10 @@ struct Arguments {
 // A stage's rows of one factor. Each row's pieces are permuted, so that the same piece of eight
 // adjacent rows is in eight different banks.
 template <int ROWS> struct Panel {
-  Piece pieces[ROWS][DEPTH];
+  Piece pieces[ROWS][ROW_PIECES];
 
   DEVICE Piece& at(unsigned row, unsigned piece) {
-    return pieces[row][piece ^ (DEPTH >= 8 ? row % 8 : row * DEPTH / 8 % DEPTH)];
+    return pieces[row][piece ^ (ROW_PIECES >= 8 ? row % 8 : row * ROW_PIECES / 8 % ROW_PIECES)];
   }
 };
 
@@ -32,13 +37,13 @@ struct Stage {
 // A position in x, as coordinates and as an offset. It may be in the padding.
 struct Place { int at[AXES], offset; };
 
-// Where one of y's pixels is, and where its window starts.
-struct Pixel {
+// Where a window starts in x, and where its pixel is in y.
+struct Window {
   Place corner;
   int y_offset;
 
-  Pixel() = default;
-  DEVICE Pixel(const Arguments& a, int index) : corner{}, y_offset(0) {
+  Window() = default;
+  DEVICE Window(const Arguments& a, int index) : corner{}, y_offset(0) {
     UNROLLED (int axis = AXES - 1; axis >= 0; --axis) {
       const int position = a.axes[axis].y_size.take(index);
       corner.at[axis] = position * a.axes[axis].stride - a.axes[axis].padding;
@@ -50,17 +55,31 @@ struct Pixel {
   }
 };
 
+// A transposed convolution whose windows do not overlap is a 1 x 1 convolution for each tap. These
+// are its phases. They share x and the bias, and each has its own part of w and of y.
+struct Phase {
+  int w_offset = 0, y_offset = 0;
+
+  DEVICE Phase(const Arguments& a, int& block) {
+    if (PHASES) UNROLLED (int axis = AXES - 1; axis >= 0; --axis) {
+      const int position = a.axes[axis].phases.take(block);
+      w_offset += position * a.axes[axis].phase_w_stride;
+      y_offset += position * a.axes[axis].phase_y_stride;
+    }
+  }
+};
+
 // The depth comes in terms: a piece of one tap's channels or, with FEW_CHANNELS, a single one.
 constexpr int TERM = FEW_CHANNELS ? 1 : PIECE;
 
 struct Term {
   Place shift = {};  // from a window's corner
-  int w_offset = 0, count;
+  int channel, w_offset = 0, count;
 
   DEVICE Term(const Arguments& a, int index) {
     const Operands& o = a.operands;
     int tap = index;
-    const int channel = TERM * (POINTWISE ? index : a.terms_per_tap.take(tap));
+    channel = TERM * (POINTWISE ? index : a.terms_per_tap.take(tap));
     if (!POINTWISE) UNROLLED (int axis = AXES - 1; axis >= 0; --axis) {
       const int position = axis ? a.axes[axis].window.take(tap) : tap;
       shift.at[axis] = position * a.axes[axis].dilation;
@@ -80,37 +99,45 @@ struct Term {
   }
 };
 
-// Where some channels of a factor are, and how many of them exist.
-struct Run { int offset, count; };
+// Hides how a value was computed. The compiler would otherwise compute it again in every step.
+DEVICE void settle(int& value) { asm volatile("" : "+r"(value)); }
+DEVICE void settle(const T*& pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer));
+}
 
 // One thread's share in filling a factor's panels. Rows past the factor's last are zeros.
 template <int ROWS, bool IN_PIECES, bool COLUMNS_ADJOIN, bool THROUGH_L1> struct Filler {
-  using Mine = Deal<DEPTH, COLUMNS_ADJOIN>;
+  using Mine = Deal<ROW_PIECES, COLUMNS_ADJOIN>;
   static constexpr int COUNT = (ROWS + Mine::DOWN - 1) / Mine::DOWN;
-  const T* data;
-  int channel_stride, rows_left;
+  static_assert(Mine::DOWN % 8 == 0, "a thread's rows must be permuted alike");
+  const T* starts[COUNT];  // of this thread's rows
+  int channel_stride, rows_left;  // the rows from this thread's first to the factor's end
 
   static DEVICE int row(int i) { return Mine::row() + i * Mine::DOWN; }
+  static DEVICE bool has_row(int i) { return ROWS % Mine::DOWN == 0 || row(i) < ROWS; }
+  static DEVICE Piece& at(Panel<ROWS>& panel, int i, int piece) {
+    return (&panel.at(Mine::row(), piece))[i * Mine::DOWN * ROW_PIECES];
+  }
 
-  // `locate(i, term)` gives the `Run` for this thread's i-th row.
-  template <class Locate>
-  DEVICE void fill(const Arguments& a, Panel<ROWS>& panel, int first_piece, Locate locate) const {
-    UNROLLED (int across = 0; across < DEPTH; across += Mine::ACROSS) {
+  // `offset(term)` is from a row's start, and `exists(i, term)` is false in the padding.
+  template <class Offset, class Exists>
+  DEVICE void fill(const Arguments& a, Panel<ROWS>& panel, int first_piece, Offset offset, Exists exists) const {
+    UNROLLED (int across = 0; across < ROW_PIECES; across += Mine::ACROSS) {
       const int piece = across + Mine::column();
-      if (DEPTH < Mine::ACROSS && piece >= DEPTH) break;
+      if (ROW_PIECES < Mine::ACROSS && piece >= ROW_PIECES) break;
       Lanes<T, PIECE> gathered[COUNT];
       UNROLLED (int part = 0; part < PIECE / TERM; ++part) {
         const Term term(a, (first_piece + piece) * (PIECE / TERM) + part);
         UNROLLED (int i = 0; i < COUNT; ++i) {
-          if (ROWS % Mine::DOWN && row(i) >= ROWS) break;
-          const Run run = locate(i, term);
-          const int count = row(i) < rows_left ? run.count : 0;
-          Piece& to = panel.at(row(i), piece);
+          if (!has_row(i)) break;
+          const T* from = starts[i] + offset(term);
+          const int count = i * Mine::DOWN < rows_left & exists(i, term) ? term.count : 0;
           if (!FEW_CHANNELS) {
-            fetch<IN_PIECES, THROUGH_L1>(to, data + run.offset, channel_stride, count);
+            fetch<IN_PIECES, THROUGH_L1>(at(panel, i, piece), from, channel_stride, count);
           } else {
-            gathered[i].lane[part] = count > 0 ? data[run.offset] : T{};
-            if (part == PIECE - 1) (Lanes<T, PIECE>&)to = gathered[i];
+            gathered[i].lane[part] = count > 0 ? *from : T{};
+            if (part == PIECE - 1) (Lanes<T, PIECE>&)at(panel, i, piece) = gathered[i];
           }
         }
       }
@@ -122,36 +149,73 @@ struct Loader {
   Filler<TILE_PIXELS, X_IN_PIECES, X_IN_PIECES, false> x;
   Filler<TILE_FILTERS, W_IN_PIECES, true, SMALL_W> w;
   Place corners[decltype(x)::COUNT];
-  int filter_offset;
 
-  DEVICE Loader(const Arguments& a, int group, int first_pixel, int first_filter) {
+  DEVICE Loader(const Arguments& a, int group, int first_pixel, int first_filter, Phase phase) {
     const Operands& o = a.operands;
-    x = {o.x + group * a.channels * o.x_strides.channel, o.x_strides.channel, a.pixels - first_pixel};
-    w = {o.w + o.w_start, o.w_strides.channel, a.filters - first_filter};
-    UNROLLED (int i = 0; i < x.COUNT; ++i) corners[i] = Pixel(a, first_pixel + x.row(i)).corner;
-    filter_offset = (group * a.filters + first_filter) * o.w_strides.outer;
+    x.channel_stride = o.x_strides.channel, w.channel_stride = o.w_strides.channel;
+    settle(x.rows_left = a.pixels - first_pixel - x.row(0));
+    settle(w.rows_left = a.filters - first_filter - w.row(0));
+    UNROLLED (int i = 0; i < x.COUNT; ++i) {
+      corners[i] = Window(a, first_pixel + x.row(i)).corner;
+      settle(x.starts[i] = o.x + (group * a.channels * o.x_strides.channel + corners[i].offset));
+      if (!POINTWISE) UNROLLED (int axis = 0; axis < AXES; ++axis) settle(corners[i].at[axis]);
+    }
+    UNROLLED (int i = 0; i < w.COUNT; ++i) {
+      const int filter = group * a.filters + first_filter + w.row(i);
+      settle(w.starts[i] = o.w + (o.w_start + phase.w_offset + filter * o.w_strides.outer));
+    }
   }
 
   DEVICE void fill(const Arguments& a, Stage& stage, int first_piece) const {
-    x.fill(a, stage.x, first_piece, [&](int i, const Term& term) {
-      return Run{corners[i].offset + term.shift.offset, term.is_in_x(a, corners[i]) ? term.count : 0};
-    });
-    w.fill(a, stage.w, first_piece, [&](int i, const Term& term) {
-      return Run{filter_offset + w.row(i) * a.operands.w_strides.outer + term.w_offset, term.count};
-    });
+    x.fill(a, stage.x, first_piece, [](const Term& term) { return term.shift.offset; },
+           [&](int i, const Term& term) { return term.is_in_x(a, corners[i]); });
+    w.fill(a, stage.w, first_piece, [](const Term& term) { return term.w_offset; },
+           [](int, const Term&) { return true; });
   }
 };
 
-// One warp's part of the tile.
+// Asks the L2 cache for a block's part of w, which unlike a load need not wait for earlier kernels.
+// The blocks that share the part each ask for some of its lines.
+DEVICE void prefetch_filters(const Arguments& a, const T* w, int filters, int pixel_tile) {
+  constexpr int LINE = 128 / sizeof(Piece), ACROSS = THREADS / TILE_FILTERS;
+  const int filter = threadIdx.x / ACROSS, sharers = (a.pixels + TILE_PIXELS - 1) / TILE_PIXELS;
+  const int first = (pixel_tile * ACROSS + threadIdx.x % ACROSS) * LINE, end = filter < filters ? a.w_row_pieces : 0;
+  const Piece* row = (const Piece*)(w + filter * a.operands.w_strides.outer);
+#pragma unroll 1
+  for (int piece = first; piece < end; piece += sharers * ACROSS * LINE) prefetch(row + piece);
+}
+
+// One warp's part of the tile. `start` and `finish` together add a stage's products.
 struct WarpSums {
   static constexpr int DOWN = TILE_PIXELS / WARPS_DOWN / 16, ACROSS = TILE_FILTERS / WARPS_ACROSS / 8;
-  const int first_pixel = warp() % WARPS_DOWN * DOWN * 16;
-  const int first_filter = warp() / WARPS_DOWN % WARPS_ACROSS * ACROSS * 8;
-  const int share = warp() / (WARPS_DOWN * WARPS_ACROSS) % WARPS_DEEP;
+  const unsigned index = __shfl_sync(~0u, warp(), 0);  // so that the compiler knows it to be uniform
+  const int first_pixel = index % WARPS_DOWN * DOWN * 16;
+  const int first_filter = index / WARPS_DOWN % WARPS_ACROSS * ACROSS * 8;
+  const int share = index / (WARPS_DOWN * WARPS_ACROSS) % WARPS_DEEP;
+
+#ifdef WGMMA
+  static_assert(DOWN == 1 && WARPS_DEEP == 1);
+  Sums<1> slab{nullptr, 0};
+
+  DEVICE const auto& product(int, int j) const { return (const float(&)[4])slab.sums[0][4 * j]; }
+
+  // These products see a thread's writes to shared memory only after this.
+  static DEVICE void publish() { fence_for_copies(); }
+
+  DEVICE void start(Stage& stage) {
+    slab.start_products<1, 1, 8>(shared_address(stage.x.pieces[first_pixel / 64 * 64]),
+                                 shared_address(stage.w.pieces[first_filter]));
+  }
+  DEVICE void finish(Stage&) { slab.wait_for_products<0>(); }
+#else
   Sum products[DOWN][ACROSS][4] = {};
 
-  DEVICE void add(Stage& stage) {
-    UNROLLED (int step = 0; step < DEPTH / 2; step += WARPS_DEEP) {
+  DEVICE const auto& product(int i, int j) const { return products[i][j]; }
+  static DEVICE void publish() {}
+  DEVICE void start(Stage&) {}
+
+  DEVICE void finish(Stage& stage) {
+    UNROLLED (int step = 0; step < ROW_PIECES / 2; step += WARPS_DEEP) {
       const int piece = 2 * (step + share);
       unsigned rows[DOWN][4];
       UNROLLED (int i = 0; i < DOWN; ++i)
@@ -167,38 +231,53 @@ struct WarpSums {
       }
     }
   }
+#endif
 };
 
-KERNEL __launch_bounds__(THREADS) implicit_gemm(const __grid_constant__ Arguments a) {
-  extern __shared__ Piece shared[];
+KERNEL __launch_bounds__(THREADS, FEWEST_BLOCKS) implicit_gemm(const __grid_constant__ Arguments a) {
+  static_assert(TILE_PIXELS <= THREADS && TILE_FILTERS <= THREADS);
+  extern __shared__ __align__(1024) Piece shared[];
   // Adjacent blocks read the same pixels, so all but the first find them in the cache.
   int block = blockIdx.x;
   const int first_filter = a.filter_tiles.take(block) * TILE_FILTERS;
+  const Phase phase(a, block);
   const int group = a.groups.take(block), first_pixel = block * TILE_PIXELS;
-  using Sums = TileSums<TILE_PIXELS, TILE_FILTERS, WARPS_DEEP>;
   const int first = group * a.filters + first_filter, end = (group + 1) * a.filters;
-  const auto bias = Sums::bias(a.operands, first, end);
+  const Loader loader(a, group, first_pixel, first_filter, phase);
+  const T* w = a.operands.w + (phase.w_offset + first * a.operands.w_strides.outer);
+  if (W_IN_PIECES) prefetch_filters(a, w, min(end - first, TILE_FILTERS), block);
+  WAIT_FOR_EARLIER_KERNELS();
+  using Results = TileSums<TILE_PIXELS, TILE_FILTERS, WARPS_DEEP>;
+  const auto bias = Results::bias(a.operands, first, end);
 
   // The loads run STAGES - 1 stages ahead of the products.
   Stage* stages = (Stage*)shared;
-  const Loader loader(a, group, first_pixel, first_filter);
+  const auto load = [&](int step, int slot) {
+    if (step < a.steps) loader.fill(a, stages[slot], step * ROW_PIECES);
+    end_batch();
+  };
+#pragma unroll 1
+  for (int step = 0; step < STAGES - 1; ++step) load(step, step);
   WarpSums mine;
 #pragma unroll 1
-  for (int ahead = 0, slot = 0; ahead < a.steps + STAGES - 1; ++ahead) {
+  for (int step = 0, slot = 0, free = STAGES - 1; step < a.steps; ++step) {
     wait_for_batches<STAGES - 2>();
+    mine.publish();
     __syncthreads();
-    if (ahead < a.steps) loader.fill(a, stages[slot], ahead * DEPTH);
-    end_batch();
+    mine.start(stages[slot]);
+    load(step + STAGES - 1, free);
+    mine.finish(stages[slot]);
+    free = slot;
     slot = slot + 1 < STAGES ? slot + 1 : 0;
-    if (ahead >= STAGES - 1) mine.add(stages[slot]);
   }
   __syncthreads();
 
-  Sums& tile = *(Sums*)shared;
+  Results& tile = *(Results*)shared;
   UNROLLED (int i = 0; i < WarpSums::DOWN; ++i)
     UNROLLED (int j = 0; j < WarpSums::ACROSS; ++j)
-      tile.keep(mine.products[i][j], mine.first_pixel + 16 * i, mine.first_filter + 8 * j, mine.share);
+      tile.keep(mine.product(i, j), mine.first_pixel + 16 * i, mine.first_filter + 8 * j, mine.share);
   tile.store(a.operands, first, end, bias, [&](int pixel) {
-    return first_pixel + pixel < a.pixels ? Pixel(a, first_pixel + pixel).y_offset : NOWHERE;
+    pixel += first_pixel;
+    return pixel < a.pixels ? Window(a, pixel).y_offset + phase.y_offset : NOWHERE;
   });
 }

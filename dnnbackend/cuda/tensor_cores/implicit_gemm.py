@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator
 from functools import partial
+from typing import Any, NamedTuple
 
 import attrs
 
-from dnnbackend.cuda.device import CudaDevice
+from dnnbackend.cuda.device import HOPPER, CudaDevice
 from dnnbackend.cuda.groups import are_ragged
 from dnnbackend.cuda.tensor_cores.grid import Grid, fastest
 from dnnbackend.cuda.tensor_cores.operands import (
@@ -15,15 +16,18 @@ from dnnbackend.cuda.tensor_cores.operands import (
     Operands,
     tile_sums_bytes,
 )
+from dnnbackend.cuda.tensor_cores.pipelined import product_macros
 from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.planning.runner import Launch, Runner
-from dnnbackend.runtime.dtypes import int8
+from dnnbackend.runtime.dtypes import HALVES, int8
+from dnnbackend.runtime.spec import Layout
 
 _SHALLOW = 256  # with no more terms in a sum, memory limits the speed
 _SHORT_PRODUCT_FLOPS = 1 << 29
+_WARPGROUPS_SHARE = 0.85  # of a byte's cost, since they do not move it through registers
 
 
 @attrs.frozen
@@ -35,10 +39,12 @@ class _Tile:
     warps: tuple[int, int, int]  # down, across and deep
     depth: int
     stages: int
+    by_warpgroups: bool = False
 
     @property
     def name(self) -> str:
-        return f"implicit_gemm_{self.pixels}x{self.filters}x{self.depth}_{self.threads // 32}"
+        name = f"implicit_gemm_{self.pixels}x{self.filters}x{self.depth}_{self.threads // 32}"
+        return name + "_w" * self.by_warpgroups
 
     @property
     def threads(self) -> int:
@@ -57,14 +63,28 @@ _TILES = (
     _Tile(64, 32, (2, 1, 2), 8, 4),
     _Tile(32, 32, (2, 1, 4), 16, 4),
     _Tile(16, 32, (1, 1, 4), 16, 6),
+    _Tile(64, 128, (2, 2, 1), 2, 2),
+    _Tile(128, 128, (8, 1, 1), 8, 3, by_warpgroups=True),
+    _Tile(128, 64, (8, 1, 1), 8, 3, by_warpgroups=True),
+    _Tile(64, 128, (4, 2, 1), 8, 4, by_warpgroups=True),
+    _Tile(64, 64, (4, 2, 1), 8, 6, by_warpgroups=True),
 )
+
+
+class Phases(NamedTuple):
+    """Along one spatial axis. See `Phase` in implicit_gemm.cu."""
+
+    size: int = 1
+    w_stride: int = 0
+    y_stride: int = 0
 
 
 @attrs.frozen
 class _Product:
-    """A convolution as a matrix product for each group."""
+    """A convolution as a matrix product for each group and phase."""
 
     operands: Operands
+    phases: tuple[Phases, ...] = ()
 
     @property
     def pixels(self) -> int:
@@ -105,45 +125,78 @@ class _Block:
     @property
     def grid(self) -> Grid:
         product, tile, operands = self.product, self.tile, self.product.operands
-        groups, steps = operands.problem.conv.groups, -(-product.pieces // tile.depth)
+        products = operands.problem.conv.groups * math.prod(each.size for each in product.phases)
+        steps = -(-product.pieces // tile.depth)
         stage_bytes = (tile.pixels + tile.filters) * tile.depth * PIECE_BYTES
         sums_bytes = tile_sums_bytes(tile.pixels, tile.filters, tile.warps[2])
         depth = steps * tile.depth
+        loaded_bytes = operands.loaded_bytes(tile.pixels * depth, tile.filters * depth)
         return Grid(
-            blocks=-(-product.pixels // tile.pixels) * groups * self.filter_tiles,
+            blocks=-(-product.pixels // tile.pixels) * products * self.filter_tiles,
             threads=tile.threads,
             shared_bytes=max(min(tile.stages, steps) * stage_bytes, sums_bytes),
-            loaded_bytes=operands.loaded_bytes(tile.pixels * depth, tile.filters * depth),
+            loaded_bytes=int(loaded_bytes * (_WARPGROUPS_SHARE if tile.by_warpgroups else 1)),
             steps=steps,
             sums=tile.pixels * tile.filters,
         )
 
-    def prepare(self, device: CudaDevice) -> Launch:
-        product, tile, grid = self.product, self.tile, self.grid
-        operands, problem = product.operands, product.operands.problem
-        conv, window = problem.conv, problem.w.shape[2:]
-        macros = {
+    def _macros(self) -> dict[str, Any]:
+        product, tile, problem = self.product, self.tile, self.product.operands.problem
+        window, sums = problem.w.shape[2:], tile.pixels * tile.filters * tile.warps[2]
+        macros: dict[str, Any] = {
             "AXES": len(window),
             "POINTWISE": math.prod(window) == 1 and Feature.PADDING not in problem.features,
+            "PHASES": bool(product.phases),
             "FEW_CHANNELS": product.has_few_channels,
             "TILE_PIXELS": tile.pixels,
             "TILE_FILTERS": tile.filters,
             **dict(zip(("WARPS_DOWN", "WARPS_ACROSS", "WARPS_DEEP"), tile.warps, strict=True)),
-            "DEPTH": tile.depth,
+            "ROW_PIECES": tile.depth,
             "STAGES": tile.stages,
+            # The compiler would take a few registers more, and leave room for only one block.
+            "FEWEST_BLOCKS": 2 if tile.by_warpgroups and sums == 64 * tile.threads else 0,
         }
-        fields = [product.pixels, operands.channels, operands.filters, product.terms, grid.steps]
+        if tile.by_warpgroups:
+            columns = tile.filters // tile.warps[1]
+            macros |= {"TILE_COLUMNS": columns, "DEPTH": tile.depth * product.operands.piece}
+            macros |= product_macros(columns, problem.dtype)
+        return macros
+
+    def _fields(self) -> list[int]:
+        product, operands = self.product, self.product.operands
+        problem, conv = operands.problem, operands.problem.conv
+        adjoin = bool(product.phases) or problem.w.is_packed(Layout.CHANNELS_LAST)
+        fields = [product.pixels, operands.channels, operands.filters, product.terms]
+        fields += self.grid.steps, product.pieces if adjoin else 0
         for size in self.filter_tiles, conv.groups, product.terms_per_tap:
             fields += radix_fields(size)
         for axis, (before, _) in enumerate(conv.padding):
-            fields += *radix_fields(problem.y.shape[2 + axis]), *radix_fields(window[axis])
+            for size in problem.y.shape[2 + axis], problem.w.shape[2 + axis]:
+                fields += radix_fields(size)
             fields += problem.x.shape[2 + axis], conv.stride[axis], conv.dilation[axis], before
-        return operands.launch(device, "implicit_gemm", macros, fields, grid)
+            phases = product.phases[axis] if product.phases else Phases()
+            fields += *radix_fields(phases.size), phases.w_stride, phases.y_stride
+        return fields
+
+    def prepare(self, device: CudaDevice) -> Launch:
+        files = "copy_engine warpgroup " * self.tile.by_warpgroups + "implicit_gemm"
+        operands = self.product.operands
+        return operands.launch(device, files, self._macros(), self._fields(), self.grid)
+
+
+def _tiles(device: CudaDevice, operands: Operands) -> list[_Tile]:
+    """Where warpgroups can be fed fast enough, their tiles replace the others of the same size."""
+    is_in_pieces = operands.x_in_pieces and operands.w_in_pieces
+    if not (device.capability == HOPPER and operands.problem.dtype in HALVES and is_in_pieces):
+        return [tile for tile in _TILES if not tile.by_warpgroups]
+    return list({(tile.pixels, tile.filters, tile.depth): tile for tile in _TILES}.values())
 
 
 def _is_fastest(product: _Product) -> bool:
     """Whether to rank it first. cuDNN's long products are nearly twice as fast on Hopper."""
     operands, problem = product.operands, product.operands.problem
+    if product.phases:  # cuDNN needs a second pass for the bias
+        return True
     if problem.dtype == int8:
         return problem.conv.groups == 1 or not product.has_few_channels
     if problem.conv.groups > 1:
@@ -158,9 +211,11 @@ def _is_fastest(product: _Product) -> bool:
     return saves_a_pass and (is_shallow or problem.flops < _SHORT_PRODUCT_FLOPS)
 
 
-def runners(device: CudaDevice, operands: Operands) -> Iterator[Runner]:
-    product = _Product(operands)
-    for block in fastest(device, (_Block(product, tile) for tile in _TILES)):
+def runners(
+    device: CudaDevice, operands: Operands, phases: tuple[Phases, ...] = ()
+) -> Iterator[Runner]:
+    product = _Product(operands, phases)
+    for block in fastest(device, (_Block(product, tile) for tile in _tiles(device, operands))):
         yield Runner(
             block.name,
             prepare=partial(block.prepare, device),

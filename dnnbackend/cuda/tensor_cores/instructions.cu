@@ -12,6 +12,9 @@ DEVICE int warp() { return threadIdx.x / 32; }
 DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Only a hint to the L2 cache, so it is harmless while an earlier kernel still writes there.
+DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
+
 // Starts to copy a piece to shared memory, or to write zeros there if the source does not exist.
 template <bool THROUGH_L1> DEVICE void start_copy(Piece& to, const T* from, bool exists) {
   const unsigned address = shared_address(&to), bytes = exists ? sizeof(Piece) : 0;

@@ -86,7 +86,7 @@ template <int PIXELS, int FILTERS, int SHARES = 1> struct TileSums {
     __syncthreads();
 
     using Mine = Deal<FILTERS / 8, Y_IN_PIECES>;
-    constexpr int AT_ONCE = SIDE_INPUT ? 4 : 2;  // pixels whose loads overlap
+    constexpr int AT_ONCE = PIXELS <= Mine::DOWN ? 1 : SIDE_INPUT ? 4 : 2;  // pixels whose loads overlap
     const int stride = Y_IN_PIECES ? 1 : a.y_strides.channel;
     if (!Mine::takes_part()) return;
 #pragma unroll 1

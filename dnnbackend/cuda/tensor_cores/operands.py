@@ -41,11 +41,15 @@ _INSTRUCTIONS = {
 }
 
 
-def can_run(device: CudaDevice, problem: ConvolutionBase) -> bool:
-    """Whether the tensor cores take its type, and 32-bit integers every position in it."""
+def can_run(device: CudaDevice, problem: ConvolutionBase, *wholes: TensorSpec) -> bool:
+    """Whether the tensor cores take its type, and 32-bit integers every position in it.
+
+    `wholes` are any larger tensors that its operands are parts of.
+    """
     conv, side = problem.conv, problem.operands.get("side_input", problem.y)
     padded = padded_sizes(problem.x.shape[2:], conv.padding)
-    counts = [count for spec in problem.operands.values() for count in (spec.span, spec.size)]
+    specs = *problem.operands.values(), *wholes
+    counts = [count for spec in specs for count in (spec.span, spec.size)]
     counts += *conv.stride, *conv.dilation, problem.x.shape[0] * max(padded)
     return (
         device.capability >= _AMPERE
@@ -61,7 +65,7 @@ def tile_sums_bytes(pixels: int, filters: int, shares: int = 1) -> int:
     return 4 * (shares * pixels * (filters | 8) + filters + pixels)
 
 
-def _is_in_vectors(spec: TensorSpec, channels: int, lanes: int) -> bool:
+def is_in_vectors(spec: TensorSpec, channels: int, lanes: int) -> bool:
     """Whether each run of `channels` is whole, aligned vectors of so many elements."""
     others = [step for axis, step in enumerate(spec.strides) if axis != 1 and spec.shape[axis] > 1]
     return (
@@ -104,16 +108,16 @@ class Operands:
 
     @property
     def x_in_pieces(self) -> bool:
-        return _is_in_vectors(self.x, self.channels, self.piece)
+        return is_in_vectors(self.x, self.channels, self.piece)
 
     @property
     def w_in_pieces(self) -> bool:
-        return _is_in_vectors(self.problem.w, self.problem.w.shape[1], self.piece)
+        return is_in_vectors(self.problem.w, self.problem.w.shape[1], self.piece)
 
     @property
     def y_in_pieces(self) -> bool:
         side = self.problem.operands.get("side_input", self.y)
-        return _is_in_vectors(self.y, self.filters, 8) and side.aligned
+        return is_in_vectors(self.y, self.filters, 8) and side.aligned
 
     def loaded_bytes(self, x_pieces: int, w_pieces: int) -> int:
         """For a `Grid`."""

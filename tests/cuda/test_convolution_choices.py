@@ -1,0 +1,74 @@
+"""Which of our other kernels a convolution is offered, and that they compile. No GPU is needed."""
+
+from types import SimpleNamespace
+
+import attrs
+import pytest
+
+import dnnbackend as dnn
+from dnnbackend import ConvolutionDescriptor as Conv
+from dnnbackend.cuda import convolution, stem, tensor_cores
+from dnnbackend.cuda.tensor_cores import transposed
+from tests.cuda.helpers import (
+    A100,
+    H100,
+    compiled_first_choice,
+    last,
+    layer_problem,
+    sliced,
+    tiled_transposed,
+)
+
+
+@pytest.mark.parametrize(
+    ("runners", "layer", "kernel"),
+    [
+        (stem.runners, ((1, 3, 64, 64), (96, 3, 4, 4), Conv(0, 4)), "stem"),
+        (tensor_cores.runners, ((1, 72, 9, 9), (72, 24, 3, 3), Conv(1, groups=3)), "grouped"),
+    ],
+    ids=["stem", "grouped"],
+)
+def test_the_first_choice_compiles(reference, runners, layer, kernel, caplog):
+    problem = layer_problem(reference, *layer, has_side=False)
+    assert compiled_first_choice(runners, H100, problem, caplog).startswith(kernel)
+
+
+@pytest.mark.parametrize("gpu", [H100, A100], ids=["H100", "A100"])
+def test_only_hopper_gets_warpgroups(reference, gpu, caplog):
+    problem = tiled_transposed(reference, (8, 256, 32, 32), (256, 128, 2, 2))
+    name = compiled_first_choice(transposed.runners, gpu, problem, caplog)
+    assert name.endswith("_w") == (gpu is H100)
+
+
+@pytest.mark.parametrize(
+    ("window", "conv", "options"),
+    [
+        (3, Conv(stride=2), {}),
+        (2, Conv(stride=3), {}),
+        (2, Conv(1, 2), {"output_padding": 1}),
+        (2, Conv(stride=2), {"output_padding": 1}),
+        (2, Conv(stride=2, groups=2), {}),
+        (2, Conv(stride=2, flip_filter=True), {}),
+    ],
+    ids=str,
+)
+def test_other_transposed_convolutions_are_left_to_cudnn(reference, window, conv, options):
+    tiled = tiled_transposed(reference, (2, 16, 4, 4), (16, 8, window, window))
+    problem = reference.problem("convolve_transposed", tiled.x, tiled.w, conv, **options)
+    offers = (list(transposed.runners(SimpleNamespace(**H100), each)) for each in (tiled, problem))
+    assert list(map(bool, offers)) == [True, False]
+
+
+def test_cudnn_gets_channel_slices_of_whole_vectors_and_no_other_strides(reference):
+    shape = 2, 16, 5, 5
+    x, w = sliced(shape, "float16", 8), last((16, 16, 3, 3), "float16")
+    problem = reference.problem("convolve", x, w, Conv(1), out=x)
+    assert convolution.is_supported(problem)
+    for changes in (
+        {"x": sliced(shape, "float16", 2)},
+        {"x": dnn.TensorSpec(shape, "float16", last((2, 24, 5, 6), "float16").strides)},
+        {"y": dnn.TensorSpec(shape, "float16")},
+        {"w": sliced(w.shape, "float16", 8)},
+        {"kind": "backward_data"},
+    ):
+        assert not convolution.is_supported(attrs.evolve(problem, **changes))
