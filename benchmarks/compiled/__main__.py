@@ -28,11 +28,6 @@ from benchmarks.side_by_side.rows import BATCHES
 CONTENDERS = "ours", "inductor", "reduce-overhead", "eager", "ours-live", "inductor-live"
 
 _LIVE_PRIORITY = 0.4  # a frozen heat compiles twice, and matters more if time runs out
-_MODULES = {
-    "transformers": ["transformers.models.wav2vec2.modeling_wav2vec2"],
-    "timm": ["timm"],
-    "torch": [],
-}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -69,11 +64,11 @@ def heats_of(cases: Sequence[Case], chosen: Sequence[str]) -> list[Heat]:
     )
 
 
-def _import_ahead(cases: Sequence[Case]) -> None:
-    """Each process is a fork of one that has imported the models' libraries, and used no GPU."""
+def _import_ahead(backend: str) -> None:
+    """Each process is a fork of one that has imported both compilers, and has used no GPU."""
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or `is_available` would use it
-    libraries = sorted({module for case in cases for module in _MODULES[case.library]})
-    multiprocessing.set_forkserver_preload(["torch._dynamo", *libraries, Crew.__module__])
+    modules = Crew.__module__, backend, "torch._inductor.compile_fx", "timm"  # if it is installed
+    multiprocessing.set_forkserver_preload(list(modules))
     multiprocessing.forkserver.ensure_running()
 
 
@@ -89,7 +84,7 @@ def main(arguments: list[str] | None = None) -> int:
     support = options.backend_to_time(parser, args)
     if args.backend:
         os.environ["DNNBACKEND_BACKEND"] = args.backend
-    _import_ahead(cases)
+    _import_ahead(type(support).__module__)
     cores = len(os.sched_getaffinity(0))
     workers = args.workers or min(cores, 16)
     device = "cpu" if support.device.is_host else "cuda"
