@@ -31,6 +31,13 @@ _OVERWRITES = """
     support.activate(y[:, 4:], 'sigmoid', out=y[:, 4:])
     return support.concatenate([y, x]), both[:, 2:], x
 """
+_COPIES = """
+    y = support.activate(x[:, :, ::-1], 'tanh')
+    copy = support.transform(y)
+    support.activate(y[1:], 'relu', out=y[1:])
+    z = support.elementwise('subtract', copy, y)
+    return z, support.elementwise('add', support.activate(x[::-1], 'abs'), x, out=x)
+"""
 
 
 def program_anchors(dtype: DType) -> Iterator[ProgramCase]:
@@ -40,6 +47,7 @@ def program_anchors(dtype: DType) -> Iterator[ProgramCase]:
     yield (block := ProgramCase(_CONVOLUTIONS, {"x": image}, {"w": w, **norm}))
     yield attrs.evolve(block, freeze=False)
     yield ProgramCase(_OVERWRITES, {"x": image}, {"w": w})
+    yield ProgramCase(_COPIES, {"x": image})
     weights = dict.fromkeys(["wq", "wk", "wv"], TensorSpec((8, 8), dtype))
     vectors = dict.fromkeys(["bias", "gain"], TensorSpec((8,), dtype))
     yield ProgramCase(_ATTENTION, {"x": TensorSpec((2, 5, 8), dtype)}, weights | vectors)

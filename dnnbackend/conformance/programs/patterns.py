@@ -300,6 +300,23 @@ def _overwrite(g: Sketch, x: Value) -> Value:
     return x
 
 
+def _feedback(g: Sketch, x: Value) -> Value:
+    """Writes over `x` what was made from other places in it, so it must all be read first."""
+    if not g.is_writable(x):
+        raise MisfitError
+    reversed_ = g.add(f"{x}[{':, ' * g.d.pick(*range(len(x.shape)))}::-1]")
+    made = g.d.pick(_copy, lambda g, x: g.call("activate", x, _activation(g)))(g, reversed_)
+    return g.call("elementwise", "'subtract'", made, x, out=x)
+
+
+def _snapshot(g: Sketch, x: Value) -> Value:
+    """A copy, after which it or its source changes."""
+    copy = g.call("transform", x := _pointwise(g, x))
+    if g.is_writable(changed := g.d.pick(x, copy)):
+        g.call("activate", part := g.add(f"{changed}[..., 1:]"), "'sigmoid'", out=part)
+    return g.call("elementwise", "'subtract'", x, copy)
+
+
 def _repeat(g: Sketch, x: Value) -> Value:
     """An earlier call again, or one that differs only in a number."""
     if not g.expressions:
@@ -372,6 +389,7 @@ def _training(g: Sketch, x: Value) -> Value:
 
 _PATTERNS: tuple[Pattern, ...] = (
     *(_pointwise, _chain, _view, _copy, _overwrite, _repeat, _repeat, _rotation, _shuffle),
+    *(_feedback, _snapshot),
     *(_layer, _layer, _layer, _layer, _layer, _transposed, _perceptron, _perceptron, _siblings),
     *(_concatenation, _concatenation, _assembly, _resampling, _normalisation, _training, _training),
 )
