@@ -7,8 +7,8 @@ from typing import Self
 import attrs
 
 from dnnbackend.locks import cached_property
+from dnnbackend.planning.lowerings.writer import StepWriter
 from dnnbackend.planning.steps import Slot, Step
-from dnnbackend.planning.writer import StepWriter
 from dnnbackend.programs.views import is_dense
 from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor

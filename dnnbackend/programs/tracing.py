@@ -11,12 +11,12 @@ from dnnbackend.ops.methods import Operand, parse_options
 from dnnbackend.ops.operation import Operation
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.stating import listed_outputs, outputs_by_name, state_problem
+from dnnbackend.planning.lowerings.writer import StepWriter
 from dnnbackend.planning.operands import check_writes, mismatch, wrong_count
 from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import Planner
 from dnnbackend.planning.runner import Call
 from dnnbackend.planning.steps import Slot, Step
-from dnnbackend.planning.writer import StepWriter
 from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.nesting import Nesting, flattened
 from dnnbackend.programs.views import is_dense

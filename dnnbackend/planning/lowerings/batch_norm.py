@@ -7,8 +7,8 @@ import attrs
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.batch_norm import NARROW_PARAMETERS, NORM_OPERANDS, BatchNormProblem
 from dnnbackend.planning.lowerings.recipe import Recipe
+from dnnbackend.planning.lowerings.writer import StepWriter
 from dnnbackend.planning.steps import Passed, Slot
-from dnnbackend.planning.writer import StepWriter
 from dnnbackend.runtime.dtypes import float32
 from dnnbackend.runtime.spec import TensorSpec
 

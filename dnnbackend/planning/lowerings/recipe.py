@@ -8,10 +8,10 @@ import attrs
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.problem import Problem
+from dnnbackend.planning.lowerings.writer import Scale as Scale
+from dnnbackend.planning.lowerings.writer import StepWriter
 from dnnbackend.planning.placement import Placement, place
 from dnnbackend.planning.steps import Passed, Slot
-from dnnbackend.planning.writer import Scale as Scale
-from dnnbackend.planning.writer import StepWriter
 
 
 class Recipe(StepWriter):

@@ -4,8 +4,8 @@ import operator
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
+from dnnbackend.planning.lowerings.writer import StepWriter
 from dnnbackend.planning.steps import Slot
-from dnnbackend.planning.writer import StepWriter
 from dnnbackend.programs.views import dense_like
 from dnnbackend.runtime.dtypes import DType, accumulator
 

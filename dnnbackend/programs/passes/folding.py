@@ -11,8 +11,8 @@ from dnnbackend.ops.convolution import CONVOLVE
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.tensor import NUMBER, TRANSFORM, ElementwiseProblem
 from dnnbackend.ops.transposed_convolution import TransposedConvolutionProblem
+from dnnbackend.planning.lowerings.writer import StepWriter
 from dnnbackend.planning.steps import Slot, Step
-from dnnbackend.planning.writer import StepWriter
 from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.passes.affine import Affine, Term, computed, converted
 from dnnbackend.programs.passes.expressions import expression_of

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Mapping, Sequence
 import attrs
 
 from dnnbackend.ops.linear import LinearProblem
+from dnnbackend.planning.lowerings.writer import StepWriter
 from dnnbackend.planning.steps import Slot, Step
-from dnnbackend.planning.writer import StepWriter
 from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.target import LAUNCH_BYTES, Target
 from dnnbackend.programs.views import moved
