@@ -201,6 +201,19 @@ def test_freezing_compiles_no_kernel_for_each_shape(support, monkeypatch):
     np.testing.assert_allclose(get(program(x)[-1]), get(function(x)[-1]), rtol=1e-6)
 
 
+@on_gpus
+def test_find_mode_times_a_bundle_and_a_rule_keeps_its_steps_apart(support, tmp_path):
+    weights = [drawn(support, size) for size in (3, 5)]
+    finding = support.with_config(algorithm_mode="find", tuning_dir=tmp_path)
+    ruled = support.with_config(rules=[{"operation": "activate", "algorithm": "kernel"}])
+    for backend, wanted in (finding, [CHAIN]), (ruled, ["activate"] * 2):
+
+        def function(backend=backend):
+            return [backend.activate(w, "abs") for w in weights]
+
+        assert operations_of(checked(backend, function, freeze=False)) == wanted
+
+
 def test_a_backend_that_claims_every_problem_is_asked_about_no_chain():
     asked = set()
 

@@ -14,41 +14,10 @@ from dnnbackend.planning.runner import Call, Launch
 from dnnbackend.runtime.spec import MAX_RANK, TensorSpec
 from dnnbackend.runtime.stream import Stream
 
-_MAX_SCALARS = 4
-_UNUSED = [0.0] * _MAX_SCALARS
 _FIELD_BYTES = 8
 
 # It takes, for each job, the operands' addresses and then the scalars.
 TableLaunch = Callable[[Stream, Sequence[Sequence[float]]], None]
-
-
-@attrs.frozen
-class NamedArguments:
-    """The part of a generated kernel's arguments that its statements refer to by name."""
-
-    operands: Sequence[str]
-    scalars: Sequence[str]  # launch values
-    constants: Mapping[str, float]
-    activation: Activation
-
-    @property
-    def launch_format(self) -> str:
-        return f"{len(self.operands)}Q{_MAX_SCALARS}d"
-
-    def macros(self) -> dict[str, Any]:
-        return {"OPERANDS": len(self.operands), "ACTIVATION": self.activation.mode.name}
-
-    def fields(self) -> list[float]:
-        return [self.activation.alpha, self.activation.beta, self.activation.gamma]
-
-    def scalar_loads(self) -> list[str]:
-        names = [*self.scalars, *self.constants]
-        return [f"const Real {name} = arguments.scalars[{at}];" for at, name in enumerate(names)]
-
-    def values(self, call: Call) -> list[float]:
-        given = vars(call)
-        scalars = [*[given[name] for name in self.scalars], *self.constants.values(), *_UNUSED]
-        return [given[name].pointer for name in self.operands] + scalars[:_MAX_SCALARS]
 
 
 @attrs.frozen

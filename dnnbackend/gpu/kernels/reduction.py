@@ -7,7 +7,6 @@ import attrs
 
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.axes import Axis, axes_fields, item_count, merged_axes, radix_fields
-from dnnbackend.gpu.kernels.pointwise import NamedArguments
 from dnnbackend.gpu.kernels.source import LARGEST_GRID, Kernel, blocks_for, common_macros, runner
 from dnnbackend.gpu.kernels.tiling import Tiling, Work
 from dnnbackend.ops.activation import IDENTITY, Activation
@@ -22,6 +21,8 @@ from dnnbackend.runtime.views import broadcast_strides
 # The files and the name of each kernel.
 _HELD = "registers strand held", "reduce_held"
 _STREAMED = "registers strand reduction", "reduce"
+_MAX_SCALARS = 4
+_UNUSED = [0.0] * _MAX_SCALARS
 _DOUBLE_BYTES = 8
 _GENERIC_RANK = 2  # axes are padded to this many, so that more problems share a kernel
 
@@ -42,6 +43,35 @@ class Operands:
         """Those of the named operands that `specs` has."""
         both = inputs.split(), outputs.split()
         return cls(*({name: specs[name] for name in names if name in specs} for names in both))
+
+
+@attrs.frozen
+class NamedArguments:
+    """The part of a generated kernel's arguments that its statements refer to by name."""
+
+    operands: Sequence[str]
+    scalars: Sequence[str]  # launch values
+    constants: Mapping[str, float]
+    activation: Activation
+
+    @property
+    def launch_format(self) -> str:
+        return f"{len(self.operands)}Q{_MAX_SCALARS}d"
+
+    def macros(self) -> dict[str, Any]:
+        return {"OPERANDS": len(self.operands), "ACTIVATION": self.activation.mode.name}
+
+    def fields(self) -> list[float]:
+        return [self.activation.alpha, self.activation.beta, self.activation.gamma]
+
+    def scalar_loads(self) -> list[str]:
+        names = [*self.scalars, *self.constants]
+        return [f"const Real {name} = arguments.scalars[{at}];" for at, name in enumerate(names)]
+
+    def values(self, call: Call) -> list[float]:
+        given = vars(call)
+        scalars = [*[given[name] for name in self.scalars], *self.constants.values(), *_UNUSED]
+        return [given[name].pointer for name in self.operands] + scalars[:_MAX_SCALARS]
 
 
 def over_axes(spec: TensorSpec, axes: Iterable[int]) -> TensorSpec:

@@ -6,20 +6,19 @@ from typing import Self
 import attrs
 
 from dnnbackend.locks import cached_property
-from dnnbackend.ops.activation import ACTIVATE, Activation, ActivationProblem
-from dnnbackend.ops.batch_norm import BATCH_NORM_INFERENCE, BatchNormProblem
+from dnnbackend.ops.activation import Activation, ActivationProblem
+from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.chain import COPY, INVERSE_ROOT, NUMBERS, ChainProblem, Formula, Link
 from dnnbackend.ops.composite import BIAS_ADD
-from dnnbackend.ops.tensor import ELEMENTWISE, FILL, NUMBER, TRANSFORM, ElementwiseProblem
+from dnnbackend.ops.tensor import FILL, NUMBER, TRANSFORM, ElementwiseProblem
 from dnnbackend.planning.steps import Slot, Step
 from dnnbackend.programs.listing import Listing
-from dnnbackend.programs.passes.followers import broadcastable
+from dnnbackend.programs.passes.followers import POINTWISE, broadcastable
 from dnnbackend.programs.target import Target
 from dnnbackend.programs.views import memory_order
 from dnnbackend.runtime.dtypes import DType, accumulator, float32, int64
 from dnnbackend.runtime.spec import TensorSpec
 
-_POINTWISE = ACTIVATE, BATCH_NORM_INFERENCE, BIAS_ADD, ELEMENTWISE, FILL, TRANSFORM
 _LEAST_TILED_SIZE = 1 << 14
 _LEAST_TILED_STRIDE = 16
 
@@ -154,7 +153,7 @@ def expression_of(step: Step) -> Expression | None:
     problem = step.problem
     if isinstance(problem, ChainProblem) and problem.members == 1:
         return _read_back(step)
-    if problem.op not in _POINTWISE or problem.is_empty or step.algorithm:
+    if problem.op not in (*POINTWISE, FILL) or problem.is_empty or step.algorithm:
         return None
     if any(slot.dtype == int64 for slot in step.slots.values()):  # no float has all its digits
         return None

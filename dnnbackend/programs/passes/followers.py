@@ -17,7 +17,7 @@ from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.views import along_axis, reframed
 
 PRODUCTS = CONVOLVE, FUSED_CONVOLVE, CONVOLVE_TRANSPOSED, LINEAR
-_POINTWISE = ACTIVATE, BATCH_NORM_INFERENCE, BIAS_ADD, ELEMENTWISE, TRANSFORM
+POINTWISE = ACTIVATE, BATCH_NORM_INFERENCE, BIAS_ADD, ELEMENTWISE, TRANSFORM
 
 
 class Follower(NamedTuple):
@@ -64,7 +64,7 @@ def followers(listing: Listing, at: int) -> Iterator[Follower]:
     while (at_next := listing.sole_reader(y)) is not None:
         step = listing.steps[at_next]
         taking = [name for name in step.problem.input_names if step.slots[name].source == y.source]
-        if step.problem.op not in _POINTWISE or len(taking) > 1:
+        if step.problem.op not in POINTWISE or len(taking) > 1:
             return
         slots = broadcastable(step)
         x, result = slots[taking[0]], slots["y"]
