@@ -75,7 +75,12 @@ def _fused(x: Slot, first: _Layer, second: _Layer, replaces: tuple[str, ...]) ->
     operands |= {"gate_w": second.w, "gate_bias": second.bias}
     slots = {name: slot for name, slot in operands.items() if slot is not None}
     problem = ExcitationProblem(
-        **{name: slot.spec for name, slot in slots.items()},
+        x=x.spec,
+        w=first.w.spec,
+        bias=first.bias.spec if first.bias else None,
+        gate_w=second.w.spec,
+        gate_bias=second.bias.spec if second.bias else None,
+        y=second.y.spec,
         activation=first.activation,
         gate_activation=second.activation,
     )
