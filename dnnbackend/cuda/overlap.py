@@ -5,8 +5,8 @@ the next one could pass them too. `adapted` puts the wait into a source, and `Ch
 proves from the PTX that it is early enough. Other libraries' kernels need nothing: the wait lasts
 until they end, and they start early only if they wait likewise.
 
-No kernel signals the next to start before its own blocks end. The next one's blocks would then
-crowd onto the idle multiprocessors, which costs more than the earlier start saves.
+The next kernel starts once every block has ended, or has let it start. Only a block that is about
+to end should do that: the next one's blocks crowd onto whichever multiprocessors have room then.
 """
 
 import logging
@@ -19,7 +19,10 @@ from dnnbackend.gpu.compiler import Compiler
 log = logging.getLogger("dnnbackend")
 
 _WAIT = "WAIT_FOR_EARLIER_KERNELS();"
-_MACRO = '#define WAIT_FOR_EARLIER_KERNELS() asm volatile("griddepcontrol.wait;" ::: "memory")\n'
+_MACROS = """\
+#define WAIT_FOR_EARLIER_KERNELS() asm volatile("griddepcontrol.wait;" ::: "memory")
+#define LET_NEXT_KERNEL_START() asm volatile("griddepcontrol.launch_dependents;")
+"""
 _HEAD = re.compile(r"^(KERNEL\b[^{;]*\{)", re.MULTILINE)
 # The assembler takes such a load's data to be constant, and so may move it above the wait.
 _READ_ONLY_LOAD = re.compile(r"__restrict|__ldg|\.nc\b")
@@ -42,7 +45,7 @@ def adapted(source: str, name: str) -> str | None:
         head + ("" if _WAIT in before + body else _WAIT) + body
         for head, body in zip(heads, bodies, strict=True)
     ]
-    return "".join([_MACRO, before, *kernels])
+    return "".join([_MACROS, before, *kernels])
 
 
 def _is_harmless(code: str) -> bool:
@@ -70,7 +73,7 @@ class CheckingCompiler(Compiler):
     """NVRTC. Where an `adapted` kernel may wait too late, it waits at its first line instead."""
 
     def compile(self, source: str) -> bytes:
-        if not source.startswith(_MACRO):
+        if not source.startswith(_MACROS):
             return super().compile(source)
         code, ptx = self.outputs(source, self.product, "PTX")
         entries = re.sub(r"//.*", "", ptx.decode()).split(".entry ")[1:]

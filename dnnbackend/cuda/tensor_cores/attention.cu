@@ -193,6 +193,7 @@ KERNEL __launch_bounds__(THREADS) short_attention(const __grid_constant__ Argume
   };
   Queries queries = {first + own_queries};
   WAIT_FOR_EARLIER_KERNELS();
+  LET_NEXT_KERNEL_START();
 
   queries.load(a, a.q + a.q_strides.at(sample, head));
   start_loading(stages[0], 0);

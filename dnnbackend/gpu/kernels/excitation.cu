@@ -119,6 +119,7 @@ KERNEL CLUSTER __launch_bounds__(THREADS) excitation(const Arguments a) {
   const T* x = a.x + sample * Index(a.sample_stride) + (first_vector + column) * LANES;
   if (BLOCKS > 1) wait_for_cluster();  // a block has no shared memory before it starts
   WAIT_FOR_EARLIER_KERNELS();
+  LET_NEXT_KERNEL_START();
 
   Loaded<T, LANES> batch[UNROLL];
   Index position = begin + row;

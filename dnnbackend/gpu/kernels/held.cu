@@ -49,6 +49,7 @@ struct Share {
   DEVICE Share(const Arguments& arguments, Index tile)
       : index(tile * WIDTH + own_column() * OWNED), strand(arguments, index) {
     WAIT_FOR_EARLIER_KERNELS();
+    LET_NEXT_KERNEL_START();
     strand.load(arguments, 0);
     if (exists(arguments)) FOR(i, OWNED) owned[i].start(arguments, index + i);
   }

@@ -158,6 +158,7 @@ KERNEL pointwise(TABLE Arguments arguments) {
 #endif
   const Count items = arguments.geometries[job].items;
   WAIT_FOR_EARLIER_KERNELS();
+  LET_NEXT_KERNEL_START();
 #pragma unroll 1
   for (Count item = thread; item < items; item += threads) {
     const Count column = item % LANE_STEP;

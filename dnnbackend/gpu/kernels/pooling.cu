@@ -83,6 +83,7 @@ DEVICE Real share_of(const Arguments& a, const Position& output) {
 }
 
 KERNEL pool_forward(const Arguments a) {
+  LET_NEXT_KERNEL_START();
   for (Index item = first_item(); item < a.y.count(); item += item_step()) {
     const Position output = a.y.position(item), start = window_start(a, output);
     Position first = start;

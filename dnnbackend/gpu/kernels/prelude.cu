@@ -5,9 +5,11 @@
 #define KERNEL extern "C" __global__ void
 
 // On some GPUs a kernel starts before earlier ones end, and then waits at its first line. To set up
-// meanwhile, its body states where to wait: before any use of global memory. See cuda/overlap.py.
+// meanwhile, its body states where to wait: before any use of global memory. It may also state where
+// it is so near its end that the next kernel should set up beside it. See cuda/overlap.py.
 #ifndef WAIT_FOR_EARLIER_KERNELS
 #define WAIT_FOR_EARLIER_KERNELS()
+#define LET_NEXT_KERNEL_START()
 #endif
 
 using int8 = signed char;

@@ -92,6 +92,7 @@ KERNEL BOUNDS reduce(const Arguments arguments) {
   __shared__ Result tile[OWNED][COLUMNS];
   const int thread = threadIdx.x, column = own_column();
   const Index splits = arguments.splits, batches = arguments.batches;
+  LET_NEXT_KERNEL_START();
 
   for (Index task = blockIdx.x; task < Index(arguments.tasks); task += gridDim.x) {
     Index split = task;

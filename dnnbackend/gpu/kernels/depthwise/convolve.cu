@@ -112,6 +112,7 @@ KERNEL __launch_bounds__(THREADS, RESIDENT_BLOCKS) convolve(const Arguments argu
   place.lane = min(int(place.lane), place.lanes_used - 1);
   const Tile tile(grid, min(index, int(grid.tile_count) - 1));
   WAIT_FOR_EARLIER_KERNELS();
+  LET_NEXT_KERNEL_START();
 
   // These loads are in flight while the filters are staged.
   SourceRows rows(arguments.source, arguments.source_image, tile, place.first_in());
