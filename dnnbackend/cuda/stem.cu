@@ -1,9 +1,9 @@
 // Convolution of an image of up to four channels, on tensor cores.
-// Macros: T is the 16-bit element type, and PTX_TYPE its name in PTX. CHANNELS, FILTERS,
-// WINDOW_H, WINDOW_W, STRIDE_H and STRIDE_W give a block's filters, and BIAS, SIDE_INPUT, ACTIVATION and
-// ACCUMULATE the options. One of FORWARD, BACKWARD_DATA and BACKWARD_FILTER is defined. A block
-// has WARPS warps, and each takes ROWS_PER_WARP rows of a tile. BLOCKS_PER_MULTIPROCESSOR blocks
-// run at once on a multiprocessor.
+// Macros: T is the 16-bit element type, and PTX_TYPE its name in PTX. CHANNELS, FILTERS, WINDOW_H,
+// WINDOW_W, STRIDE_H and STRIDE_W give a block's filters, and BIAS, SIDE_INPUT, ACTIVATION and
+// ACCUMULATE the options. CHANNELS_ADJOIN is about both x and w. One of FORWARD, BACKWARD_DATA and
+// BACKWARD_FILTER is defined. A block has WARPS warps, and each takes ROWS_PER_WARP rows of a tile.
+// BLOCKS_PER_MULTIPROCESSOR blocks run at once on a multiprocessor.
 //
 // A "product" is one mma instruction, and its "depth" is the K axis. A "tap" is one position in
 // the filter's window. Filters are padded with zeros to whole products. That padding is never
@@ -98,11 +98,11 @@ template <int COUNT> struct InFlight {
   static DEVICE bool has(int i) { return (i + 1) * THREADS <= COUNT || item(i) < COUNT; }
 
   DEVICE void load(int i, const T* first, Index stride, bool exists) {
-    UNROLLED (int c = 0; c < CHANNELS; ++c) channels[i][c] = has(i) && exists ? first[c * stride] : T{};
+    UNROLLED (int c = 0; c < CHANNELS; ++c) channels[i][c] = has(i) && exists ? first[c * (CHANNELS_ADJOIN ? 1 : stride)] : T{};
   }
-  template <class Place> DEVICE void store(Place place) const {
+  template <class Put> DEVICE void store(Put put) const {
     UNROLLED (int i = 0; i < EACH; ++i)
-      if (has(i)) *place(item(i)) = four(CHANNELS, [&](int c) { return channels[i][c]; });
+      if (has(i)) put(item(i), four(CHANNELS, [&](int c) { return channels[i][c]; }));
   }
 };
 
@@ -114,7 +114,7 @@ struct Patch : InFlight<PATCH_H * PATCH_W> {
       load(i, a.x + a.x_strides(tile.n, 0, h, w), a.x_strides.channel, a.in_x(h, w));
     }
   }
-  DEVICE void store(uint2* to) const { InFlight::store([&](int at) { return to + at; }); }
+  DEVICE void store(uint2* to) const { InFlight::store([&](int at, uint2 pixel) { to[at] = pixel; }); }
 };
 
 // The index in the patch that a tap reads for the tile's pixel (row, column).
@@ -123,53 +123,55 @@ DEVICE int patch_index(int row, int column, int tap) {
 }
 
 #ifdef FORWARD
-using Eight = Lanes<T, 8>;
-constexpr int STEPS = (TAPS + 3) / 4, PRODUCTS = FILTERS / 8;
-constexpr int STEP_PITCH = 32 * PRODUCTS + 4;  // padded to avoid bank conflicts
+// The products' rows are filters, their columns pixels, and each member's depths are one tap. The
+// rows are in an order that gives each lane a RUN of adjacent filters, in each BUNCH of them.
+constexpr int STEPS = (TAPS + 3) / 4, DOWN = FILTERS / 16;
+constexpr int BUNCH = FILTERS % 64 == 0 ? 64 : FILTERS % 32 == 0 ? 32 : 16, RUN = BUNCH / 8;
+using Run = Lanes<T, RUN>;
+using Filters = uint4[STEPS][32 * DOWN + 4];  // each lane's registers, padded against bank conflicts
 
-// Adjacent threads load adjacent taps, and store them where a product's lanes read them. The columns
-// are in an order that gives each lane the sums of eight adjacent filters.
-DEVICE void stage_filters(const Arguments& a, int first, uint2* to) {
-  InFlight<FILTERS * STEPS * 4> taps;
+DEVICE void stage_filters(const Arguments& a, int first, Filters& filters) {
+  InFlight<FILTERS * STEPS * 4> taps;  // adjacent threads load adjacent ones
   UNROLLED (int i = 0; i < taps.EACH; ++i) {
     const int filter = first + taps.item(i) / (STEPS * 4), tap = taps.item(i) % (STEPS * 4);
     taps.load(i, &a.weight(filter, 0, tap), a.w_strides.channel, tap < TAPS && filter < int(a.filters));
   }
-  taps.store([&](unsigned at) {
+  taps.store([&](unsigned at, uint2 channels) {
     const unsigned filter = at / (STEPS * 4), tap = at % (STEPS * 4);
-    const int product = filter / 32 * 4 + filter % 8 / 2, column = filter % 32 / 8 * 2 + filter % 2;
-    return to + tap / 4 * STEP_PITCH + 32 * product + 4 * column + tap % 4;
+    const int product = (filter / BUNCH * RUN + filter % RUN) / 2, lane = filter % BUNCH / RUN * 4 + tap % 4;
+    unsigned* registers = (unsigned*)&filters[tap / 4][32 * product + lane] + filter % 2;
+    registers[0] = channels.x, registers[2] = channels.y;
   });
 }
 
-// The epilogue: stores the results of eight adjacent filters, whose sums are in four products.
-DEVICE void finish(const Arguments& a, Index offset, Eight bias, const float (*sums)[4], int half) {
+// The epilogue: stores a run of results for the first or second of a lane's two pixels.
+DEVICE void finish(const Arguments& a, Index offset, Run bias, const float (*sums)[4], int pixel) {
   const Activation activation(Activation::ACTIVATION, a.activation);
-  const Eight side = SIDE_INPUT ? Eight::at(a.side_input, offset) : Eight{};
-  Eight y;
-  UNROLLED (int i = 0; i < 8; ++i) {
-    Real total = Real(a.conv_scale) * sums[i / 2][2 * half + i % 2];
+  const Run side = SIDE_INPUT ? Run::at(a.side_input, offset) : Run{};
+  Run y;
+  UNROLLED (int i = 0; i < RUN; ++i) {
+    Real total = Real(a.conv_scale) * sums[i / 2][i % 2 * 2 + pixel];
     if (BIAS) total += bias[i];
     if (SIDE_INPUT) total += Real(a.side_scale) * side[i];
     y.set(i, activation(total));
   }
-  Eight::at(a.y, offset) = y;
+  Run::at(a.y, offset) = y;
 }
 
-// The products' rows are pixels, their columns filters, and each member's depths are one tap.
 // A block keeps its filters, and loads the next tile's patch while it works on this one.
 KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) forward(Arguments a) {
-  __shared__ uint2 patch[PATCH_H * PATCH_W], filters[STEPS * STEP_PITCH];
+  __shared__ uint2 patch[PATCH_H * PATCH_W];
+  __shared__ Filters filters;
   const Tiling tiling(a.batch, a.y_height, a.y_width, TILE_H);
   const int parts = (int(a.filters) + FILTERS - 1) / FILTERS, first_filter = blockIdx.x % parts * FILTERS;
-  const int first_row = threadIdx.x / 32 * ROWS_PER_WARP, my_filter = first_filter + 8 * member();
+  const int first_row = threadIdx.x / 32 * ROWS_PER_WARP, my_filter = first_filter + RUN * group();
   const Index first_tile = blockIdx.x / parts, tile_step = gridDim.x / parts;
   Tile next = tiling[first_tile];
-  WAIT_FOR_EARLIER_KERNELS();
   Patch coming(a, next);
-  Eight biases[FILTERS / 32] = {};
-  UNROLLED (int i = 0; i < FILTERS / 32; ++i)
-    if (BIAS && my_filter + 32 * i < int(a.filters)) biases[i] = Eight::at(a.bias, my_filter + 32 * i);
+  Run biases[FILTERS / BUNCH] = {};
+  UNROLLED (int i = 0; i < FILTERS / BUNCH; ++i)
+    if (const int filter = my_filter + BUNCH * i; BIAS && filter < int(a.filters))
+      biases[i] = Run::at(a.bias, filter);
   stage_filters(a, first_filter, filters);
 #pragma unroll 1
   for (Index at = first_tile; at < tiling.count; at += tile_step) {
@@ -177,28 +179,28 @@ KERNEL __launch_bounds__(THREADS, BLOCKS_PER_MULTIPROCESSOR) forward(Arguments a
     coming.store(patch);
     __syncthreads();
     if (at + tile_step < tiling.count) coming = Patch(a, next = tiling[at + tile_step]);
-    float sums[ROWS_PER_WARP][PRODUCTS][4] = {};
+    float sums[ROWS_PER_WARP][2][DOWN][4] = {};
     UNROLLED (int step = 0; step < STEPS; ++step) {
       const int tap = 4 * step + member();
       uint2 pixels[ROWS_PER_WARP][2] = {};
       UNROLLED (int row = 0; row < ROWS_PER_WARP; ++row)
         UNROLLED (int half = 0; half < 2; ++half)
-          if (tap < TAPS)
+          if (4 * step + 3 < TAPS || tap < TAPS)
             pixels[row][half] = patch[patch_index(first_row + row, group() + 8 * half, tap)];
-      UNROLLED (int product = 0; product < PRODUCTS; ++product) {
-        const uint2 filter = filters[step * STEP_PITCH + 32 * product + threadIdx.x % 32];
+      UNROLLED (int i = 0; i < DOWN; ++i) {
+        const uint4 w = filters[step][32 * i + threadIdx.x % 32];
         UNROLLED (int row = 0; row < ROWS_PER_WARP; ++row)
-          multiply_add(sums[row][product], pixels[row][0], pixels[row][1], filter);
+          UNROLLED (int half = 0; half < 2; ++half)
+            multiply_add(sums[row][half][i], {w.x, w.z}, {w.y, w.w}, pixels[row][half]);
       }
     }
     __syncthreads();
     UNROLLED (int row = 0; row < ROWS_PER_WARP; ++row)
-      UNROLLED (int half = 0; half < 2; ++half) {
-        const Index h = tile.top + first_row + row, w = tile.left + group() + 8 * half;
-        if (!a.in_y(h, w)) continue;
-        UNROLLED (int i = 0; i < FILTERS / 32; ++i)
-          if (const int filter = my_filter + 32 * i; filter < int(a.filters))
-            finish(a, a.y_offset(tile.n, h, w) + filter, biases[i], sums[row] + 4 * i, half);
+      UNROLLED (int pixel = 0; pixel < 4; ++pixel) {
+        const Index h = tile.top + first_row + row, w = tile.left + pixel / 2 * 8 + 2 * member() + pixel % 2;
+        UNROLLED (int i = 0; i < FILTERS / BUNCH; ++i)
+          if (const int filter = my_filter + BUNCH * i; a.in_y(h, w) && filter < int(a.filters))
+            finish(a, a.y_offset(tile.n, h, w) + filter, biases[i], sums[row][pixel / 2] + i * RUN / 2, pixel % 2);
       }
   }
 }

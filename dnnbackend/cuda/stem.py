@@ -1,5 +1,6 @@
 """Our kernels for a network's first convolution. cuDNN's are made for eight channels or more."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -28,6 +29,9 @@ _WARPS = 8
 _VECTOR = 8  # filters
 _TILE_WIDTH = 16  # the rows of one mma instruction
 _BLOCKS_PER_MULTIPROCESSOR = 2
+_BLOCK_FILTERS = 96, 64, 48, 32, 16
+_MOST_TAPS = 64 * 49  # of all a block's filters, which are in shared memory
+_PATCH_COST = 48  # loading it takes as long as multiplying it by so many filters
 
 
 def _has_stems_shape(problem: ConvolutionBase) -> bool:
@@ -78,9 +82,12 @@ class _Grid:
             return cls(min(2 * tiles(1), most), filters)
         if problem.kind == "backward_filter":
             return cls(min(tiles(1), most), filters)
-        is_large = tiles(1) > most
-        own = 64 if is_large and filters % 64 == 0 else 32
-        parts, rows_per_warp = -(-filters // own), 2 if is_large else 1
+        # More filters in a block share its patch, but a small image needs more blocks.
+        sizes = [n for n in _BLOCK_FILTERS if n * math.prod(problem.w.shape[2:]) <= _MOST_TAPS]
+        busy = [n for n in sizes if 2 * tiles(1) * -(-filters // n) >= device.multiprocessors]
+        own = min(busy or sizes[-2:], key=lambda n: -(-filters // n) * (n + _PATCH_COST))
+        has_room = own <= 64 and max(problem.conv.stride) <= 2
+        parts, rows_per_warp = -(-filters // own), 2 if has_room and tiles(1) > most else 1
         return cls(parts * min(tiles(rows_per_warp), max(most // parts, 1)), own, rows_per_warp)
 
 
@@ -93,6 +100,7 @@ def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launc
         "T": problem.dtype,
         "PTX_TYPE": '"f16"' if problem.dtype == float16 else '"bf16"',
         "CHANNELS": channels,
+        "CHANNELS_ADJOIN": problem.x.strides[1] == problem.w.strides[1] == 1,
         "FILTERS": grid.filters,
         **dict(zip(("WINDOW_H", "WINDOW_W"), window, strict=True)),
         **dict(zip(("STRIDE_H", "STRIDE_W"), conv.stride, strict=True)),
