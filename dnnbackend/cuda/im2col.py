@@ -69,16 +69,20 @@ def _for_groups(problem: ConvolutionBase) -> bool:
         return False
     if problem.kind == "backward_filter":  # cuBLAS does not split the long sums of a batch
         return problem.dtype in HALVES and problem.y.size <= _DEEP_SUM * problem.y.shape[1]
-    if problem.kind == "forward" and problem.dtype not in HALVES and problem.x.shape[0] > 1:
+    if problem.kind == "forward" and problem.dtype in HALVES:  # ours reads vectors where they lie
+        return Feature.CHANNELS_LAST not in problem.features or channels % _CHANNEL_VECTOR > 0
+    if problem.kind == "forward" and problem.x.shape[0] > 1:
         return filters >= channels  # fewer do not pay for the copy of the input
     return True
 
 
-def has_rows_of_patches(device: CudaDevice, problem: ConvolutionBase) -> bool:
-    """Whether `patch_rows` would give our Hopper kernel whole vectors, which needs no copy."""
+def needs_no_copy(device: CudaDevice, problem: ConvolutionBase) -> bool:
+    """Whether `patch_rows`, where it applies, leaves one product or suits Hopper's kernel."""
+    if problem.w.shape[2:] == problem.x.shape[2:]:  # cuDNN can take sixty times as long
+        return True
     filters, row = problem.w.shape[0], problem.w.shape[1] * problem.w.shape[-1]
-    is_in_vectors = math.gcd(filters, row) % _CHANNEL_VECTOR == 0 and row >= _SHORTEST_ROW
-    return device.capability == HOPPER and problem.dtype in HALVES and is_in_vectors
+    has_vectors = math.gcd(filters, row) % _CHANNEL_VECTOR == 0 and row >= _SHORTEST_ROW
+    return device.capability == HOPPER and problem.dtype in HALVES and has_vectors
 
 
 def is_fastest(problem: ConvolutionBase, allow_tf32: bool) -> bool:

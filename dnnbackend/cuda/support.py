@@ -116,7 +116,7 @@ class CudnnSupport(GpuSupport):
         """`lowering` is the one that leads to a copy of the windows and one product."""
         yield from stem.runners(self.device, problem)
         yield from layers.runners(self.device, problem)
-        if im2col.has_rows_of_patches(self.device, problem):
+        if im2col.needs_no_copy(self.device, problem):
             yield place_of("patch_rows")
         if im2col.is_fastest(problem, self.config.allow_tf32):
             yield place_of(lowering)

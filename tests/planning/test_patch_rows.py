@@ -12,15 +12,23 @@ def last(*shape):
     return dnn.TensorSpec.packed(shape, "float32", "channels_last")
 
 
-@pytest.mark.parametrize("window", [(2, 3), (1, 6), (4, 2)])
-def test_it_is_right_and_copies_nothing(reference, window):
-    x, w, conv = last(2, 3, 4, 6), last(5, 3, *window), Conv(stride=window)
+@pytest.mark.parametrize(
+    ("window", "stride", "viewed"),
+    [
+        ((2, 3), (2, 3), (9, 2)),
+        ((4, 2), (1, 2), (6, 4)),
+        ((2, 6), 2, (36, 1)),
+        ((4, 6), 1, (72, 1)),
+    ],
+)
+def test_it_is_right_and_copies_nothing(reference, window, stride, viewed):
+    x, w, conv = last(2, 3, 4, 6), last(5, 3, *window), Conv(stride=stride)
     plain = reference.problem("convolve", x, w, conv)
     parts = {"bias": dnn.TensorSpec((5,), "float32"), "side_input": plain.y, "activation": "gelu"}
     for problem in plain, reference.problem("fused_convolve", x, w, conv, **parts):
         assert "patch_rows" in check(reference, Case(problem))
         [step] = reference.plan(problem, algorithm="patch_rows").steps
-        assert step.problem.w.shape == (5, 3 * window[1], window[0], 1)
+        assert step.problem.w.shape == (5, *viewed, 1)
 
 
 @pytest.mark.parametrize(

@@ -67,11 +67,13 @@ def _finish_with_batch_norm(
 
 
 def _tiles_packed_image(problem: ConvolutionBase) -> bool:
-    window = problem.w.shape[2:]
-    covered = tuple(size * taps for size, taps in zip(problem.y.shape[2:], window, strict=True))
+    sizes = problem.x.shape[2:], problem.y.shape[2:], problem.w.shape[2:], problem.conv.stride
     others = Feature.PADDING, Feature.DILATION, Feature.GROUPS, Feature.FLIP, Feature.PER_ACTIVATION
     return (
-        (problem.conv.stride, problem.x.shape[2:]) == (window, covered)
+        all(
+            size == count * taps and (stride == taps or count == 1)
+            for size, count, taps, stride in zip(*sizes, strict=True)
+        )
         and problem.features.isdisjoint(others)
         and all(spec.is_packed(Layout.CHANNELS_LAST) for spec in problem.images.values())
     )
@@ -82,21 +84,13 @@ def patch_rows(problem: ConvolutionBase, recipe: Recipe) -> bool:
     is_wide = problem.kind == "forward" and problem.w.rank == 4 and problem.w.shape[3] > 1
     if not (is_wide and _tiles_packed_image(problem)):
         return False
-    (filters, channels, height, width), (samples, _, down, across) = (
-        problem.w.shape,
-        problem.y.shape,
-    )
-    shapes = {
-        "x": (samples * down, height, across, width * channels),
-        "w": (filters, height, 1, width * channels),
-    }
-    slots = {
-        name: recipe[name]
-        .permute((0, 2, 3, 1))
-        .reshape(shapes.get(name, (samples * down, 1, across, filters)))
-        .permute((0, 3, 1, 2))
-        for name in problem.images
-    }
+    samples, filters, down, across = problem.y.shape
+    rows = problem.w.shape[2] if across > 1 else 1  # with one window across, its rows adjoin too
+    pixels = {"x": (samples * down, rows, across), "w": (filters, rows, 1)}
+    slots = {}
+    for name in problem.images:
+        shape = *pixels.get(name, (samples * down, 1, across)), -1
+        slots[name] = recipe[name].permute((0, 2, 3, 1)).reshape(shape).permute((0, 3, 1, 2))
     recipe.rerun(slots, conv=attrs.evolve(problem.conv, stride=(1, 1)))
     return True
 
