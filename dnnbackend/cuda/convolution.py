@@ -12,6 +12,7 @@ from dnnbackend.ops.features import Feature
 from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.ops.window import padded_sizes
 from dnnbackend.planning.runner import Runner
+from dnnbackend.runtime.dtypes import HALVES
 from dnnbackend.runtime.spec import Layout
 
 # Features that we pass on to cuDNN. It proposes no engine for a combination that it lacks.
@@ -35,8 +36,12 @@ _DIRECTIONS = {
 
 
 def _has_only_slices(problem: ConvolutionBase) -> bool:
-    """Whether all that is strided about it is channel slices of `x`, `y` and the side input."""
-    return problem.kind == "forward" and all(
+    """Whether all that is strided about it is channel slices of `x`, `y` and the side input.
+
+    With groups or wider types, cuDNN's engines for slices cost more than a copy.
+    """
+    is_suited = problem.kind == "forward" and problem.conv.groups == 1 and problem.dtype in HALVES
+    return is_suited and all(
         spec.is_packed(problem.layout_of(name, Layout.CHANNELS_LAST))
         or (name in ("x", "y", "side_input") and slice_strides(spec))
         for name, spec in problem.operands.items()

@@ -49,11 +49,11 @@ def test_every_engine_is_right_on_a_layer(support, layer, dtype, layout):
     assert check(support, Case(problems[-1], data=Data.NON_FINITE))
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize("layer", ["3x3", "1x1_strided", "grouped", "3d"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("layer", ["3x3", "1x1_strided", "3d"])
 def test_engines_take_channel_slices_without_a_copy(support, layer, dtype):
-    ours = *LAYER_KERNELS, "implicit_gemm*", "grouped*", "depthwise*", "*_copies"
-    support = support.with_config(denied_algorithms=[*NOT_OURS[1:], *ours], allow_tf32=True)
+    ours = *LAYER_KERNELS, "implicit_gemm*", "*_copies"
+    support = support.with_config(denied_algorithms=[*NOT_OURS[1:], *ours])
     fused = layer_problem(support, *LAYERS[layer], dtype, spare=8, activation="relu")
     fused = fused.with_operands({"side_input": fused.y})  # cuDNN needs their strides to agree
     plain = support.problem("convolve", fused.x, fused.w, LAYERS[layer][-1], out=fused.y)
