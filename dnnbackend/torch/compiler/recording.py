@@ -14,6 +14,7 @@ import attrs
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
 from torch.nn import functional
@@ -33,6 +34,11 @@ _KEPT_WHOLE = frozenset(
     }
 )
 _TAKING_SCALARS = aten.copy_, aten.fill_, aten.masked_fill_
+# Their kernels keep their input's layout, though their fake twins may not.
+_KEEPING_LAYOUT = frozenset({"upsample_bilinear2d", "upsample_nearest2d", "channel_shuffle"})
+_KEEPING_LAYOUT_ON_CPU = frozenset(
+    {"pixel_unshuffle", "roll", "reflection_pad2d", "replication_pad2d", "max_unpool2d"}
+)
 _MOVING_STORAGE = aten.set_, aten.resize_, aten.resize_as_
 
 
@@ -193,6 +199,15 @@ def _filling(op: OpOverload, arguments: Sequence[Any]) -> Any:
     return {"zeros": 0, "ones": 1, "full": arguments[-1] if arguments else None}.get(kind)
 
 
+def _in_kernels_layout(op: OpOverload, arguments: Sequence[Any], result: Any) -> Any:
+    name = op.name().removeprefix("aten::")
+    if not (name in _KEEPING_LAYOUT or name in _KEEPING_LAYOUT_ON_CPU) or result.dim() != 4:
+        return result
+    is_kept = name in _KEEPING_LAYOUT or result.is_cpu
+    layout = suggest_memory_format(arguments[0]) if is_kept else torch.contiguous_format
+    return result.contiguous(memory_format=layout)
+
+
 class _Interpreter(Interpreter):
     def __init__(self, graph: GraphModule, autocasts: contextlib.ExitStack) -> None:
         super().__init__(graph, garbage_collect_values=False)
@@ -250,7 +265,7 @@ class _Recorder(TorchDispatchMode):
             arguments = self._on_one_device(op, arguments)
         views, named_views = mapped(self.view, Tensor, (arguments, keywords))
         self._check_replayable(op, views)
-        result = op(*arguments, **keywords)
+        result = _in_kernels_layout(op, arguments, op(*arguments, **keywords))
         tensors = found(Tensor, result)
         new = [each for each in tensors if each.untyped_storage() not in self._buffers]
         changes = [] if torch.Tag.inplace_view in op.tags else _changed(op, views, named_views)

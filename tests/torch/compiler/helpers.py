@@ -20,10 +20,12 @@ def compiled(model, freeze=False, **settings):
 def assert_same(got, want, **tolerances):
     """In values, types and strides. The stride of an axis of one element means nothing."""
     torch.testing.assert_close(got, want, equal_nan=True, **tolerances)
-    for a, b in zip(tree_leaves(got), tree_leaves(want), strict=True):
-        if isinstance(a, torch.Tensor):
-            axes = zip(a.shape, a.stride(), b.stride(), strict=True)
-            assert all(size < 2 or own == stock for size, own, stock in axes), (a.shape, a.stride())
+    assert list(map(_strides, tree_leaves(got))) == list(map(_strides, tree_leaves(want)))
+
+
+def _strides(x):
+    axes = zip(x.shape, x.stride(), strict=True) if isinstance(x, torch.Tensor) else ()
+    return [step for size, step in axes if size > 1 and x.numel()]
 
 
 class Block(nn.Module):
