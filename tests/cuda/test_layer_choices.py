@@ -27,9 +27,10 @@ def firsts(gpu, problem):
         (H100, ((5000, 200), (328, 200))),
         (H100, ((1, 256, 9, 9), (64, 256, 3, 3), Conv(1, 2), "bfloat16")),
         (H100, ((8, 32, 64, 64), (32, 32, 3, 3), Conv(1))),
+        (H100, ((8, 64, 64, 64), (3, 64, 1, 1), Conv(), "float16", 0, False)),
         (A100, ((3, 50), (7, 50))),
     ],
-    ids=["matrix", "split_windows", "patches", "direct"],
+    ids=["matrix", "split_windows", "patches", "odd_filters", "direct"],
 )
 def test_the_first_choice_compiles_and_sets_up_before_it_waits(gpu, layer, caplog):
     compiled_first_choice(layers.runners, gpu, problem(*layer), caplog)
@@ -74,6 +75,12 @@ def test_cublas_comes_first_for_a_long_product_unless_that_costs_a_pass():
 def test_the_direct_kernel_gets_no_large_result(depth):
     names = firsts(H100, problem((400_000, depth), (96, depth)))
     assert not any(name.startswith("direct") for name in names)
+
+
+def test_ours_come_first_for_a_large_window():
+    """cuDNN takes 50 times as long."""
+    sizes = (32, 512, 7, 7), (4096, 512, 7, 7), Conv()
+    assert firsts(H100, problem(*sizes, has_side=False, activation="relu"))
 
 
 def test_a_window_that_covers_the_image_is_a_matrix():

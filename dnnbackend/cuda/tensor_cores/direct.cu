@@ -54,6 +54,7 @@ KERNEL __launch_bounds__(THREADS) direct(const Arguments a) {
       for (int start = lane() * 32; start < min(depth, 4096); start += 32 * 32)
         asm volatile("prefetch.global.L2 [%0];" :: "l"(a.w + (left + row) * int(a.w_steps.row) + start));
   WAIT_FOR_EARLIER_KERNELS();
+  LET_NEXT_KERNEL_START();
 
   T biases[MY_RESULTS] = {}, sides[MY_RESULTS] = {};
   for_my_results([&](int i, int down, int across) {

@@ -204,7 +204,7 @@ struct WarpSums {
 
   DEVICE void start(Stage& stage) {
     slab.start_products<1, 1, 8>(shared_address(stage.x.pieces[first_pixel / 64 * 64]),
-                                 shared_address(stage.w.pieces[first_filter]));
+                                 shared_address(stage.w.pieces[first_filter]), [] {});
   }
   DEVICE void finish(Stage&) { slab.wait_for_products<0>(); }
 #else

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from dnnbackend.cuda.tensor_cores.operands import _INSTRUCTIONS
+from dnnbackend.cuda.tensor_cores.operands import INSTRUCTIONS
 from dnnbackend.gpu.kernels.source import common_macros
 from dnnbackend.ops.activation import IDENTITY, WITH_ANY_ACTIVATION, Activation
 from dnnbackend.ops.convolution import ConvolutionBase
@@ -27,8 +27,6 @@ HANDLES = {PrologueProblem.FAMILY} | WITH_ANY_ACTIVATION - {
     Feature.SCALED,
     Feature.GROUPS,
 }
-
-
 ITEM_BYTES = 2
 
 
@@ -90,7 +88,7 @@ class Layer:
             **common_macros(self.problem.operands.values()),
             "T": dtype,
             "SUM": float32,
-            "MMA": f'"mma.sync.aligned.{_INSTRUCTIONS[dtype]}"',
+            "MMA": f'"mma.sync.aligned.{INSTRUCTIONS[dtype]}"',
             "ACTIVATION": self.activation.mode.name,
         }
 

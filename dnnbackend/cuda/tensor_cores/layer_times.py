@@ -1,6 +1,7 @@
 """Models of our kernels' time for a layer, by which to choose a kernel and its tile.
 
-The constants are microseconds, fitted on an H100 to chains of dependent launches.
+The constants are microseconds, fitted to chains of dependent launches on an H200, whose
+multiprocessors are those of an H100. The speed of memory is an H100's.
 """
 
 import math
@@ -11,43 +12,43 @@ from dnnbackend.cuda.tensor_cores.layer import ITEM_BYTES, Layer, is_in_pieces
 from dnnbackend.cuda.tensor_cores.schedule import Schedule, blocks_apart
 
 # Of the whole GPU
-_PER_MEMORY_BYTE = 2.8e-7
-_PER_CACHE_BYTE = 6.9e-8
+_PER_MEMORY_BYTE = 3.5e-7
+_PER_CACHE_BYTE = 5.9e-8
 # Of a multiprocessor, in pipelined.cu
-_START = 1.76
-_PER_WARPGROUP = 0.026
-_RAGGED_ROWS = 1.87  # the factor for rows that straddle the cache's lines
-_PER_COLUMN = 3.2e-4  # of a product of 64 rows, 16 deep
-_PER_SHARED_BYTE = 3.5e-6
-_PER_ROW = 7.0e-4
-_LONE_WARPGROUP = 1.01  # the factor where no other one fills its gaps
-_PER_STEP = 0.11
-_LOAD_LATENCY = 0.79
-_PER_TURN = 0.12
-_PER_SIDE_INPUT = 0.068
-_PER_RESULT = 1.2e-5
-_PER_SPECIAL_RESULT = 9.7e-5
-_LONE_EPILOGUE = 1.52  # likewise
-_PER_GATED = 1.7e-5
-_PER_NORMALIZED = 3.1e-5
-_SPLITTING = 0.25
-_PER_SPLIT_SUM = 1.8e-4
-_SHARING = 1.68  # the factor for two blocks on a multiprocessor
+_START = 1.72
+_PER_WARPGROUP = 0.023
+_RAGGED_ROWS = 1.98  # the factor for rows that straddle the cache's lines
+_PER_COLUMN = 2.8e-4  # of a product of 64 rows, 16 deep
+_PER_SHARED_BYTE = 3.2e-6
+_PER_ROW = 6.2e-4
+_LONE_WARPGROUP = 1.03  # the factor where no other one fills its gaps
+_PER_STEP = 0.1
+_LOAD_LATENCY = 0.55
+_PER_TURN = 0.2
+_PER_SIDE_INPUT = 0.041
+_PER_RESULT = 1.1e-5
+_PER_SPECIAL_RESULT = 8.4e-5
+_LONE_EPILOGUE = 1.53  # likewise, for its arithmetic
+_PER_GATED = 1.4e-5
+_PER_NORMALIZED = 3.3e-5
+_SPLITTING = 0.28
+_PER_SPLIT_SUM = 1.6e-4
+_SHARING = 1.65  # the factor for two blocks on a multiprocessor
 # Of a multiprocessor, in direct.cu
-_DIRECT_START = 1.25
-_PER_ROUND = 0.25
-_PER_DIRECT_BYTE = 1.0e-5
-_PER_DIRECT_WARP = 7.4e-3
-_PER_DIRECT_BLOCK = 0.016
-_PER_THREADS_RESULT = 0.18
-_GATHERING = 2.58  # the factor for bytes that are not loaded in pieces
+_DIRECT_START = 1.32
+_PER_ROUND = 0.23
+_PER_DIRECT_BYTE = 9.4e-6
+_PER_DIRECT_WARP = 6.2e-3
+_PER_DIRECT_BLOCK = 0.02
+_PER_THREADS_RESULT = 0.16
+_GATHERING = 2.82  # the factor for bytes that are not loaded in pieces
 
 CHEAP_ACTIVATIONS = "identity", "relu", "relu6", "clipped_relu", "leaky_relu", "hard_swish"
 
 
 def _overlapped(*times: float) -> float:
     """A little more than the longest, as they never overlap perfectly."""
-    return math.pow(sum(time**6 for time in times), 1 / 6)
+    return math.pow(sum(time**4 for time in times), 1 / 4)
 
 
 def _of_memory(layer: Layer) -> float:
@@ -83,7 +84,7 @@ def of_pipelined(device: CudaDevice, schedule: Schedule) -> float:
     layer, tile, turns = schedule.layer, schedule.tile, schedule.turns
     loaded_bytes, results = _loaded_bytes(schedule), tile.rows * tile.columns
     loop = schedule.steps_per_turn * _of_step(schedule, loaded_bytes)
-    is_cheap = layer.activation.mode in CHEAP_ACTIVATIONS
+    is_cheap = layer.activation.mode in CHEAP_ACTIVATIONS and is_in_pieces(layer.y)
     finishing = results * (_PER_RESULT if is_cheap else _PER_SPECIAL_RESULT)
     if tile.splits > 1:
         busy = loop + _SPLITTING + _PER_SPLIT_SUM * results + finishing / tile.splits

@@ -5,7 +5,7 @@ from functools import partial
 
 from dnnbackend.cuda.device import AMPERE, CudaDevice
 from dnnbackend.cuda.tensor_cores import direct, layer_times, pipelined
-from dnnbackend.cuda.tensor_cores.layer import HANDLES, Layer, as_layer
+from dnnbackend.cuda.tensor_cores.layer import HANDLES, Layer, as_layer, is_in_pieces
 from dnnbackend.cuda.tensor_cores.schedule import Tile, schedule
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.features import Feature
@@ -14,14 +14,16 @@ from dnnbackend.ops.prologue import PrologueProblem
 from dnnbackend.planning.runner import Launch, Runner
 
 _OFFERED = 2
-_FEW_CHANNELS, _LINE, _ONE_TILE = 16, 64, 128
-_DEEP, _LONG_PRODUCT_FLOPS, _SHORT_PRODUCT_FLOPS = 1024, 1 << 32, 1 << 25
-_FEW_RESULTS = 1 << 18
+_FEW_RESULTS = 1 << 18  # with more, the direct kernel's blocks are too small
+_SHORT_FLOPS, _LONG_FLOPS = 1 << 25, 1 << 32
+_DEEP = 2048
+_LINE = 64  # the elements in a line of the cache
 _LARGE_W_BYTES = 16 << 20
+_FEW_CHANNELS, _ONE_TILE = 16, 128
 
 _InPatches = partial(Tile, in_patches=True)
 _PIPELINED = (
-    *(Tile(64, columns) for columns in (16, 32, 48, 64, 96, 128)),
+    *(Tile(64, columns) for columns in (16, 32, 64, 96, 128)),
     *(Tile(64, columns, splits=splits) for columns in (32, 64) for splits in (2, 4, 8)),
     Tile(64, 16, splits=8),
     Tile(64, 96, splits=2),
@@ -32,14 +34,17 @@ _PIPELINED = (
     *(Tile(64, columns, teams=3) for columns in (128, 192)),
     *(Tile(128, columns, teams=2) for columns in (32, 64, 128)),
     Tile(192, 96, teams=2),
-    *(Tile(128, columns, teams=2, members=2) for columns in (96, 128)),
+    Tile(128, 128, teams=2, members=2),
     *(_InPatches(64, columns, splits=splits) for columns in (16, 32) for splits in (1, 2)),
     _InPatches(64, 32, splits=4),
-    _InPatches(64, 64),
     *(_InPatches(128, 32, members=2, splits=splits) for splits in (1, 2)),
+    *(_InPatches(128, 64, members=2, splits=splits) for splits in (1, 2)),
     *(_InPatches(64, columns, teams=3) for columns in (16, 32, 64)),
 )
-_DIRECT = tuple(direct.Tile(16, 8, *each) for each in ((1, 1), (4, 1), (4, 2), (8, 4)))
+_DIRECT = (
+    *(direct.Tile(16, 8, warps, at_once) for warps, at_once in ((1, 1), (4, 1), (4, 2), (8, 4))),
+    direct.Tile(16, 16, 2, 1),
+)
 
 
 def _choices(device: CudaDevice, layer: Layer) -> Iterator[tuple[float, str, Callable[[], Launch]]]:
@@ -55,33 +60,28 @@ def _choices(device: CudaDevice, layer: Layer) -> Iterator[tuple[float, str, Cal
             yield time, each.name, partial(direct.prepare, device, layer, each)
 
 
-def _vendor_fuses_all(layer: Layer) -> bool:
-    problem = layer.problem
-    activations = ("identity",) if isinstance(problem, LinearProblem) else ("identity", "relu")
-    return (
-        layer.activation.mode in activations
-        and Feature.STRIDED not in problem.features
-        and not isinstance(problem, PrologueProblem)
+def _suits_cublas(layer: Layer) -> bool:
+    """Its blocks share their loads, which pays most where rows straddle the cache's lines."""
+    problem, deep = layer.problem, _DEEP // 2 if layer.depth % _LINE else _DEEP
+    is_one_call = (
+        isinstance(problem, LinearProblem)
+        and problem.features.isdisjoint([Feature.ACTIVATION, Feature.STRIDED])
+        and is_in_pieces(layer.y)
     )
+    is_long = layer.depth >= deep and problem.flops >= _LONG_FLOPS
+    return is_one_call and (is_long or layer.w.nbytes > _LARGE_W_BYTES)
 
 
 def _is_fastest(device: CudaDevice, layer: Layer) -> bool:
     """Whether ours rank before cuBLASLt, cuDNN and the lowerings."""
     problem = layer.problem
     if not pipelined.can_run(device, layer):
-        return problem.flops <= _SHORT_PRODUCT_FLOPS
+        return problem.flops <= _SHORT_FLOPS and layer.x is not None and layer.x.strides[1] == 1
     if layer.prologue.activation.mode not in layer_times.CHEAP_ACTIVATIONS:
         return layer.columns <= _ONE_TILE  # each tile across repeats the prologue
-    is_long = problem.flops >= _LONG_PRODUCT_FLOPS
     if layer.x is None and layer.channels < _FEW_CHANNELS and Feature.STRIDE in problem.features:
-        return not is_long  # each step then loads many short rows
-    if not _vendor_fuses_all(layer):
-        return True
-    # The vendors' blocks share loads, which pays most where rows straddle the cache's lines.
-    is_ragged = layer.channels > _LINE and layer.channels % _LINE > 0
-    is_deep = layer.depth >= _DEEP and (is_ragged or (layer.x and layer.depth >= 2 * _DEEP))
-    is_wide = isinstance(problem, LinearProblem) and layer.w.nbytes > _LARGE_W_BYTES
-    return not ((is_long and is_deep) or is_wide)
+        return problem.flops < _LONG_FLOPS  # each step loads many short rows
+    return not _suits_cublas(layer)
 
 
 def runners(device: CudaDevice, problem: LinearProblem | ConvolutionBase) -> Iterator[Runner]:

@@ -34,7 +34,7 @@ _ROLES = {  # the operands that are the kernels' x, w and y
     "backward_data": ("dy", "w", "dx"),
     "backward_filter": ("x", "dw", "dy"),
 }
-_INSTRUCTIONS = {
+INSTRUCTIONS = {
     float16: "m16n8k16.row.col.f32.f16.f16.f32",
     bfloat16: "m16n8k16.row.col.f32.bf16.bf16.f32",
     int8: "m16n8k32.row.col.s32.s8.s8.s32",
@@ -53,7 +53,7 @@ def can_run(device: CudaDevice, problem: ConvolutionBase, *wholes: TensorSpec) -
     counts += *conv.stride, *conv.dilation, problem.x.shape[0] * max(padded)
     return (
         device.capability >= _AMPERE
-        and problem.dtype in _INSTRUCTIONS
+        and problem.dtype in INSTRUCTIONS
         and problem.features <= HANDLES
         and max(counts) < INDEX_LIMIT // 2
         and side.strides == problem.y.strides
@@ -132,7 +132,7 @@ class Operands:
             "REAL": float32,
             "T": problem.dtype,
             "SUM": int32 if problem.dtype == int8 else float32,
-            "MMA": f'"mma.sync.aligned.{_INSTRUCTIONS[problem.dtype]}"',
+            "MMA": f'"mma.sync.aligned.{INSTRUCTIONS[problem.dtype]}"',
             "RESULT": self.y.dtype,
             "BIAS_TYPE": problem.operands.get("bias", self.y).dtype,
             "X_IN_PIECES": self.x_in_pieces,

@@ -12,9 +12,9 @@
 //            TAPS_DOWN by TAPS_ACROSS taps in one step.
 //
 // Other macros: a tile has TILE_ROWS by TILE_COLUMNS. A cluster has SPLITS blocks, each with a part
-// of the depth of one tile. Results leave in boxes of 16 rows by BOX_COLUMNS, for which a warp has
-// BUFFERS. X_NORM, X_ACTIVATION and GATE are those of warpgroup_prologue.cu.
-// REGISTERS, unless 0, is what each thread of a team has once the producer has given up its own.
+// of the depth of one tile. With Y_IN_PIECES, results leave in boxes of 16 rows by BOX_COLUMNS, for
+// which a warp has BUFFERS. REGISTERS, unless 0, is what each thread of a team has once the producer
+// has given up its own. X_NORM, X_ACTIVATION and GATE are those of warpgroup_prologue.cu.
 
 #define ROLLED _Pragma("unroll 1") for
 
@@ -36,7 +36,7 @@ struct Arguments {
   int64 tiles, rows, columns, channels, steps, stages;
   int64 keeps_w;  // a block's tiles all have the same columns, whose w stays in shared memory
   int64 prefetched_bytes, prefetched_by_block;  // of w
-  int64 y_pitch, side_pitch;
+  int64 y_pitch, y_step, side_pitch;
   Radix column_tiles, steps_per_tap, rows_per_sample;
   Slide down, across;
   ActivationParameters activation, x_activation;
@@ -289,9 +289,10 @@ struct Epilogue {
 };
 #endif
 
-// Starts one step's products, and waits for those of the step before. `x` is the address of the whole tile's.
+// Starts one step's products, and calls back once earlier ones have ended. `x` is the whole tile's.
+template <class Call>
 DEVICE void multiply(const Arguments& a, Sums<SLABS>& sums, Tile tile, int warp, unsigned x, unsigned w,
-                     const float4* lines) {
+                     const float4* lines, Call when_earlier_end) {
   if constexpr (HAS_PROLOGUE) {
     const Activation activation(Activation::X_ACTIVATION, a.x_activation);
     constexpr int PARTS = DEPTH / 16;
@@ -311,10 +312,10 @@ DEVICE void multiply(const Arguments& a, Sums<SLABS>& sums, Tile tile, int warp,
       UNROLLED (int slab = 0; slab < SLABS; ++slab) fragments[part][slab].transform(xs[slab], activation);
       sums.start_part(xs, w, part);
     }
+    when_earlier_end();
   } else {
     const int my_eights = row_of(warp - warp % 4) / 8;
-    sums.start_products<TAPS_DOWN, TAPS_ACROSS, PATCH_WIDTH>(x + my_eights * PATCH_WIDTH * ROW_BYTES, w);
-    sums.wait_for_products<1>();
+    sums.start_products<TAPS_DOWN, TAPS_ACROSS, PATCH_WIDTH>(x + my_eights * PATCH_WIDTH * ROW_BYTES, w, when_earlier_end);
   }
 }
 
@@ -341,13 +342,14 @@ DEVICE void consume(const Arguments& a, const Shared& shared, int warp) {
     ROLLED (int step = 0; step < steps; ++step, previous = ring.stage, ring.next()) {
       shared.filled(ring.stage).wait(ring.parity);
       multiply(a, sums, tile, warp, shared.xs + ring.stage * X_ROOM,
-               shared.ws + (a.keeps_w ? step : ring.stage) * W_BYTES, shared.lines() + step * DEPTH / 2);
-      if (step > 0) release(previous);
+               shared.ws + (a.keeps_w ? step : ring.stage) * W_BYTES, shared.lines() + step * DEPTH / 2,
+               [&] { if (step > 0) release(previous); });
     }
     if (TEAMS > 1 && index + tile_step() < int(a.tiles))
       asm volatile("bar.arrive %0, %1;" :: "r"(1 + (team + 1) % TEAMS), "n"(64 * TEAM_WARPS) : "memory");
     sums.wait_for_products<0>();
     release(previous);
+    if (index + tile_step() >= int(a.tiles)) LET_NEXT_KERNEL_START();
     epilogue.finish(tile, sums);
     if (SPLITS > 1) return;  // such a block has one tile
     if (TEAMS > 1) ring.skip((TEAMS - 1) * steps);
@@ -360,7 +362,8 @@ DEVICE void prefetch_weights(const Arguments& a) {
   const int start = blockIdx.x * int(a.prefetched_by_block);
   const int count = min(int(a.prefetched_by_block), int(a.prefetched_bytes) - start);
   if (count > 0) prefetch_bytes((const char*)a.w + start, count);
-  if (a.bias && blockIdx.x == 0) prefetch_bytes(a.bias, int(a.columns) * sizeof(T));
+  if (const int pieces = int(a.columns) / PIECE; a.bias && pieces > 0 && blockIdx.x == 0)
+    prefetch_bytes(a.bias, pieces * sizeof(Piece));
   if (X_NORM && blockIdx.x < 4) prefetch_bytes((&a.norm.scale)[blockIdx.x], int(a.channels) * sizeof(float));
 }
 
@@ -378,7 +381,7 @@ pipelined(const __grid_constant__ Arguments a) {
     publish_barriers();
   } else if (my_warp == 0 && is_elected()) {
     a.x_map.prefetch(), a.w_map.prefetch();
-    if (SPLITS == 1) a.y_map.prefetch();
+    if (SPLITS == 1 && Y_IN_PIECES) a.y_map.prefetch();
     if (SPLITS == 1 && a.side_input) a.side_map.prefetch();
     if (GATE) a.gate_map.prefetch();
     prefetch_weights(a);

@@ -5,7 +5,13 @@ from typing import Any
 from dnnbackend.cuda.device import HOPPER, CudaDevice
 from dnnbackend.cuda.tensor_cores import tensor_maps
 from dnnbackend.cuda.tensor_cores.layer import ITEM_BYTES, Layer, activation_fields, is_in_pieces
-from dnnbackend.cuda.tensor_cores.schedule import BARRIER_BYTES, GATE_ROWS, MOST_STAGES, Schedule
+from dnnbackend.cuda.tensor_cores.schedule import (
+    BARRIER_BYTES,
+    GATE_ROWS,
+    MOST_STAGES,
+    Schedule,
+    claimed_bytes,
+)
 from dnnbackend.cuda.tensor_cores.tensor_maps import MAP_ALIGNMENT, MAP_BYTES, MapAt
 from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.gpu.kernels.source import WARP, Kernel
@@ -75,6 +81,7 @@ def _macros(schedule: Schedule) -> dict[str, Any]:
         "X_AS": "MATRIX" if layer.x else "PATCHES" if tile.in_patches else "WINDOWS",
         "TAPS_DOWN": step.window[0],
         "TAPS_ACROSS": step.window[1],
+        "Y_IN_PIECES": is_in_pieces(layer.y),
         "DEPTH": step.depth,
         "MOST_STAGES": MOST_STAGES,
         "BARRIER_BYTES": BARRIER_BYTES,
@@ -105,7 +112,7 @@ def _fields(schedule: Schedule) -> list[float]:
         *(schedule.tiles, layer.rows, layer.columns, layer.channels),
         *(schedule.steps, schedule.stages, schedule.keeps_w),
         *(prefetched, -(-prefetched // (schedule.blocks * _LINE_BYTES)) * _LINE_BYTES),
-        *(layer.y.strides[0], (layer.side_input or layer.y).strides[0]),
+        *(*layer.y.strides, (layer.side_input or layer.y).strides[0]),
         *radix_fields(schedule.column_tiles),
         *radix_fields(-(-layer.channels // schedule.step.depth)),
         *radix_fields(prologue.rows_per_sample),
@@ -136,6 +143,8 @@ def _w_map(device: CudaDevice, schedule: Schedule) -> MapAt:
 
 def _result_map(device: CudaDevice, schedule: Schedule, name: str) -> MapAt:
     layer, columns = schedule.layer, schedule.tile.box_columns
+    if not is_in_pieces(layer.y):
+        return lambda address: b""
     if schedule.tile.in_patches:
         image = layer.problem.operands.get(name, layer.problem.y)
         return tensor_maps.patches(device, image, columns, 2, 8)
@@ -154,7 +163,7 @@ def prepare(device: CudaDevice, schedule: Schedule) -> Launch:
         schedule.blocks,
         WARP * (4 * tile.warpgroups + (4 if tile.registers else 1)),
         __package__,
-        schedule.shared_bytes,
+        claimed_bytes(device, schedule),
     )
     x_at, w_at = _x_map(device, schedule), _w_map(device, schedule)
     y_at, side_at = (_result_map(device, schedule, name) for name in ("y", "side_input"))

@@ -5,7 +5,7 @@ import math
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
-from dnnbackend.cuda.tensor_cores.layer import ITEM_BYTES, Layer
+from dnnbackend.cuda.tensor_cores.layer import ITEM_BYTES, Layer, is_in_pieces
 from dnnbackend.gpu.kernels.axes import power_of_two
 from dnnbackend.gpu.kernels.source import WARP
 from dnnbackend.ops.features import Feature
@@ -130,7 +130,15 @@ def blocks_apart(device: CudaDevice, splits: int) -> int:
     return device.multiprocessors if splits <= 2 else device.multiprocessors * 10 // 11
 
 
+def claimed_bytes(device: CudaDevice, schedule: Schedule) -> int:
+    """Blocks that start early would crowd onto the idle multiprocessors, if two fitted on one."""
+    fit_apart = schedule.blocks <= blocks_apart(device, schedule.tile.splits)
+    return max(schedule.shared_bytes, device.shared_bytes // 2 if fit_apart else 0)
+
+
 def _suits(layer: Layer, tile: Tile) -> bool:
+    if tile.splits > 1 and not is_in_pieces(layer.y):
+        return False
     if tile.in_patches:
         is_dense = layer.problem.features.isdisjoint([Feature.STRIDE, Feature.DILATION])
         return is_dense and 1 < layer.taps <= _MOST_TAPS

@@ -66,12 +66,12 @@ DEVICE int64 matrix_at(unsigned address, int pitch = 8) {
 template <int SLABS> struct Sums {
   float sums[SLABS][TILE_COLUMNS / 2];  // for each eight columns, a product as in `multiply_add`
 
-  // Each row starts as the first `count` of `values`, and then zeros.
+  // Each row starts as `values`, of which there are `count`.
   DEVICE Sums(const T* values, int count) {
     const int column = lane() % 4 * 2;
     unsigned pairs[TILE_COLUMNS / 8];
     UNROLLED (int i = 0; i < TILE_COLUMNS / 8; ++i)
-      pairs[i] = 8 * i < count ? *(const unsigned*)(values + column + 8 * i) : 0;
+      pairs[i] = column + 8 * i < count ? *(const unsigned*)(values + column + 8 * i) : 0;
     UNROLLED (int slab = 0; slab < SLABS; ++slab)
       UNROLLED (int i = 0; i < TILE_COLUMNS / 2; ++i) sums[slab][i] = half_of(pairs[i / 4], i % 2);
     pin();
@@ -79,25 +79,30 @@ template <int SLABS> struct Sums {
 
   // Adds a product for each tap of a window. x is an image that is WIDTH rows wide, of which eight
   // count, and w has a matrix for each tap. One tap and a WIDTH of 8 make a plain product.
-  template <int DOWN, int ACROSS, int WIDTH> DEVICE void start_products(unsigned x, unsigned w) {
-    constexpr int PIECES = DEPTH / PIECE;
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+  // Issuing them takes nearly as long as running them, so `when_earlier_end` is called on the way.
+  template <int DOWN, int ACROSS, int WIDTH, class Call>
+  DEVICE void start_products(unsigned x, unsigned w, Call when_earlier_end) {
+    constexpr int PIECES = DEPTH / PIECE, TAPS = DOWN * ACROSS, PARTS = TAPS * DEPTH / 16;
+    constexpr int FIRST_GROUP = TAPS > 1 ? 2 : PARTS;
     const int64 rows = matrix_at(x, WIDTH), columns = matrix_at(w);
-    UNROLLED (int tap = 0; tap < DOWN * ACROSS; ++tap)
-      UNROLLED (int piece = 0; piece < PIECES; piece += 2)
-        UNROLLED (int slab = 0; slab < SLABS; ++slab) {
-          const int row = (8 * slab + tap / ACROSS) * WIDTH + tap % ACROSS;
-          WGMMA(sums[slab], rows + (row * PIECES + piece), columns + (tap * TILE_COLUMNS * PIECES + piece));
-        }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    UNROLLED (int part = 0; part < PARTS; ++part) {
+      const int tap = 2 * part / PIECES, piece = 2 * part % PIECES;
+      if (part == 0 || part == FIRST_GROUP) start_group();
+      UNROLLED (int slab = 0; slab < SLABS; ++slab) {
+        const int row = (8 * slab + tap / ACROSS) * WIDTH + tap % ACROSS;
+        WGMMA(sums[slab], rows + (row * PIECES + piece), columns + (tap * TILE_COLUMNS * PIECES + piece));
+      }
+      if (part + 1 == FIRST_GROUP) end_group(), wait_for_products<1>(), when_earlier_end();
+    }
+    if (PARTS > FIRST_GROUP) end_group();
   }
 
   // Adds one part, 16 deep, of the product of w and an x that is in registers.
   DEVICE void start_part(unsigned (&xs)[SLABS][4], unsigned w, int part) {
     UNROLLED (int i = 0; i < 4 * SLABS; ++i) asm volatile("" : "+r"(xs[i / 4][i % 4]) :: "memory");
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+    start_group();
     UNROLLED (int slab = 0; slab < SLABS; ++slab) WGMMA_OF_PAIRS(sums[slab], xs[slab], matrix_at(w) + 2 * part);
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    end_group();
   }
 
   template <int PENDING> DEVICE void wait_for_products() {
@@ -106,6 +111,9 @@ template <int SLABS> struct Sums {
   }
 
  private:
+  static DEVICE void start_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+  static DEVICE void end_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
   // Keeps the compiler from moving uses of the sums into the time when the tensor cores own them.
   DEVICE void pin() {
     UNROLLED (int slab = 0; slab < SLABS; ++slab)
