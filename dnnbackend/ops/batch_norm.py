@@ -32,8 +32,8 @@ NARROW_PARAMETERS = "narrow_parameters"  # in the 16-bit type of the data
 class BatchNorm:
     """A batch-norm layer's tensors. They are float32, or float64 for float64 data.
 
-    All have shape `(C,)` for spatial batch norm, or `(C, *spatial)` for per-activation. For
-    `batch_norm_inference`, all four may have the data's 16-bit type instead.
+    All have shape `(C,)` for spatial batch norm, or `(C, *spatial)` for per-activation. Outside
+    a fusion, all may have the data's 16-bit type instead.
 
     Args:
         scale: Multiplies the normalised values.
@@ -65,12 +65,14 @@ def parameter_shape(parameter: TensorSpec, data: TensorSpec) -> Shape:
     return (1, *parameter.shape, *[1] * (data.rank - 1 - parameter.rank))
 
 
-def check_parameters(
-    data: TensorSpec, may_be_narrow: bool = False, **parameters: TensorSpec | None
-) -> None:
+def check_parameters(data: TensorSpec, **parameters: TensorSpec | None) -> None:
     """All must be given, and shaped like `scale`."""
-    is_narrow = may_be_narrow and all(s and s.dtype == data.dtype for s in parameters.values())
-    dtype = data.dtype if is_narrow else parameter_dtype(data.dtype)
+    _check_parameters(data, parameter_dtype(data.dtype), parameters)
+
+
+def _check_parameters(
+    data: TensorSpec, dtype: DType, parameters: Mapping[str, TensorSpec | None]
+) -> None:
     shape = required("the batch norm's scale", parameters["scale"], [dtype]).shape
     if shape not in (data.shape[1:2], data.shape[1:]):
         raise InvalidArgumentError(
@@ -78,7 +80,8 @@ def check_parameters(
             f"or {data.shape[1:]} (per-activation), not {shape}"
         )
     for name, spec in parameters.items():
-        check_operand(f"the batch norm's {name}", spec, shape, dtype)
+        wanted = dtype if name in NORM_OPERANDS else parameter_dtype(data.dtype)
+        check_operand(f"the batch norm's {name}", spec, shape, wanted)
 
 
 class BatchNormResult(NamedTuple):
@@ -169,7 +172,8 @@ def _problem(
     x = required("x", given["x"])
     check_image("x", x.shape, min_rank=2)
     parameters = {n: s for n, s in given.items() if n in BatchNormProblem.PARAMETERS}
-    check_parameters(x, kind == "inference", **parameters)
+    is_narrow = all(s and s.dtype == x.dtype for n, s in given.items() if n in NORM_OPERANDS)
+    _check_parameters(x, x.dtype if is_narrow else parameter_dtype(x.dtype), parameters)
     for name, spec in given.items():
         if name not in BatchNormProblem.PARAMETERS:
             check_operand(name, spec, x.shape, x.dtype)
@@ -213,7 +217,7 @@ def batch_norm_training(
     for name in problem.updated:
         if problem.operands[name].overlaps_itself():
             raise InvalidArgumentError(f"the batch norm's {name} is updated, but overlaps itself")
-    saved = TensorSpec(problem.scale.shape, problem.scale.dtype)
+    saved = TensorSpec(problem.scale.shape, parameter_dtype(problem.dtype))
     return attrs.evolve(problem, y=problem.x.like(), saved_mean=saved, saved_inv_std=saved)
 
 
@@ -371,6 +375,7 @@ BATCH_NORM_TRAINING = register_operation(
         result=BatchNormResult,
         kinds="training",
         reusable="side_input",
+        features=NARROW_PARAMETERS,
     )
 )
 BATCH_NORM_BACKWARD = register_operation(
@@ -383,5 +388,6 @@ BATCH_NORM_BACKWARD = register_operation(
         outputs="dx dscale doffset dside",
         result=BatchNormGradients,
         kinds="backward",
+        features=NARROW_PARAMETERS,
     )
 )

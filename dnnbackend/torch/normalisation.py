@@ -8,7 +8,7 @@ from torch import Tensor
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import no_second_derivative, run
 from dnnbackend.torch.operators import Eager, Operator, differentiable, graph_node
-from dnnbackend.torch.tensors import empty_image, is_eager, may_be_differentiated, wide_dtype
+from dnnbackend.torch.tensors import empty_image, is_eager, wide_dtype
 
 
 def _empty_forward(
@@ -128,7 +128,10 @@ def _run_in_place(
 ) -> tuple[Tensor, ...]:
     """`_forward` for eager training. It is no operator, so it may update the running statistics."""
     norm = dnn.BatchNorm(scale, offset, mean, variance, epsilon)
-    out = empty_image(x.shape, x), scale.new_empty(scale.shape), scale.new_empty(scale.shape)
+    out = (
+        empty_image(x.shape, x),
+        *[x.new_empty(scale.shape, dtype=wide_dtype(x)) for _ in range(2)],
+    )
     fused = {"side_input": side_input, "activation": activation}
     return run("batch_norm_training", x, norm, factor=factor, **fused, out=out)
 
@@ -147,15 +150,13 @@ def _as_type(dtype: torch.dtype, tensor: Tensor | None) -> Any:
     return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
 
 
-def _infers_as_given(x: Tensor, side_input: Tensor | None, *parameters: Tensor | None) -> bool:
-    """Whether the parameters need no casts. Inference alone takes them in the data's 16 bits."""
+def _need_no_casts(x: Tensor, *parameters: Tensor | None) -> bool:
+    """Whether a 16-bit model's parameters can stay as they are. Each cast would be a launch."""
     dtype = x.dtype
     for each in parameters:
         if each is None or each.dtype != dtype:
             return False
-    return is_eager() and not (
-        torch.is_grad_enabled() and may_be_differentiated(x, side_input, *parameters)
-    )
+    return is_eager()
 
 
 def batch_norm(
@@ -194,22 +195,23 @@ def batch_norm(
         InvalidArgumentError: The shapes, types, devices or settings do not fit together.
         UnsupportedError: The backend cannot run this problem.
     """
-    given = weight, bias, running_mean, running_var
-    if not training and _infers_as_given(x, side_input, *given):
-        return cast(Tensor, _forward(x, *given, side_input, False, momentum, eps, activation)[0])
-    dtype = wide_dtype(x)
-    scale = x.new_ones(x.shape[1:2], dtype=dtype) if weight is None else _as_type(dtype, weight)
-    offset = torch.zeros_like(scale) if bias is None else _as_type(dtype, bias)
-    mean, variance = _as_type(dtype, running_mean), _as_type(dtype, running_var)
-    arguments = x, scale, offset, mean, variance, side_input, training, momentum, eps, activation
-    if training and is_eager() and (results := _train_in_place(arguments)):
-        for running, updated in (running_mean, mean), (running_var, variance):
+    given: tuple[Any, ...] = weight, bias, running_mean, running_var
+    if not _need_no_casts(x, *given):
+        dtype = wide_dtype(x)
+        scale = x.new_ones(x.shape[1:2], dtype=dtype) if weight is None else _as_type(dtype, weight)
+        offset = torch.zeros_like(scale) if bias is None else _as_type(dtype, bias)
+        given = scale, offset, _as_type(dtype, running_mean), _as_type(dtype, running_var)
+    rest = side_input, training, momentum, eps, activation
+    if training and is_eager() and (results := _train_in_place((x, *given, *rest))):
+        for running, updated in (running_mean, given[2]), (running_var, given[3]):
             if running is updated is not None:
                 torch.autograd.graph.increment_version(updated)
             elif running is not None:
                 running.copy_(updated)
-        return cast(Tensor, _training_node(*arguments, results))
-    y, statistics = _forward(*arguments)
+        return cast(Tensor, _training_node(x, *given, *rest, results))
+    if training:  # the operator returns all its statistics in one tensor, which must be wide
+        given = tuple(_as_type(wide_dtype(x), each) for each in given)
+    y, statistics = _forward(x, *given, *rest)
     if training and running_mean is not None and running_var is not None:
         running_mean.copy_(statistics[2])
         running_var.copy_(statistics[3])

@@ -30,10 +30,24 @@ def test_it_gives_the_answer_of_wide_parameters(support, after_convolution):
     assert_allclose(support.compile(network, x)(x).numpy(), expected, rtol=2**-10, atol=bound)
 
 
-def test_only_inference_takes_them_and_only_all_four(reference):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_training_gives_the_wide_results_rounded(support, compiled):
+    x, _, *narrow = operands(support)
+    wide = [support.transform(each, dtype="float32") for each in narrow]
+
+    def step(x, *parameters):
+        norm = dnn.BatchNorm(*parameters)
+        y, *saved = support.batch_norm_training(x, norm, factor=0.5)
+        return y, *saved, *support.batch_norm_backward(x, x, norm, *saved)[:3]
+
+    got = (support.compile(step, x, *narrow) if compiled else step)(x, *narrow)
+    assert [str(each.dtype) for each in got[1:]] == ["float32"] * 2 + ["float16"] * 3
+    for mine, expected in zip([*got, *narrow], [*step(x, *wide), *wide], strict=True):
+        assert_allclose(mine.numpy(), expected.numpy(), rtol=2**-10, atol=2**-20)
+
+
+def test_all_four_must_be_narrow(reference):
     x, _, *narrow = operands(reference)
-    with pytest.raises(dnn.InvalidArgumentError, match="scale must have type float32"):
-        reference.batch_norm_training(x, dnn.BatchNorm(*narrow))
     narrow[3] = reference.transform(narrow[3], dtype="float32")
     with pytest.raises(dnn.InvalidArgumentError, match="scale must have type float32"):
         reference.batch_norm_inference(x, dnn.BatchNorm(*narrow))

@@ -280,3 +280,14 @@ def test_a_layer_that_infers_follows_autocast(place):
         with torch.autocast(place, dtype):
             assert layer(x).dtype == dtype
         assert layer(x).dtype == torch.float16
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_16_bit_batch_norm_has_the_wide_ones_gradients(place, training):
+    wide = nn.BatchNorm2d(3).to(place).train(training)
+    narrow = ours.convert(copy.deepcopy(wide).half())
+    for _ in range(2):
+        x, dy = image(place).half().requires_grad_(), image(place).half()
+        got = torch.autograd.grad(narrow(x), [x, *narrow.parameters()], dy)
+        expected = torch.autograd.grad(wide(x.float()), [x, *wide.parameters()], dy.float())
+        torch.testing.assert_close(got, [each.half() for each in expected])

@@ -68,19 +68,20 @@ def _draw_backward(d: CaseBuilder) -> Case:
 
 def _fixed(kind: str, dtype: DType) -> Iterator[Case]:
     x, vector = typical_image(dtype), TensorSpec((8,), parameter_dtype(dtype))
-    norm = BatchNorm(vector, vector, vector, vector)
-    arguments = (x, x, norm, vector, vector) if kind == "backward" else (x, norm)
-    problem = describe(f"batch_norm_{kind}", *arguments)
-    yield Case(problem)
-    if kind == "training":
-        yield Case(problem, data=Data.LARGE_MEAN)
-    if kind == "inference" and vector.dtype != dtype:
-        narrow = TensorSpec(vector.shape, dtype)
-        yield Case(describe("batch_norm_inference", x, BatchNorm(narrow, narrow, narrow, narrow)))
+    for each in dict.fromkeys([vector, TensorSpec(vector.shape, dtype)]):  # and narrow ones
+        norm = BatchNorm(each, each, each, each)
+        arguments = (x, x, norm, vector, vector) if kind == "backward" else (x, norm)
+        problem = describe(f"batch_norm_{kind}", *arguments)
+        yield Case(problem)
+        if kind == "training" and each is vector:
+            yield Case(problem, data=Data.LARGE_MEAN)
 
 
 def _forward(problem: BatchNormProblem) -> Problem:
-    kind, saved = "inference" if problem.frozen else "training", problem.scale
+    kind = "inference" if problem.frozen else "training"
+    saved = problem.scale
+    if saved.dtype != parameter_dtype(problem.dtype):
+        saved = saved.like(dtype=parameter_dtype(problem.dtype))
     return attrs.evolve(problem, kind=kind, y=problem.x, saved_mean=saved, saved_inv_std=saved)
 
 

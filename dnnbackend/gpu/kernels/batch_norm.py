@@ -7,7 +7,7 @@ import attrs
 from dnnbackend.gpu.device import GpuDevice
 from dnnbackend.gpu.kernels.moments import SAVE, SAVED, wide_moments
 from dnnbackend.gpu.kernels.reduction import Operands, Reduction, over_axes, reductions_runner
-from dnnbackend.ops.batch_norm import BatchNormProblem
+from dnnbackend.ops.batch_norm import BatchNormProblem, parameter_dtype
 from dnnbackend.planning.runner import Runner
 from dnnbackend.runtime.spec import TensorSpec
 
@@ -29,7 +29,7 @@ class _Passes:
     def __init__(self, problem: BatchNormProblem) -> None:
         self.problem = problem
         self.recomputes = problem.kind == "backward" and not (problem.frozen or problem.saved_mean)
-        parameter = TensorSpec(problem.scale.shape, problem.scale.dtype)
+        parameter = TensorSpec(problem.scale.shape, parameter_dtype(problem.dtype))
         specs = {**dict.fromkeys(SAVED.split(), parameter), **problem.operands}
         self.specs = {
             name: over_batch(spec, problem.x) if name in problem.PARAMETERS else spec

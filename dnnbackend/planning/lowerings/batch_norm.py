@@ -1,28 +1,37 @@
 """Batch norm without its options: narrow parameters, a side input and an activation."""
 
-from collections.abc import Mapping
-
 import attrs
 
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.batch_norm import NARROW_PARAMETERS, NORM_OPERANDS, BatchNormProblem
 from dnnbackend.planning.lowerings.recipe import Recipe
 from dnnbackend.planning.lowerings.writer import StepWriter
-from dnnbackend.planning.steps import Passed, Slot
+from dnnbackend.planning.steps import Passed, Slot, Step
 from dnnbackend.runtime.dtypes import float32
 from dnnbackend.runtime.spec import TensorSpec
 
 
-def wide_copies(writer: StepWriter, slots: Mapping[str, Slot]) -> dict[str, Slot]:
-    """Those of a batch norm's narrow parameters."""
-    spec = TensorSpec(slots["scale"].shape, float32)
-    return {name: writer.copy(slots[name], writer.temporary(spec)) for name in NORM_OPERANDS}
+def write_widened(writer: StepWriter, step: Step) -> None:
+    """Adds a batch norm that has narrow parameters, as one on float32 copies of them."""
+    problem, slots = step.problem, step.slots
+    names = [name for name in (*NORM_OPERANDS, "dscale", "doffset") if name in slots]
+    wide = {name: writer.temporary(TensorSpec(slots[name].shape, float32)) for name in names}
+    for name in names:
+        if name in problem.input_names:
+            writer.copy(slots[name], wide[name])
+    specs = {name: slot.spec for name, slot in wide.items()}
+    writer.steps.append(
+        attrs.evolve(step, problem=problem.with_operands(specs), slots={**slots, **wide})
+    )
+    for name in names:
+        if name in (*problem.updated, *problem.output_names):
+            writer.copy(wide[name], slots[name])
 
 
 def widened_parameters(problem: BatchNormProblem, recipe: Recipe) -> bool:
     if NARROW_PARAMETERS not in problem.features:
         return False
-    recipe.rerun(wide_copies(recipe, recipe.operands))
+    write_widened(recipe, Step(problem, recipe.operands, {"factor": Passed("factor")}))
     return True
 
 

@@ -1,7 +1,7 @@
 """Gives every batch norm wide parameters, which are all that the later passes know."""
 
 from dnnbackend.ops.batch_norm import NARROW_PARAMETERS
-from dnnbackend.planning.lowerings.batch_norm import wide_copies
+from dnnbackend.planning.lowerings.batch_norm import write_widened
 from dnnbackend.programs.listing import Listing
 from dnnbackend.programs.target import Target
 
@@ -9,6 +9,8 @@ from dnnbackend.programs.target import Target
 def widen_parameters(listing: Listing, target: Target) -> Listing:
     writer = listing.writer()
     for step in listing.steps:
-        is_narrow = NARROW_PARAMETERS in step.problem.features and not step.algorithm
-        writer.steps.append(step.with_slots(wide_copies(writer, step.slots)) if is_narrow else step)
+        if NARROW_PARAMETERS in step.problem.features and not step.algorithm:
+            write_widened(writer, step)
+        else:
+            writer.steps.append(step)
     return listing.with_steps(writer.steps, writer)
