@@ -30,7 +30,8 @@ log = logging.getLogger("dnnbackend")
 
 HELD = "held_"  # begins the name of an input that was an attribute of its graph
 MOST_VARIANTS = 16  # for each set of weights
-_MOST_LOST_SETS = 3  # after that, the weights that keep changing are treated as inputs
+# Weights are treated as inputs once they have been replaced so often in a row, each time so soon.
+_MOST_LOST_SETS, _FEW_CALLS = 3, 16
 _MOST_SETS = 256
 
 Served = Variant | str  # or why PyTorch runs the whole graph
@@ -43,16 +44,17 @@ class _WeightSet:
     def __init__(self, anchors: Sequence[object], lose: Callable[[Any], None]) -> None:
         self.variants = collections.OrderedDict[Hashable, Served]()
         self.passed_over: collections.deque[Hashable] = collections.deque(maxlen=MOST_VARIANTS)
+        self.calls = 0
         self._anchors = [weakref.ref(each, lose) for each in anchors]
 
 
 class _Arguments:
-    """Which of a graph's arguments are weights. It is replaced, and never changed."""
+    """Which of a graph's arguments are weights, and the sets of weights that it has seen."""
 
     def __init__(self, weights: Sequence[int], inputs: Sequence[int], is_frozen: bool) -> None:
         self.weights, self.inputs = weights, inputs
         self.sets: dict[tuple[int, ...], _WeightSet] = {}
-        self.lost: list[tuple[int, ...]] = []  # the identities of sets whose weights were freed
+        self.lost: list[tuple[int, ...]] = []  # the identities of the last sets, if freed early
         self._pick: Callable[[Sequence[Any]], Sequence[Tensor]] = (
             operator.itemgetter(*weights)  # which is quick, but gives no tuple for just one
             if len(weights) > 1
@@ -66,8 +68,8 @@ class _Arguments:
         return tuple(map(self._identify, self._pick(arguments)))
 
     def lose(self, identity: tuple[int, ...], _: object) -> None:
-        if self.sets.pop(identity, None):
-            self.lost.append(identity)
+        if weight_set := self.sets.pop(identity, None):
+            self.lost = [*self.lost, identity] if weight_set.calls < _FEW_CALLS else []
 
 
 class CompiledGraph:
@@ -112,6 +114,7 @@ class CompiledGraph:
         kinds = self._arguments
         if (weight_set := kinds.sets.get(kinds.identity(arguments))) is None:
             return None
+        weight_set.calls += 1
         signature = self._signature(arguments, kinds.inputs)
         try:
             weight_set.variants.move_to_end(signature)

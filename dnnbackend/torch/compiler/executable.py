@@ -167,8 +167,8 @@ class Executable:
         return {buffer: tensors[buffer] for buffer in created}
 
     def _given(self, arguments: Sequence[Any]) -> Tensors:
-        constants = {buffer: each.tensor for buffer, each in self._constants.items()}
-        return constants | {buffer: arguments[at] for buffer, at in self.recording.inputs.items()}
+        inputs = {buffer: arguments[at] for buffer, at in self.recording.inputs.items()}
+        return inputs | {buffer: each.tensor for buffer, each in self._constants.items()}
 
     def finish(self, arguments: Sequence[Any], tensors: Tensors) -> Any:
         """Gives the graph's outputs, from what `run` gave or a copy of it."""
@@ -191,7 +191,10 @@ class Executable:
 
     def _computed_constants(self, frozen: Tensors) -> dict[Buffer, Constant]:
         """Those that the other calls read. Another shape's executable may have them already."""
-        derivations: dict[Buffer, Hashable] = {each: serial_of(frozen[each]) for each in frozen}
+        derivations: dict[Buffer, Hashable] = {  # `module.half()` keeps a parameter's identity
+            buffer: (serial_of(weight), buffer.geometry, buffer.device)
+            for buffer, weight in frozen.items()
+        }
         for call in self.fixed:
             derivation = _derivation(call, derivations)
             derivations |= {buffer: (derivation, at) for at, buffer in enumerate(call.writes)}

@@ -200,7 +200,7 @@ def _filling(op: OpOverload, arguments: Sequence[Any]) -> Any:
 
 
 def _in_kernels_layout(op: OpOverload, arguments: Sequence[Any], result: Any) -> Any:
-    name = op.name().removeprefix("aten::")
+    name = op.overloadpacket.__name__ if op.namespace == "aten" else None
     if not (name in _KEEPING_LAYOUT or name in _KEEPING_LAYOUT_ON_CPU) or result.dim() != 4:
         return result
     is_kept = name in _KEEPING_LAYOUT or result.is_cpu

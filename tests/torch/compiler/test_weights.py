@@ -88,6 +88,24 @@ def test_a_module_takes_its_programs_with_it(x, freeze):
     assert (program(), storage()) == (None, None)
 
 
+def test_modules_that_served_for_long_do_not_thaw_the_next(x, monkeypatch):
+    monkeypatch.setattr("dnnbackend.torch.compiler.caching._MOST_LOST_SETS", 1)
+    for _ in range(2):
+        model = compiled(Block(x.device), freeze=True)
+        for _ in range(20):
+            model(x)
+        assert len(ours.explain(model, x).programs[0].arguments) == 1
+        del model
+        gc.collect()
+
+
+def test_a_frozen_module_may_change_its_type(x):
+    model = compiled(block := Block(x.device), freeze=True)
+    model(x)
+    block.double()
+    assert_same(model(x.double()), block(x.double()))
+
+
 def test_frozen_weights_are_constants(x):
     model = compiled(block := Block(x.device), freeze=True)
     want = block(x)
