@@ -305,7 +305,7 @@ def _feedback(g: Sketch, x: Value) -> Value:
     if not g.is_writable(x):
         raise MisfitError
     reversed_ = g.add(f"{x}[{':, ' * g.d.pick(*range(len(x.shape)))}::-1]")
-    made = g.d.pick(_copy, lambda g, x: g.call("activate", x, _activation(g)))(g, reversed_)
+    made = g.call("activate", reversed_, _activation(g)) if g.d.flag() else _copy(g, reversed_)
     return g.call("elementwise", "'subtract'", made, x, out=x)
 
 
