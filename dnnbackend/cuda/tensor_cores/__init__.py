@@ -1,4 +1,4 @@
-"""Our own convolutions for NVIDIA's tensor cores, where cuDNN is slow or cannot fuse."""
+"""Our own kernels for NVIDIA's tensor cores, where cuDNN is slow or cannot fuse."""
 
 from collections.abc import Iterator
 

@@ -7,6 +7,7 @@ from functools import partial
 import attrs
 
 from dnnbackend.cuda.device import AMPERE, CudaDevice
+from dnnbackend.cuda.tensor_cores.operands import INSTRUCTIONS
 from dnnbackend.gpu.kernels.axes import radix_fields, vector_width
 from dnnbackend.gpu.kernels.source import VECTOR_BYTES, WARP, Kernel, common_macros
 from dnnbackend.ops.attention import ATTENTION, AttentionProblem
@@ -64,14 +65,13 @@ class Block:
     def prepare(self, device: CudaDevice) -> Launch:
         problem, mask = self.problem, self.problem.mask
         _, heads, queries, keys = problem.scores_shape
-        letters = "f16" if problem.dtype == float16 else "bf16"
         macros = {
             **common_macros(problem.operands.values()),
             "REAL": float32,
             "NARROW_DATA": True,
             "T": problem.dtype,
             "SUM": float32,
-            "MMA": f'"mma.sync.aligned.m16n8k16.row.col.f32.{letters}.{letters}.f32"',
+            "MMA": f'"mma.sync.aligned.{INSTRUCTIONS[problem.dtype]}"',
             "FEATURES": problem.q.shape[3],
             "VALUES": problem.v.shape[3],
             "QUERY_WARPS": self.query_warps,
