@@ -7,7 +7,7 @@ from functools import partial
 import attrs
 
 from dnnbackend.cuda.device import CudaDevice
-from dnnbackend.cuda.tensor_cores.operands import is_in_vectors
+from dnnbackend.cuda.tensor_cores.operands import longest_run
 from dnnbackend.gpu.kernels.source import Kernel, common_macros
 from dnnbackend.ops.activation import IDENTITY, WITH_ANY_ACTIVATION
 from dnnbackend.ops.convolution import ConvolutionBase
@@ -55,7 +55,7 @@ def _is_stem(problem: ConvolutionBase) -> bool:
     side = problem.operands.get("side_input", y)
     return (
         _has_stems_shape(problem)
-        and is_in_vectors(y, y.shape[1], _VECTOR)
+        and longest_run(y, y.shape[1], _VECTOR) == _VECTOR
         and side == y
         and (bias is None or bias.is_plain)
     )
@@ -67,7 +67,6 @@ class _Grid:
     filters: int  # of a block
     rows_per_warp: int = 1
     warps: int = _WARPS
-    at_once: int = _BLOCKS_PER_MULTIPROCESSOR
 
     @classmethod
     def of(cls, problem: ConvolutionBase, device: CudaDevice) -> "_Grid":
@@ -88,7 +87,10 @@ class _Grid:
         own = min(busy or sizes[-2:], key=lambda n: -(-filters // n) * (n + _PATCH_COST))
         has_room = own <= 64 and max(problem.conv.stride) <= 2
         parts, rows_per_warp = -(-filters // own), 2 if has_room and tiles(1) > most else 1
-        return cls(parts * min(tiles(rows_per_warp), max(most // parts, 1)), own, rows_per_warp)
+        blocks = parts * min(tiles(rows_per_warp), max(most // parts, 1))
+        if (own, rows_per_warp) == (64, 2):  # each warp reads all the filters, so have fewer warps
+            return cls(blocks, own, 2 * rows_per_warp, _WARPS // 2)
+        return cls(blocks, own, rows_per_warp)
 
 
 def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launch:
@@ -107,7 +109,7 @@ def _prepare(device: CudaDevice, problem: ConvolutionBase, grid: _Grid) -> Launc
         **{option.name: option in problem.features for option in options},
         "ACTIVATION": activation.mode.name,
         "WARPS": grid.warps,
-        "BLOCKS_PER_MULTIPROCESSOR": grid.at_once,
+        "BLOCKS_PER_MULTIPROCESSOR": _BLOCKS_PER_MULTIPROCESSOR,
         "ROWS_PER_WARP": grid.rows_per_warp,
         problem.kind.upper(): True,
     }

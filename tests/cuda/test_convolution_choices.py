@@ -25,8 +25,9 @@ from tests.cuda.helpers import (
     [
         (stem.runners, ((1, 3, 64, 64), (96, 3, 4, 4), Conv(0, 4)), "stem"),
         (tensor_cores.runners, ((1, 72, 9, 9), (72, 24, 3, 3), Conv(1, groups=3)), "grouped"),
+        (tensor_cores.runners, ((1, 36, 9, 9), (26, 36, 3, 3), Conv(1)), "implicit_gemm"),
     ],
-    ids=["stem", "grouped"],
+    ids=["stem", "grouped", "short_runs"],
 )
 def test_the_first_choice_compiles(reference, runners, layer, kernel, caplog):
     problem = layer_problem(reference, *layer, has_side=False)
@@ -70,5 +71,6 @@ def test_cudnn_gets_channel_slices_of_whole_vectors_and_no_other_strides(referen
         {"y": dnn.TensorSpec(shape, "float16")},
         {"w": sliced(w.shape, "float16", 8)},
         {"kind": "backward_data"},
+        {"conv": attrs.evolve(problem.conv, groups=2), "w": last((16, 8, 3, 3), "float16")},
     ):
         assert not convolution.is_supported(attrs.evolve(problem, **changes))

@@ -17,6 +17,7 @@ from tests.cuda.helpers import (
     NOT_OURS,
     last,
     layer_problem,
+    sliced,
     tiled_transposed,
 )
 
@@ -61,6 +62,27 @@ def test_every_tile_is_right(only_ours, monkeypatch, tile, layout):
     assert tile.name in check(only_ours, Case(only_ours.problem("convolve", x, w, Conv())))
 
 
+@pytest.mark.parametrize(
+    ("channels", "filters", "dtype"),
+    [(36, 58, "float16"), (26, 21, "bfloat16"), (21, 44, "float16"), (20, 6, "int8")],
+)
+def test_channels_that_fill_no_vectors_are_right(only_ours, channels, filters, dtype):
+    conv = Conv(1)
+    x, w, y = layer((3, channels, 9, 11), (filters, channels, 3, 3), conv, dtype)
+    assert is_checked(only_ours, fused(only_ours, x, w, y, conv), "implicit_gemm")
+
+
+@pytest.mark.parametrize("spare", [1, 4])
+def test_groups_in_slices_that_fill_no_vectors_are_right(only_ours, spare):
+    conv = Conv(1, groups=3)
+    x, w = sliced((2, 48, 9, 11), "float16", spare), last((48, 16, 3, 3), "float16")
+    for problem in (
+        only_ours.problem("convolve", x, w, conv, out=x),
+        only_ours.problem("convolve_backward_filter", x, x, conv, w.shape),
+    ):
+        assert is_checked(only_ours, Case(problem), "grouped")
+
+
 @pytest.mark.parametrize("tile", BY_WARPGROUPS, ids=lambda tile: tile.name)
 def test_every_tile_of_warpgroups_is_right(only_ours, monkeypatch, tile):
     if only_ours.device.capability != HOPPER:
@@ -100,6 +122,13 @@ def test_a_program_doubles_an_image_into_a_concatenation_with_one_launch(support
     program = support.compile(function, x, skip)
     assert [len(step.steps) for step in program.steps] == [0, 0]
     numpy.testing.assert_array_equal(program(x, skip).numpy(), function(x, skip).numpy())
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_window_that_covers_the_image_is_never_left_to_cudnn_as_it_is(support, dtype):
+    x, w = last((32, 512, 7, 7), dtype), last((4096, 512, 7, 7), dtype)
+    first = support.runners(support.problem("convolve", x, w, Conv()))[0]
+    assert first.name.startswith(("patch_rows", "pipelined"))
 
 
 def test_a_patch_embedding_copies_nothing(support):

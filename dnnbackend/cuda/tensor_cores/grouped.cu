@@ -22,7 +22,7 @@ DEVICE void load_filters(const Operands& a, const Tile& tile, Inputs& inputs) {
     const int offset = a.w_start + (tile.first_group * W_ROWS + row) * strides.outer +
                        channel * strides.channel + tap / WINDOW_W * strides.spatial[0] +
                        tap % WINDOW_W * strides.spatial[1];
-    fetch<W_IN_PIECES, SMALL_W>(inputs.w[row][piece], a.w + offset, strides.channel, PIECE);
+    fetch<W_RUN, SMALL_W>(inputs.w[row][piece], a.w + offset, strides.channel, PIECE);
   }
 }
 
@@ -30,7 +30,7 @@ DEVICE void load_filters(const Operands& a, const Tile& tile, Inputs& inputs) {
 DEVICE void prefetch_filters(const Arguments& a, const Tile& tile) {
   constexpr int LINE = 128 / sizeof(T);
   const int size = W_ROWS * a.operands.w_strides.outer;
-  if (W_IN_PIECES && tile.top == 0 && tile.left == 0)
+  if (W_RUN && tile.top == 0 && tile.left == 0)
 #pragma unroll 1
     for (int at = threadIdx.x * LINE; at < tile.groups * size; at += THREADS * LINE)
       prefetch(a.operands.w + tile.first_group * size + at);

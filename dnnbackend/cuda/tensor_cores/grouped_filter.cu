@@ -15,7 +15,7 @@ struct Inputs {
 };
 
 DEVICE void load_dy(const Arguments& a, const Tile& tile, Inputs& inputs) {
-  using Mine = Deal<DY_PIECES, Y_IN_PIECES>;
+  using Mine = Deal<DY_PIECES, Y_RUN != 0>;
   const int stride = a.operands.y_strides.channel;
   if (!Mine::takes_part()) return;
   for (int pixel = Mine::row(); pixel < TILE_PIXELS; pixel += Mine::DOWN) {
@@ -25,7 +25,7 @@ DEVICE void load_dy(const Arguments& a, const Tile& tile, Inputs& inputs) {
     for (int piece = Mine::column(); piece < tile.groups * ACROSS; piece += Mine::ACROSS) {
       const int filter = tile.first_group * GROUP_FILTERS + piece * PIECE;
       const T* dy = a.operands.y + (exists ? offset + filter * stride : 0);
-      fetch<Y_IN_PIECES>(inputs.dy[pixel][piece], dy, stride, exists ? PIECE : 0);
+      fetch<Y_RUN>(inputs.dy[pixel][piece], dy, stride, exists ? PIECE : 0);
     }
   }
 }

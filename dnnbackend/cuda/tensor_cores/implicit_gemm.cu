@@ -86,8 +86,8 @@ struct Term {
       shift.offset += shift.at[axis] * o.x_strides.spatial[axis];
       w_offset += position * o.w_strides.spatial[axis];
     }
-    shift.offset += X_IN_PIECES ? channel : channel * o.x_strides.channel;
-    w_offset += W_IN_PIECES ? channel : channel * o.w_strides.channel;
+    shift.offset += X_RUN ? channel : channel * o.x_strides.channel;
+    w_offset += W_RUN ? channel : channel * o.w_strides.channel;
     count = index < a.terms ? a.channels - channel : 0;
   }
 
@@ -107,7 +107,7 @@ DEVICE void settle(const T*& pointer) {
 }
 
 // One thread's share in filling a factor's panels. Rows past the factor's last are zeros.
-template <int ROWS, bool IN_PIECES, bool COLUMNS_ADJOIN, bool THROUGH_L1> struct Filler {
+template <int ROWS, int RUN, bool COLUMNS_ADJOIN, bool THROUGH_L1> struct Filler {
   using Mine = Deal<ROW_PIECES, COLUMNS_ADJOIN>;
   static constexpr int COUNT = (ROWS + Mine::DOWN - 1) / Mine::DOWN;
   static_assert(Mine::DOWN % 8 == 0, "a thread's rows must be permuted alike");
@@ -134,7 +134,7 @@ template <int ROWS, bool IN_PIECES, bool COLUMNS_ADJOIN, bool THROUGH_L1> struct
           const T* from = starts[i] + offset(term);
           const int count = i * Mine::DOWN < rows_left & exists(i, term) ? term.count : 0;
           if (!FEW_CHANNELS) {
-            fetch<IN_PIECES, THROUGH_L1>(at(panel, i, piece), from, channel_stride, count);
+            fetch<RUN, THROUGH_L1>(at(panel, i, piece), from, channel_stride, count);
           } else {
             gathered[i].lane[part] = count > 0 ? *from : T{};
             if (part == PIECE - 1) (Lanes<T, PIECE>&)at(panel, i, piece) = gathered[i];
@@ -146,8 +146,8 @@ template <int ROWS, bool IN_PIECES, bool COLUMNS_ADJOIN, bool THROUGH_L1> struct
 };
 
 struct Loader {
-  Filler<TILE_PIXELS, X_IN_PIECES, X_IN_PIECES, false> x;
-  Filler<TILE_FILTERS, W_IN_PIECES, true, SMALL_W> w;
+  Filler<TILE_PIXELS, X_RUN, X_RUN && !FEW_CHANNELS, false> x;
+  Filler<TILE_FILTERS, W_RUN, true, SMALL_W> w;
   Place corners[decltype(x)::COUNT];
 
   DEVICE Loader(const Arguments& a, int group, int first_pixel, int first_filter, Phase phase) {
@@ -245,7 +245,7 @@ KERNEL __launch_bounds__(THREADS, FEWEST_BLOCKS) implicit_gemm(const __grid_cons
   const int first = group * a.filters + first_filter, end = (group + 1) * a.filters;
   const Loader loader(a, group, first_pixel, first_filter, phase);
   const T* w = a.operands.w + (phase.w_offset + first * a.operands.w_strides.outer);
-  if (W_IN_PIECES) prefetch_filters(a, w, min(end - first, TILE_FILTERS), block);
+  if (W_RUN == PIECE) prefetch_filters(a, w, min(end - first, TILE_FILTERS), block);
   WAIT_FOR_EARLIER_KERNELS();
   using Results = TileSums<TILE_PIXELS, TILE_FILTERS, WARPS_DEEP>;
   const auto bias = Results::bias(a.operands, first, end);

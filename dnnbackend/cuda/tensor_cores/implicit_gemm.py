@@ -27,6 +27,7 @@ from dnnbackend.runtime.spec import Layout
 
 _SHALLOW = 256  # with no more terms in a sum, memory limits the speed
 _SHORT_PRODUCT_FLOPS = 1 << 29
+_SHORTEST_COPY = 4  # bytes that can be loaded in the background
 _WARPGROUPS_SHARE = 0.85  # of a byte's cost, since they do not move it through registers
 
 
@@ -186,8 +187,8 @@ class _Block:
 
 def _tiles(device: CudaDevice, operands: Operands) -> list[_Tile]:
     """Where warpgroups can be fed fast enough, their tiles replace the others of the same size."""
-    is_in_pieces = operands.x_in_pieces and operands.w_in_pieces
-    if not (device.capability == HOPPER and operands.problem.dtype in HALVES and is_in_pieces):
+    loads_ahead = operands.shortest_load >= _SHORTEST_COPY
+    if not (device.capability == HOPPER and operands.problem.dtype in HALVES and loads_ahead):
         return [tile for tile in _TILES if not tile.by_warpgroups]
     return list({(tile.pixels, tile.filters, tile.depth): tile for tile in _TILES}.values())
 
@@ -199,15 +200,17 @@ def _is_fastest(product: _Product) -> bool:
         return True
     if problem.dtype == int8:
         return problem.conv.groups == 1 or not product.has_few_channels
+    saves_a_pass = getattr(problem, "activation", IDENTITY).mode not in ("identity", "relu")
+    is_in_pieces = operands.shortest_load == PIECE_BYTES
     if problem.conv.groups > 1:
-        return are_ragged(problem) and operands.x_in_pieces and operands.w_in_pieces
+        return is_in_pieces and (are_ragged(problem) or saves_a_pass)
     if product.has_few_channels:  # cuDNN is fast only with four or more adjacent ones
         return operands.channels < 4 or operands.x.strides[1] != 1
     is_shallow = math.prod(problem.w.shape[1:]) <= _SHALLOW
-    activation = getattr(problem, "activation", IDENTITY)
-    if not (operands.x_in_pieces and operands.w_in_pieces):  # cuDNN would transpose, or pad
+    if not is_in_pieces:  # cuDNN would transpose, or pad
         return is_shallow and isinstance(problem, FusedConvolutionProblem)
-    saves_a_pass = activation.mode not in ("identity", "relu")
+    if operands.filters < operands.piece:  # the vendors have no tensor-core kernel for so few
+        return True
     return saves_a_pass and (is_shallow or problem.flops < _SHORT_PRODUCT_FLOPS)
 
 

@@ -15,12 +15,12 @@ DEVICE unsigned shared_address(const void* pointer) { return __cvta_generic_to_s
 // Only a hint to the L2 cache, so it is harmless while an earlier kernel still writes there.
 DEVICE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" :: "l"(line)); }
 
-// Starts to copy a piece to shared memory, or to write zeros there if the source does not exist.
-template <bool THROUGH_L1> DEVICE void start_copy(Piece& to, const T* from, bool exists) {
-  const unsigned address = shared_address(&to), bytes = exists ? sizeof(Piece) : 0;
-  if (THROUGH_L1)
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;"
-                 :: "r"(address), "l"(from), "r"(bytes) : "memory");
+// Starts to copy 4, 8 or 16 bytes to shared memory, or to write zeros if the source does not exist.
+template <bool THROUGH_L1, class To> DEVICE void start_copy(To& to, const T* from, bool exists) {
+  const unsigned address = shared_address(&to), bytes = exists ? sizeof(To) : 0;
+  if constexpr (THROUGH_L1 || sizeof(To) < sizeof(Piece))
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                 :: "r"(address), "l"(from), "r"(bytes), "n"(sizeof(To)) : "memory");
   else
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  :: "r"(address), "l"(from), "r"(bytes) : "memory");

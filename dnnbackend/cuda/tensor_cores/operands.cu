@@ -1,6 +1,6 @@
 // How a convolution's operands get to the tensor cores, and its sums to the result.
-// Macros: a block has THREADS threads. X_IN_PIECES, W_IN_PIECES and Y_IN_PIECES say that an
-// operand's channels can be moved in whole, aligned pieces. RESULT and BIAS_TYPE are element types.
+// Macros: a block has THREADS threads. X_RUN, W_RUN and Y_RUN say how many of an operand's channels
+// one aligned access can move, or are 0 if those do not adjoin. RESULT and BIAS_TYPE are element types.
 // FUSED says that there is an epilogue, and BIAS, SIDE_INPUT and ACTIVATION what is in it.
 // A SMALL_W is read through the L1 cache, or all blocks would queue for the same few lines of L2.
 
@@ -35,23 +35,30 @@ template <int COLUMNS, bool COLUMNS_ADJOIN> struct Deal {
 };
 
 // Fills a piece of shared memory with `count` channels, if that is positive, and then with zeros.
-template <bool IN_PIECES, bool THROUGH_L1 = false>
+template <int RUN, bool THROUGH_L1 = false>
 DEVICE void fetch(Piece& to, const T* from, int stride, int count) {
-  if (IN_PIECES) return start_copy<THROUGH_L1>(to, from, count > 0);
-  Lanes<T, PIECE> piece;
-  UNROLLED (int i = 0; i < PIECE; ++i) piece.lane[i] = i < count ? from[i * stride] : T{};
-  (Lanes<T, PIECE>&)to = piece;
+  if constexpr (RUN * sizeof(T) >= 4) {
+    UNROLLED (int i = 0; i < PIECE; i += RUN)
+      start_copy<THROUGH_L1>(Lanes<T, RUN>::at(&to, i), from + i, i < count);
+  } else {
+    Lanes<T, PIECE> piece;
+    UNROLLED (int i = 0; i < PIECE; ++i) piece.lane[i] = i < count ? from[i * (RUN ? 1 : stride)] : T{};
+    (Lanes<T, PIECE>&)to = piece;
+  }
 }
 
-// Eight adjacent channels of one of y's pixels, of which `count` exist.
+// Eight adjacent channels of one of y's pixels, of which `count` exist, and at least one.
 struct Eight : Lanes<RESULT, 8> {
+  static constexpr int RUN = Y_RUN ? Y_RUN : 1;
+  using Run = Lanes<RESULT, RUN>;
+
   DEVICE void load(const RESULT* from, int stride, int count) {
-    if (Y_IN_PIECES) *this = *(const Eight*)from;
-    else UNROLLED (int i = 0; i < 8; ++i) this->lane[i] = i < count ? from[i * stride] : RESULT{};
+    UNROLLED (int i = 0; i < 8; i += RUN)
+      (Run&)this->lane[i] = i == 0 || i < count ? *(const Run*)(from + i * stride) : Run{};
   }
   DEVICE void store(RESULT* to, int stride, int count) const {
-    if (Y_IN_PIECES) *(Eight*)to = *this;
-    else UNROLLED (int i = 0; i < 8; ++i) if (i < count) to[i * stride] = this->lane[i];
+    UNROLLED (int i = 0; i < 8; i += RUN)
+      if (i == 0 || i < count) *(Run*)(to + i * stride) = (const Run&)this->lane[i];
   }
 };
 
@@ -85,9 +92,9 @@ template <int PIXELS, int FILTERS, int SHARES = 1> struct TileSums {
       if (const int pixel = start + threadIdx.x; pixel < PIXELS) y_offsets[pixel] = y_offset(pixel);
     __syncthreads();
 
-    using Mine = Deal<FILTERS / 8, Y_IN_PIECES>;
+    using Mine = Deal<FILTERS / 8, Y_RUN != 0>;
     constexpr int AT_ONCE = PIXELS <= Mine::DOWN ? 1 : SIDE_INPUT ? 4 : 2;  // pixels whose loads overlap
-    const int stride = Y_IN_PIECES ? 1 : a.y_strides.channel;
+    const int stride = Y_RUN ? 1 : a.y_strides.channel;
     if (!Mine::takes_part()) return;
 #pragma unroll 1
     for (int filter = 8 * Mine::column(); filter < FILTERS; filter += 8 * Mine::ACROSS) {

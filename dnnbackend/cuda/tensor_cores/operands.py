@@ -1,5 +1,6 @@
 """The part of a kernel's macros, arguments and launch that operands.cu defines."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -65,12 +66,12 @@ def tile_sums_bytes(pixels: int, filters: int, shares: int = 1) -> int:
     return 4 * (shares * pixels * (filters | 8) + filters + pixels)
 
 
-def is_in_vectors(spec: TensorSpec, channels: int, lanes: int) -> bool:
-    """Whether each run of `channels` is whole, aligned vectors of so many elements."""
+def longest_run(spec: TensorSpec, channels: int, most: int) -> int:
+    """How many of each `channels` one aligned access can move, or 0 if they do not adjoin."""
+    if spec.strides[1] != 1:
+        return 0
     others = [step for axis, step in enumerate(spec.strides) if axis != 1 and spec.shape[axis] > 1]
-    return (
-        spec.aligned and spec.strides[1] == 1 and all(n % lanes == 0 for n in (channels, *others))
-    )
+    return math.gcd(most, channels, *others) if spec.aligned else 1
 
 
 @attrs.frozen
@@ -107,22 +108,27 @@ class Operands:
         return PIECE_BYTES // self.problem.dtype.itemsize
 
     @property
-    def x_in_pieces(self) -> bool:
-        return is_in_vectors(self.x, self.channels, self.piece)
+    def x_run(self) -> int:
+        return longest_run(self.x, self.channels, self.piece)
 
     @property
-    def w_in_pieces(self) -> bool:
-        return is_in_vectors(self.problem.w, self.problem.w.shape[1], self.piece)
+    def w_run(self) -> int:
+        return longest_run(self.problem.w, self.problem.w.shape[1], self.piece)
 
     @property
-    def y_in_pieces(self) -> bool:
+    def y_run(self) -> int:
         side = self.problem.operands.get("side_input", self.y)
-        return is_in_vectors(self.y, self.filters, 8) and side.aligned
+        return min(longest_run(each, self.filters, 8) for each in (self.y, side))
+
+    @property
+    def shortest_load(self) -> int:
+        """In bytes, or 0 if the channels of `x` or `w` do not adjoin."""
+        return min(self.x_run, self.w_run) * self.problem.dtype.itemsize
 
     def loaded_bytes(self, x_pieces: int, w_pieces: int) -> int:
         """For a `Grid`."""
-        x_pieces *= 1 if self.x_in_pieces else GATHER_PENALTY
-        w_pieces *= 1 if self.w_in_pieces else GATHER_PENALTY
+        x_pieces *= 1 if self.x_run == self.piece else GATHER_PENALTY
+        w_pieces *= 1 if self.w_run == self.piece else GATHER_PENALTY
         return (x_pieces + w_pieces) * PIECE_BYTES
 
     def _macros(self) -> dict[str, Any]:
@@ -135,10 +141,10 @@ class Operands:
             "MMA": f'"mma.sync.aligned.{INSTRUCTIONS[problem.dtype]}"',
             "RESULT": self.y.dtype,
             "BIAS_TYPE": problem.operands.get("bias", self.y).dtype,
-            "X_IN_PIECES": self.x_in_pieces,
-            "W_IN_PIECES": self.w_in_pieces,
-            "Y_IN_PIECES": self.y_in_pieces,
-            "SMALL_W": self.w_in_pieces and problem.w.nbytes <= _SMALL_W_BYTES,
+            "X_RUN": self.x_run,
+            "W_RUN": self.w_run,
+            "Y_RUN": self.y_run,
+            "SMALL_W": self.w_run == self.piece and problem.w.nbytes <= _SMALL_W_BYTES,
             "FUSED": isinstance(problem, FusedConvolutionProblem),
             "BIAS": Feature.BIAS in problem.features,
             "SIDE_INPUT": Feature.SIDE_INPUT in problem.features,

@@ -62,7 +62,7 @@ template <unsigned SPREAD> DEVICE bool locate(const Axis& axis, int& position) {
 }
 
 DEVICE void load_patch(const Arguments& a, const Tile& tile, Piece* patch) {
-  using Mine = Deal<PIXEL_PIECES, X_IN_PIECES>;
+  using Mine = Deal<PIXEL_PIECES, X_RUN != 0>;
   const Strides& strides = a.operands.x_strides;
   if (!Mine::takes_part()) return;
   for (int piece = Mine::column(); piece < tile.groups * GROUP_PIECES; piece += Mine::ACROSS) {
@@ -76,7 +76,7 @@ DEVICE void load_patch(const Arguments& a, const Tile& tile, Piece* patch) {
       const bool exists =
           n < a.batch & locate<SPREAD_H>(a.vertical, h) & locate<SPREAD_W>(a.horizontal, w);
       const int offset = n * strides.outer + h * strides.spatial[0] + w * strides.spatial[1];
-      fetch<X_IN_PIECES>(patch[pixel * PIXEL_PITCH + piece], x + offset, strides.channel, exists ? PIECE : 0);
+      fetch<X_RUN>(patch[pixel * PIXEL_PITCH + piece], x + offset, strides.channel, exists ? PIECE : 0);
     }
   }
 }

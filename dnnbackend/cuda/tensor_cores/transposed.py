@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.cuda.tensor_cores import implicit_gemm
-from dnnbackend.cuda.tensor_cores.operands import Operands, can_run, is_in_vectors
+from dnnbackend.cuda.tensor_cores.operands import Operands, can_run, longest_run
 from dnnbackend.ops.convolution import ConvolutionDescriptor, convolve
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
@@ -51,7 +51,8 @@ def phases_of(problem: TransposedConvolutionProblem) -> tuple[implicit_gemm.Phas
 def runners(device: CudaDevice, problem: TransposedConvolutionProblem) -> Iterator[Runner]:
     """They need each tap's weights for the channels of `x` to adjoin. Programs arrange that."""
     images = problem.x, _filters(problem.w), problem.y
-    if not (_is_tiled(problem) and all(is_in_vectors(s, s.shape[1], _PIECE) for s in images)):
+    is_in_pieces = all(longest_run(each, each.shape[1], _PIECE) == _PIECE for each in images)
+    if not (is_in_pieces and _is_tiled(problem)):
         return
     phase = _first_phase(problem)
     if can_run(device, phase, problem.w, problem.y):
