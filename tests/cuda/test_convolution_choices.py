@@ -60,6 +60,25 @@ def test_other_transposed_convolutions_are_left_to_cudnn(reference, window, conv
     assert list(map(bool, offers)) == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("channels", "filters", "layout", "is_first"),
+    [
+        (58, 58, "channels_last", True),
+        (256, 255, "channels_last", True),
+        (64, 64, "channels_last", False),
+        (514, 512, "channels_last", False),
+        (58, 58, "channels_first", False),
+    ],
+)
+def test_ours_is_first_for_channels_that_fill_no_vectors(
+    reference, channels, filters, layout, is_first
+):
+    shapes = (8, channels, 28, 28), (filters, channels, 3, 3)
+    operands = (dnn.TensorSpec.packed(shape, "float16", layout) for shape in shapes)
+    problem = reference.problem("convolve", *operands, Conv(1))
+    assert next(tensor_cores.runners(SimpleNamespace(**H100), problem)).last_resort != is_first
+
+
 def test_cudnn_gets_channel_slices_of_whole_vectors_and_no_other_strides(reference):
     shape = 2, 16, 5, 5
     x, w = sliced(shape, "float16", 8), last((16, 16, 3, 3), "float16")

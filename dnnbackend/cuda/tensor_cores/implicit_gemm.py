@@ -26,6 +26,8 @@ from dnnbackend.runtime.dtypes import HALVES, int8
 from dnnbackend.runtime.spec import Layout
 
 _SHALLOW = 256  # with no more terms in a sum, memory limits the speed
+_DEEPEST_IN_SHORT_LOADS = 1024  # terms; beyond that, a padded copy may pay
+_NARROW_GROUP = 32  # channels
 _SHORT_PRODUCT_FLOPS = 1 << 29
 _SHORTEST_COPY = 4  # bytes that can be loaded in the background
 _WARPGROUPS_SHARE = 0.85  # of a byte's cost, since they do not move it through registers
@@ -193,6 +195,14 @@ def _tiles(device: CudaDevice, operands: Operands) -> list[_Tile]:
     return list({(tile.pixels, tile.filters, tile.depth): tile for tile in _TILES}.values())
 
 
+def _misses_vendors_vectors(operands: Operands) -> bool:
+    """Whether channels adjoin but fill no vectors, so that the vendors pad or use older kernels."""
+    runs = operands.x_run, operands.w_run, operands.y_run
+    is_too_deep = math.prod(operands.problem.w.shape[1:]) > _DEEPEST_IN_SHORT_LOADS
+    loads_keep_up = operands.shortest_load == PIECE_BYTES or not is_too_deep
+    return 0 < min(runs) < operands.piece and loads_keep_up
+
+
 def _is_fastest(product: _Product) -> bool:
     """Whether to rank it first. cuDNN's long products are nearly twice as fast on Hopper."""
     operands, problem = product.operands, product.operands.problem
@@ -202,15 +212,17 @@ def _is_fastest(product: _Product) -> bool:
         return problem.conv.groups == 1 or not product.has_few_channels
     saves_a_pass = getattr(problem, "activation", IDENTITY).mode not in ("identity", "relu")
     is_in_pieces = operands.shortest_load == PIECE_BYTES
+    if problem.conv.groups > 1 and is_in_pieces:
+        return are_ragged(problem) or saves_a_pass
     if problem.conv.groups > 1:
-        return is_in_pieces and (are_ragged(problem) or saves_a_pass)
+        return operands.channels > _NARROW_GROUP and _misses_vendors_vectors(operands)
     if product.has_few_channels:  # cuDNN is fast only with four or more adjacent ones
         return operands.channels < 4 or operands.x.strides[1] != 1
+    if _misses_vendors_vectors(operands):
+        return True
     is_shallow = math.prod(problem.w.shape[1:]) <= _SHALLOW
     if not is_in_pieces:  # cuDNN would transpose, or pad
         return is_shallow and isinstance(problem, FusedConvolutionProblem)
-    if operands.filters < operands.piece:  # the vendors have no tensor-core kernel for so few
-        return True
     return saves_a_pass and (is_shallow or problem.flops < _SHORT_PRODUCT_FLOPS)
 
 
