@@ -5,15 +5,13 @@ from collections.abc import Iterator, Mapping
 from dnnbackend.cuda.descriptor import Descriptor
 from dnnbackend.cuda.enums import ConvolutionMode, Kind
 from dnnbackend.cuda.graph import Graph
-from dnnbackend.cuda.operands import scalar, slice_strides
+from dnnbackend.cuda.operands import scalar
 from dnnbackend.cuda.selection import EngineSelector
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.ops.window import padded_sizes
 from dnnbackend.planning.runner import Runner
-from dnnbackend.runtime.dtypes import HALVES
-from dnnbackend.runtime.spec import Layout
 
 # Features that we pass on to cuDNN. It proposes no engine for a combination that it lacks.
 _GEOMETRY = frozenset(
@@ -35,24 +33,9 @@ _DIRECTIONS = {
 }
 
 
-def _has_only_slices(problem: ConvolutionBase) -> bool:
-    """Whether all that is strided about it is channel slices of `x`, `y` and the side input.
-
-    With groups or wider types, cuDNN's engines for slices cost more than a copy.
-    """
-    is_suited = problem.kind == "forward" and problem.conv.groups == 1 and problem.dtype in HALVES
-    return is_suited and all(
-        spec.is_packed(problem.layout_of(name, Layout.CHANNELS_LAST))
-        or (name in ("x", "y", "side_input") and slice_strides(spec))
-        for name, spec in problem.operands.items()
-    )
-
-
 def is_supported(problem: ConvolutionBase, *options: Feature) -> bool:
     """Whether the problem can be given to cuDNN. `options` are further features to allow."""
     conv = problem.conv
-    if _has_only_slices(problem):
-        options += (Feature.STRIDED,)
     # The API takes 64-bit values, but its kernels index with 32 bits.
     counts = *conv.stride, *conv.dilation, *padded_sizes(problem.x.shape[2:], conv.padding)
     return (

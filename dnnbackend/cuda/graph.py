@@ -8,7 +8,7 @@ from typing import Any
 from dnnbackend.cuda.descriptor import Descriptor
 from dnnbackend.cuda.enums import DATA_TYPES, Kind, NanPropagation, PointwiseMode
 from dnnbackend.cuda.handle import Handle
-from dnnbackend.cuda.operands import scalar, slice_strides, strides_of
+from dnnbackend.cuda.operands import scalar, strides_of
 from dnnbackend.ops.problem import Problem
 from dnnbackend.runtime.dtypes import DType, accumulator
 from dnnbackend.runtime.regions import Regions
@@ -43,10 +43,8 @@ class Graph:
     def operand(
         self, name: str, shape: Shape | None = None, strides: Shape | None = None
     ) -> Descriptor:
-        """By default it is packed in the problem's layout, or is a slice of such a tensor."""
+        """By default it is packed, in the problem's layout."""
         spec, number = self._problem.operands[name], self.operand_ids[name]
-        if strides is None and name in self._problem.images:
-            strides = slice_strides(spec)
         return self._tensor(number, shape or spec.shape, strides, spec.dtype)
 
     def intermediate(

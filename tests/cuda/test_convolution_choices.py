@@ -2,20 +2,17 @@
 
 from types import SimpleNamespace
 
-import attrs
 import pytest
 
 import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
-from dnnbackend.cuda import convolution, stem, tensor_cores
+from dnnbackend.cuda import stem, tensor_cores
 from dnnbackend.cuda.tensor_cores import transposed
 from tests.cuda.helpers import (
     A100,
     H100,
     compiled_first_choice,
-    last,
     layer_problem,
-    sliced,
     tiled_transposed,
 )
 
@@ -77,19 +74,3 @@ def test_ours_is_first_for_channels_that_fill_no_vectors(
     operands = (dnn.TensorSpec.packed(shape, "float16", layout) for shape in shapes)
     problem = reference.problem("convolve", *operands, Conv(1))
     assert next(tensor_cores.runners(SimpleNamespace(**H100), problem)).last_resort != is_first
-
-
-def test_cudnn_gets_channel_slices_of_whole_vectors_and_no_other_strides(reference):
-    shape = 2, 16, 5, 5
-    x, w = sliced(shape, "float16", 8), last((16, 16, 3, 3), "float16")
-    problem = reference.problem("convolve", x, w, Conv(1), out=x)
-    assert convolution.is_supported(problem)
-    for changes in (
-        {"x": sliced(shape, "float16", 2)},
-        {"x": dnn.TensorSpec(shape, "float16", last((2, 24, 5, 6), "float16").strides)},
-        {"y": dnn.TensorSpec(shape, "float16")},
-        {"w": sliced(w.shape, "float16", 8)},
-        {"kind": "backward_data"},
-        {"conv": attrs.evolve(problem.conv, groups=2), "w": last((16, 8, 3, 3), "float16")},
-    ):
-        assert not convolution.is_supported(attrs.evolve(problem, **changes))

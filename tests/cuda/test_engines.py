@@ -7,7 +7,6 @@ import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
-from tests.cuda.helpers import LAYER_KERNELS, NOT_OURS, layer_problem
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -47,18 +46,6 @@ def test_every_engine_is_right_on_a_layer(support, layer, dtype, layout):
     for problem in problems:
         assert check(support, Case(problem))
     assert check(support, Case(problems[-1], data=Data.NON_FINITE))
-
-
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("layer", ["3x3", "1x1_strided", "3d"])
-def test_engines_take_channel_slices_without_a_copy(support, layer, dtype):
-    ours = *LAYER_KERNELS, "implicit_gemm*", "*_copies"
-    support = support.with_config(denied_algorithms=[*NOT_OURS[1:], *ours])
-    fused = layer_problem(support, *LAYERS[layer], dtype, spare=8, activation="relu")
-    fused = fused.with_operands({"side_input": fused.y})  # cuDNN needs their strides to agree
-    plain = support.problem("convolve", fused.x, fused.w, LAYERS[layer][-1], out=fused.y)
-    for problem in plain, fused:
-        assert "eng" in [name[:3] for name in check(support, Case(problem))], problem
 
 
 @pytest.mark.parametrize("layout", dnn.Layout)

@@ -30,7 +30,7 @@ def small_gpu(hopper, monkeypatch):
 
 
 def only_ours(support):
-    others = "gemm*", "implicit_gemm*", "halo*", "stem", "*_copies", "depthwise*", "*_slices"
+    others = "gemm*", "implicit_gemm*", "stem", "*_copies", "depthwise*", "*_slices"
     return support.with_config(denied_algorithms=[*NOT_OURS, *others])
 
 
