@@ -35,9 +35,12 @@ _KEPT_WHOLE = frozenset(
 )
 _TAKING_SCALARS = aten.copy_, aten.fill_, aten.masked_fill_
 # Their kernels keep their input's layout, though their fake twins may not.
-_KEEPING_LAYOUT = frozenset({"upsample_bilinear2d", "upsample_nearest2d", "channel_shuffle"})
+_KEEPING_LAYOUT = frozenset({"upsample_bilinear2d", "upsample_nearest2d"})
 _KEEPING_LAYOUT_ON_CPU = frozenset(
-    {"pixel_unshuffle", "roll", "reflection_pad2d", "replication_pad2d", "max_unpool2d"}
+    {
+        *("pixel_unshuffle", "channel_shuffle", "roll"),
+        *("reflection_pad2d", "replication_pad2d", "max_unpool2d"),
+    }
 )
 _MOVING_STORAGE = aten.set_, aten.resize_, aten.resize_as_
 

@@ -54,6 +54,14 @@ def test_inputs_may_stay_or_move_in_any_order(x):
 
 
 @on_cuda
+def test_the_fused_encoder_layer_has_the_gpus_own_gelu(place):
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True)
+    model, x = compiled(layer.to(place).eval()), torch.randn(2, 5, 16, device=place)
+    assert ours.explain(model, x).ours == {"_transformer_encoder_layer_fwd": 1}
+    assert_same(model(x), layer(x))
+
+
+@on_cuda
 def test_scalars_on_the_cpu_do_not_stand_in_the_way(x):
     def function(x, count):
         y = torch.where(x > 0, x / torch.tensor(3.0).sqrt(), torch.tensor(-1.0))

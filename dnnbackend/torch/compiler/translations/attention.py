@@ -63,6 +63,7 @@ def _multi_head_attention(ops: Writer, y: Tensor, *arguments: Any) -> None:
 def _encoder_layer(ops: Writer, y: Tensor, x: Tensor, *arguments: Any) -> None:
     attention, (uses_gelu, norms_first, epsilon) = arguments[:6], arguments[6:9]
     norms, (w_in, bias_in, w_out, bias_out) = (arguments[9:11], arguments[11:13]), arguments[13:17]
+    gelu = "gelu" if y.device.is_host else "gelu_tanh"  # as in PyTorch's kernels for this layer
 
     def attend(x: Tensor) -> Tensor:
         _multi_head_attention(ops, result := ops.like(y), x, x, x, *attention, *arguments[17:18])
@@ -70,7 +71,7 @@ def _encoder_layer(ops: Writer, y: Tensor, x: Tensor, *arguments: Any) -> None:
 
     def feed_forward(x: Tensor) -> Tensor:
         hidden = ops.empty(dnn.TensorSpec((*x.shape[:-1], w_in.shape[0]), x.dtype))
-        ops.linear(x, w_in, bias=bias_in, activation="gelu" if uses_gelu else "relu", out=hidden)
+        ops.linear(x, w_in, bias=bias_in, activation=gelu if uses_gelu else "relu", out=hidden)
         return ops.linear(hidden, w_out, bias=bias_out, out=ops.like(y))
 
     for branch, norm, result in (attend, norms[0], ops.like(y)), (feed_forward, norms[1], y):
