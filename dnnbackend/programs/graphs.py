@@ -44,7 +44,7 @@ class Graphs:
         stream: Stream,
         record: Record,
     ) -> None:
-        """The stream is already ordered after the tensors' other uses."""
+        """The tensors always come in one order. The stream already follows their other uses."""
         with self._lock:
             if (graph := self._graphs.get(self._addresses(tensors))) is None:
                 graph = self._new_graph(tensors, written, stream, record)

@@ -61,7 +61,9 @@ class Launcher:
         if is_captured:
             self._check_capture(recorder, tensors, stream, scratch)
         for name, spec in self._results.items():
-            if name not in tensors:
+            if name in tensors:  # graphs know addresses by position, so the order must not vary
+                tensors[name] = tensors.pop(name)
+            else:
                 source = recorder.allocator(allocator) if recorder else allocator
                 tensors[name] = self._device.empty(spec, stream=stream, allocator=source)
         if recorder:
@@ -100,7 +102,8 @@ class Launcher:
         except CaptureError as error:  # it comes before any work
             log.warning("a program runs step by step, since %s", error)
             self._graphs = None
-        return self._graphs is not None
+            return False
+        return True
 
     def _record_own(self, tensors: Mapping[str, Tensor], block: Tensor) -> None:
         """`launch` orders the live constants, so the program's own graph need not."""

@@ -13,7 +13,7 @@ from dnnbackend.planning.planner import Planner
 from dnnbackend.programs.constants import Frozen
 from dnnbackend.programs.launcher import Launcher
 from dnnbackend.programs.listing import Listing
-from dnnbackend.programs.nesting import Nesting, flattened, is_leaf
+from dnnbackend.programs.nesting import Nesting, matched
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.imports import ForeignMemory, hand_back, take_for_call
 from dnnbackend.runtime.spec import TensorSpec
@@ -64,7 +64,7 @@ class Program:
 
         Args:
             *arguments: Tensors with the shapes, types and strides of the examples.
-            out: Where the results go: a tensor for each, or None to allocate that one.
+            out: Where the results go, in their own form or in a flat list. None allocates one.
             stream: By default, the device's default stream.
             scratch: An allocator, or a packed tensor of `scratch_bytes`. The program then uses
                 that in place of a block of its own, and launches its steps one by one.
@@ -121,12 +121,7 @@ class Program:
         self, out: Any, stream: Stream, loans: list[ForeignMemory]
     ) -> dict[str, Tensor]:
         results, targets, labelled = self._listing.results, {}, dict[str, Tensor]()
-        is_flat = isinstance(out, tuple | list) and len(out) == len(results)
-        given = out if is_flat and all(map(is_leaf, out)) else flattened(out)[0]
-        if len(given) != len(results):
-            raise InvalidArgumentError(
-                f"out must hold a tensor or None for each of the {len(results)} result(s)"
-            )
+        given = matched(out, self._nesting, len(results))
         for at, ((name, spec), each) in enumerate(zip(results.items(), given, strict=True)):
             if each is not None:
                 label = f"out (result {at})"

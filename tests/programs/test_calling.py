@@ -72,6 +72,20 @@ def test_results_go_to_out_whatever_its_strides(support):
     assert [x.numpy().tolist(), wide.numpy().tolist()] == [[0, 2], [4, 9, -2, 9]]
 
 
+def test_each_target_gets_its_own_result_whichever_others_are_allocated(support):
+    def function(x):
+        return {"a": support.activate(x, "relu"), "b": (None, support.transform(x, scale=2))}
+
+    x, y, z = put(support, [-1, 2]), put(support, [0, 0]), put(support, [0, 0])
+    program, expected = support.compile(function, x), function(x)
+    for out in (y, None), (None, y), {"b": (None, y), "a": z}, {"b": None, "a": y}:
+        assert_same(program(x, out=out), expected)  # the next call gets the same new address
+    assert program(x, out={"b": (None, y), "a": z})["a"] is z
+    for out in {"a": y}, {"a": y, "c": z}, {"a": y, "b": z}, {"a": y, "b": (z, None)}:
+        with pytest.raises(dnn.InvalidArgumentError, match=r"form {'a': 0, 'b': \(None, 1\)}"):
+            program(x, out=out)
+
+
 def test_frozen_constants_are_copied_and_live_ones_are_read_in_each_call(support):
     (block, w, norm), x = residual_block(support), drawn(support, *SHAPE)
     frozen, live = (support.compile(block, x, freeze=freeze) for freeze in (True, False))
