@@ -32,6 +32,8 @@ def compile_program(
         frozen = as_instance("share", share, Program)._frozen
         if not freeze:
             raise InvalidArgumentError("share needs freeze=True, or there are no copies to share")
+        if share._device is not planner.device:
+            raise InvalidArgumentError(f"share is on {share._device}, not on {planner.device}")
     if captures.tracer():
         raise InvalidArgumentError("a compiled function cannot compile; call the other function")
     captures.refuse("the compiling of a program")

@@ -6,8 +6,9 @@ from collections.abc import Hashable, Mapping
 
 import attrs
 
+from dnnbackend.config import Config
 from dnnbackend.planning.planner import Planner
-from dnnbackend.programs.listing import Listing
+from dnnbackend.programs.listing import Listing, work_of
 from dnnbackend.programs.passes.bundles import bundle_steps
 from dnnbackend.programs.passes.chains import fuse_chains
 from dnnbackend.programs.passes.dead_steps import drop_dead_steps
@@ -24,7 +25,7 @@ class Frozen:
         self._numbers: dict[Hashable, int] = {}
         self._unused = itertools.count()
 
-    def derivations(self, listing: Listing) -> Mapping[str, int]:
+    def derivations(self, listing: Listing, config: Config) -> Mapping[str, int]:
         """For each fixed buffer, a number that is the same only where the contents would be."""
         numbers = {name: self._number(spec) for name, spec in listing.temporaries.items()}
         for name, tensor in listing.constants.items():
@@ -34,7 +35,7 @@ class Frozen:
         for step in filter(listing.is_fixed, listing.steps):
             slots = (step.slots[name] for name in step.problem.operands)
             views = [(numbers[slot.source], slot.offset, slot.spec) for slot in slots]
-            call = self._number(step.problem, repr(step.values), step.algorithm, *views)
+            call = self._number(work_of(step), config, *views)
             for at, slot in enumerate(step.writes):
                 numbers[slot.source] = self._number(call, at)
         return numbers
@@ -51,7 +52,7 @@ def freeze(listing: Listing, planner: Planner, frozen: Frozen) -> Listing:
         **{name: tensor.spec for name, tensor in varying.constants.items()},
         **{name: spec for name, spec in varying.temporaries.items() if name in listing.fixed},
     }
-    numbers = frozen.derivations(listing)
+    numbers = frozen.derivations(listing, planner.config)
     known, constants, missing = dict(frozen.tensors), dict[str, Tensor](), dict[str, Tensor]()
     for name, spec in specs.items():
         if numbers[name] not in known:

@@ -1,10 +1,11 @@
 """A program before it is planned: its steps, and the buffers that their slots are views of."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Self
 
 import attrs
+import numpy
 
 from dnnbackend.locks import cached_property
 from dnnbackend.planning.lowerings.writer import StepWriter
@@ -115,6 +116,20 @@ class Listing:
 
     def is_fixed(self, step: Step) -> bool:
         return all(slot.source in self.fixed for slot in step.slots.values())
+
+
+def work_of(step: Step) -> Hashable:
+    """The same for two steps only if they would give the same results from the same data."""
+    return step.problem, step.algorithm, _contents(tuple(step.values.items()))
+
+
+def _contents(value: object) -> Hashable:
+    """Another package's launch value may be anything, and `repr` need not show all of it."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_contents, value))
+    if isinstance(value, numpy.ndarray | numpy.generic):
+        return value.dtype, value.shape, value.tobytes()
+    return repr(value) if isinstance(value, int | float | str | None) else object()
 
 
 def has_reserve(step: Step) -> bool:

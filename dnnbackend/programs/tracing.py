@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import attrs
+import numpy
 
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.methods import Operand, parse_options
@@ -162,6 +163,8 @@ class Tracer:
         for name in problem.output_names:
             if name not in slots:
                 slots[name] = self._new_output(problem.operands[name])
+        # The caller may change an array before its next call, as it could between eager ones.
+        values = {n: v.copy() if isinstance(v, numpy.ndarray) else v for n, v in values.items()}
         step = Step(problem, slots, values, algorithm, (operation.name,)).with_slots({})
         if operation.reserve and values["reserve"] is not None:
             step = self._with_reserve(step)

@@ -122,6 +122,27 @@ def test_programs_for_other_shapes_share_constants_until_those_are_written(suppo
     checked(support, block, x, share=second)
 
 
+def test_what_other_settings_derived_is_not_shared(reference):
+    w, ledger = drawn(reference, 4), Ledger(reference.device)
+    support = dnn.get_backend("reference", config=dnn.Config(), allocator=ledger)
+
+    def compiled(support, share=None):
+        def function(x):
+            return support.elementwise("add", x, support.softmax(w))
+
+        return support.compile(function, w, share=share)
+
+    first = compiled(support)
+    programs = [compiled(each, first) for each in (support, support.with_config(allow_tf32=True))]
+    assert (len(programs), len(ledger.lent)) == (2, 2)
+
+
+@on_gpus
+def test_a_program_on_another_device_cannot_be_shared(support, reference):
+    with pytest.raises(dnn.InvalidArgumentError, match="share is on host"):
+        support.compile(lambda x: x, spec(2), share=reference.compile(lambda x: x, spec(2)))
+
+
 def test_temporaries_share_one_block_by_lifetime(support):
     def function(x):
         for _ in range(8):

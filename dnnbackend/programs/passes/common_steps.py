@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import attrs
 
 from dnnbackend.planning.steps import Step
-from dnnbackend.programs.listing import Listing, has_reserve
+from dnnbackend.programs.listing import Listing, has_reserve, work_of
 from dnnbackend.programs.target import Target
 
 
@@ -23,7 +23,7 @@ def share_common_steps(listing: Listing, target: Target) -> Listing:
         is_pure = not (step.problem.updated or has_reserve(step))
         if is_pure and all(map(listing.is_value, step.writes)):
             contents = [(slot, writes[slot.source]) for slot in step.reads]
-            key = step.problem, repr(step.values), step.algorithm, *contents
+            key = work_of(step), *contents
             if (first := earlier.setdefault(key, step)) is not step:
                 for own, shared in zip(step.writes, first.writes, strict=True):
                     names[own.source] = shared.source

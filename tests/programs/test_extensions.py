@@ -1,0 +1,68 @@
+"""Programs with other packages' operations and backends."""
+
+import attrs
+import numpy as np
+import pytest
+
+import dnnbackend as dnn
+from dnnbackend import extend
+from tests.programs.networks import checked, drawn
+
+LONG = 2000  # NumPy prints only the ends of such an array
+
+
+@attrs.frozen(kw_only=True, slots=False)
+class ShiftProblem(dnn.Problem):
+    FAMILY = "shift"
+    VALUES = ("amounts",)
+
+    x: dnn.TensorSpec
+    y: dnn.TensorSpec
+
+    empty_result = 0.0
+
+    def independent_axes(self):
+        return ()
+
+    def launch_values(self, given):
+        return {"amounts": given["amounts"]}
+
+
+class Opaque:
+    def __init__(self, array):
+        self.array = array.copy()
+
+    def __array__(self, dtype=None, copy=None):
+        return self.array
+
+    def __repr__(self):
+        return "<amounts>"
+
+
+@pytest.fixture
+def shift(reference, own_registries):
+    def describe(x):
+        return ShiftProblem(x=x, y=x.like())
+
+    def function(support, x, amounts):
+        return support.run_operation(operation, (x,), (), {"amounts": amounts})
+
+    operation = extend.Operation("shift", ShiftProblem, describe, function, inputs="x", outputs="y")
+    extend.register_formula(extend.register_operation(operation))(
+        lambda problem, given: {"y": given.x + np.asarray(given.amounts)}
+    )
+    return function
+
+
+@pytest.mark.parametrize("kind", [np.asarray, Opaque])
+def test_each_call_keeps_its_own_launch_values(reference, shift, kind):
+    constant = drawn(reference, LONG, seed=1)
+
+    def function(x):
+        amounts, sums = np.zeros(LONG), []
+        for amounts[LONG // 2] in 1, 2:
+            shifted = (shift(reference, each, kind(amounts)) for each in (x, constant))
+            sums.append(reference.elementwise("add", *shifted))
+        return sums
+
+    checked(reference, function, drawn(reference, LONG))
