@@ -26,6 +26,7 @@ from dnnbackend.ops.chain import ChainProblem
 from dnnbackend.ops.composite import CompositeProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.ctc import CtcProblem
+from dnnbackend.ops.excitation import ExcitationProblem
 from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.lrn import LrnProblem
@@ -34,6 +35,7 @@ from dnnbackend.ops.methods import NO_OPTIONS, Methods, Operand
 from dnnbackend.ops.operation import Operation, Result, operations
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.problem import Problem
+from dnnbackend.ops.prologue import PrologueProblem
 from dnnbackend.ops.rnn import RnnProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, FillProblem, TransformProblem
 from dnnbackend.planning.dispatch import Dispatcher
@@ -463,6 +465,14 @@ class Backend(Methods):
 
     def pointwise_chain_runners(self, problem: ChainProblem) -> Iterable[Runner]:
         """Optional: without one, a program runs its pointwise steps one by one."""
+        return ()
+
+    def prologue_runners(self, problem: PrologueProblem) -> Iterable[Runner]:
+        """Optional: without one, a program runs a convolution apart from the steps before it."""
+        return ()
+
+    def excitation_runners(self, problem: ExcitationProblem) -> Iterable[Runner]:
+        """Optional: without one, a program runs a squeeze-and-excite gate's parts separately."""
         return ()
 
     def composite_runners(self, problem: CompositeProblem) -> Iterable[Runner]:

@@ -6,7 +6,8 @@ import pytest
 
 import dnnbackend as dnn
 from dnnbackend import extend
-from tests.programs.networks import checked, drawn
+from dnnbackend.reference import ReferenceSupport
+from tests.programs.networks import CONV, SHAPE, checked, drawn
 
 LONG = 2000  # NumPy prints only the ends of such an array
 
@@ -66,3 +67,22 @@ def test_each_call_keeps_its_own_launch_values(reference, shift, kind):
         return sums
 
     checked(reference, function, drawn(reference, LONG))
+
+
+def test_a_hook_for_all_other_families_gets_no_step_that_only_programs_state(reference):
+    class Delegating(ReferenceSupport):
+        def default_runners(self, problem):
+            def launch(call):
+                reference.plan(problem)(*(getattr(call, name) for name in problem.operands))
+
+            yield dnn.Runner("delegated", launch, handles=problem.features)
+
+    support = Delegating()
+    w, filters = drawn(support, 4, 4), drawn(support, 4, 4, 3, 3)
+
+    def gated(x):
+        means = support.reduce("mean", x, (2, 3)).reshape((2, 4))
+        gate = support.linear(support.linear(means, w), w).reshape((2, 4, 1, 1))
+        return support.convolve(support.elementwise("multiply", x, gate), filters, CONV)
+
+    assert "delegated" in checked(support, gated, drawn(support, *SHAPE)).explain()
