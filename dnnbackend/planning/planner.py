@@ -38,6 +38,7 @@ _warnings_given: set[str] = set()
 class Forecast(NamedTuple):
     launches: tuple[Problem, ...]  # what the backend's own runners would get, below any lowerings
     is_last_resort: bool
+    is_preferred: bool  # whether it, or a step of it, has an algorithm that a rule asks for
 
 
 def _size_notes(problem: Problem) -> Iterator[str]:
@@ -164,14 +165,16 @@ class Planner:
         best = next((each for each in candidates if each.is_feasible), None)
         if best is None or best.is_host_fallback:
             return None
+        is_preferred = request.ruling.prefers(best.runner.name)
         if best.recipe is None:
-            return Forecast((request.problem,), best.is_last_resort)
+            return Forecast((request.problem,), best.is_last_resort, is_preferred)
         launches: list[Problem] = []
         for step in best.steps:
             if (below := self._forecast(step)) is None:
                 return None
             launches += below.launches
-        return Forecast(tuple(launches), best.is_last_resort)
+            is_preferred |= below.is_preferred
+        return Forecast(tuple(launches), best.is_last_resort, is_preferred)
 
     def find(self, problem: Problem, values: Mapping[str, Any]) -> list[ProfileResult]:
         capturing.refuse_planning(problem)

@@ -38,7 +38,12 @@ class Target:
             not any(step.algorithm or has_reserve(step) for step in old)
             and rules <= {self.planner.ruling(new.problem).number}
             and self.can_run(new)
+            and (not rules or self._is_preferred(new) or not any(map(self._is_preferred, old)))
         )
+
+    def _is_preferred(self, step: Step) -> bool:
+        forecast = self.forecast(step.problem)
+        return forecast is not None and forecast.is_preferred
 
     def is_no_slower(self, new: Step, old: Step) -> bool:
         """Whether the same step on other views takes no more launches, and no last resort."""

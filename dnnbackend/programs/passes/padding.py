@@ -15,12 +15,14 @@ def fold_padding(listing: Listing, target: Target) -> Listing:
     for at, step in enumerate(listing.steps):
         if not isinstance(step.problem, ConvolutionBase) or "x" not in step.slots:
             continue
-        x, new = step.slots["x"], None
-        if listing.is_value(x) and (pad_at := listing.writers[x.source][0]) < at:
-            pad = listing.steps[pad_at]
-            if pad.writes == [x] and listing.is_unchanged(pad.reads, pad_at, at + 1):
-                new = _with_border(step, pad)
-        if new and target.is_no_slower(new, step):
+        x = step.slots["x"]
+        if not listing.is_value(x) or (pad_at := listing.writers[x.source][0]) >= at:
+            continue
+        pad = listing.steps[pad_at]
+        if pad.writes != [x] or not listing.is_unchanged(pad.reads, pad_at, at + 1):
+            continue
+        new = _with_border(step, pad)
+        if new and target.may_replace(new, step, pad) and target.is_no_slower(new, step):
             replacements[at] = [new]
     return drop_dead_steps(listing.replacing(replacements)) if replacements else listing
 
@@ -29,7 +31,7 @@ def _with_border(step: Step, pad: Step) -> Step | None:
     problem, border = step.problem, pad.problem
     assert isinstance(problem, ConvolutionBase)
     is_constant = type(border) is BorderProblem and border.kind == "pad"
-    if not is_constant or pad.values["value"] != 0 or pad.algorithm:
+    if not is_constant or pad.values["value"] != 0:
         return None
     assert isinstance(border, BorderProblem)
     both = zip(problem.conv.padding, border.amounts, strict=True)

@@ -1,0 +1,27 @@
+"""The configuration governs a program as it does the eager calls."""
+
+import pytest
+
+import dnnbackend as dnn
+from tests.programs.networks import CONV, SHAPE, checked, drawn, operations_of
+from tests.programs.test_chains_at_random import Chaining
+
+
+@pytest.mark.parametrize(
+    ("effect", "expected"),
+    [({"algorithm": "direct"}, ["activate"] * 2), ({"scratch_limit": 0}, ["pointwise_chain"])],
+)
+def test_no_fusion_loses_the_algorithm_that_a_rule_asks_for(effect, expected):
+    support = Chaining(dnn.Config(rules=[{"dtype": "float32", **effect}]))
+
+    def function(x):
+        return support.activate(support.activate(x, "relu"), "relu")
+
+    assert operations_of(checked(support, function, drawn(support, 4))) == expected
+
+
+def test_a_border_with_a_rule_of_its_own_is_not_folded(reference):
+    support = reference.with_config(rules=[{"operation": "pad", "scratch_limit": 0}])
+    w, x = drawn(support, 4, 4, 3, 3), drawn(support, *SHAPE)
+    program = checked(support, lambda x: support.convolve(support.pad(x, 1), w, CONV), x)
+    assert operations_of(program) == ["pad", "convolve"]
