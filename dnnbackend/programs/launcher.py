@@ -39,7 +39,8 @@ class Launcher:
         self._reserves_lock = new_lock() if reserves else contextlib.nullcontext()
         self._uses_host = any(plan.compiled.uses_host for plan in routine.plans)
         self._graphs: Graphs | None = None
-        if routine.steps and not (self._device.is_host or self._uses_host):
+        is_logged = planner.config.log_commands  # a graph's replay would print nothing
+        if routine.steps and not (self._device.is_host or self._uses_host or is_logged):
             self._graphs = Graphs(self._device, self._allocator, routine.scratch, listing.results)
 
     @property

@@ -25,3 +25,11 @@ def test_a_border_with_a_rule_of_its_own_is_not_folded(reference):
     w, x = drawn(support, 4, 4, 3, 3), drawn(support, *SHAPE)
     program = checked(support, lambda x: support.convolve(support.pad(x, 1), w, CONV), x)
     assert operations_of(program) == ["pad", "convolve"]
+
+
+def test_every_call_logs_its_commands(support, capsys):
+    support, x = support.with_config(log_commands=True), drawn(support, *SHAPE)
+    program = support.compile(lambda x: support.activate(x, "relu"), x)
+    for _ in range(3):
+        program(x)
+    assert capsys.readouterr().err.count("MIOpenDriver activ") == 3
