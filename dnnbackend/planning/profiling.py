@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, Protocol, Self
 
 import numpy
 
-from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.random_bits import random_words
 from dnnbackend.planning.runner import Call, blank_call
@@ -52,8 +51,7 @@ class Bench:
         self, problem: Problem, device: Device, allocator: Allocator, values: Mapping[str, Any]
     ) -> None:
         captures.refuse("the timing of a plan")
-        if captures.tracer():
-            raise InvalidArgumentError("a compiled function cannot time a plan; do that before")
+        captures.refuse_in_trace("time a plan", "do that before")
         self._problem, self._device, self._allocator = problem, device, allocator
         self._values = problem.timing_values(values)
         problem.launch_values(self._values)

@@ -34,8 +34,7 @@ def compile_program(
             raise InvalidArgumentError("share needs freeze=True, or there are no copies to share")
         if share._device is not planner.device:
             raise InvalidArgumentError(f"share is on {share._device}, not on {planner.device}")
-    if captures.tracer():
-        raise InvalidArgumentError("a compiled function cannot compile; call the other function")
+    captures.refuse_in_trace("compile", "call the other function")
     captures.refuse("the compiling of a program")
     specs = [
         each

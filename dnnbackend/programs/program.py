@@ -76,10 +76,8 @@ class Program:
             InvalidArgumentError: A tensor does not fit, or one that is written overlaps another.
             OutOfMemoryError: The results or the block could not be allocated.
         """
-        if captures.tracers and captures.tracer():
-            raise InvalidArgumentError(
-                "a compiled function cannot call a program; call its function"
-            )
+        if captures.tracers:
+            captures.refuse_in_trace("call a program", "call its function")
         stream, loans = self._device.resolve_stream(stream), list[ForeignMemory]()
         try:
             tensors = self._bound_arguments(arguments, stream, loans)

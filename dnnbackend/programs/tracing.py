@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import attrs
 import numpy
 
+from dnnbackend.arguments import as_instance
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.methods import Operand, parse_options
 from dnnbackend.ops.operation import Operation
@@ -23,7 +24,7 @@ from dnnbackend.programs.nesting import Nesting, flattened
 from dnnbackend.programs.views import is_dense
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.device import Device
-from dnnbackend.runtime.imports import take_for_call
+from dnnbackend.runtime.imports import is_exporter, take_for_call
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.spec import MAX_ELEMENTS, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
@@ -72,6 +73,11 @@ class Tracer:
             returned, nesting = flattened(function(*symbols))
         results: dict[str, TensorSpec] = {}
         for at, each in enumerate(returned):
+            if not (isinstance(each, Symbol | Tensor) or is_exporter(each, self._device)):
+                raise InvalidArgumentError(
+                    f"result {at} is a {type(each).__name__}; a compiled function returns only "
+                    "tensors and None, in any tuples, lists and dicts"
+                )
             result = self._as_result(self._slot(f"result {at}", each))
             del writer.temporaries[result.source]
             results[result.source] = result.spec
@@ -133,6 +139,8 @@ class Tracer:
     ) -> Any:
         out, stream, scratch, algorithm = parse_options(operation.name, options)
         self._check_options(stream, scratch)
+        if algorithm is not None:
+            as_instance("algorithm", algorithm, str)
         named = {operation.input_name(at): each for at, each in enumerate(inputs)}
         slots = {name: self._slot(name, each) for name, each in named.items() if each is not None}
         specs = tuple(slots[name].spec if name in slots else None for name in named)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-from dnnbackend.errors import CaptureError
+from dnnbackend.errors import CaptureError, InvalidArgumentError
 from dnnbackend.interrupts import ensuring
 
 if TYPE_CHECKING:
@@ -44,6 +44,12 @@ def recorder() -> Recorder | None:
 
 def tracer() -> Tracer | None:
     return tracers.get(threading.get_ident())
+
+
+def refuse_in_trace(action: str, advice: str) -> None:
+    """For what would happen once, now, and not in each call of the program."""
+    if tracer():
+        raise InvalidArgumentError(f"a compiled function cannot {action}; {advice}")
 
 
 @contextlib.contextmanager

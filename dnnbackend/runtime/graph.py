@@ -157,6 +157,8 @@ class Graph:
         stream = self.device.resolve_stream(stream)
         if self._launch is None:
             raise CaptureError("the graph cannot be replayed: its capture failed, or has not ended")
+        if captures.tracers:
+            captures.refuse_in_trace("replay a graph", "make the graph's calls in the function")
         if captures.recorders or stream.shared:
             captures.refuse("another graph", stream)
         with self._lock:
@@ -185,6 +187,7 @@ def _loans(memories: Iterable[DeviceMemory]) -> Iterator[ForeignMemory]:
 def capture(device: Device) -> Iterator[Graph]:
     if captures.recorder():
         raise CaptureError("this thread is already capturing")
+    captures.refuse_in_trace("capture a graph", "capture the call of its program")
     graph, recorder, thread = Graph(device), Recorder(device), threading.get_ident()
 
     def end() -> None:

@@ -141,6 +141,8 @@ def refused_functions(support):
     escaped = []
     support.compile(escaped.append, constant)
     stream = support.device.default_stream
+    with support.device.capture() as graph:
+        inner(constant)
     return [
         (lambda x: support.activate(x, "relu", out=constant), "would write y, which is a constant"),
         (lambda x: support.batch_norm_training(x, norm), "would write mean, which is a constant"),
@@ -157,7 +159,10 @@ def refused_functions(support):
         (lambda x: support.convolve(x, constant[:, :3], CONV), "channels"),
         (lambda x: support.compile(inner, x), "cannot compile"),
         (inner, "cannot call a program"),
-        (lambda x: 3, "result 0"),
+        (lambda x: graph.replay(), "cannot replay a graph"),
+        (lambda x: support.device.capture().__enter__(), "cannot capture a graph"),
+        (lambda x: support.activate(x, "relu", algorithm=["numpy"]), "algorithm must be"),
+        (lambda x: (x, {x}), "result 1 is a set; a compiled function returns only tensors"),
         (None, "function must be callable"),
     ]
 
