@@ -1,5 +1,6 @@
 """A program before it is planned: its steps, and the buffers that their slots are views of."""
 
+import bisect
 import collections
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Self
@@ -94,7 +95,8 @@ class Listing:
 
     def is_unchanged(self, slots: Iterable[Slot], after: int, before: int) -> bool:
         """Whether no step between these two writes to the slots' buffers."""
-        return not any(after < at < before for slot in slots for at in self.writers[slot.source])
+        span = range(after + 1, before)
+        return not any(within(self.writers[slot.source], span) for slot in slots)
 
     @cached_property
     def fixed(self) -> frozenset[str]:
@@ -108,7 +110,8 @@ class Listing:
             for at, step in enumerate(self.steps):
                 sources = {slot.source for slot in step.slots.values()}
                 if has_reserve(step) or not fixed.issuperset(sources):
-                    written_later = {n for n in sources if max(self.writers[n], default=-1) >= at}
+                    rest = range(at, len(self.steps))
+                    written_later = {n for n in sources if within(self.writers[n], rest)}
                     varying |= fixed & written_later
                     fixed -= written_later
             if not varying:
@@ -116,6 +119,12 @@ class Listing:
 
     def is_fixed(self, step: Step) -> bool:
         return all(slot.source in self.fixed for slot in step.slots.values())
+
+
+def within(positions: list[int], span: range) -> list[int]:
+    """Those of some sorted positions that are in the span."""
+    start, stop = (bisect.bisect_left(positions, each) for each in (span.start, span.stop))
+    return positions[start:stop]
 
 
 def work_of(step: Step) -> Hashable:

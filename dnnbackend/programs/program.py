@@ -111,8 +111,10 @@ class Program:
             tensors[name] = tensor = take_for_call(self._device, operand, name, stream, loans)
             if reason := mismatch(name, tensor.spec, spec, "program"):
                 raise InvalidArgumentError(reason)
-        for name in self._written_arguments:
-            self._check_written(name, tensors[name], tensors)
+        if self._written_arguments:
+            near = _neighbours(tensors)
+            for name in self._written_arguments:
+                self._check_written(name, tensors[name], near[name])
         return tensors
 
     def _bound_targets(
@@ -135,7 +137,7 @@ class Program:
         if tensor.memory.read_only:
             raise InvalidArgumentError(f"{name} is read-only")
         for other_name, other in (*others.items(), *self._launcher.live_constants.items()):
-            if other_name != name and tensor.overlaps(other):
+            if tensor.overlaps(other):
                 raise InvalidArgumentError(
                     f"{name} is written, and overlaps {other_name}; give it memory of its own"
                 )
@@ -164,6 +166,22 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program of {len(self.steps)} step(s) on {self._device}>"
+
+
+def _neighbours(tensors: Mapping[str, Tensor]) -> Mapping[str, Mapping[str, Tensor]]:
+    """For each, the others whose span of addresses meets its own, without trying every pair."""
+    spans = sorted(
+        (each.pointer + each.spec.extent[0], each.pointer + each.spec.extent[1], name)
+        for name, each in tensors.items()
+    )
+    near: dict[str, dict[str, Tensor]] = {name: {} for name in tensors}
+    unended: dict[str, int] = {}
+    for low, high, name in spans:
+        unended = {other: end for other, end in unended.items() if end > low}
+        for other in unended:
+            near[name][other], near[other][name] = tensors[other], tensors[name]
+        unended[name] = high
+    return near
 
 
 def _can_stand_for(target: Tensor, result: TensorSpec, arguments: Mapping[str, Tensor]) -> bool:

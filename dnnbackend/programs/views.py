@@ -1,5 +1,6 @@
 """The arithmetic of views, for passes that restate a step or move a buffer."""
 
+import functools
 from typing import NamedTuple
 
 from dnnbackend.planning.steps import Slot
@@ -85,11 +86,13 @@ def merged_axes(old: TensorSpec, new: TensorSpec) -> tuple[TensorSpec, TensorSpe
 
 def overlap(a: Slot, b: Slot) -> bool:
     """Whether they may share a byte. Interleaved slices of one buffer do not."""
-    # Only the distance between the two matters, but an array needs some address.
-    address = MAX_ELEMENTS >> 8
-    return a.source == b.source and may_overlap(
-        address + a.offset, a.spec, address + b.offset, b.spec
-    )
+    return a.source == b.source and _overlap_at(b.offset - a.offset, a.spec, b.spec)
+
+
+@functools.lru_cache(1 << 14)  # a buffer's many slices are compared in pairs, at few distances
+def _overlap_at(distance: int, a: TensorSpec, b: TensorSpec) -> bool:
+    address = MAX_ELEMENTS >> 8  # an array needs one, but any will do
+    return may_overlap(address, a, address + distance, b)
 
 
 def moved(view: Slot, whole: Slot, place: Slot) -> Slot | None:

@@ -11,7 +11,7 @@ import attrs
 from dnnbackend.ops.activation import Activation
 from dnnbackend.ops.chain import INVERSE_ROOT
 from dnnbackend.planning.steps import Slot, Step
-from dnnbackend.programs.listing import Listing
+from dnnbackend.programs.listing import Listing, within
 from dnnbackend.programs.passes.expressions import (
     Expression,
     Node,
@@ -68,28 +68,34 @@ def _grown(
         step = listing.steps[at]
         if at not in free or kind_of(step, listing) != kind:
             continue
-        between = {each for each in _conflicts(step, listing) if at < each < last}
-        if between.difference(chain.positions, delayed):
+        conflicts = _conflicts(step, range(at + 1, last), listing)
+        if not all(each in delayed or each in chain.positions for each in conflicts):
             continue
         if longer := _with_step(chain, at, free[at], listing):
             yield (chain := longer)
 
 
 def _latest_writer(slots: Iterable[Slot], before: int, listing: Listing) -> int:
-    writers = (at for slot in slots for at in listing.writers[slot.source] if at < before)
-    return max(writers, default=-1)
+    """The last step before that position that writes some of these very elements, or else -1."""
+    latest = -1
+    for slot in slots:
+        writers = reversed(within(listing.writers[slot.source], range(latest + 1, before)))
+        latest = next((at for at in writers if _meets(slot, listing.steps[at].writes)), latest)
+    return latest
 
 
-def _conflicts(step: Step, listing: Listing) -> Iterator[int]:
-    """The steps that it cannot change places with."""
+def _conflicts(step: Step, span: range, listing: Listing) -> Iterator[int]:
+    """The steps of the span that it cannot change places with."""
     for slot in step.slots.values():
-        for at in listing.writers[slot.source]:
-            if any(overlap(slot, other) for other in listing.steps[at].writes):
-                yield at
+        writers = within(listing.writers[slot.source], span)
+        yield from (at for at in writers if _meets(slot, listing.steps[at].writes))
     for slot in step.writes:
-        for at in listing.readers[slot.source]:
-            if any(overlap(slot, other) for other in listing.steps[at].reads):
-                yield at
+        readers = within(listing.readers[slot.source], span)
+        yield from (at for at in readers if _meets(slot, listing.steps[at].reads))
+
+
+def _meets(slot: Slot, others: Iterable[Slot]) -> bool:
+    return any(overlap(slot, other) for other in others)
 
 
 def _with_step(chain: _Chain, at: int, earlier: Expression, listing: Listing) -> _Chain | None:
