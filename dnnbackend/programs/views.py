@@ -80,7 +80,7 @@ def split_shape(view: Slot, whole: Slot, place: Slot) -> list[int]:
 
 def merged_axes(old: TensorSpec, new: TensorSpec) -> tuple[TensorSpec, TensorSpec]:
     """Two layouts of a dense buffer, with as few axes as tell them apart."""
-    sizes, old_strides, new_strides = zip(*_runs(old, new) or [(1, 1, 1)], strict=True)
+    sizes, old_strides, new_strides = zip(*_runs(old, new) or [_Run(1, 1, 1)], strict=True)
     return TensorSpec(sizes, old.dtype, old_strides), TensorSpec(sizes, old.dtype, new_strides)
 
 

@@ -63,13 +63,3 @@ class Affine(NamedTuple):
         gain = computed(writer, "divide", norm["scale"], deviation)
         centred = self.then(writer, "subtract", norm["mean"])
         return centred.then(writer, "multiply", gain).then(writer, "add", norm["offset"])
-
-
-def gain_and_shift(
-    writer: StepWriter, norm: Mapping[str, Slot], epsilon: float
-) -> tuple[Slot, Slot]:
-    """Those of a batch norm alone, in the shape and type of its parameters."""
-    gain, shift = Affine().normalised(writer, norm, epsilon)
-    assert isinstance(gain, Slot)
-    assert isinstance(shift, Slot)
-    return gain, shift
