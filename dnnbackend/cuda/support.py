@@ -148,6 +148,7 @@ class CudnnSupport(GpuSupport):
 
     def linear_runners(self, problem: LinearProblem) -> Iterator[Runner]:
         yield from layers.runners(self.device, problem)
+        yield from tensor_cores.linear_runners(self.device, problem)
         yield from linear.runners(self._gemm or self._refuse(), problem)
 
     def attention_runners(self, problem: AttentionProblem) -> Iterator[Runner]:

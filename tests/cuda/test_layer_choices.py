@@ -6,6 +6,7 @@ import pytest
 
 import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
+from dnnbackend.cuda import tensor_cores
 from dnnbackend.cuda.tensor_cores import layers
 from dnnbackend.cuda.tensor_cores.layer import as_layer
 from dnnbackend.cuda.tensor_cores.schedule import schedule
@@ -81,6 +82,12 @@ def test_ours_come_first_for_a_large_window():
     """cuDNN takes 50 times as long."""
     sizes = (32, 512, 7, 7), (4096, 512, 7, 7), Conv()
     assert firsts(H100, problem(*sizes, has_side=False, activation="relu"))
+
+
+def test_before_hopper_a_linear_layer_gets_the_convolutions_kernel(caplog):
+    linear = problem((5000, 200), (328, 200))
+    name = compiled_first_choice(tensor_cores.linear_runners, A100, linear, caplog)
+    assert name.startswith("implicit_gemm")
 
 
 def test_a_window_that_covers_the_image_is_a_matrix():

@@ -10,7 +10,7 @@ from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
 from dnnbackend.cuda.device import HOPPER
-from dnnbackend.cuda.tensor_cores import layers
+from dnnbackend.cuda.tensor_cores import layers, schedule
 from tests.cuda.helpers import HALVES, KINDS_OF_DATA, NOT_OURS, layer_problem
 
 pytestmark = pytest.mark.backend("cuda")
@@ -64,6 +64,24 @@ def test_every_direct_tile_is_right(support, monkeypatch, tile):
     for depth in 1096, 77:
         problem = layer_problem(support, (19, depth), (21, depth))
         assert tile.name in check(support, Case(problem))
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [((700, 72), (2, 72)), ((700, 72), (139, 72)), ((2, 64, 13, 19), (21, 64, 3, 3), Conv(1))],
+    ids=str,
+)
+def test_any_number_of_filters_is_right(small_gpu, sizes):
+    problem = layer_problem(small_gpu, *sizes, has_side=False)
+    assert is_checked(small_gpu, Case(problem), "pipelined")
+
+
+def test_bands_cover_every_tile(small_gpu, monkeypatch):
+    """There are two whole bands and a short one."""
+    monkeypatch.setattr(schedule, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(layers, "_PIPELINED", [schedule.Tile(64, 16, teams=4)])
+    problem = layer_problem(small_gpu, (37 * 64 - 5, 72), (5 * 16, 72))
+    assert is_checked(small_gpu, Case(problem), "pipelined")
 
 
 def test_a_wide_tile_reuses_its_buffers_and_may_run_in_place(small_gpu, monkeypatch):

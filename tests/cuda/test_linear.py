@@ -31,11 +31,20 @@ def test_the_bias_and_the_side_input_are_fused(support, leading, outputs, dtype)
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh"])
-def test_an_activation_is_one_more_step(support, activation):
-    support = support.with_config(denied_algorithms=LAYER_KERNELS)
+def test_with_cublas_an_activation_is_one_more_step(support, activation):
+    support = support.with_config(denied_algorithms=[*LAYER_KERNELS, "implicit_gemm*"])
     problem = layer(support, (3, 10), 40, "float16", activation=activation)
     assert [step.algorithm for step in support.plan(problem).steps] == ["gemm0", "kernel"]
     assert "unfused" in check(support, Case(problem))
+
+
+@pytest.mark.parametrize("outputs", [40, 7])
+def test_without_hoppers_kernel_an_activation_is_still_fused(support, outputs):
+    support = support.with_config(denied_algorithms=LAYER_KERNELS)
+    problem = layer(support, (3, 50), outputs, "float16", activation="gelu")
+    algorithm = support.plan(problem).algorithm
+    assert algorithm.startswith("implicit_gemm")
+    assert algorithm in check(support, Case(problem))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])

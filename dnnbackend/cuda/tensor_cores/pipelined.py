@@ -21,6 +21,10 @@ from dnnbackend.planning.runner import Launch
 from dnnbackend.runtime.dtypes import DType, float16
 from dnnbackend.runtime.stream import Stream
 
+_FILES = (
+    "instructions copy_engine warpgroup warpgroup_prologue "
+    "pipelined_tiles pipelined_epilogue pipelined"
+)
 _MOST_PREFETCHED_BYTES = 8 << 20
 _LINE_BYTES = 128  # of the L2 cache
 
@@ -37,8 +41,8 @@ def _takes_prologue(layer: Layer) -> bool:
 
 
 def can_run(device: CudaDevice, layer: Layer) -> bool:
-    """Whether the copy engine can address every operand."""
-    matrices = layer.x, layer.w, layer.y, layer.side_input
+    """Whether the copy engine can address every operand. Only y may do without it."""
+    matrices = layer.x, layer.w, layer.side_input and layer.y, layer.side_input
     return (
         device.capability == HOPPER
         and all(is_in_pieces(each) for each in matrices if each)
@@ -82,6 +86,7 @@ def _macros(schedule: Schedule) -> dict[str, Any]:
         "TAPS_DOWN": step.window[0],
         "TAPS_ACROSS": step.window[1],
         "Y_IN_PIECES": is_in_pieces(layer.y),
+        "BAND": schedule.band,
         "DEPTH": step.depth,
         "MOST_STAGES": MOST_STAGES,
         "BARRIER_BYTES": BARRIER_BYTES,
@@ -155,7 +160,7 @@ def prepare(device: CudaDevice, schedule: Schedule) -> Launch:
     layer, tile, fields = schedule.layer, schedule.tile, _fields(schedule)
     kernel = Kernel(
         device,
-        "instructions copy_engine warpgroup warpgroup_prologue pipelined",
+        _FILES,
         "pipelined",
         _macros(schedule),
         fields,

@@ -19,6 +19,7 @@ _WIDEST_BOX = 64  # columns, which are the 128 bytes of a swizzle
 _SWIZZLE_PERIOD = 1024  # bytes
 _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block
 _MOST_TAPS = 25  # of a step, whose products are unrolled
+_BAND, _CACHED_BYTES = 16, 12 << 20
 _REGISTERS = 512  # of a multiprocessor, for each thread of a warpgroup
 _PRODUCER_REGISTERS, _SPARE_REGISTERS = 32, 48
 
@@ -94,6 +95,12 @@ class Schedule:
     @property
     def steps_per_turn(self) -> int:
         return -(-self.steps // self.tile.splits)
+
+    @property
+    def band(self) -> int:
+        """How many tiles down share their w, where the cache cannot hold all of it."""
+        is_read_again = self.turns > 1 and not self.keeps_w
+        return _BAND if is_read_again and self.layer.w.nbytes > _CACHED_BYTES else 1
 
     @property
     def buffers(self) -> int:
