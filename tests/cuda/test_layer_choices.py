@@ -90,6 +90,14 @@ def test_before_hopper_a_linear_layer_gets_the_convolutions_kernel(caplog):
     assert name.startswith("implicit_gemm")
 
 
+@pytest.mark.parametrize(
+    ("depth", "filters", "is_ours"), [(64, 3, True), (768, 1001, True), (64, 1001, False)]
+)
+def test_odd_filters_are_ours_if_the_products_hide_the_stores(depth, filters, is_ours):
+    linear = problem((50_000, depth), (filters, depth), has_side=False)
+    assert bool(firsts(H100, linear)) == is_ours
+
+
 def test_a_window_that_covers_the_image_is_a_matrix():
     layer = as_layer(problem((5, 64, 7, 7), (32, 64, 7, 7), Conv()))
     assert layer.x.shape == (5, 7 * 7 * 64)

@@ -45,15 +45,18 @@ def is_checked(support, case, kernel):
 
 
 @pytest.mark.parametrize("tile", layers._PIPELINED, ids=lambda tile: tile.name)
-def test_every_tile_is_right(small_gpu, monkeypatch, tile):
+def test_every_tile_is_right(hopper, monkeypatch, tile):
     monkeypatch.setattr(layers, "_PIPELINED", [tile])
+    monkeypatch.setattr(layers, "_DIRECT", [])
+    if tile.splits == 1:  # the others' blocks have one tile each, and some need a multiprocessor
+        monkeypatch.setattr(hopper.device, "multiprocessors", 4)
     for depth in (72, 520)[tile.splits > 1 :]:  # a block keeps the first w, but not the second
         if tile.in_patches:
             sizes = (2, min(depth, 200), 13, 19), (40, min(depth, 200), 3, 3), Conv(1)
         else:
             sizes = (650, depth), (136, depth)
-        problem = layer_problem(small_gpu, *sizes, spare=8, activation="relu")
-        assert tile.name in check(small_gpu, Case(problem, data=Data.INTEGERS))
+        problem = layer_problem(hopper, *sizes, spare=8, activation="relu")
+        assert tile.name in check(hopper, Case(problem, data=Data.INTEGERS))
 
 
 @pytest.mark.parametrize("tile", layers._DIRECT, ids=lambda tile: tile.name)

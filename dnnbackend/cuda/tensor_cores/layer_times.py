@@ -33,7 +33,7 @@ _PER_GATED = 1.4e-5
 _PER_NORMALIZED = 3.3e-5
 _SPLITTING = 0.28
 _PER_SPLIT_SUM = 1.6e-4
-_SHARING = 1.65  # the factor for two blocks on a multiprocessor
+_SHARING = 1.9  # the factor for two blocks on a multiprocessor
 # Of a multiprocessor, in direct.cu
 _DIRECT_START = 1.32
 _PER_ROUND = 0.23

@@ -16,10 +16,10 @@ from dnnbackend.planning.runner import Launch, Runner
 _OFFERED = 2
 _FEW_RESULTS = 1 << 18  # with more, the direct kernel's blocks are too small
 _SHORT_FLOPS, _LONG_FLOPS = 1 << 25, 1 << 32
-_DEEP = 2048
-_LINE = 64  # the elements in a line of the cache
+_SHALLOW, _DEEP = 128, 2048
+_SECTOR, _LINE = 16, 64  # of the cache, in elements
 _LARGE_W_BYTES = 16 << 20
-_FEW_CHANNELS, _ONE_TILE = 16, 128
+_SMALL_WINDOW, _ONE_TILE = 9, 128
 
 _InPatches = partial(Tile, in_patches=True)
 _PIPELINED = (
@@ -62,26 +62,38 @@ def _choices(device: CudaDevice, layer: Layer) -> Iterator[tuple[float, str, Cal
 
 def _suits_cublas(layer: Layer) -> bool:
     """Its blocks share their loads, which pays most where rows straddle the cache's lines."""
-    problem, deep = layer.problem, _DEEP // 2 if layer.depth % _LINE else _DEEP
-    is_one_call = (
-        isinstance(problem, LinearProblem)
-        and problem.features.isdisjoint([Feature.ACTIVATION, Feature.STRIDED])
-        and is_in_pieces(layer.y)
+    problem, is_ragged = layer.problem, layer.depth % _LINE > 0
+    if not isinstance(problem, LinearProblem) or Feature.STRIDED in problem.features:
+        return False
+    is_long = problem.flops >= _LONG_FLOPS
+    if problem.activation:  # which costs it a second pass
+        return is_long and is_ragged and layer.depth >= _DEEP
+    is_deep = layer.depth >= (_DEEP // 2 if is_ragged else _DEEP)
+    return (is_long and is_deep) or layer.w.nbytes > _LARGE_W_BYTES
+
+
+def _suits_cudnn(layer: Layer) -> bool:
+    """The copy engine is slow on scattered parts of sectors, but cuDNN on most large windows."""
+    problem = layer.problem
+    return (
+        Feature.STRIDE in problem.features
+        and problem.flops >= _LONG_FLOPS
+        and layer.channels % _SECTOR > 0
+        and (layer.taps <= _SMALL_WINDOW or layer.channels < _SECTOR)
     )
-    is_long = layer.depth >= deep and problem.flops >= _LONG_FLOPS
-    return is_one_call and (is_long or layer.w.nbytes > _LARGE_W_BYTES)
 
 
 def _is_fastest(device: CudaDevice, layer: Layer) -> bool:
     """Whether ours rank before cuBLASLt, cuDNN and the lowerings."""
-    problem = layer.problem
+    has_rows = layer.x is not None and layer.x.strides[1] == 1
+    is_short = has_rows and layer.problem.flops <= _SHORT_FLOPS
     if not pipelined.can_run(device, layer):
-        return problem.flops <= _SHORT_FLOPS and layer.x is not None and layer.x.strides[1] == 1
+        return is_short
     if layer.prologue.activation.mode not in layer_times.CHEAP_ACTIVATIONS:
         return layer.columns <= _ONE_TILE  # each tile across repeats the prologue
-    if layer.x is None and layer.channels < _FEW_CHANNELS and Feature.STRIDE in problem.features:
-        return problem.flops < _LONG_FLOPS  # each step loads many short rows
-    return not _suits_cublas(layer)
+    if not is_in_pieces(layer.y):  # only enough products hide the slow stores
+        return is_short or layer.depth >= min(_SHALLOW, 2 * layer.columns)
+    return not (_suits_cublas(layer) or _suits_cudnn(layer))
 
 
 def runners(device: CudaDevice, problem: LinearProblem | ConvolutionBase) -> Iterator[Runner]:
