@@ -150,11 +150,10 @@ class Planner:
     def ruling(self, problem: Problem) -> Ruling:
         return self._rulings.of(problem, self._rulings.none)
 
-    def plan_as_step(self, problem: Problem) -> Plan:
+    def plan_as_step(self, problem: Problem, may_tune: bool = True) -> Plan:
         """As `plan`, for a problem that no caller stated. On the host it has copies."""
-        return self._plan(
-            self._candidates.ruled(attrs.evolve(self._request(problem), is_step=True))
-        )
+        request = self._candidates.ruled(attrs.evolve(self._request(problem), is_step=True))
+        return self._plan(request if may_tune else attrs.evolve(request, tunes=False))
 
     def _untimed(self, problem: Problem) -> Request:
         return attrs.evolve(self._candidates.ruled(self._request(problem)), tunes=False)

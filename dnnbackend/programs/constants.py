@@ -53,15 +53,17 @@ def freeze(listing: Listing, planner: Planner, frozen: Frozen) -> Listing:
         **{name: spec for name, spec in varying.temporaries.items() if name in listing.fixed},
     }
     numbers = frozen.derivations(listing, planner.config)
-    known, constants, missing = dict(frozen.tensors), dict[str, Tensor](), dict[str, Tensor]()
+    made, constants, missing = dict[int, Tensor](), dict[str, Tensor](), dict[str, Tensor]()
     for name, spec in specs.items():
-        if numbers[name] not in known:
-            known[numbers[name]] = missing[name] = device.empty(spec, allocator=allocator)
-        constants[name] = known[numbers[name]]
+        number = numbers[name]
+        if (tensor := made.get(number) or frozen.tensors.get(number)) is None:
+            tensor = made[number] = missing[name] = device.empty(spec, allocator=allocator)
+        constants[name] = tensor
 
-    once = Target(planner, is_frozen=False)  # bundles need few kernels, and so compile quickly
+    # These steps run once, so timing them would not pay. Bundles compile as few kernels.
+    once = Target(planner, is_frozen=False, may_tune=False)
     computing = bundle_steps(fuse_chains(_computing(listing, missing), once), once)
-    routine = Routine.of(computing, planner)
+    routine = Routine.of(computing, planner, may_tune=False)
     if missing:
         device.synchronize()  # the owner of borrowed memory may still be writing it
         for name in missing.keys() & listing.constants.keys():
@@ -71,7 +73,7 @@ def freeze(listing: Listing, planner: Planner, frozen: Frozen) -> Listing:
         stream.synchronize()
         for tensor in missing.values():
             tensor.memory.writer = None  # no stream has to wait for it
-    frozen.tensors.update(known)
+    frozen.tensors.update(made)  # only now, since another thread may be looking them up
     temporaries = {name: spec for name, spec in varying.temporaries.items() if name not in specs}
     return attrs.evolve(varying, constants=constants, temporaries=temporaries)
 

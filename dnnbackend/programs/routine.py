@@ -26,13 +26,15 @@ def _request(step: Step) -> _Request:
     return step.problem, step.algorithm, bool(step.replaces)
 
 
-def _plans(planner: Planner, steps: Iterable[Step]) -> dict[_Request, Plan]:
+def _plans(planner: Planner, steps: Iterable[Step], may_tune: bool) -> dict[_Request, Plan]:
     """Kernels compile side by side, unless that would disturb find mode's timings."""
     requests = list(dict.fromkeys(map(_request, steps)))
 
     def plan(request: _Request) -> Plan:
         problem, algorithm, was_called = request
-        return planner.plan(problem, algorithm) if was_called else planner.plan_as_step(problem)
+        if was_called:
+            return planner.plan(problem, algorithm)
+        return planner.plan_as_step(problem, may_tune)
 
     modes = {planner.ruling(problem).config.algorithm_mode for problem, *_ in requests}
     if planner.device.is_host or "find" in modes or len(requests) < 2:
@@ -49,10 +51,10 @@ class Routine:
     launch: Launch  # its call has a tensor for each buffer but the temporaries
 
     @classmethod
-    def of(cls, listing: Listing, planner: Planner) -> Self:
+    def of(cls, listing: Listing, planner: Planner, may_tune: bool = True) -> Self:
         sizes = {name: spec.nbytes for name, spec in listing.temporaries.items()}
         steps, temporary_bytes = place(listing.steps, sizes)
-        by_request = _plans(planner, steps)
+        by_request = _plans(planner, steps, may_tune)
         plans = tuple(by_request[_request(step)] for step in steps)
         compiled = [plan.compiled for plan in plans]
         own_scratch = (

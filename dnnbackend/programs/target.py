@@ -16,10 +16,11 @@ LAUNCH_BYTES = 2 << 20  # what a GPU copies in the time of a small launch
 class Target:
     """It compiles nothing, except to time a fusion or a merger in find mode."""
 
-    def __init__(self, planner: Planner, is_frozen: bool) -> None:
+    def __init__(self, planner: Planner, is_frozen: bool, may_tune: bool = True) -> None:
         self.planner = planner
         self.is_frozen = is_frozen  # or else what is derived from constants costs time in each call
         self.forecast = functools.cache(planner.forecast)
+        self._may_tune = may_tune
         self._times: dict[Problem, float] = {}
 
     def can_run(self, *steps: Step) -> bool:
@@ -76,7 +77,7 @@ class Target:
         )
 
     def _is_faster(self, new: Step, old: Sequence[Step], by_ranking: bool) -> bool:
-        if self.planner.ruling(new.problem).config.algorithm_mode == "find":
+        if self._may_tune and self.planner.ruling(new.problem).config.algorithm_mode == "find":
             with contextlib.suppress(OutOfMemoryError, UnsupportedError):
                 return self._seconds(new) <= sum(map(self._seconds, old))
         return by_ranking

@@ -3,7 +3,7 @@
 import pytest
 
 import dnnbackend as dnn
-from tests.programs.networks import CONV, SHAPE, checked, drawn, operations_of
+from tests.programs.networks import CONV, SHAPE, checked, drawn, drawn_norm, operations_of
 from tests.programs.test_chains_at_random import Chaining
 
 
@@ -33,3 +33,13 @@ def test_every_call_logs_its_commands(support, capsys):
     for _ in range(3):
         program(x)
     assert capsys.readouterr().err.count("MIOpenDriver activ") == 3
+
+
+def test_find_mode_does_not_time_the_folding_of_frozen_weights(reference, tmp_path):
+    support = reference.with_config(algorithm_mode="find", tuning_dir=tmp_path)
+    w, norm = drawn(support, 4, 4), drawn_norm(support, 4)
+    x = drawn(support, 2, 4)
+    support.compile(lambda x: support.batch_norm_inference(support.linear(x, w), norm), x)
+    stored = "".join(path.read_text() for path in tmp_path.rglob("*.json"))
+    assert "linear" in stored
+    assert "sqrt" not in stored
