@@ -16,7 +16,7 @@ from dnnbackend.programs.routine import Routine
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.graph import Recorder
-from dnnbackend.runtime.imports import ForeignMemory
+from dnnbackend.runtime.imports import ForeignMemory, loans_among
 from dnnbackend.runtime.stream import Stream
 from dnnbackend.runtime.tensor import Tensor
 
@@ -30,8 +30,7 @@ class Launcher:
         self._device, self._allocator = planner.device, planner.allocator
         self._results = listing.results
         self._frozen_constants = listing.constants if is_frozen else {}
-        memories = {each.memory for each in self.live_constants.values()}
-        self._borrowed = [each for each in memories if isinstance(each, ForeignMemory)]
+        self._borrowed = loans_among({each.memory for each in self.live_constants.values()})
         reserves = {step.values["reserve"].memory for step in listing.steps if has_reserve(step)}
         self._reserves = {f"reserve {at}": each for at, each in enumerate(reserves)}
         arguments = (name for name in listing.arguments if listing.writers[name])

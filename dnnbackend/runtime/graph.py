@@ -10,7 +10,7 @@ import collections
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from dnnbackend.errors import CaptureError
@@ -18,7 +18,7 @@ from dnnbackend.interrupts import ensuring
 from dnnbackend.locks import new_lock
 from dnnbackend.runtime import captures
 from dnnbackend.runtime.allocator import Allocator, block_size
-from dnnbackend.runtime.imports import ForeignMemory, hand_back
+from dnnbackend.runtime.imports import hand_back, loans_among
 from dnnbackend.runtime.memory import DeviceMemory
 from dnnbackend.runtime.stream import Stream, finish
 from dnnbackend.runtime.tensor import Tensor
@@ -136,7 +136,7 @@ class Graph:
         self._reads = recorder.reads - recorder.writes
         self._writes = [replay_token, *blocks, *recorder.writes]
         self._results = [result for result in recorder.results if result() is not None]
-        self._loans = list(_loans(recorder.reads | recorder.writes))
+        self._loans = loans_among(recorder.reads | recorder.writes)
         clean_up = _retire, recorder, replay_token, launch
         weakref.finalize(self, captures.defer_until_capture_ends, *clean_up).atexit = False
         self._launch = launch
@@ -177,10 +177,6 @@ class Graph:
 
     def __repr__(self) -> str:
         return f"<Graph on {self.device}>"
-
-
-def _loans(memories: Iterable[DeviceMemory]) -> Iterator[ForeignMemory]:
-    return (each for each in memories if isinstance(each, ForeignMemory) and each.for_one_call)
 
 
 @contextlib.contextmanager

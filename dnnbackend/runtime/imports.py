@@ -140,6 +140,11 @@ def take_for_call(
     return tensor
 
 
+def loans_among(memories: Iterable[DeviceMemory]) -> list[ForeignMemory]:
+    """Those that came through `take_for_call`. Whatever repeats that call borrows them again."""
+    return [each for each in memories if isinstance(each, ForeignMemory) and each.for_one_call]
+
+
 def hand_back(loans: Iterable[ForeignMemory]) -> None:
     for memory in loans:
         memory.hand_back()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dnnbackend as dnn
-from tests.frameworks import framework_capture, replay_framework_graph
+from tests.frameworks import Foreign, framework_capture, replay_framework_graph
 from tests.helpers import Ledger, put, spec
 from tests.hipsim import control
 from tests.programs.networks import SHAPE, assert_same, checked, drawn, residual_block
@@ -236,6 +236,21 @@ def test_arrays_of_other_libraries_are_arguments_constants_and_targets(reference
     w *= 2
     program(x, out=y)
     assert y.tolist() == [[6, 6]]
+
+
+@on_gpus
+def test_a_live_constant_is_borrowed_as_often_as_in_the_eager_calls(support):
+    x, raw, imported = put(support, [1]), Foreign(put(support, [2])), Foreign(put(support, [3]))
+    tensor = support.device.as_tensor(imported)
+
+    def function(x):
+        return support.elementwise("add", support.elementwise("add", x, raw), tensor)
+
+    program = support.compile(function, x, freeze=False)
+    for call in function, program:
+        raw.streams, imported.streams = [], []
+        assert call(x).numpy().tolist() == [6]
+        assert (len(raw.streams), len(imported.streams)) == (1, 0)
 
 
 def test_a_call_that_does_not_fit_is_refused_before_any_work(reference):
