@@ -1,6 +1,7 @@
 """The arithmetic of views, for passes that restate a step or move a buffer."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dnnbackend.planning.steps import Slot
@@ -16,7 +17,10 @@ def memory_order(spec: TensorSpec) -> list[int]:
 
 def dense_like(spec: TensorSpec, dtype: object = None) -> TensorSpec:
     """An aligned spec without gaps, with its axes in the same order in memory."""
-    order = memory_order(spec)
+    return dense_in_order(spec, memory_order(spec), dtype)
+
+
+def dense_in_order(spec: TensorSpec, order: Sequence[int], dtype: object = None) -> TensorSpec:
     strides = dict(zip(order, packed_strides([spec.shape[axis] for axis in order]), strict=True))
     return TensorSpec(spec.shape, dtype or spec.dtype, [strides[axis] for axis in sorted(order)])
 

@@ -1,4 +1,7 @@
-"""Keeps a buffer's contents in several layouts, and copies between them only when it must."""
+"""Keeps a buffer's contents in several layouts, and copies between them only when it must.
+
+Each of those copies of the buffer is called a home.
+"""
 
 import collections
 import functools
@@ -9,8 +12,8 @@ import attrs
 
 from dnnbackend.planning.steps import Slot, Step
 from dnnbackend.programs.listing import Listing
-from dnnbackend.programs.views import is_dense, merged_axes, moved
-from dnnbackend.runtime.spec import TensorSpec, packed_strides
+from dnnbackend.programs.views import dense_in_order, is_dense, merged_axes, moved
+from dnnbackend.runtime.spec import TensorSpec
 
 Order = tuple[int, ...]  # of axes in memory, outermost first
 
@@ -38,9 +41,7 @@ def is_in_order(slot: Slot, order: Order) -> bool:
 
 @functools.lru_cache(256)
 def _rearranged(whole: TensorSpec, order: Order) -> Home:
-    strides = dict(zip(order, packed_strides([whole.shape[axis] for axis in order]), strict=True))
-    new = TensorSpec(whole.shape, whole.dtype, [strides[axis] for axis in range(whole.rank)])
-    home = Rearranged(*merged_axes(whole, new))
+    home = Rearranged(*merged_axes(whole, dense_in_order(whole, order)))
     return home if home.old.rank > 1 else None
 
 
@@ -63,9 +64,7 @@ class Homes:
 
     def __init__(self, listing: Listing) -> None:
         self.writer = listing.writer()
-        self.conversions: list[
-            tuple[str, Step]
-        ] = []  # the copies between homes, with their buffers
+        self.conversions: list[tuple[str, Step]] = []  # each copy between homes, with its buffer
         self._alignment = listing.alignment
         given = {**listing.arguments, **{n: each.spec for n, each in listing.constants.items()}}
         self.specs = {**given, **listing.results, **listing.temporaries}
