@@ -77,7 +77,9 @@ class Target:
         )
 
     def _is_faster(self, new: Step, old: Sequence[Step], by_ranking: bool) -> bool:
-        if self._may_tune and self.planner.ruling(new.problem).config.algorithm_mode == "find":
+        config = self.planner.ruling(new.problem).config
+        # Not all of these times are stored, so another run might fuse, and so round, differently.
+        if self._may_tune and config.algorithm_mode == "find" and not config.deterministic:
             with contextlib.suppress(OutOfMemoryError, UnsupportedError):
                 return self._seconds(new) <= sum(map(self._seconds, old))
         return by_ranking
