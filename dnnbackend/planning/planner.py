@@ -152,6 +152,7 @@ class Planner:
 
     def plan_as_step(self, problem: Problem, may_tune: bool = True) -> Plan:
         """As `plan`, for a problem that no caller stated. On the host it has copies."""
+        self._source._open()  # a program outlives its backend, and may then ask for a copy
         request = self._candidates.ruled(attrs.evolve(self._request(problem), is_step=True))
         return self._plan(request if may_tune else attrs.evolve(request, tunes=False))
 

@@ -253,6 +253,15 @@ def test_a_live_constant_is_borrowed_as_often_as_in_the_eager_calls(support):
         assert (len(raw.streams), len(imported.streams)) == (1, 0)
 
 
+def test_a_program_outlives_its_backend_but_can_plan_nothing_more(support):
+    x, wide = put(support, [-1, 2]), put(support, [9] * 4)
+    with support.with_config() as closing:
+        program = closing.compile(lambda x: closing.activate(x, "relu"), x)
+    assert program(x).numpy().tolist() == [0, 2]
+    with pytest.raises(dnn.InvalidArgumentError, match="backend is closed"):
+        program(x, out=wide[::2])
+
+
 def test_a_call_that_does_not_fit_is_refused_before_any_work(reference):
     live = put(reference, 1, (4,))
 
