@@ -238,8 +238,8 @@ COUNTS_COMPILATIONS = """
 import numpy, dnnbackend as dnn
 from dnnbackend.gpu.compiler import Compiler
 
-sources, compile_source = [], Compiler.compile
-Compiler.compile = lambda self, source: sources.append(source) or compile_source(self, source)
+sources, outputs = [], Compiler.outputs
+Compiler.outputs = lambda *arguments: sources.append(arguments[1]) or outputs(*arguments)
 support = dnn.get_backend()
 y = support.activate(support.device.to_device(numpy.float32([-1, 2])), "relu")
 print(len(sources), y.numpy().tolist())
