@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
@@ -30,6 +31,8 @@ log = logging.getLogger("dnnbackend")
 
 HELD = "held_"  # begins the name of an input that was an attribute of its graph
 MOST_VARIANTS = 16  # for each set of weights
+# A full cache replaces a variant only if it lay idle while other shapes came so often.
+MISSES_TO_REPLACE, _MISSES_KEPT = 16, 1024
 # Weights are treated as inputs once they have been replaced so often in a row, each time so soon.
 _MOST_LOST_SETS, _FEW_CALLS = 3, 16
 _MOST_SETS = 256
@@ -40,12 +43,36 @@ observer = contextvars.ContextVar[Callable[[GraphModule, Served], None] | None](
 )
 
 
+@attrs.define
+class _Entry:
+    served: Served
+    last_call: int
+
+    @property
+    def is_pinned(self) -> bool:
+        return isinstance(self.served, Variant) and self.served.is_pinned
+
+
 class _WeightSet:
     def __init__(self, anchors: Sequence[object], lose: Callable[[Any], None]) -> None:
-        self.variants = collections.OrderedDict[Hashable, Served]()
-        self.passed_over: collections.deque[Hashable] = collections.deque(maxlen=MOST_VARIANTS)
+        self.entries: dict[Hashable, _Entry] = {}
         self.calls = 0
+        self._misses = collections.deque[tuple[int, Hashable]](maxlen=_MISSES_KEPT)
         self._anchors = [weakref.ref(each, lose) for each in anchors]
+
+    def to_replace(self) -> Hashable | None:
+        """The signature that was used longest ago, if the cache is full."""
+        ages = {key: each.last_call for key, each in self.entries.items() if not each.is_pinned}
+        return min(ages, key=ages.__getitem__) if len(ages) >= MOST_VARIANTS else None
+
+    def admits(self, signature: Hashable) -> bool:
+        """Notes a miss. Compiling takes seconds, so shapes that take turns must not oust others."""
+        if (idlest := self.to_replace()) is None:
+            return True
+        self._misses.append((self.calls, signature))
+        since = self.entries[idlest].last_call
+        recent = [each for call, each in self._misses if call > since]
+        return recent.count(signature) >= MISSES_TO_REPLACE
 
 
 class _Arguments:
@@ -115,21 +142,18 @@ class CompiledGraph:
         if (weight_set := kinds.sets.get(kinds.identity(arguments))) is None:
             return None
         weight_set.calls += 1
-        signature = self._signature(arguments, kinds.inputs)
-        try:
-            weight_set.variants.move_to_end(signature)
-            return weight_set.variants[signature]
-        except KeyError:
+        if (entry := weight_set.entries.get(self._signature(arguments, kinds.inputs))) is None:
             return None
+        entry.last_call = weight_set.calls
+        return entry.served
 
     def _built(self, arguments: Sequence[Any]) -> Served:
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             log.warning("PyTorch runs a graph whose first call is in a capture; call it before")
             return "its first call is in a capture"
         weight_set, signature = self._weight_set(arguments)
-        if len(weight_set.variants) >= MOST_VARIANTS and signature not in weight_set.passed_over:
-            weight_set.passed_over.append(signature)
-            return "the cache is full, and these shapes may not come again"
+        if not weight_set.admits(signature):
+            return "the cache is full of shapes that are still in use"
         numbers = {at: arguments[at].item() for at in self._floats}
         try:
             recording = record(self._graph, [numbers.get(at, a) for at, a in enumerate(arguments)])
@@ -152,13 +176,11 @@ class CompiledGraph:
         return self._keep(weight_set, signature, Variant(executable, weights, self._turns))
 
     def _keep(self, weight_set: _WeightSet, signature: Hashable, served: Served) -> Served:
-        variants = list(weight_set.variants.items())
-        evictable = [key for key, each in variants if isinstance(each, str) or not each.is_pinned]
-        if len(variants) >= MOST_VARIANTS and evictable:
+        if (idlest := weight_set.to_replace()) is not None:
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)  # it may still be running
-            del weight_set.variants[evictable[0]]
-        weight_set.variants[signature] = served
+            del weight_set.entries[idlest]
+        weight_set.entries[signature] = _Entry(served, weight_set.calls)
         return served
 
     def _weight_set(self, arguments: Sequence[Any]) -> tuple[_WeightSet, Hashable]:

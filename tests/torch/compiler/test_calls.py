@@ -143,13 +143,15 @@ def test_shapes_and_numbers_may_vary(place):
 
 def test_the_cache_of_shapes_is_bounded(place, monkeypatch):
     monkeypatch.setattr("dnnbackend.torch.compiler.caching.MOST_VARIANTS", 2)
+    monkeypatch.setattr("dnnbackend.torch.compiler.caching.MISSES_TO_REPLACE", 2)
     model = compiled(lambda x: x.relu(), dynamic=True)
 
     def programs(size):
         return ours.explain(model, torch.ones(size, device=place)).programs
 
     two, three = programs(2), programs(3)
-    assert not programs(4)  # a full cache waits to see a shape again
+    for _ in range(3):  # shapes that take turns leave the cache as it is
+        assert [programs(2), programs(3), programs(4)] == [two, three, ()]
     assert programs(2) == two
     assert programs(4)
     assert programs(2) == two
