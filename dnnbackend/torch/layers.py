@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 import dnnbackend as dnn
 from dnnbackend.torch import replays
 from dnnbackend.torch.bridge import DEVICE_TYPES, in_forward_mode
+from dnnbackend.torch.compiler.backend import is_tracing_for_us
 from dnnbackend.torch.convolution import convolve_transposed, fused_convolve
 from dnnbackend.torch.ctc import ctc_loss
 from dnnbackend.torch.normalisation import batch_norm, lrn
@@ -32,6 +33,8 @@ def can_run(layer: "Layer", x: Any, *ranks: int) -> bool:
             return False
         if _is_exported():  # the trace must run where dnnbackend is not installed
             return False
+        if layer.HAS_TRANSLATION and _is_compiled_into_programs():
+            return False
     if not layer.is_expressible():  # its attributes may have changed since `convert`
         return False
     if not isinstance(x, Tensor) or x.is_nested or x.layout != torch.strided:
@@ -45,6 +48,12 @@ def can_run(layer: "Layer", x: Any, *ranks: int) -> bool:
 def _is_exported() -> bool:
     onnx = sys.modules.get("torch.onnx")  # PyTorch imports it on first use
     return is_jit_tracing() or (onnx is not None and onnx.is_in_onnx_export())
+
+
+def _is_compiled_into_programs() -> bool:
+    """Those are made of PyTorch's operators, and could not fuse the adapter's."""
+    is_inference = torch.compiler.is_dynamo_compiling() and not torch.is_grad_enabled()
+    return is_inference and is_tracing_for_us()
 
 
 def _is_strictly_exported() -> bool:
@@ -61,6 +70,7 @@ class Layer:
     """The base of the mixins. `self` is also the stock `torch.nn` module, with its attributes."""
 
     TAKES_EMPTY_AXES = False  # other than the first
+    HAS_TRANSLATION = True  # whether a program can run the stock forward pass
 
     forward: Callable[..., Any]
 
@@ -261,7 +271,7 @@ class Lrn(Layer):
 
 
 class Ctc(Layer):
-    TAKES_EMPTY_AXES = True
+    TAKES_EMPTY_AXES, HAS_TRANSLATION = True, False
 
     def forward(
         self: Any, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any
@@ -287,7 +297,7 @@ class Ctc(Layer):
 
 
 class Recurrent(Layer):
-    TAKES_EMPTY_AXES = True
+    TAKES_EMPTY_AXES, HAS_TRANSLATION = True, False
 
     def forward(self: Any, input: Tensor | PackedSequence, hx: Any = None) -> Any:
         is_packed = isinstance(input, PackedSequence)

@@ -37,6 +37,18 @@ def compile_graph(
 compile_graph.reset = thaw  # type: ignore[attr-defined]  # `torch.compiler.reset` calls it
 
 
+def is_tracing_for_us() -> bool:
+    """Whether Dynamo is making a graph for this backend. Call it only from code that it traces."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    return getattr(backend, "compiler_fn", backend) is compile_graph
+
+
+# This is `torch.compiler.assume_constant_result`, which would import Dynamo.
+is_tracing_for_us._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _is_frozen(options: Mapping[str, Any]) -> bool:
     for name in options.keys() - {"freeze"}:
         raise dnn.InvalidArgumentError(f"{NAME} has no option {name!r}; its only one is 'freeze'")

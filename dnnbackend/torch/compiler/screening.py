@@ -18,6 +18,7 @@ _HARMLESS = frozenset(
     {
         *("_enter_autocast", "_exit_autocast", "_log_api_usage_once"),
         *("_sdpa_kernel", "_backend_from_string", "_assert", "_assert_scalar.default", "_check"),
+        "_are_functorch_transforms_active",  # the adapter's functions ask that
     }
 )
 _SYMBOLS = torch.SymInt, torch.SymFloat, torch.SymBool

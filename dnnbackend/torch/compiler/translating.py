@@ -51,6 +51,7 @@ def reason_to_decline(
 
 
 def _check_operands(call: Call, used: set[Buffer], device: torch.device) -> None:
+    require(call.op.namespace in ("aten", "prims"), "it is a custom operator")
     if (translation := _translation(call)) is None:
         raise DeclinedError("the library has no such operation")
     try:

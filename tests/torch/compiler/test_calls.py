@@ -168,6 +168,27 @@ def test_threads_may_share_a_model(x):
     assert_same(got, [block(each) for each in inputs])
 
 
+def test_a_converted_model_gets_the_programs_of_a_stock_one(x):
+    block = Block(x.device)
+    want, stock = block(x), ours.explain(block, x)
+    model = compiled(ours.convert(block), fullgraph=True)
+    account = ours.explain(model, x)
+    assert (account.ours, account.left) == (stock.ours, {})
+    assert_same(model(x), want)
+    graphs = []
+    torch.compile(block, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert "dnnbackend.convolve" in graphs[0].code  # other compilers still get our operators
+
+
+def test_the_adapters_functions_run_between_programs(x):
+    def function(x):
+        return ours.pool(x.relu(), "max", 2) * 2
+
+    account = ours.explain(model := compiled(function), x)
+    assert account.left == {("pool", "it is a custom operator"): 1}
+    assert_same(model(x), function(x))
+
+
 def needs_its_data(x):
     return x[x > 0].relu()
 
