@@ -17,6 +17,7 @@ import attrs
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.utils.weak import WeakIdKeyDictionary
 
 import dnnbackend as dnn
 from dnnbackend.torch.bridge import DEVICE_TYPES, backend_for, in_forward_mode
@@ -41,6 +42,9 @@ Served = Variant | str  # or why PyTorch runs the whole graph
 observer = contextvars.ContextVar[Callable[[GraphModule, Served], None] | None](
     "observer", default=None
 )
+# After a graph break, one graph may update a buffer that another reads. Neither may freeze it.
+_frozen_graphs = weakref.WeakSet["CompiledGraph"]()
+_updated = WeakIdKeyDictionary()  # the tensors that those write
 
 
 @attrs.define
@@ -115,6 +119,9 @@ class CompiledGraph:
         weights = [at for at in tensors if _is_weight(nodes[at], examples[at])]
         inputs = sorted(set(tensors).difference(weights, self._floats))
         self._arguments = _Arguments(weights, inputs, is_frozen)
+        if is_frozen:
+            with building:
+                _frozen_graphs.add(self)
 
     def run(self, *arguments: Any) -> Any:
         if not (served := self._reason or self._known(arguments)):
@@ -160,9 +167,13 @@ class CompiledGraph:
         except UnrecordableError as error:
             log.info("PyTorch runs a whole graph, since %s", error)
             return self._keep(weight_set, signature, str(error))
-        if changed := recording.changed_inputs.intersection(self._arguments.weights):
+        if self._is_frozen:
+            _updated.update((arguments[at], None) for at in recording.changed_inputs)
+            for graph in _frozen_graphs:
+                graph._thaw_updated_weights()
+        elif changed := recording.changed_inputs.intersection(self._arguments.weights):
             self._treat_as_inputs(changed)
-            weight_set, signature = self._weight_set(arguments)
+        weight_set, signature = self._weight_set(arguments)
         weights = set(self._arguments.weights)
         try:
             executable = Executable(
@@ -197,6 +208,12 @@ class CompiledGraph:
             lose = functools.partial(kinds.lose, identity)
             kinds.sets[identity] = _WeightSet(anchors, lose)
         return kinds.sets[identity], self._signature(arguments, kinds.inputs)
+
+    def _thaw_updated_weights(self) -> None:
+        kinds, updated = self._arguments, set(map(object.__hash__, _updated))
+        history = zip(kinds.weights, *kinds.sets, strict=True)
+        if positions := {at for at, *seen in history if not updated.isdisjoint(seen)}:
+            self._treat_as_inputs(positions)
 
     def _treat_as_inputs(self, positions: set[int]) -> None:
         weights = [at for at in self._arguments.weights if at not in positions]

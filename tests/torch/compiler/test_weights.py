@@ -148,6 +148,21 @@ def test_a_graph_may_update_its_own_buffers(x, freeze):
     assert_same(block.state_dict(), stock.state_dict())
 
 
+def test_a_buffer_that_one_graph_updates_is_frozen_in_no_other(x):
+    class Counting(nn.Module):
+        def forward(self, x):
+            x = x * self.count.sqrt()
+            torch._dynamo.graph_break()
+            self.count += 1
+            torch._dynamo.graph_break()
+            return x + self.count.sqrt()
+
+    (layer := Counting()).register_buffer("count", x.new_ones(()))
+    stock, model = copy.deepcopy(layer), compiled(layer, freeze=True)
+    for _ in range(3):
+        assert_same(model(x), stock(x))
+
+
 @pytest.mark.parametrize("freeze", [False, True])
 def test_weights_may_start_at_any_byte_as_in_a_mapped_file(freeze):
     def misplaced(tensor):
