@@ -119,6 +119,7 @@ class CompiledGraph:
         weights = [at for at in tensors if _is_weight(nodes[at], examples[at])]
         inputs = sorted(set(tensors).difference(weights, self._floats))
         self._arguments = _Arguments(weights, inputs, is_frozen)
+        self._pinned: list[_Arguments] = []  # earlier ones, with variants in the caller's graphs
         if is_frozen:
             with building:
                 _frozen_graphs.add(self)
@@ -188,11 +189,15 @@ class CompiledGraph:
 
     def _keep(self, weight_set: _WeightSet, signature: Hashable, served: Served) -> Served:
         if (idlest := weight_set.to_replace()) is not None:
-            if self._device.type == "cuda":
-                torch.cuda.synchronize(self._device)  # it may still be running
+            self._wait_for_replays()
             del weight_set.entries[idlest]
         weight_set.entries[signature] = _Entry(served, weight_set.calls)
         return served
+
+    def _wait_for_replays(self) -> None:
+        """A variant that is dropped may still be running."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
 
     def _weight_set(self, arguments: Sequence[Any]) -> tuple[_WeightSet, Hashable]:
         kinds = self._arguments
@@ -216,6 +221,12 @@ class CompiledGraph:
             self._treat_as_inputs(positions)
 
     def _treat_as_inputs(self, positions: set[int]) -> None:
+        sets = list(self._arguments.sets.values())
+        entries = [entry for each in sets for entry in each.entries.values()]
+        if any(each.is_pinned for each in entries):
+            self._pinned.append(self._arguments)
+        elif entries:
+            self._wait_for_replays()
         weights = [at for at in self._arguments.weights if at not in positions]
         inputs = [*self._arguments.inputs, *positions]
         self._arguments = _Arguments(weights, inputs, self._is_frozen)

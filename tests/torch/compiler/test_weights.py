@@ -99,6 +99,18 @@ def test_modules_that_served_for_long_do_not_thaw_the_next(x, monkeypatch):
         gc.collect()
 
 
+def test_other_modules_do_not_free_what_a_callers_graph_launches(x, monkeypatch):
+    monkeypatch.setattr("dnnbackend.torch.compiler.caching._MOST_LOST_SETS", 1)
+    model = compiled(Block(x.device), freeze=True)
+    [program] = map(weakref.ref, ours.explain(model, x).programs)
+    monkeypatch.setattr("dnnbackend.torch.compiler.caching._Entry.is_pinned", True)  # captured
+    for _ in range(2):
+        arguments = ours.explain(Block(x.device), x, options={"freeze": True}).programs[0].arguments
+        gc.collect()
+    assert len(arguments) > 1  # the weights have become inputs
+    assert program()
+
+
 def test_a_frozen_module_may_change_its_type(x):
     model = compiled(block := Block(x.device), freeze=True)
     model(x)
