@@ -75,6 +75,7 @@ class Replay:
             for buffer, at in moving.items():
                 arguments[at] = buffer.geometry.empty(self._device)
         with turns.lock:
+            turns.move_to_current_stream(self._device)  # its work may still use the places' memory
             self._graph = torch.cuda.CUDAGraph()
             with _capturing(self._graph, next(iter(turns.graphs), None), self._device):
                 self._results = executable.run(arguments, has_own_graphs=False)
