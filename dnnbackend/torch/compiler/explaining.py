@@ -13,6 +13,12 @@ import dnnbackend as dnn
 from dnnbackend.torch.compiler.backend import NAME
 from dnnbackend.torch.compiler.caching import Served, observer
 
+_NO_GRAPH = f"""Dynamo gave {NAME} no graph, so PyTorch ran the call. That happens:
+  with another backend, or while compiling is disabled
+  once Dynamo has compiled the same code 8 times, until torch.compiler.reset()
+  after `module.compile()` on a class of torch.nn itself; use torch.compile(module)
+  if Dynamo cannot trace the code; TORCH_LOGS=graph_breaks then says why"""
+
 
 @attrs.frozen(repr=False)
 class Explanation:
@@ -68,7 +74,7 @@ def explain(
         observer.reset(token)
     programs: list[dnn.Program] = []
     ours, left = collections.Counter[str](), collections.Counter[tuple[str, str]]()
-    lines: list[str] = []
+    lines = [] if runs else [_NO_GRAPH]
     for number, (graph, served) in enumerate(runs, 1):
         if not isinstance(served, str):
             programs += served.executable.programs

@@ -189,6 +189,12 @@ def test_the_adapters_functions_run_between_programs(x):
     assert_same(model(x), function(x))
 
 
+def test_explain_says_why_there_may_be_no_graph(x):
+    account = ours.explain(torch.compile(Block(x.device), backend="eager"), x)
+    assert not account.programs
+    assert "with another backend" in str(account)
+
+
 def needs_its_data(x):
     return x[x > 0].relu()
 
