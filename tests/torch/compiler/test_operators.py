@@ -152,6 +152,11 @@ def test_what_the_library_lacks_runs_in_pytorch(place):
     assert_same(model(*inputs), function(*inputs))
 
 
+def test_the_inverse_of_a_zero_has_its_sign(place):
+    zeros = torch.tensor([0.0, -0.0], device=place)
+    assert compiled(lambda x: x**-1)(zeros).tolist() == [torch.inf, -torch.inf]
+
+
 def test_a_call_that_only_the_compiler_refuses_runs_in_pytorch(place):
     def function(x):
         y = x.relu()

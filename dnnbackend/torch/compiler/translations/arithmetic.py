@@ -115,6 +115,8 @@ def _power(ops: Writer, y: Tensor, x: Tensor, exponent: float) -> None:
         ops.elementwise("multiply", x, x, out=y)
     elif exponent == 3:
         ops.elementwise("multiply", ops.elementwise("multiply", x, x, out=ops.like(y)), x, out=y)
+    elif exponent == -1:  # the activation would lose the sign of a zero
+        _reciprocal(ops, y, x)
     elif abs(exponent) == 0.5:
         TRANSLATIONS["sqrt" if exponent > 0 else "rsqrt"](ops, y, x)
     else:
