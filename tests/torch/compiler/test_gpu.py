@@ -56,8 +56,11 @@ def test_inputs_may_stay_or_move_in_any_order(x):
 @on_cuda
 def test_the_fused_encoder_layer_has_the_gpus_own_gelu(place):
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True)
-    model, x = compiled(layer.to(place).eval()), torch.randn(2, 5, 16, device=place)
-    assert ours.explain(model, x).ours == {"_transformer_encoder_layer_fwd": 1}
+    layer.to(place).eval()
+    # PyTorch's own modules share one frame, which Dynamo may have given up on in another test.
+    model, x = compiled(lambda x: layer(x)), torch.randn(2, 5, 16, device=place)
+    account = ours.explain(model, x)
+    assert account.ours == {"_transformer_encoder_layer_fwd": 1}, account
     assert_same(model(x), layer(x))
 
 

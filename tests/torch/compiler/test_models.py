@@ -81,8 +81,10 @@ def test_pytorchs_own_transformer(place, settings):
     stock = nn.Transformer(16, 2, 1, 1, 32, batch_first=True, device=place, **settings).eval()
     source, target = torch.randn(2, 2, 5, 16, device=place)
     mask = nn.Transformer.generate_square_subsequent_mask(5, place)
-    model, inputs = compiled(stock), {"tgt_mask": mask, "tgt_is_causal": True}
-    assert not ours.explain(model, source, target, **inputs).left
+    model = compiled(lambda *sequences, **masks: stock(*sequences, **masks))
+    inputs = {"tgt_mask": mask, "tgt_is_causal": True}
+    account = ours.explain(model, source, target, **inputs)
+    assert (len(account.programs), account.left) == (1, {})
     assert_near(model(source, target, **inputs), stock(source, target, **inputs), 2e-5)
 
 
