@@ -24,6 +24,8 @@ from dnnbackend.torch.tensors import is_eager, is_jit_tracing
 
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _TENSOR_NAMES = "weight", "bias", "running_mean", "running_var"
+_WINDOW = attrgetter("kernel_size", "stride", "padding", "ceil_mode")
+_OTHER_POOLING_SETTINGS = "dilation", "return_indices", "count_include_pad", "divisor_override"
 
 
 def can_run(layer: "Layer", x: Any, *ranks: int) -> bool:
@@ -232,7 +234,8 @@ class Pooling(ReplayedLayer):
 
     @staticmethod
     def _settings(module: Any) -> tuple[Any, ...]:
-        return tuple([getattr(module, name) for name in module.__constants__])
+        own = vars(module).get  # quicker than `getattr` for those that it lacks
+        return *_WINDOW(module), *map(own, _OTHER_POOLING_SETTINGS)
 
     def is_expressible(self: Any) -> bool:
         return not (

@@ -107,6 +107,17 @@ def test_timms_layers_keep_their_type_under_autocast(place, name):
     assert (got.dtype, got.stride()) == (expected.dtype, expected.stride())
 
 
+def test_pooling_layers_that_list_constants_of_their_own_keep_their_windows():
+    class Scripted(nn.MaxPool2d):
+        __constants__ = ("ceil_mode",)
+
+    x = torch.randn(2, 4, 5, 5)
+    with torch.no_grad():
+        for size in 2, 3:
+            stock, converted = both(Scripted(size, 1))
+            torch.testing.assert_close(converted(x), stock(x))
+
+
 def test_a_version_of_timms_layer_that_does_more_is_left_alone():
     def forward(self, x):
         return self.gain * x
