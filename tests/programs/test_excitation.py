@@ -92,3 +92,18 @@ def test_the_mean_is_of_the_image_before_it_is_overwritten(support):
         return support.linear(hidden, gate.gate_w, bias=gate.gate_bias, activation="sigmoid")
 
     np.testing.assert_allclose(get(support.compile(function, gate.x)(gate.x)), expected, atol=1e-6)
+
+
+@on_gpus
+def test_only_one_of_two_gates_takes_their_sum(support):
+    gate = Gate(support, (1, 8, 3, 3), 4)
+
+    def linear_gate(x):
+        means = support.reduce("mean", x, (2, 3)).reshape(x.shape[:2])
+        return support.linear(support.linear(means, gate.w, activation="relu"), gate.gate_w)
+
+    def function(x, other):
+        return support.elementwise("add", linear_gate(x), linear_gate(other))
+
+    other = put(support, randn(1, 8, 3, 3, seed=7), layout="channels_last")
+    assert operations_of(checked(support, function, gate.x, other)).count("excitation") == 1

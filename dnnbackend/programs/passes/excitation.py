@@ -34,7 +34,9 @@ def fuse_excitations(listing: Listing, target: Target) -> Listing:
     replacements: dict[int, Sequence[Step]] = {}
     for at in range(len(listing.steps)):
         for fused, positions in _gates(listing, at):
-            if target.keeps_fusion(fused, [listing.steps[each] for each in positions]):
+            # Two gates of one sample that are added could each take the other as its bias.
+            is_free = replacements.keys().isdisjoint(positions)
+            if is_free and target.keeps_fusion(fused, [listing.steps[each] for each in positions]):
                 replacements |= {**dict.fromkeys(positions, ()), positions[-1]: [fused]}
                 break
     return listing.replacing(replacements)
