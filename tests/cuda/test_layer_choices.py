@@ -98,6 +98,14 @@ def test_odd_filters_are_ours_if_the_products_hide_the_stores(depth, filters, is
     assert bool(firsts(H100, linear)) == is_ours
 
 
+@pytest.mark.parametrize(
+    ("batch", "channels", "is_ours"), [(64, 128, True), (64, 160, False), (2, 160, True)]
+)
+def test_a_very_long_strided_layer_is_ours_if_it_reads_whole_lines(batch, channels, is_ours):
+    shapes = (batch, channels, 100, 100), (128, channels, 3, 3)
+    assert bool(firsts(H100, problem(*shapes, Conv(1, 2), has_side=False))) == is_ours
+
+
 def test_a_window_that_covers_the_image_is_a_matrix():
     layer = as_layer(problem((5, 64, 7, 7), (32, 64, 7, 7), Conv()))
     assert layer.x.shape == (5, 7 * 7 * 64)

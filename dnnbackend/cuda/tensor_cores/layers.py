@@ -15,7 +15,7 @@ from dnnbackend.planning.runner import Launch, Runner
 
 _OFFERED = 2
 _FEW_RESULTS = 1 << 18  # with more, the direct kernel's blocks are too small
-_SHORT_FLOPS, _LONG_FLOPS = 1 << 25, 1 << 32
+_SHORT_FLOPS, _LONG_FLOPS, _VERY_LONG_FLOPS = 1 << 25, 1 << 32, 1 << 35
 _SHALLOW, _DEEP = 128, 2048
 _SECTOR, _LINE = 16, 64  # of the cache, in elements
 _LARGE_W_BYTES = 16 << 20
@@ -73,13 +73,17 @@ def _suits_cublas(layer: Layer) -> bool:
 
 
 def _suits_cudnn(layer: Layer) -> bool:
-    """The copy engine is slow on scattered parts of sectors, but cuDNN on most large windows."""
+    """The copy engine is slow on scattered parts of the cache's sectors, and less so of its lines.
+
+    cuDNN is slower still on most large windows over parts of sectors.
+    """
     problem = layer.problem
-    return (
-        Feature.STRIDE in problem.features
-        and problem.flops >= _LONG_FLOPS
-        and layer.channels % _SECTOR > 0
-        and (layer.taps <= _SMALL_WINDOW or layer.channels < _SECTOR)
+    if Feature.STRIDE not in problem.features:
+        return False
+    if layer.channels % _SECTOR == 0:
+        return layer.channels % _LINE > 0 and problem.flops >= _VERY_LONG_FLOPS
+    return problem.flops >= _LONG_FLOPS and (
+        layer.taps <= _SMALL_WINDOW or layer.channels < _SECTOR
     )
 
 
