@@ -40,6 +40,7 @@ NOT_RUN_HERE = {
 }
 SLOW_COMMANDS = {"command-line", "configuration", "conformance"}  # 7 s a page
 NEEDS = {
+    ("README", "python"): "torch",
     ("integrating", "python"): "torch",
     ("torch-compile", "python"): "torch",
     ("command-line", "sh"): "sklearn",
