@@ -74,3 +74,11 @@ def test_ours_is_first_for_channels_that_fill_no_vectors(
     operands = (dnn.TensorSpec.packed(shape, "float16", layout) for shape in shapes)
     problem = reference.problem("convolve", *operands, Conv(1))
     assert next(tensor_cores.runners(SimpleNamespace(**H100), problem)).last_resort != is_first
+
+
+@pytest.mark.parametrize(("side", "is_offered"), [(1024, True), (8192, False)])
+def test_no_offset_into_the_padding_overflows(reference, side, is_offered):
+    """Four planes of padding are 2**31 elements of the larger image."""
+    sizes = (1, 8, 1, side, side), (8, 8, 9, 1, 1), Conv((4, 0, 0))
+    runners = tensor_cores.runners(SimpleNamespace(**A100), layer_problem(reference, *sizes))
+    assert any(runners) == is_offered

@@ -21,6 +21,7 @@ from dnnbackend.gpu.kernels.axes import radix_fields
 from dnnbackend.ops.activation import IDENTITY
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.problem import INDEX_LIMIT
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.runtime.dtypes import HALVES, int8
 from dnnbackend.runtime.spec import Layout
@@ -226,9 +227,17 @@ def _is_fastest(product: _Product) -> bool:
     return saves_a_pass and (is_shallow or problem.flops < _SHORT_PRODUCT_FLOPS)
 
 
+def _has_near_corners(operands: Operands) -> bool:
+    """Whether 32 bits hold the offset of a corner in the padding, and a tap's offset from there."""
+    axes = zip(operands.problem.conv.padding, operands.x.strides[2:], strict=True)
+    return sum(before * abs(step) for (before, _), step in axes) < INDEX_LIMIT // 2
+
+
 def runners(
     device: CudaDevice, operands: Operands, phases: tuple[Phases, ...] = ()
 ) -> Iterator[Runner]:
+    if not _has_near_corners(operands):
+        return
     product = _Product(operands, phases)
     for block in fastest(device, (_Block(product, tile) for tile in _tiles(device, operands))):
         yield Runner(
