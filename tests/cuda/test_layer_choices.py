@@ -7,7 +7,7 @@ import pytest
 import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
 from dnnbackend.cuda import tensor_cores
-from dnnbackend.cuda.tensor_cores import layers
+from dnnbackend.cuda.tensor_cores import layers, pipelined
 from dnnbackend.cuda.tensor_cores.layer import as_layer
 from dnnbackend.cuda.tensor_cores.schedule import schedule
 from tests.cuda.helpers import A100, H100, compiled_first_choice, layer_problem
@@ -109,3 +109,9 @@ def test_a_very_long_strided_layer_is_ours_if_it_reads_whole_lines(batch, channe
 def test_a_window_that_covers_the_image_is_a_matrix():
     layer = as_layer(problem((5, 64, 7, 7), (32, 64, 7, 7), Conv()))
     assert layer.x.shape == (5, 7 * 7 * 64)
+
+
+def test_weights_whose_rows_overlap_are_not_prefetched_beyond_their_end(reference):
+    x, w = dnn.TensorSpec((500, 512), "float16"), dnn.TensorSpec((256, 512), "float16", (8, 1))
+    layer = as_layer(reference.problem("linear", x, w))
+    assert pipelined.prefetched_bytes(layer) == 2 * (255 * 8 + 512)

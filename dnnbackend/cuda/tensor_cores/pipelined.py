@@ -4,7 +4,7 @@ from typing import Any
 
 from dnnbackend.cuda.device import HOPPER, CudaDevice
 from dnnbackend.cuda.tensor_cores import tensor_maps
-from dnnbackend.cuda.tensor_cores.layer import ITEM_BYTES, Layer, activation_fields, is_in_pieces
+from dnnbackend.cuda.tensor_cores.layer import Layer, activation_fields, is_in_pieces
 from dnnbackend.cuda.tensor_cores.schedule import (
     BARRIER_BYTES,
     GATE_ROWS,
@@ -110,9 +110,14 @@ def _slide_fields(schedule: Schedule, axis: int) -> list[int]:
     ]
 
 
+def prefetched_bytes(layer: Layer) -> int:
+    """Of w, from its start. Where its rows overlap, it ends before its size would say."""
+    return min(layer.w.extent[1], _MOST_PREFETCHED_BYTES)
+
+
 def _fields(schedule: Schedule) -> list[float]:
     layer, prologue = schedule.layer, schedule.layer.prologue
-    prefetched = min(layer.w.span * ITEM_BYTES, _MOST_PREFETCHED_BYTES)
+    prefetched = prefetched_bytes(layer)
     return [
         *(schedule.tiles, layer.rows, layer.columns, layer.channels),
         *(schedule.steps, schedule.stages, schedule.keeps_w),
