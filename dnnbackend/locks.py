@@ -29,8 +29,8 @@ def _free_other_threads_locks() -> None:
 
 os.register_at_fork(after_in_child=_free_other_threads_locks)
 
-# Hold this during an import, to make forks wait. A child forked in the middle of an import could
-# neither take the module's import lock nor use the half-initialised module.
+# Hold this to make forks wait, during an import or a C function that takes a lock of its own. A
+# child forked in the middle of one could neither take that lock nor use what is half made.
 delaying_forks = threading.RLock()
 os.register_at_fork(
     before=delaying_forks.acquire,

@@ -15,9 +15,9 @@ from ctypes import (
 )
 from typing import Any
 
+from dnnbackend.binding import Library
 from dnnbackend.cuda.enums import Status
 from dnnbackend.errors import LibraryError
-from dnnbackend.gpu.library import Library
 
 _OUT, _INTS, _SIZE = POINTER(c_void_p), POINTER(c_int), POINTER(c_size_t)
 _KINDS = "Tensor", "Activation", "Pooling", "Dropout", "RNN", "RNNData", "CTCLoss"

@@ -7,8 +7,8 @@ from ctypes import POINTER, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_
 from enum import IntEnum
 from typing import Any
 
+from dnnbackend.binding import Library, Owned
 from dnnbackend.errors import LibraryError, UnsupportedError
-from dnnbackend.gpu.library import Library, Owned
 from dnnbackend.runtime.dtypes import bfloat16, float16, float32, float64
 
 

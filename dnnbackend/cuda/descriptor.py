@@ -4,11 +4,11 @@ import ctypes
 from functools import partial
 from typing import Any
 
+from dnnbackend.binding import Owned
 from dnnbackend.cuda import enums
 from dnnbackend.cuda.bindings import Cudnn
 from dnnbackend.cuda.enums import Attribute, AttributeType, Kind
 from dnnbackend.cuda.handle import Handle
-from dnnbackend.gpu.library import Owned
 
 
 class Knob(int):

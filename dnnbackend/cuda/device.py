@@ -6,12 +6,12 @@ import struct
 import threading
 from typing import Any
 
+from dnnbackend.binding import Library, as_pointer
 from dnnbackend.cuda import overlap
 from dnnbackend.cuda.loader import INSTALL_ADVICE
 from dnnbackend.errors import BackendUnavailableError, LibraryError
 from dnnbackend.gpu.compiler import Compiler, checked_call
 from dnnbackend.gpu.device import GpuDevice, KernelLaunch
-from dnnbackend.gpu.library import Library, as_pointer
 from dnnbackend.locks import cached_property
 from dnnbackend.runtime.dlpack import DeviceType
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ctypes import c_int, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
+from dnnbackend.binding import Owned, as_pointer
 from dnnbackend.cuda import cublas
 from dnnbackend.cuda.cublas import BatchMode, Compute, Epilogue, ReductionScheme
 from dnnbackend.cuda.device import CudaDevice
@@ -17,7 +18,6 @@ from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.gpu.kernels.axes import axes_fields, item_count
 from dnnbackend.gpu.kernels.pointwise import pointwise
 from dnnbackend.gpu.kernels.source import Kernel, blocks_for
-from dnnbackend.gpu.library import Owned, as_pointer
 from dnnbackend.gpu.products import Product, as_product
 from dnnbackend.locks import cached_property
 from dnnbackend.ops.features import Feature

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
+from dnnbackend.binding import Owned
 from dnnbackend.cuda.bindings import Cudnn, is_refusal
 from dnnbackend.cuda.device import CudaDevice
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.handle import SharedHandle
-from dnnbackend.gpu.library import Owned
 from dnnbackend.runtime.stream import Stream
 
 

@@ -4,11 +4,11 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
+from dnnbackend.binding import Owned
 from dnnbackend.cuda.bindings import Cudnn
 from dnnbackend.cuda.enums import DATA_TYPES
 from dnnbackend.cuda.operands import scalar, strides_of
 from dnnbackend.gpu.arguments import c_ints
-from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Launch, Runner
 from dnnbackend.runtime.dtypes import DType

@@ -9,10 +9,10 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast
 
+from dnnbackend.binding import Library, as_pointer
 from dnnbackend.errors import BackendUnavailableError, LibraryError, OutOfMemoryError
 from dnnbackend.gpu import kernel_cache
 from dnnbackend.gpu.compiler import Compiler
-from dnnbackend.gpu.library import Library, as_pointer
 from dnnbackend.interrupts import always, ensuring
 from dnnbackend.locks import Lock, cached_property, new_lock
 from dnnbackend.runtime import captures

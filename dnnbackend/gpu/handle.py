@@ -4,9 +4,9 @@ import abc
 import contextlib
 from collections.abc import Iterator
 
+from dnnbackend.binding import Owned, refusals
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.library import Owned, refusals
 from dnnbackend.locks import new_lock
 from dnnbackend.runtime.stream import Stream
 

@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 
+from dnnbackend.binding import Owned
 from dnnbackend.errors import OutOfMemoryError
 from dnnbackend.gpu.handle import SharedHandle
-from dnnbackend.gpu.library import Owned
 from dnnbackend.interrupts import ensuring
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+from dnnbackend.binding import Owned
 from dnnbackend.gpu.arguments import addresses
-from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.batch_norm import NORM_OPERANDS, BatchNormProblem, parameter_shape
 from dnnbackend.ops.features import Feature
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait

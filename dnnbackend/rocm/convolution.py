@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from dnnbackend.binding import Owned
 from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.gpu.arguments import c_ints, queried_size
 from dnnbackend.gpu.cross_check import cross_checked
-from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.problem import INDEX_LIMIT

@@ -4,10 +4,10 @@ import ctypes
 import operator
 from typing import Any
 
+from dnnbackend.binding import Library
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.compiler import Compiler
 from dnnbackend.gpu.device import GpuDevice
-from dnnbackend.gpu.library import Library
 from dnnbackend.locks import cached_property
 from dnnbackend.rocm import install
 from dnnbackend.runtime.capture_gate import CaptureGate

@@ -3,8 +3,8 @@
 import ctypes
 import logging
 
+from dnnbackend.binding import Owned
 from dnnbackend.errors import LibraryError, OutOfMemoryError, UnsupportedError
-from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.convolution import ConvolutionProblem
 from dnnbackend.planning.runner import Call
 from dnnbackend.rocm.api import ConvolutionFindMode, ProblemDirection, TensorArgumentId

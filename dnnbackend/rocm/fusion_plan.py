@@ -4,8 +4,8 @@ import ctypes
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from dnnbackend.binding import Owned, refusals
 from dnnbackend.errors import UnsupportedError
-from dnnbackend.gpu.library import Owned, refusals
 from dnnbackend.ops.convolution import ConvolutionBase
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Launch

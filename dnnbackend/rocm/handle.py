@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from dnnbackend.binding import Library, Owned
 from dnnbackend.errors import LibraryError
-from dnnbackend.gpu.library import Library, Owned
 from dnnbackend.locks import cached_property
 from dnnbackend.planning.runner import Launch
 from dnnbackend.rocm import api, install, messages, variables

@@ -19,8 +19,8 @@ from typing import Any
 
 import attrs
 
+from dnnbackend.binding import Library
 from dnnbackend.errors import LibraryError
-from dnnbackend.gpu.library import Library
 from dnnbackend.gpu.loading import load_first, loaded_path
 from dnnbackend.rocm import api, hip_python, rocblas_api
 

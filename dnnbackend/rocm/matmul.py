@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from dnnbackend.binding import Library, Owned
 from dnnbackend.errors import LibraryError
 from dnnbackend.gpu.kernels.axes import item_count
-from dnnbackend.gpu.library import Library, Owned
 from dnnbackend.gpu.products import Product, as_product
 from dnnbackend.locks import new_lock
 from dnnbackend.ops.features import Feature

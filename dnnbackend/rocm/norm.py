@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from dnnbackend.binding import Owned
 from dnnbackend.gpu.arguments import queried_size
-from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.group_norm import GroupNormProblem
 from dnnbackend.ops.layer_norm import RMS, LayerNormProblem

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+from dnnbackend.binding import Owned
 from dnnbackend.gpu.arguments import c_window
-from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.pooling import PoolingMode, PoolingProblem, ResolvedPooling
 from dnnbackend.planning.runner import Call, Launch, Runner, Trait

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy
 
+from dnnbackend.binding import Owned
 from dnnbackend.errors import OutOfMemoryError, UnsupportedError
 from dnnbackend.gpu.arguments import queried_size
-from dnnbackend.gpu.library import Owned
 from dnnbackend.gpu.rnn import Pointers, rnn_runner
 from dnnbackend.ops.features import Feature
 from dnnbackend.ops.problem import INDEX_LIMIT

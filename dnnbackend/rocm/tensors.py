@@ -2,8 +2,8 @@
 
 import math
 
+from dnnbackend.binding import Owned
 from dnnbackend.gpu.arguments import c_ints
-from dnnbackend.gpu.library import Owned
 from dnnbackend.rocm.api import DataType, TensorLayout
 from dnnbackend.rocm.handle import Handle
 from dnnbackend.runtime.dtypes import DType, bfloat16, float16, float32, int8, int32

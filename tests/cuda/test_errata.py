@@ -8,10 +8,10 @@ import pytest
 
 import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
+from dnnbackend.binding import Library
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
 from dnnbackend.cuda import errata, legacy
-from dnnbackend.gpu.library import Library
 from tests.helpers import KINDS, convolution
 
 pytestmark = pytest.mark.backend("cuda")

@@ -7,9 +7,9 @@ import numpy
 import pytest
 
 import dnnbackend as dnn
+from dnnbackend.binding import live_objects
 from dnnbackend.cuda.execution import PACKS_PER_PLAN
 from dnnbackend.cuda.rnn.network import BATCHES_KEPT
-from dnnbackend.gpu.library import live_objects
 
 pytestmark = pytest.mark.backend("cuda")
 

@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 import dnnbackend as dnn
-from dnnbackend.gpu.library import Owned
+from dnnbackend.binding import Owned
 from tests.hipsim import control
 from tests.rocm.helpers import need_opencl_convolutions, needs_simulator, norm, spec
 

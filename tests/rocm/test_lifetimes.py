@@ -7,7 +7,7 @@ import numpy
 import pytest
 
 import dnnbackend as dnn
-from dnnbackend.gpu.library import live_objects
+from dnnbackend.binding import live_objects
 from tests.hipsim import control
 from tests.rocm.helpers import miopen_problems, needs_simulator, ones, spec
 

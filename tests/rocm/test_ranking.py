@@ -192,7 +192,7 @@ def test_the_check_does_not_run_what_is_denied():
 support = support.with_config(denied_algorithms=["rocblas", "gemm_*", "im2col"])
 problem = convolution(support, KINDS[1], (2, 8, 7, 7), (8, 8, 3, 3), "bfloat16")
 print(support.plan(problem).algorithm)
-from dnnbackend.gpu.library import live_objects
+from dnnbackend.binding import live_objects
 print(live_objects["rocblas_handle"])
 """
     assert output_of(PREAMBLE + code, HIPSIM_ARCH="gfx1100") == "direct_86\n0\n"

@@ -4,7 +4,7 @@ import numpy
 import pytest
 
 import dnnbackend as dnn
-from dnnbackend.gpu.library import live_objects
+from dnnbackend.binding import live_objects
 from dnnbackend.ops.rnn import rnn_backward
 from tests.helpers import put
 from tests.rocm.helpers import right_runners, spec

@@ -4,7 +4,7 @@ import numpy
 import pytest
 
 import dnnbackend as dnn
-from dnnbackend.gpu.library import Library
+from dnnbackend.binding import Library
 from dnnbackend.planning.runner import Call
 from dnnbackend.rocm import api, install, norm, reduce, softmax
 from tests.rocm.helpers import names, needs_simulator, ones, right_runners, spec

@@ -14,12 +14,12 @@ from hypothesis import given, settings
 from numpy.testing import assert_array_equal
 
 import dnnbackend as dnn
+from dnnbackend.binding import live_objects
 from dnnbackend.conformance.bounds import allowed
 from dnnbackend.conformance.check import oracle_inputs
 from dnnbackend.conformance.compare import compare
 from dnnbackend.conformance.fenced import Fenced
 from dnnbackend.conformance.launching import trials
-from dnnbackend.gpu.library import live_objects
 from dnnbackend.reference.formulas import evaluate
 from tests.helpers import CASES, Ledger, get, put, randn, unit_norm
 from tests.hipsim import control

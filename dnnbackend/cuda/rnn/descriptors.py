@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy
 
+from dnnbackend.binding import Owned
 from dnnbackend.cuda import legacy
 from dnnbackend.cuda.bindings import Cudnn
 from dnnbackend.cuda.enums import (
@@ -18,7 +19,6 @@ from dnnbackend.cuda.enums import (
     RnnMode,
 )
 from dnnbackend.gpu.arguments import c_ints
-from dnnbackend.gpu.library import Owned
 from dnnbackend.ops.rnn_descriptor import RnnCell, RnnDescriptor
 from dnnbackend.runtime.dtypes import DType, accumulator
 from dnnbackend.runtime.spec import TensorSpec

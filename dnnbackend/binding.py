@@ -1,4 +1,4 @@
-"""Vendor C libraries through ctypes: calling them, and freeing their objects."""
+"""For a backend that binds a C library through ctypes: calling it, and freeing its objects."""
 
 import collections
 import contextlib
@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from dnnbackend.errors import LibraryError, UnsupportedError
+from dnnbackend.locks import delaying_forks
 from dnnbackend.runtime import captures
+
+__all__ = ["Library", "Owned", "as_pointer", "delaying_forks"]
 
 
 class Library:
