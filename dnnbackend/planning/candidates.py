@@ -84,7 +84,10 @@ def _on_host(runner: Runner) -> Candidate:
 
 
 def place_of(lowering: str) -> Runner:
-    """For a hook to yield, where the lowering of this name should rank among its runners."""
+    """For a hook to yield, where the lowering of this name should rank among its runners.
+
+    A subclass of the reference needs it to put a lowering before the runners that it inherits.
+    """
     return Runner(lowering, _lowered_instead)
 
 

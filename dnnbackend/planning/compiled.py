@@ -7,7 +7,7 @@ import attrs
 
 from dnnbackend.ops.problem import Problem
 from dnnbackend.ops.reserve import Origin
-from dnnbackend.planning.runner import Call, Launch, Runner, Trait, blank_call
+from dnnbackend.planning.runner import Call, Launch, Packing, Runner, Trait, blank_call
 from dnnbackend.planning.shortcut import Addresses, AddressLaunch
 from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
@@ -16,6 +16,15 @@ from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.stream import Stream
 
 HOST_FALLBACK = "host_fallback"
+
+
+def _launching(launch: Launch, scratch_bytes: int, device: Device) -> dict[str, Any]:
+    return {
+        "launch": device.bound(launch),
+        "enqueue": device.bound(launch.enqueue) if isinstance(launch, AddressLaunch) else None,
+        "scratch_bytes": scratch_bytes,
+        "scratch_spec": TensorSpec((scratch_bytes,), uint8),
+    }
 
 
 @attrs.frozen(eq=False, kw_only=True)
@@ -35,6 +44,7 @@ class Compiled:
     traits: frozenset[Trait]
     last_resort: bool
     warning: str | None
+    packing: Callable[[], Packing | None] | None
     steps: tuple["Compiled", ...]
     origin: Origin  # the backend's runner that does this problem's work, below any lowerings
     uses_host: bool  # whether it, or any step, is a host fallback
@@ -51,25 +61,27 @@ class Compiled:
         """From a prepared runner."""
         on_device = () if runner.name == HOST_FALLBACK else steps
         restated = [step.origin for step in on_device if type(step.problem) is type(problem)]
-        enqueue = runner.launch.enqueue if isinstance(runner.launch, AddressLaunch) else None
         return cls(
             problem=problem,
             algorithm=runner.name,
-            launch=device.bound(cast(Launch, runner.launch)),
-            enqueue=enqueue and device.bound(enqueue),
+            **_launching(cast(Launch, runner.launch), runner.scratch_bytes, device),
             blank_call=blank_call(problem, device),
-            scratch_bytes=runner.scratch_bytes,
-            scratch_spec=TensorSpec((runner.scratch_bytes,), uint8),
             scratch_for=runner.scratch_for,
             reserve_bytes=runner.reserve_bytes,
             deterministic=runner.deterministic,
             traits=cast(frozenset[Trait], runner.traits),
             last_resort=runner.last_resort,
             warning=runner.warning,
+            packing=runner.packing,
             steps=steps,
             origin=restated[-1] if restated else Origin(backend, runner.name, problem.dtype),
             uses_host=runner.name == HOST_FALLBACK or any(step.uses_host for step in steps),
         )
+
+    def with_packing(self, packing: Packing, device: Device) -> Self:
+        """For calls whose operand has been packed."""
+        fields = _launching(packing.launch, packing.scratch_bytes, device)
+        return attrs.evolve(self, **fields, scratch_for=None, packing=None)
 
     def scratch_spec_for(self, values: Mapping[str, Any]) -> TensorSpec:
         """The scratch that a launch with these values needs."""

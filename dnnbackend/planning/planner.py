@@ -264,7 +264,8 @@ class Planner:
         if request.is_step:
             return self._assemble(request, runner, steps, choice)
         if self._wrap_launch and runner.launch:
-            runner = attrs.evolve(runner, launch=self._wrap_launch(request.problem, runner.launch))
+            launch = self._wrap_launch(request.problem, runner.launch)
+            runner = attrs.evolve(runner, launch=launch, packing=None)  # which would bypass it
         plan = self._assemble(request, runner, steps, choice)
         _warn_once(plan.compiled)
         self._preferences.warn_of_unmet_rules(plan)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from enum import StrEnum
 from types import SimpleNamespace
 from typing import Any
@@ -70,6 +70,27 @@ def _as_traits(name: str, values: Iterable[str]) -> frozenset[Trait]:
 
 
 @attrs.frozen(eq=False)
+class Packing:
+    """How a runner would have an input that never changes. A frozen program packs it once.
+
+    Args:
+        operand: The input's name.
+        form: Equal for two packings only if they make the same bytes of the same tensor.
+        nbytes: The size of the packed operand.
+        pack: Takes the operand, a uint8 tensor to pack it into, and a stream.
+        launch: In place of the runner's. Its call has that uint8 tensor for the operand.
+        scratch_bytes: What that launch needs.
+    """
+
+    operand: str
+    form: Hashable
+    nbytes: int
+    pack: Callable[[Tensor, Tensor, Stream], None]
+    launch: Launch
+    scratch_bytes: int = 0
+
+
+@attrs.frozen(eq=False)
 class Runner:
     """One algorithm for one problem. A backend's hooks yield these.
 
@@ -90,6 +111,7 @@ class Runner:
         warning: Text for a `RuntimeWarning`. It is given once in a process, when a call gets this
             runner without naming it.
         steps: Any plans that the launch calls. `plan.steps` and `plan.explain()` show them.
+        packing: Gives a `Packing`, or None. A frozen program calls it, for a step with a constant.
 
     Raises:
         InvalidArgumentError: A field has a bad value, such as an unknown feature or trait.
@@ -111,6 +133,9 @@ class Runner:
     )
     warning: str | None = attrs.field(default=None, kw_only=True, repr=False)
     steps: tuple[Any, ...] = attrs.field(default=(), kw_only=True, repr=False)
+    packing: Callable[[], Packing | None] | None = attrs.field(
+        default=None, kw_only=True, repr=False
+    )
 
     def __attrs_post_init__(self) -> None:
         if (self.launch is None) == (self.prepare is None):

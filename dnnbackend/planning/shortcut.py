@@ -19,7 +19,12 @@ Shortcut = Callable[[Sequence[Any], Stream | None], Tensor | None]
 
 
 class AddressLaunch:
-    """A launch that needs nothing of its call but the stream and the addresses."""
+    """A launch that needs nothing of its call but the stream and the addresses.
+
+    Args:
+        problem: What it solves.
+        enqueue: Takes the stream, and the addresses of the scratch and of `problem.operands`.
+    """
 
     def __init__(self, problem: Problem, enqueue: Callable[[Stream, Addresses], None]) -> None:
         self.enqueue = enqueue

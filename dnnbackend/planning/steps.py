@@ -7,7 +7,7 @@ import attrs
 
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.compiled import Compiled
-from dnnbackend.planning.runner import Call, Launch
+from dnnbackend.planning.runner import Call, Launch, Packing
 from dnnbackend.runtime.dtypes import DType
 from dnnbackend.runtime.spec import Shape, TensorSpec
 from dnnbackend.runtime.tensor import Tensor
@@ -61,6 +61,7 @@ class Step:
     values: Mapping[str, Any]
     algorithm: str | None = None  # pinned by the caller
     replaces: tuple[str, ...] = ()  # in a program, the calls whose work it does
+    packing: Packing | None = None  # in a frozen program; that operand's slot is then packed
 
     @property
     def reads(self) -> list[Slot]:

@@ -8,12 +8,15 @@ import attrs
 
 from dnnbackend.config import Config
 from dnnbackend.planning.planner import Planner
+from dnnbackend.planning.steps import Slot
 from dnnbackend.programs.listing import Listing, work_of
 from dnnbackend.programs.passes.bundles import bundle_steps
 from dnnbackend.programs.passes.chains import fuse_chains
 from dnnbackend.programs.passes.dead_steps import drop_dead_steps
-from dnnbackend.programs.routine import Routine
+from dnnbackend.programs.routine import Routine, plans_for
 from dnnbackend.programs.target import Target
+from dnnbackend.runtime.dtypes import uint8
+from dnnbackend.runtime.spec import TensorSpec
 from dnnbackend.runtime.tensor import Tensor
 
 
@@ -27,20 +30,20 @@ class Frozen:
 
     def derivations(self, listing: Listing, config: Config) -> Mapping[str, int]:
         """For each fixed buffer, a number that is the same only where the contents would be."""
-        numbers = {name: self._number(spec) for name, spec in listing.temporaries.items()}
+        numbers = {name: self.number(spec) for name, spec in listing.temporaries.items()}
         for name, tensor in listing.constants.items():
             # The reference tells apart two blocks that had the same address at different times.
             block = weakref.ref(tensor.memory), tensor.memory.version
-            numbers[name] = self._number(block, tensor.pointer, tensor.spec)
+            numbers[name] = self.number(block, tensor.pointer, tensor.spec)
         for step in filter(listing.is_fixed, listing.steps):
             slots = (step.slots[name] for name in step.problem.operands)
             views = [(numbers[slot.source], slot.offset, slot.spec) for slot in slots]
-            call = self._number(work_of(step), config, *views)
+            call = self.number(work_of(step), config, *views)
             for at, slot in enumerate(step.writes):
-                numbers[slot.source] = self._number(call, at)
+                numbers[slot.source] = self.number(call, at)
         return numbers
 
-    def _number(self, *key: Hashable) -> int:
+    def number(self, *key: Hashable) -> int:
         return self._numbers.setdefault(key, next(self._unused))
 
 
@@ -75,7 +78,34 @@ def freeze(listing: Listing, planner: Planner, frozen: Frozen) -> Listing:
             tensor.memory.writer = None  # no stream has to wait for it
     frozen.tensors.update(made)  # only now, since another thread may be looking them up
     temporaries = {name: spec for name, spec in varying.temporaries.items() if name not in specs}
-    return attrs.evolve(varying, constants=constants, temporaries=temporaries)
+    varying = attrs.evolve(varying, constants=constants, temporaries=temporaries)
+    return _packed(varying, numbers, planner, frozen)
+
+
+def _packed(
+    listing: Listing, numbers: Mapping[str, int], planner: Planner, frozen: Frozen
+) -> Listing:
+    """Gives each runner that asks for it a constant in its own form, in place of the plain one."""
+    device, stream = planner.device, planner.device.default_stream
+    steps, constants, made = list(listing.steps), dict(listing.constants), dict[int, Tensor]()
+    for at, (step, plan) in enumerate(zip(listing.steps, plans_for(planner, steps), strict=True)):
+        has_constant = any(slot.source in constants for slot in step.reads)
+        packing = plan.compiled.packing() if plan.compiled.packing and has_constant else None
+        if packing is None or (slot := step.slots[packing.operand]).source not in constants:
+            continue
+        number = frozen.number(numbers[slot.source], slot.offset, slot.spec, packing.form)
+        if (packed := made.get(number) or frozen.tensors.get(number)) is None:
+            spec, plain = TensorSpec((packing.nbytes,), uint8), constants[slot.source]
+            packed = made[number] = device.empty(spec, allocator=planner.allocator)
+            source = Tensor(plain.memory, slot.spec, plain.pointer + slot.offset)
+            device.bound(packing.pack)(source, packed, stream)
+            stream.synchronize()
+            packed.memory.writer = None
+        constants[name := f"packed {number}"] = packed
+        slots = {**step.slots, packing.operand: Slot(name, 0, packed.spec, listing.alignment)}
+        steps[at] = attrs.evolve(step, slots=slots, packing=packing)
+    frozen.tensors.update(made)
+    return attrs.evolve(listing, constants=constants).with_steps(steps)
 
 
 def _computing(listing: Listing, wanted: Mapping[str, Tensor]) -> Listing:

@@ -160,6 +160,8 @@ class Program:
             lines += f"step {number}: {plan.problem}", f"  runs {_algorithms(plan)}"
             if plan.choice.rule_number:
                 lines[-1] += f", under rule {plan.choice.rule_number}"
+            if step.packing:
+                lines[-1] += f", with {step.packing.operand} packed once"
             if step.replaces not in ((), (plan.problem.op.name,)):
                 lines.append(f"  fused from {', '.join(step.replaces)}")
         return "\n  ".join(lines)

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 import attrs
@@ -26,7 +26,7 @@ def _request(step: Step) -> _Request:
     return step.problem, step.algorithm, bool(step.replaces)
 
 
-def _plans(planner: Planner, steps: Iterable[Step], may_tune: bool) -> dict[_Request, Plan]:
+def plans_for(planner: Planner, steps: Sequence[Step], may_tune: bool = True) -> tuple[Plan, ...]:
     """Kernels compile side by side, unless that would disturb find mode's timings."""
     requests = list(dict.fromkeys(map(_request, steps)))
 
@@ -38,9 +38,11 @@ def _plans(planner: Planner, steps: Iterable[Step], may_tune: bool) -> dict[_Req
 
     modes = {planner.ruling(problem).config.algorithm_mode for problem, *_ in requests}
     if planner.device.is_host or "find" in modes or len(requests) < 2:
-        return {request: plan(request) for request in requests}
-    with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return dict(zip(requests, pool.map(plan, requests), strict=True))
+        plans = {request: plan(request) for request in requests}
+    else:
+        with concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            plans = dict(zip(requests, pool.map(plan, requests), strict=True))
+    return tuple(plans[_request(step)] for step in steps)
 
 
 @attrs.frozen(eq=False)
@@ -54,9 +56,13 @@ class Routine:
     def of(cls, listing: Listing, planner: Planner, may_tune: bool = True) -> Self:
         sizes = {name: spec.nbytes for name, spec in listing.temporaries.items()}
         steps, temporary_bytes = place(listing.steps, sizes)
-        by_request = _plans(planner, steps, may_tune)
-        plans = tuple(by_request[_request(step)] for step in steps)
-        compiled = [plan.compiled for plan in plans]
+        plans = plans_for(planner, steps, may_tune)
+        compiled = [
+            plan.compiled.with_packing(step.packing, planner.device)
+            if step.packing
+            else plan.compiled
+            for plan, step in zip(plans, steps, strict=True)
+        ]
         own_scratch = (
             each.scratch_spec_for(step.values).nbytes
             for each, step in zip(compiled, steps, strict=True)
