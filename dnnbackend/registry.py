@@ -180,7 +180,7 @@ def get_backend(
             if config.backend == "auto" and _has_too_few_devices(backend, config):
                 break  # the ordinal is a mistake, and only a list allows the host in its place
             if label not in names and backend.hardware_present():
-                message = f"a GPU is present, but the {label} backend is unusable: {error}"
+                message = f"auto passes over the {label} backend, which is unusable: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
         if support is not None:
             for skipped in filter(failures.__contains__, names):

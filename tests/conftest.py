@@ -13,13 +13,14 @@ from tests import economy, skip_summary
 from tests.backends import CLOCK
 
 BACKENDS = ("reference", "rocm", "cuda")
+ON_REQUEST = ("onednn",)  # it inherits much of the reference, whose tests take long enough once
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--backend",
         action="append",
-        choices=BACKENDS,
+        choices=BACKENDS + ON_REQUEST,
         help="run only this backend's tests, and fail instead of skipping if it is unusable",
     )
     parser.addoption("--examples", type=int, default=50, help="cases for each property test")
@@ -61,7 +62,9 @@ def pytest_generate_tests(metafunc):
     """A test that takes `support` runs on every backend, or on the one that its marker names."""
     if "support" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("backend")
-        metafunc.parametrize("support", marker.args if marker else BACKENDS, indirect=True)
+        requested = [name for name in ON_REQUEST if name in (metafunc.config.option.backend or ())]
+        names = marker.args if marker else [*BACKENDS, *requested]
+        metafunc.parametrize("support", names, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -16,7 +16,7 @@ from dnnbackend.errors import ConfigError
 FILE_NAME = "dnnbackend.toml"
 PREFIX = "DNNBACKEND_"
 # Variables with our prefix that are not fields.
-_OTHER_VARIABLES = ("config", "cudnn_library", "miopen_library")
+_OTHER_VARIABLES = ("config", "cudnn_library", "miopen_library", "onednn_library")
 
 _LIKENESS = 0.78  # "algorithm" is a mistake for "algorithm_mode", but "service" not for "device"
 _MAX_FILE_BYTES = 64 << 20

@@ -342,7 +342,7 @@ class Backend(Methods):
 
     @classmethod
     def hardware_present(cls) -> bool:
-        """Whether this machine has hardware for the backend, even if its library is missing."""
+        """Whether it ought to work here, as where its GPU is. If it does not, `auto` then warns."""
         return False
 
     @property

@@ -16,6 +16,7 @@ ENTRY_POINT_GROUP = "dnnbackend.backends"
 BUILT_IN = {
     "rocm": "dnnbackend.rocm:MIOpenSupport",
     "cuda": "dnnbackend.cuda:CudnnSupport",
+    "onednn": "dnnbackend.onednn:OneDnnSupport",
     "reference": "dnnbackend.reference:ReferenceSupport",
 }
 registered: dict[str, type] = {}

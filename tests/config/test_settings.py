@@ -189,7 +189,7 @@ def test_the_first_usable_backend_of_a_list_serves():
 
 def test_auto_warns_of_a_gpu_that_it_cannot_use(monkeypatch):
     monkeypatch.setattr(dnn.register_backend(Missing), "hardware_present", lambda: True)
-    with pytest.warns(RuntimeWarning, match="a GPU is present, but the missing backend"):
+    with pytest.warns(RuntimeWarning, match="auto passes over the missing backend"):
         assert dnn.get_backend().name != "missing"
 
 

@@ -1,0 +1,5 @@
+"""The oneDNN backend, for CPUs. It uses only public names, as a plug-in would."""
+
+from dnnbackend.onednn.support import OneDnnSupport
+
+__all__ = ["OneDnnSupport"]

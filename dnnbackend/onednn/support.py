@@ -1,0 +1,76 @@
+"""The oneDNN backend's hooks. Each ranks oneDNN's runners before those of the reference."""
+
+from collections.abc import Iterable
+
+from dnnbackend import Allocator, Config, Device, Layout, Runner
+from dnnbackend.onednn import activation, arithmetic, convolution, products
+from dnnbackend.onednn.loader import library_path, load_onednn, version_of
+from dnnbackend.ops.activation import ActivationProblem
+from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
+from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.linear import LinearProblem
+from dnnbackend.ops.matmul import MatmulProblem
+from dnnbackend.ops.tensor import ElementwiseProblem, TransformProblem
+from dnnbackend.ops.transposed_convolution import TransposedConvolutionProblem
+from dnnbackend.reference import ReferenceSupport
+
+
+class OneDnnSupport(ReferenceSupport):
+    """Runs on the CPU with oneDNN. Whatever that lacks runs in NumPy, as on the reference."""
+
+    name = "onednn"
+    priority = 5
+
+    def __init__(self, config: Config | None = None, *, allocator: Allocator | None = None) -> None:
+        self.library = load_onednn()
+        super().__init__(config, allocator=allocator)
+
+    @classmethod
+    def open_device(cls, ordinal: int) -> Device:
+        load_onednn()
+        return super().open_device(ordinal)
+
+    @classmethod
+    def hardware_present(cls) -> bool:
+        return library_path() is not None
+
+    @property
+    def version(self) -> str:
+        return f"oneDNN {version_of(self.library.dll)} and {super().version}"
+
+    def preferred_layout(self, problem: ConvolutionBase) -> Layout | None:
+        return Layout.CHANNELS_LAST if products.has_products(self.library, problem) else None
+
+    def convolution_runners(self, problem: ConvolutionProblem) -> Iterable[Runner]:
+        yield from convolution.runners(self.library, problem)
+        yield from super().convolution_runners(problem)
+
+    def fused_convolution_runners(self, problem: FusedConvolutionProblem) -> Iterable[Runner]:
+        yield from convolution.runners(self.library, problem)
+        yield from super().fused_convolution_runners(problem)
+
+    def transposed_convolution_runners(
+        self, problem: TransposedConvolutionProblem
+    ) -> Iterable[Runner]:
+        yield from convolution.transposed_runners(self.library, problem)
+        yield from super().transposed_convolution_runners(problem)
+
+    def matmul_runners(self, problem: MatmulProblem) -> Iterable[Runner]:
+        yield from products.matmul_runners(self.library, problem)
+        yield from super().matmul_runners(problem)
+
+    def linear_runners(self, problem: LinearProblem) -> Iterable[Runner]:
+        yield from products.linear_runners(self.library, problem)
+        yield from super().default_runners(problem)
+
+    def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
+        yield from activation.runners(self.library, problem)
+        yield from super().activation_runners(problem)
+
+    def elementwise_runners(self, problem: ElementwiseProblem) -> Iterable[Runner]:
+        yield from arithmetic.elementwise_runners(self.library, problem)
+        yield from super().elementwise_runners(problem)
+
+    def transform_runners(self, problem: TransformProblem) -> Iterable[Runner]:
+        yield from arithmetic.transform_runners(self.library, problem)
+        yield from super().transform_runners(problem)
