@@ -68,10 +68,14 @@ def _backward(schedule: Schedule, problem: ConvolutionBase, layout: Layout | Non
         arguments = _DIRECT, *filter(None, formats), *geometry, forward
         description = schedule.describe("convolution_backward_data", *arguments)
         schedule.run(description, {Arg.DIFF_DST: dy, Arg.WEIGHTS: w}, {Arg.DIFF_SRC: x})
+    elif x.dtype == "bfloat16" and x.ndim == 5:
+        raise UnsupportedError("oneDNN's filter gradient of 3-D bfloat16 data can be wrong")
     else:
         arguments = _DIRECT, *formats, *geometry, forward
         description = schedule.describe("convolution_backward_weights", *arguments)
         schedule.run(description, {Arg.SRC: x, Arg.DIFF_DST: dy}, {Arg.DIFF_WEIGHTS: w})
+        if x.dtype == "bfloat16":  # it multiplies unwritten scratch by 0, which may give NaN
+            schedule.clear_scratch()
 
 
 def _pointwise(schedule: Schedule, problem: ConvolutionBase) -> None:

@@ -30,7 +30,9 @@ def _activation_of(problem: Problem) -> Activation:
 
 
 def traits_of(problem: Problem) -> set[Trait]:
-    return activation.traits_of(_activation_of(problem))
+    """bfloat16's kernels take terms in pairs, and may pair the last with 0 times a neighbour."""
+    spreading = {Trait.NON_FINITE} if problem.dtype == "bfloat16" else set()
+    return spreading | activation.traits_of(_activation_of(problem))
 
 
 def epilogue(problem: Problem, side: Slot | None, result: TensorSpec | None) -> Epilogue:
@@ -95,7 +97,7 @@ def _linear(schedule: Schedule, problem: LinearProblem) -> None:
 
 def matmul_runners(library: OneDnn, problem: MatmulProblem) -> Iterator[Runner]:
     handles = ANY_STRIDES | {Feature.BROADCAST, "accumulate_product", "wide_result"}
-    return offer(library, "onednn", problem, _matmul, handles, packs="b")
+    return offer(library, "onednn", problem, _matmul, handles, packs="b", traits=traits_of(problem))
 
 
 def linear_runners(library: OneDnn, problem: LinearProblem) -> Iterator[Runner]:
