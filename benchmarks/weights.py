@@ -4,6 +4,13 @@ import torch
 from torch import nn
 
 
+def reset(model: nn.Module) -> None:
+    """transformers draws such small weights that a network's signal fades before its end."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.BatchNorm2d):
+            module.reset_parameters()
+
+
 @torch.no_grad()
 def open_branches(model: nn.Module) -> None:
     """timm scales each residual branch to nothing at first, which would hide a fault in it."""

@@ -2,7 +2,8 @@
 
 python -m benchmarks.compiled [-k REGEX] [--contenders NAME ...] [--out FOLDER] [--kernels]
 
-It needs timm and transformers. It exits with 1 when an answer is wrong or a target is missed.
+It needs transformers, and on a GPU timm.
+It exits with 1 when an answer is wrong or a target is missed.
 """
 
 import argparse
@@ -18,14 +19,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.compiled.cases import STOCK, Case
+from benchmarks.compiled.cases import CPU_STOCK, STOCK, Case
 from benchmarks.compiled.crew import Crew, Heat
-from benchmarks.compiled.report import report_on, side_of
+from benchmarks.compiled.report import CPU_ROWS, ROWS, report_on, side_of
 from benchmarks.compiled.worker import Settings, Task
 from benchmarks.side_by_side import options
 from benchmarks.side_by_side.rows import BATCHES
 
 CONTENDERS = "ours", "inductor", "reduce-overhead", "eager", "ours-live", "inductor-live"
+_CPU_CONTENDERS, _CPU_BATCHES = ("ours", "inductor", "eager"), (1, 8)
 
 _LIVE_PRIORITY = 0.4  # a frozen heat compiles twice, and matters more if time runs out
 
@@ -36,10 +38,10 @@ def _parser() -> argparse.ArgumentParser:
     add, positive = parser.add_argument, options.positive
     add("--backend", help="default: from the configuration")
     add("-k", default="", type=options.pattern, metavar="REGEX", help="only the cases that match")
-    add("--models", nargs="+", default=list(STOCK), help="timm's names, unet, wav2vec2 or bert")
-    add("--batches", nargs="+", type=positive, default=BATCHES, help="default: 1 and 32")
+    add("--models", nargs="+", help=f"timm's names, or {', '.join(CPU_STOCK)}")
+    add("--batches", nargs="+", type=positive, help="default: 1 and 32, or on the CPU 1 and 8")
     add("--layout", choices=["channels_last", "channels_first"], default="channels_last")
-    add("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="default: all")
+    add("--contenders", nargs="+", choices=CONTENDERS, help="default: all that suit the device")
     add("--out", type=Path, metavar="FOLDER", help="write compiled.md and compiled.jsonl there")
     add("--workers", type=positive, help="compilations at once; default: one a core, up to 16")
     add("--seconds", type=positive, default=math.inf, help="then time what is ready, and report")
@@ -75,29 +77,40 @@ def _import_ahead(backend: str) -> None:
 def main(arguments: list[str] | None = None) -> int:
     began, parser = time.monotonic(), _parser()
     args = parser.parse_args(arguments)
-    cases = [Case(m, b, args.layout, args.miniature) for m in args.models for b in args.batches]
+    support = options.backend_to_time(parser, args)
+    is_cpu = support.device.is_host
+    dtype = "float32" if is_cpu else "float16"
+    cases = [
+        Case(model, batch, args.layout, args.miniature, dtype)
+        for model in args.models or (CPU_STOCK if is_cpu else STOCK)
+        for batch in args.batches or (_CPU_BATCHES if is_cpu else BATCHES)
+    ]
     if not (cases := [case for case in dict.fromkeys(cases) if args.k.search(str(case))]):
         parser.error(f"no case matches {args.k.pattern!r}")
     for case in cases:
         if not importlib.util.find_spec(case.library):
             parser.error(f"{case.name} needs {case.library}; run `pip install {case.library}`")
-    support = options.backend_to_time(parser, args)
     if args.backend:
         os.environ["DNNBACKEND_BACKEND"] = args.backend
     _import_ahead(type(support).__module__)
     cores = len(os.sched_getaffinity(0))
     workers = args.workers or min(cores, 16)
-    device = "cpu" if support.device.is_host else "cuda"
+    device = "cpu" if is_cpu else "cuda"
     crew = Crew(Settings(device, began + args.seconds, args.kernels, args.explain), workers)
+    threads = f"{max(1, cores // workers)} core(s) for each compilation"
+    threads = f"{torch.get_num_threads()} thread(s)" if is_cpu else threads
     setting = (
-        f"{support.device.name}; {support.version}; PyTorch {torch.__version__}; float16, "
-        f"{args.layout.replace('_', '-')}; {max(1, cores // workers)} core(s) for each compilation"
+        f"{support.device.name}; {support.version}; PyTorch {torch.__version__}; {dtype}, "
+        f"{args.layout.replace('_', '-')}; {threads}"
         f"{'; in miniature, so the times mean nothing' * args.miniature}"
     )
-    records, labels, chosen = {}, [str(case) for case in cases], [*dict.fromkeys(args.contenders)]
+    records, labels = {}, [str(case) for case in cases]
+    chosen = [*dict.fromkeys(args.contenders or (_CPU_CONTENDERS if is_cpu else CONTENDERS))]
 
     def write() -> tuple[str, bool]:
-        text, is_met = report_on(list(records.values()), labels, chosen)
+        text, is_met = report_on(
+            list(records.values()), labels, chosen, CPU_ROWS if is_cpu else ROWS
+        )
         count = f"{len(records)} of {len(cases) * len(chosen)} records"
         page = f"{setting}. {count} in {time.monotonic() - began:.0f} s.\n\n{text}"
         lines = "".join(json.dumps(record) + "\n" for record in records.values())

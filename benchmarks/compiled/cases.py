@@ -20,7 +20,17 @@ STOCK = {
     "unet": 20,
     "wav2vec2": 45,
 }
-LIBRARIES = {"unet": "torch", "wav2vec2": "transformers", "bert": "transformers"}  # or else timm
+# timm does not import beside PyTorch's CPU build, so these are transformers' own, with settings.
+CLASSIFIERS = {
+    "resnet": {},
+    "mobilenet_v2": {},
+    "efficientnet": {"width_coefficient": 1, "depth_coefficient": 1, "hidden_dim": 1280},  # B0
+    "convnext": {},
+    "regnet": {},
+    "vit": {},
+}
+CPU_STOCK = (*CLASSIFIERS, "unet", "wav2vec2", "bert")
+_SEQUENCE_MODELS = "wav2vec2", "bert"
 
 _CALIBRATION_BATCH = 16
 _SAMPLES = 64_000  # four seconds of speech
@@ -65,13 +75,16 @@ class Case:
     batch: int
     layout: str = "channels_last"
     miniature: bool = False
+    dtype: str = "float16"
 
     def __str__(self) -> str:
         return f"{self.name}, batch {self.batch}"
 
     @property
     def library(self) -> str:
-        return LIBRARIES.get(self.name, "timm")
+        if self.name == "unet":
+            return "torch"
+        return "transformers" if self.name in (*CLASSIFIERS, *_SEQUENCE_MODELS) else "timm"
 
     @property
     def effort(self) -> float:
@@ -86,24 +99,30 @@ class Case:
             return timm.create_model(self.name)
         import transformers
 
+        if self.name in CLASSIFIERS:
+            settings = CLASSIFIERS[self.name]
+            config = transformers.AutoConfig.for_model(self.name, num_labels=1000, **settings)
+            model = transformers.AutoModelForImageClassification.from_config(config)
+            weights.reset(model)
+            return model
         sizes = {"num_hidden_layers": 1} if self.miniature else {}
         if self.name == "bert":
             return transformers.BertModel(transformers.BertConfig(**sizes))
         return transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**sizes))
 
     def model(self, device: str) -> nn.Module:
-        """In float16, for inference, with the same random weights in every process."""
+        """For inference, with the same random weights in every process."""
         torch.manual_seed(0)
         model = self._stock().to(device)
         weights.open_branches(model)
         weights.vary_channels(model)
         sample = attrs.evolve(self, batch=_CALIBRATION_BATCH).input(model)
         weights.calibrate(model, sample.float())
-        return model.to(torch.float16, memory_format=self._format)
+        return model.to(getattr(torch, self.dtype), memory_format=self._format)
 
     @property
     def _format(self) -> torch.memory_format:
-        is_last = self.layout == "channels_last" and self.library != "transformers"
+        is_last = self.layout == "channels_last" and self.name not in _SEQUENCE_MODELS
         return torch.channels_last if is_last else torch.preserve_format
 
     def input(self, model: nn.Module) -> torch.Tensor:
@@ -113,10 +132,11 @@ class Case:
             return torch.randint(model.config.vocab_size, (self.batch, _TOKENS), device=device)
         if self.name == "wav2vec2":
             samples = 800 if self.miniature else _SAMPLES
-            return torch.randn(self.batch, samples, device=device).half()
-        size = (3, 256, 256) if self.name == "unet" else model.pretrained_cfg["input_size"]
+            return torch.randn(self.batch, samples, device=device).to(getattr(torch, self.dtype))
+        size = (3, 256, 256) if self.name == "unet" else (3, 224, 224)
+        size = model.pretrained_cfg["input_size"] if self.library == "timm" else size
         size = (3, 32, 32) if self.miniature else size
         # Pure noise would give every image nearly the same answer, so add patches of colour.
         patches = torch.randn(self.batch, size[0], 4, 4, device=device)
         x = nn.functional.interpolate(patches, size[1:]) + torch.randn(size, device=device)
-        return x.to(torch.float16, memory_format=self._format)
+        return x.to(getattr(torch, self.dtype), memory_format=self._format)

@@ -22,7 +22,7 @@ Heat = Sequence[Task]  # the sides of one comparison, which are timed in turns
 _TURNS = 3
 _DRAIN_SECONDS = 0.03  # for the work that the paused processes have left on the GPU
 _POLL_SECONDS = 0.05
-_TURN_TIMEOUT = 10  # seconds
+_TURN_TIMEOUT = 60  # seconds
 _ALIVE_PER_WORKER = 2.5  # a process that waits for its heat still holds memory
 _AFTERWARDS = "profile", "explain"
 

@@ -29,6 +29,10 @@ ROWS = (
     Row("Wall time", "eager", True, "wall", 3),
     Row("First result", "inductor", True, "first", 2),
 )
+CPU_ROWS = (
+    Row("Wall time", "inductor", True, "wall", 1),
+    Row("Wall time", "eager", True, "wall", 1.4),
+)
 
 
 def _seconds(value: float | None) -> str:
@@ -58,7 +62,12 @@ def _memory(ours: Record) -> float | None:
     return (ours["peak_bytes"] - ours["folded_bytes"]) / ours["eager_peak_bytes"]
 
 
-def report_on(records: Sequence[Record], cases: Sequence[str], chosen: Sequence[str]) -> Report:
+def report_on(
+    records: Sequence[Record],
+    cases: Sequence[str],
+    chosen: Sequence[str],
+    rows: Sequence[Row] = ROWS,
+) -> Report:
     """A row is met only if every case has been measured for it, with right answers."""
     found = {(each["case"], side_of(each)): each for each in records}
 
@@ -77,7 +86,7 @@ def report_on(records: Sequence[Record], cases: Sequence[str], chosen: Sequence[
     def measured(figure: Callable[[str], float | None]) -> list[float]:
         return [each for each in map(figure, cases) if each]
 
-    rows = [row for row in ROWS if set(sides(row)) <= set(chosen)]
+    rows = [row for row in rows if set(sides(row)) <= set(chosen)]
     targets, results = [], []
     for row in rows:
         ratios = measured(lambda case, row=row: ratio(row, case))
@@ -114,7 +123,8 @@ def report_on(records: Sequence[Record], cases: Sequence[str], chosen: Sequence[
             "label": f"{case}, {row.title.removeprefix('GPU time, ')}",
             "kernels": {side: kernels(found.get((case, side), {})) for side in sides(row)},
         }
-        for row in ROWS[:2]
+        for row in rows
+        if row.peer == "inductor" and row.field != "first"
         for case in cases
         if (ratio(row, case) or 0) < row.geomean
     ]

@@ -19,6 +19,7 @@ import torch
 import dnnbackend.torch
 from benchmarks.compiled import clocks
 from benchmarks.compiled.cases import Case
+from benchmarks.side_by_side import options
 from benchmarks.side_by_side.arena import Contender, cudnn_benchmark
 from benchmarks.side_by_side.measure import TOLERANCES
 from benchmarks.sweep.checking import CHAOTIC_MARGIN, relative_errors
@@ -68,7 +69,7 @@ class Worker:
         self._model = task.case.model(settings.device)
         self._inputs = [task.case.input(self._model).cpu() for _ in range(2)]
         self._x = self._inputs[0].to(settings.device, copy=True)
-        self._compiled = self._model
+        self._compiled, self._kernels_clock = self._model, "gpu" if self._is_gpu else "wall"
         self._pool = torch.cuda.graph_pool_handle() if self._is_gpu else None
         self.records = {name: Record(contender=name) for name in task.contenders}
         # For each contender and clock, its variants by name. The fastest counts.
@@ -112,7 +113,7 @@ class Worker:
         record, signal = self.records[name], _error(*self._truths)
         error = max(self._worst_error(function), record.get("error", 0))
         record |= {"error": error, "eager_error": self._eager_error, "signal": signal}
-        limit = max(TOLERANCES["float16"], CHAOTIC_MARGIN * self._eager_error)
+        limit = max(TOLERANCES[self._task.case.dtype], CHAOTIC_MARGIN * self._eager_error)
         if not limit < signal < math.inf:
             record["failure"] = f"two inputs' answers differ by {signal:.1e}, too little to check"
         elif error > limit:
@@ -168,10 +169,10 @@ class Worker:
         if self._is_gpu:
             self.records["ours"] |= self._our_memory(call)
         self._enter("ours", "wall", "default", call)
-        self._enter("ours", "gpu", "default", call)
-        with self._noting_failure("ours", "capture_failure"):
-            self._enter("ours", "gpu", "captured", self._captured(call))
         if self._is_gpu:
+            self._enter("ours", "gpu", "default", call)
+            with self._noting_failure("ours", "capture_failure"):
+                self._enter("ours", "gpu", "captured", self._captured(call))
             eager = self._transient_bytes(lambda: self._model(self._x))
             self.records["ours"]["eager_peak_bytes"] = self._resting_bytes + eager
 
@@ -179,7 +180,7 @@ class Worker:
         for variant, call in self._tunings(self._started("inductor")).items():
             with self._noting_failure("inductor", "failure" if variant == "default" else "untuned"):
                 call()
-                self._enter("inductor", "gpu", variant, self._captured(call))
+                self._enter("inductor", self._kernels_clock, variant, self._captured(call))
 
     def _eager(self) -> None:
         for variant, call in self._tunings(lambda: self._model(self._x)).items():
@@ -230,7 +231,7 @@ class Worker:
         """This comes after the timing, since the profiler slows all later launches."""
         for (name, clock), variants in self._timed.items():
             samples = self.records[name].get("samples", {}).get(clock)
-            if self._settings.kernels and clock == "gpu" and samples:
+            if self._settings.kernels and clock == self._kernels_clock and samples:
                 with self._noting_failure(name, "kernels_failure"):
                     best = variants[min(samples, key=lambda each: min(samples[each]))]
                     self.records[name]["launches"] = clocks.launches(best, self._is_gpu)
@@ -244,12 +245,14 @@ class Worker:
 
 def _set_up(task: Task, settings: Settings, folder: Path, cores: list[int]) -> None:
     os.setpgid(0, 0)  # so that its compilers are paused and ended with it
-    os.sched_setaffinity(0, cores)
-    os.environ.update({name: str(folder / name.lower()) for name in _CACHES})
-    torch.set_num_threads(1)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    if settings.device != "cpu":
+    if settings.device == "cpu":  # its kernels need all the cores, and no first result is judged
+        options.keep_freed_memory()
+    else:
+        os.sched_setaffinity(0, cores)
+        os.environ.update({name: str(folder / name.lower()) for name in _CACHES})
+        torch.set_num_threads(1)
         torch.cuda.set_per_process_memory_fraction(_MEMORY_SHARE)
     if "ours" not in task.contenders:
         from torch._inductor import config

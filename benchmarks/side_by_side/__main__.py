@@ -6,7 +6,6 @@ It exits with 1 when an answer is wrong or a target is missed.
 """
 
 import argparse
-import ctypes
 import os
 import re
 import sys
@@ -21,14 +20,6 @@ from benchmarks.side_by_side import options, report
 from benchmarks.side_by_side.arena import Arena
 from benchmarks.side_by_side.measure import measure
 from benchmarks.side_by_side.rows import Outcome, Row, cpu_rows, gpu_rows
-
-
-def _keep_freed_memory() -> None:
-    """Makes malloc keep freed memory, as our pool does, or PyTorch would mmap each large result."""
-    trim_threshold, mmap_max = -1, -4  # glibc's M_ constants
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(mmap_max, 0)
-    mallopt(trim_threshold, 2**31 - 1)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -92,7 +83,7 @@ def main(arguments: list[str] | None = None) -> int:
         os.environ["OPENBLAS_NUM_THREADS"] = str(
             threads
         )  # also limits our own threads, outside BLAS
-        _keep_freed_memory()
+        options.keep_freed_memory()
     elif args.threads:
         parser.error("--threads is for the CPU")
     else:

@@ -120,6 +120,7 @@ class Layer(abc.ABC):
     directions: ClassVar[tuple[str, ...]] = "forward", "backward"
     dtypes: ClassVar[tuple[str, ...]] = "float16", "bfloat16", "float32"
     layouts: ClassVar[tuple[str, ...]] = ()  # by default, the usual one for each type
+    has_images: ClassVar[bool] = True  # or else the layout makes no difference
     is_captured: ClassVar[bool] = True  # or else it is timed by the wall clock
     is_chaotic: ClassVar[bool] = False  # whether rounding errors grow beyond any fixed tolerance
 

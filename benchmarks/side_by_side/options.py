@@ -1,6 +1,7 @@
 """What the benchmarks' command lines share."""
 
 import argparse
+import ctypes
 import os
 import re
 
@@ -20,6 +21,14 @@ def pattern(text: str) -> re.Pattern[str]:
         return re.compile(text, re.IGNORECASE)
     except re.error as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
+
+
+def keep_freed_memory() -> None:
+    """Makes malloc keep freed memory, as our pool does, or PyTorch would mmap each large result."""
+    trim_threshold, mmap_max = -1, -4  # glibc's M_ constants
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(mmap_max, 0)
+    mallopt(trim_threshold, 2**31 - 1)
 
 
 def backend_to_time(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dnn.DnnSupport:

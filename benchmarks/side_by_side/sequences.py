@@ -23,7 +23,7 @@ class Recurrent(Layer):
 
     family = "RNN"
     directions = "inference", "training step"
-    is_captured = False
+    has_images = is_captured = False
 
     def __str__(self) -> str:
         cell = f"{self.num_layers} x {'bidirectional ' * self.bidirectional}{self.cell.upper()}"
@@ -75,7 +75,7 @@ class Ctc(Layer):
     family = "CTC"
     directions = ("loss and gradient",)
     dtypes = ("float32",)  # PyTorch has no other
-    is_captured = False
+    has_images = is_captured = False
 
     def __str__(self) -> str:
         return f"{self.classes} classes, T {self.steps}"

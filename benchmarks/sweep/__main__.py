@@ -9,7 +9,7 @@ import sys
 
 from benchmarks.side_by_side import options
 from benchmarks.sweep import command, report
-from benchmarks.sweep.entries import entries
+from benchmarks.sweep.entries import entries, for_the_cpu
 from benchmarks.sweep.modern_networks import modern_entries
 from benchmarks.sweep.networks import NETWORKS
 
@@ -28,7 +28,10 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error("--seed draws sizes only for the modern layers")
     classic = entries(NETWORKS) if args.only != "modern" and args.seed is None else []
     modern = modern_entries(args.seed) if args.only != "classic" else []
-    return command.run("sweep", parser, args, classic + modern, report.sweep, report.FLOOR)
+    chosen, summary = classic + modern, report.sweep
+    if options.backend_to_time(parser, args).device.is_host:
+        chosen, summary = for_the_cpu(chosen), report.cpu_sweep
+    return command.run("sweep", parser, args, chosen, summary, report.FLOOR)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from benchmarks.side_by_side.arena import Layer
 from benchmarks.side_by_side.rows import BATCHES
 
 LAYOUTS = {"float16": "channels_last", "bfloat16": "channels_first", "float32": "channels_first"}
+_CPU_BATCH = 4  # in place of any larger one
 
 Record = dict[str, Any]  # an entry's outcome, and a line of the JSON file
 
@@ -58,3 +59,15 @@ def entries(networks: Mapping[str, list[Layer]], batches: Sequence[int] = BATCHE
         for layout in layer.layouts or [LAYOUTS[dtype]]
         for batch in batches
     ]
+
+
+def for_the_cpu(listed: Sequence[Entry]) -> list[Entry]:
+    """The same layers in float32, at small batches, and in both layouts if they take images."""
+    both = "channels_first", "channels_last"
+    changed = (
+        attrs.evolve(entry, dtype="float32", layout=layout, batch=min(entry.batch, _CPU_BATCH))
+        for entry in listed
+        if entry.layer.dtypes != ("float16",)  # int8, whose peer is our own float16
+        for layout in entry.layer.layouts or (both if entry.layer.has_images else ["row_major"])
+    )
+    return list(dict.fromkeys(changed))

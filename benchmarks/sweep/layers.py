@@ -28,6 +28,7 @@ class Matmul(Layer):
     is_b_transposed: bool = True
 
     directions = "forward", "backward a", "backward b"
+    has_images = False
 
     def __str__(self) -> str:
         heads = f"{self.heads} heads, " if self.heads else ""

@@ -26,6 +26,8 @@ TARGETS = {  # for the geometric mean, in TARGET_FORMAT
     "int8, against our float16": 0.8,
 }
 TARGET_FORMAT = "float16 channels-last"
+CPU_GEOMEANS = {"channels-last": 0.95, "channels-first": 0.9, "row-major": 0.95}  # of all families
+CPU_FLOOR = 0.5
 
 _WORST = 30
 _PROFILED = 10
@@ -100,11 +102,11 @@ def _is_met(group: list[Record], geomean: float, floor: float = 0) -> bool:
 _FIGURES = "Problems", "Geomean", "Batch 1", "Larger", "Lowest", f"Under {FLOOR}x"
 
 
-def _figures(group: list[Record]) -> list[str]:
+def _figures(group: list[Record], floor: float = FLOOR) -> list[str]:
     ratios = [each["ratio"] for each in worst_first(group)]
     batches = (_geomean(r for r in group if (r["batch"] > 1) == larger) for larger in (False, True))
     shown = (f"{r:.2f}x" if r else "" for r in (_geomean(group), *batches, min(ratios, default=0)))
-    return [str(len(group)), *shown, str(sum(ratio < FLOOR for ratio in ratios))]
+    return [str(len(group)), *shown, str(sum(ratio < floor for ratio in ratios))]
 
 
 def sweep(records: Sequence[Record]) -> Report:
@@ -121,17 +123,37 @@ def sweep(records: Sequence[Record]) -> Report:
             results.append(_is_met(group, TARGETS[name]))
             judged = [f"{TARGETS[name]:g}x", verdict(results[-1])]
         targets.append([name, format, *_figures(group), *judged])
-    worst, failed = worst_first(records)[:_WORST], failures(records)
-    rows = [[each["label"], *times(each), each["algorithm"]] for each in worst]
-    parts = (
-        failed,
-        section("The worst problems", ["Problem", "Peer", "Ours", "Ratio", "Algorithm"], rows),
+    tables = (
         section(
             "Families: the target is for the geomean, and then the lowest",
             ["Family", "Direction", "Format", *_FIGURES, "Target", "Result"],
             families,
         ),
         section("Targets", ["Row", "Format", *_FIGURES, "Target", "Result"], targets),
-        profiles(worst[:_PROFILED], 4),
     )
-    return Report("".join(parts), all(results) and not failed)
+    return _report(records, tables, all(results))
+
+
+def cpu_sweep(records: Sequence[Record]) -> Report:
+    targets, results = [], []
+    for [format], group in _grouped(records, "format"):
+        geomean = CPU_GEOMEANS[format.split()[1]]
+        results.append(_is_met(group, geomean, CPU_FLOOR))
+        bar = f"{geomean}x, {CPU_FLOOR}x"
+        targets.append([format, *_figures(group, CPU_FLOOR), bar, verdict(results[-1])])
+    groups = _grouped(records, "family", "direction", "format")
+    families = [[*names, *_figures(group, CPU_FLOOR)] for names, group in groups]
+    header = *_FIGURES[:-1], f"Under {CPU_FLOOR}x"
+    tables = (
+        section("Targets", ["Format", *header, "Target", "Result"], targets),
+        section("Families", ["Family", "Direction", "Format", *header], families),
+    )
+    return _report(records, tables, all(results))
+
+
+def _report(records: Sequence[Record], tables: Iterable[str], is_met: bool) -> Report:
+    worst, failed = worst_first(records)[:_WORST], failures(records)
+    rows = [[each["label"], *times(each), each["algorithm"]] for each in worst]
+    listed = section("The worst problems", ["Problem", "Peer", "Ours", "Ratio", "Algorithm"], rows)
+    text = "".join([failed, listed, *tables, profiles(worst[:_PROFILED], 4)])
+    return Report(text, is_met and not failed)

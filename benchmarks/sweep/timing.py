@@ -15,6 +15,7 @@ from benchmarks.side_by_side.arena import Contender
 _SAMPLES = 3
 _WALL_SAMPLES = 5  # the host's time varies more
 _MOST_CALLS = 50
+_CPU_SECONDS = 0.03  # for all the samples of a problem
 _SHORTEST_SAMPLE = 200e-6  # seconds; beside this, a graph's launch does not count
 _HOPELESS = 2e-3  # seconds; see `seconds`
 _ENQUEUE_SECONDS = 40e-6  # the host's time for an event and a replay
@@ -56,8 +57,6 @@ class Graphs:
         return graph.replay
 
     def _torchs(self, function: Contender, calls: int) -> Contender:
-        if self._device.is_host:
-            return lambda: [function() for _ in range(calls)]
         # `torch.cuda.graph` would synchronize and empty the allocator's cache each time.
         self._kept += function, (graph := torch.cuda.CUDAGraph())
         graph.capture_begin(pool=self._pool)
@@ -121,6 +120,8 @@ def seconds(
         if each.calls > 1:
             each.many()  # warm up
     count = _SAMPLES if is_captured else _WALL_SAMPLES
+    if device.is_host:  # a short call's time varies most, and costs least to repeat
+        count = max(_SAMPLES, min(_MOST_CALLS, round(_CPU_SECONDS / sum(times))))
     samples = clock(device, [each.many for each in chosen.values()] * count)
     for place, (at, each) in enumerate(chosen.items()):
         times[at] = statistics.median(samples[place :: len(chosen)]) / each.calls

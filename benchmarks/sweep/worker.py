@@ -15,6 +15,7 @@ import attrs
 import torch
 
 import dnnbackend as dnn
+from benchmarks.side_by_side import options
 from benchmarks.side_by_side.arena import Contender, Contest
 from benchmarks.side_by_side.measure import listed
 from benchmarks.sweep import timing
@@ -139,12 +140,12 @@ class Worker:
 
     def _prepare(self, entry: Entry, record: Record) -> _Prepared:
         contest, is_captured = self._contest(entry), entry.layer.is_captured
+        is_captured = is_captured and not self._device.is_host  # there, plain calls are timed
         problem, calls = _problem(self._support, contest), 1
         if problem is not None:
             record["problem"], calls = str(problem), timing.calls_per_graph(problem)
             record["shapes"] = {name: spec.shape for name, spec in problem.operands.items()}
             record |= _algorithm(self._support.plan(problem))
-        calls = min(calls, 2) if self._device.is_host else calls
 
         def timed(function: Contender, results: Any) -> timing.Timed:
             if not is_captured:
@@ -181,6 +182,7 @@ class Worker:
     def prepare(self, entry: Entry) -> None:
         """Plans, checks and captures an entry, for `time_next`. A wrong answer is timed too."""
         began, record = time.perf_counter(), entry.record()
+        record |= {"clock": "wall"} if self._device.is_host else {}
         try:
             prepared = self._prepare(entry, record)
             self._device.synchronize()  # so that a fault is this entry's, and the device is idle
@@ -230,7 +232,10 @@ class Worker:
 
 @functools.cache
 def _worker(support: dnn.DnnSupport, settings: Settings) -> Worker:
-    torch.set_num_threads(1)
+    if support.device.is_host:
+        options.keep_freed_memory()
+    else:
+        torch.set_num_threads(1)
     torch.backends.cudnn.benchmark = settings.cudnn_benchmark
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     # A collection could free a graph in the middle of a capture, so only `release` collects.
