@@ -24,7 +24,7 @@ STOCK = {
 CLASSIFIERS = {
     "resnet": {},
     "mobilenet_v2": {},
-    "efficientnet": {"width_coefficient": 1, "depth_coefficient": 1, "hidden_dim": 1280},  # B0
+    "efficientnet": {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},  # B0
     "convnext": {},
     "regnet": {},
     "vit": {},

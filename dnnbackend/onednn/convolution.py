@@ -102,7 +102,8 @@ def _routes(problem: ConvolutionBase) -> dict[str, Callable[[Schedule, Any], Non
     }
     taps, channels = math.prod(problem.w.shape[2:]), problem.w.shape[1]
     is_pointwise = taps == 1 and problem.features.isdisjoint(_WINDOWS) and problem.dtype != "int8"
-    if problem.x.like().is_packed(Layout.CHANNELS_LAST) or problem.y.layout == Layout.CHANNELS_LAST:
+    is_one_position = problem.x.size == math.prod(problem.x.shape[:2])  # it has both layouts
+    if is_one_position or Layout.CHANNELS_LAST in (problem.x.layout, problem.y.layout):
         return {"onednn_matmul": _pointwise, **routes} if is_pointwise else routes
     if is_pointwise:
         return {"onednn_channels_first": partial(direction, layout=Layout.CHANNELS_FIRST), **routes}

@@ -12,6 +12,7 @@ from dnnbackend.extend import AddressLaunch, Packing
 from dnnbackend.onednn.api import OneDnn
 from dnnbackend.onednn.execution import Executable
 from dnnbackend.onednn.schedule import InNumPy, Place, Schedule
+from dnnbackend.onednn.threads import usable
 
 log = logging.getLogger("dnnbackend")
 
@@ -48,10 +49,10 @@ class _Launcher:
         return self._by_threads.setdefault(count, executable)
 
     def run(self, _: Stream, addresses: Sequence[int], call: Call | None = None) -> None:
-        threads = self._threads
-        count = threads.usable()
+        threads, setting = self._threads, self._threads.setting()
+        count = usable(setting)
         executable = self._by_threads.get(count) or self._for_threads(count)
-        if executable.schedule.threads == threads.setting():
+        if executable.schedule.threads == setting:
             return executable.run(addresses, call)
         with threads.set_to(executable.schedule.threads):
             executable.run(addresses, call)
@@ -70,7 +71,7 @@ def _launch(
 def _written(
     library: OneDnn, problem: Problem, write: Write, constant: str | None = None
 ) -> Schedule:
-    with _planning(library, library.threads.usable()):
+    with _planning(library, usable(library.threads.setting())):
         write(schedule := Schedule(library, problem.operands, constant), problem)
     return schedule
 
@@ -88,7 +89,7 @@ def _packing(library: OneDnn, problem: Problem, write: Write, operand: str) -> P
 
     def reordering() -> Schedule:
         specs = {operand: problem.operands[operand], "packed": TensorSpec([wanted.nbytes], "uint8")}
-        with _planning(library, library.threads.usable()):
+        with _planning(library, usable(library.threads.setting())):
             (reorder := Schedule(library, specs)).copy(given, Place("packed", 0, wanted))
         return reorder
 

@@ -50,6 +50,11 @@ def _note_unreleased_pool() -> None:
 os.register_at_fork(before=_release_pool, after_in_child=_note_unreleased_pool)
 
 
+def usable(threads: int) -> int:
+    """How many of them the calling thread can safely ask for."""
+    return 1 if _bereft and threading.get_ident() in _bereft else threads
+
+
 class Threads:
     """The calling thread's OpenMP setting, which `torch.set_num_threads` changes too."""
 
@@ -61,9 +66,6 @@ class Threads:
             scope = ctypes.CDLL(None)
             runtime = scope if hasattr(scope, "omp_get_max_threads") else dll
             self.setting, self._set = runtime.omp_get_max_threads, runtime.omp_set_num_threads
-
-    def usable(self) -> int:
-        return 1 if _bereft and threading.get_ident() in _bereft else self.setting()
 
     @contextlib.contextmanager
     def set_to(self, count: int) -> Iterator[None]:

@@ -93,29 +93,51 @@ def scratch_for_steps(
     )
 
 
+_StepLaunch = Callable[[Mapping[str, Any]], None]  # of the outer call's attributes
+
+
+def _by_addresses(step: Step, compiled: Compiled, scratch_offset: int) -> _StepLaunch:
+    """This builds no tensors, which on the CPU can take as long as a small step."""
+    slots, enqueue = [step.slots[name] for name in step.problem.operands], compiled.enqueue
+    places = [("scratch", scratch_offset), *((slot.source, slot.offset) for slot in slots)]
+    assert enqueue is not None
+    return lambda outer: enqueue(
+        outer["stream"], tuple([outer[source].pointer + offset for source, offset in places])
+    )
+
+
+def _by_call(step: Step, compiled: Compiled, scratch_offset: int) -> _StepLaunch:
+    constants = {**compiled.blank_call, **step.values}
+    passed = [(name, v.name) for name, v in step.values.items() if isinstance(v, Passed)]
+    places = [(name, s.source, s.offset, s.spec) for name, s in step.slots.items()]
+
+    def launch(outer: Mapping[str, Any]) -> None:
+        inner = {**constants, "stream": outer["stream"]}
+        for name, source in passed:
+            inner[name] = outer[source]
+        for name, source, offset, spec in places:
+            base = outer[source]
+            inner[name] = Tensor(base.memory, spec, base.pointer + offset)
+        if compiled.scratch_bytes:
+            scratch, spec = outer["scratch"], compiled.scratch_spec_for(inner)
+            inner["scratch"] = Tensor(scratch.memory, spec, scratch.pointer + scratch_offset)
+        compiled.launch(Call(**inner))
+
+    return launch
+
+
 def launch_steps(
     steps: Sequence[Step], compiled: Sequence[Compiled], temporary_bytes: int
 ) -> Launch:
     """One launch for all the steps. They share the scratch that follows the temporaries."""
-    bound = []
-    for step, each in zip(steps, compiled, strict=True):
-        constants = {**each.blank_call, **step.values}
-        passed = [(name, v.name) for name, v in step.values.items() if isinstance(v, Passed)]
-        places = [(name, s.source, s.offset, s.spec) for name, s in step.slots.items()]
-        bound.append((each, constants, passed, places))
+    launches = [
+        (_by_addresses if each.enqueue else _by_call)(step, each, temporary_bytes)
+        for step, each in zip(steps, compiled, strict=True)
+    ]
 
     def launch(call: Call) -> None:
-        outer, scratch = vars(call), call.scratch
-        for each, constants, passed, places in bound:
-            inner = {**constants, "stream": call.stream}
-            for name, source in passed:
-                inner[name] = outer[source]
-            for name, source, offset, spec in places:
-                base = outer[source]
-                inner[name] = Tensor(base.memory, spec, base.pointer + offset)
-            if each.scratch_bytes:
-                spec = each.scratch_spec_for(inner)
-                inner["scratch"] = Tensor(scratch.memory, spec, scratch.pointer + temporary_bytes)
-            each.launch(Call(**inner))
+        outer = vars(call)
+        for each in launches:
+            each(outer)
 
     return launch
