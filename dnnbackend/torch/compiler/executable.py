@@ -107,6 +107,13 @@ class _Launch:
             bridge.support.device.default_stream.synchronize()
 
 
+def _handled(stage: _Launch | Call) -> set[Buffer]:
+    """The buffers whose tensors a run passes to the stage, or gets from it."""
+    if isinstance(stage, _Launch):
+        return {*stage.arguments, *stage.results}
+    return {*stage.reads, *stage.writes}
+
+
 class Executable:
     """It holds no live weights: each run takes them from its arguments.
 
@@ -144,6 +151,10 @@ class Executable:
         except REFUSALS:
             self._decline_refused_calls(live)
             self._stages = self._compiled_stages(live)
+        # Programs hold most weights, and a run that handled them all would be much slower.
+        handled = self._outputs.union(*map(_handled, [*self.aside, *(s for s, _ in self._stages)]))
+        self._handled_inputs = {b: at for b, at in recording.inputs.items() if b in handled}
+        self._handled_constants = {b: c for b, c in self._constants.items() if b in handled}
 
     @property
     def programs(self) -> list[dnn.Program]:
@@ -167,8 +178,8 @@ class Executable:
         return {buffer: tensors[buffer] for buffer in created}
 
     def _given(self, arguments: Sequence[Any]) -> Tensors:
-        inputs = {buffer: arguments[at] for buffer, at in self.recording.inputs.items()}
-        return inputs | {buffer: each.tensor for buffer, each in self._constants.items()}
+        inputs = {buffer: arguments[at] for buffer, at in self._handled_inputs.items()}
+        return inputs | {buffer: each.tensor for buffer, each in self._handled_constants.items()}
 
     def finish(self, arguments: Sequence[Any], tensors: Tensors) -> Any:
         """Gives the graph's outputs, from what `run` gave or a copy of it."""
@@ -250,7 +261,7 @@ class Executable:
             for calls in [stage.calls] if stage.is_program else [[c] for c in stage.calls[::-1]]:
                 touched = {buffer for call in calls for buffer in call.reads + call.writes}
                 work = self._compiled(calls, later, live) if stage.is_program else calls[0]
-                stages.append((work, touched - later))
+                stages.append((work, _handled(work) - later))
                 later |= touched
         return stages[::-1]
 
