@@ -1,6 +1,7 @@
 """oneDNN's descriptors of memory and of primitives, as values."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -41,6 +42,14 @@ class Format:
             raise UnsupportedError("oneDNN takes no empty, broadcast or reversed axis")
         shape, strides = Dims(*(n for n, _ in axes)), Dims(*(s or spec.span for _, s in axes))
         arguments = len(axes), shape, _type_of(spec), strides
+        return cls(library, library.new("memory_desc", "create_with_strides", *arguments))
+
+    @classmethod
+    def channels_last(cls, library: OneDnn, spec: TensorSpec) -> Self:
+        """Packed. oneDNN 3.2 tells a layout by the strides of axes of size 1 too."""
+        channels, *sizes = spec.shape[1:]
+        outer, *steps = (channels * math.prod(sizes[axis:]) for axis in range(len(sizes) + 1))
+        arguments = spec.rank, Dims(*spec.shape), _type_of(spec), Dims(outer, 1, *steps)
         return cls(library, library.new("memory_desc", "create_with_strides", *arguments))
 
     @classmethod

@@ -3,13 +3,26 @@
 from collections.abc import Iterable
 
 from dnnbackend import Allocator, Config, Device, Layout, Runner
-from dnnbackend.onednn import activation, arithmetic, convolution, products
+from dnnbackend.onednn import (
+    activation,
+    arithmetic,
+    convolution,
+    pooling,
+    products,
+    resampling,
+    sums,
+)
 from dnnbackend.onednn.loader import library_path, load_onednn, version_of
 from dnnbackend.ops.activation import ActivationProblem
+from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
+from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.linear import LinearProblem
 from dnnbackend.ops.matmul import MatmulProblem
+from dnnbackend.ops.pooling import PoolingProblem
+from dnnbackend.ops.reduce import ReduceProblem
+from dnnbackend.ops.resize import ResizeProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, TransformProblem
 from dnnbackend.ops.transposed_convolution import TransposedConvolutionProblem
 from dnnbackend.reference import ReferenceSupport
@@ -62,6 +75,29 @@ class OneDnnSupport(ReferenceSupport):
     def linear_runners(self, problem: LinearProblem) -> Iterable[Runner]:
         yield from products.linear_runners(self.library, problem)
         yield from super().default_runners(problem)
+
+    def bias_gradient_runners(self, problem: BiasGradientProblem) -> Iterable[Runner]:
+        yield from sums.bias_gradient_runners(self.library, problem)
+        yield from super().bias_gradient_runners(problem)
+
+    def reduce_runners(self, problem: ReduceProblem) -> Iterable[Runner]:
+        yield from sums.reduce_runners(self.library, problem)
+        yield from super().default_runners(problem)
+
+    def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
+        inherited = list(super().pooling_runners(problem))
+        yield from pooling.runners(self.library, problem, sums.launch_of(inherited))
+        yield from inherited
+
+    def adaptive_pooling_runners(self, problem: AdaptivePoolingProblem) -> Iterable[Runner]:
+        inherited = list(super().default_runners(problem))
+        yield from resampling.adaptive_runners(self.library, problem, sums.launch_of(inherited))
+        yield from inherited
+
+    def resize_runners(self, problem: ResizeProblem) -> Iterable[Runner]:
+        inherited = list(super().default_runners(problem))
+        yield from resampling.resize_runners(self.library, problem, sums.launch_of(inherited))
+        yield from inherited
 
     def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
         yield from activation.runners(self.library, problem)

@@ -1,0 +1,150 @@
+"""Sums and means, the gradient of a bias, and a check for values that are not finite."""
+
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+from dnnbackend import Call, Feature, Runner, TensorSpec, UnsupportedError
+from dnnbackend.extend import Slot
+from dnnbackend.onednn.api import OneDnn
+from dnnbackend.onednn.descriptors import Eltwise, Format
+from dnnbackend.onednn.enums import Algorithm, Arg, Propagation
+from dnnbackend.onednn.runners import ANY_STRIDES, offer
+from dnnbackend.onednn.schedule import Schedule
+from dnnbackend.ops.bias import BiasGradientProblem
+from dnnbackend.ops.reduce import ReduceProblem
+
+Launch = Callable[[Call], None]
+
+# Terms are added one by one, so longer sums take several passes. That also gives threads work.
+_LONGEST_ROW = 1 << 14
+_LONGEST_COLUMN = 1 << 7
+_CHECKED_PARTS = 64
+
+
+def staged(schedule: Schedule, slot: Slot, spec: TensorSpec) -> Slot:
+    """The slot if it has these strides and this type, and else a copy that does."""
+    axes = zip(slot.shape, slot.strides, spec.strides, strict=True)
+    if slot.dtype == spec.dtype and all(size == 1 or has == wants for size, has, wants in axes):
+        return slot
+    schedule.copy(slot, copy := schedule.temporary(spec))
+    return copy
+
+
+def memory_order(slot: Slot) -> list[int]:
+    return sorted(range(slot.ndim), key=lambda axis: -slot.strides[axis])
+
+
+def check_sample_size(*images: Slot) -> None:
+    if any(image.nbytes // image.shape[0] >= 1 << 31 for image in images):
+        raise UnsupportedError("oneDNN's offsets within a sample have 32 bits")
+
+
+def _sum_rows(schedule: Schedule, x: Slot, y: Slot, scale: float = 1) -> None:
+    x, y = x.reshape((y.size, -1)), y.reshape((-1, 1))
+    last = [Eltwise(Algorithm.ELTWISE_LINEAR, scale)] if scale != 1 else []
+    description = schedule.describe("reduction", Algorithm.REDUCTION_SUM, x, y, 0, 0, post_ops=last)
+    schedule.run(description, {Arg.SRC: x}, {Arg.DST: y})
+
+
+def _sum_columns(schedule: Schedule, x: Slot, y: Slot, window: int, scale: float) -> None:
+    """oneDNN reduces only rows quickly. An average over a power of two scales back exactly."""
+    x, y = (each.reshape((*each.shape[:2], 1, -1)).permute((0, 3, 1, 2)) for each in (x, y))
+    check_sample_size(x)
+    after = y.shape[2] * window - x.shape[2]
+    formats = (Format.channels_last(schedule.library, each.spec) for each in (x, y))
+    description = schedule.describe(
+        "pooling_forward",
+        Propagation.FORWARD_INFERENCE,
+        Algorithm.POOLING_AVG_INCLUDE_PADDING,
+        *(*formats, (window, 1), (window, 1), (0, 0), (0, 0), (after, 0)),
+        post_ops=[Eltwise(Algorithm.ELTWISE_LINEAR, window * scale)],
+    )
+    schedule.run(description, {Arg.SRC: x}, {Arg.DST: y})
+
+
+def _sum_middle(schedule: Schedule, x: Slot, y: Slot | None, scale: float) -> Slot:
+    """Over the second of three axes, into `y` or else a temporary."""
+    outer, count, inner = x.shape
+    if inner > 1:
+        window = min(1 << (count - 1).bit_length(), _LONGEST_COLUMN)
+    else:
+        window = next(n for n in range(min(count, _LONGEST_ROW), 0, -1) if count % n == 0)
+    if window == 1:
+        raise UnsupportedError(f"a row of {count} cannot be divided")
+    shape, is_last = (outer, -(-count // window), inner), window >= count
+    sums = y.reshape(shape) if y and is_last else schedule.temporary(TensorSpec(shape, "float32"))
+    if inner > 1:
+        _sum_columns(schedule, x, sums, window, scale if is_last else 1)
+    else:
+        _sum_rows(schedule, x, sums, scale if is_last else 1)
+    return sums if is_last else _sum_middle(schedule, sums, y, scale)
+
+
+def _sum(schedule: Schedule, x: Slot, axes: Collection[int], y: Slot, scale: float = 1) -> None:
+    """`y` keeps the axes. Those that are neighbours in memory are summed together."""
+    order = [axis for axis in memory_order(x) if x.shape[axis] > 1]
+    runs = [
+        (is_summed, math.prod(x.shape[axis] for axis in run))
+        for is_summed, run in itertools.groupby(order, axes.__contains__)
+    ]
+    summed = [at for at, (is_summed, _) in enumerate(runs) if is_summed]
+    if not summed or x.dtype == "float16":
+        raise UnsupportedError("oneDNN would be no faster than NumPy")
+    sizes = [size for _, size in runs]
+    x, y = (each.permute(memory_order(x)) for each in (x, y))
+    x = staged(schedule, x, TensorSpec(x.shape, "float32"))
+    direct = y if y.dtype == x.dtype and y.spec.is_packed() else None
+    for at in reversed(summed):
+        x = x.reshape((math.prod(sizes[:at]), sizes[at], -1))
+        x = _sum_middle(schedule, x, *((direct, scale) if at == summed[0] else (None, 1)))
+    if direct is None:
+        schedule.copy(x.reshape(y.shape), y)
+
+
+def _reduce(schedule: Schedule, problem: ReduceProblem) -> None:
+    y = schedule["y"].reshape(problem.kept_shape)
+    scale = 1 / problem.count if problem.operation == "mean" else 1
+    _sum(schedule, schedule["x"], problem.axes, y, scale)
+
+
+def reduce_runners(library: OneDnn, problem: ReduceProblem) -> Iterator[Runner]:
+    """oneDNN's maximum and minimum lose NaN, and a gradient is only a copy."""
+    if problem.kind == "forward" and not problem.selects and problem.count:
+        yield from offer(library, "onednn", problem, _reduce, ANY_STRIDES)
+
+
+def _bias_gradient(schedule: Schedule, problem: BiasGradientProblem) -> None:
+    dy, db = schedule["dy"], schedule["db"]
+    total = schedule.temporary(TensorSpec(db.shape, "float32")) if problem.accumulate else db
+    _sum(schedule, dy, (0, *range(2, dy.ndim)), total.reshape((1, -1, *[1] * (dy.ndim - 2))))
+    if problem.accumulate:
+        description = schedule.describe("binary", Algorithm.BINARY_ADD, total, total, total)
+        before = staged(schedule, db, total.spec)
+        schedule.run(description, {Arg.SRC: before, Arg.SRC_1: total}, {Arg.DST: db})
+
+
+def bias_gradient_runners(library: OneDnn, problem: BiasGradientProblem) -> Iterator[Runner]:
+    return offer(library, "onednn", problem, _bias_gradient, ANY_STRIDES | {Feature.ACCUMULATE})
+
+
+def launch_of(inherited: Sequence[Runner]) -> Launch:
+    """That of the reference's first runner, which needs no scratch and is right on any data."""
+    assert inherited[0].launch is not None
+    return inherited[0].launch
+
+
+def redo_unless_finite(schedule: Schedule, slot: Slot, exact: Launch) -> None:
+    """Launches `exact` if the slot has a NaN or an infinity, either of which its sum would show."""
+
+    def check(call: Call, terms: Any) -> None:
+        if not math.isfinite(sum(terms.tolist())):
+            exact(call)
+
+    slot = slot.permute(memory_order(slot))
+    terms = staged(schedule, slot, TensorSpec(slot.shape, slot.dtype)).reshape((-1,))
+    if terms.size > _CHECKED_PARTS:
+        parts = TensorSpec([math.gcd(terms.size, _CHECKED_PARTS)], "float32")
+        _sum_rows(schedule, terms, terms := schedule.temporary(parts))
+    schedule.in_numpy(check, terms)
