@@ -95,7 +95,6 @@ class Normalization(IntFlag):
 
 class Direction(IntEnum):
     UNIDIRECTIONAL_LEFT2RIGHT = 1
-    UNIDIRECTIONAL_RIGHT2LEFT = 2
     BIDIRECTIONAL_CONCAT = 3
 
 

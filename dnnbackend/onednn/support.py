@@ -6,15 +6,19 @@ from dnnbackend import Allocator, Config, Device, Layout, Runner
 from dnnbackend.onednn import (
     activation,
     arithmetic,
+    attention,
     convolution,
     pooling,
     products,
     resampling,
+    rnn,
+    softmax,
     sums,
 )
 from dnnbackend.onednn.loader import library_path, load_onednn, version_of
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
+from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
@@ -23,6 +27,8 @@ from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.reduce import ReduceProblem
 from dnnbackend.ops.resize import ResizeProblem
+from dnnbackend.ops.rnn import RnnProblem
+from dnnbackend.ops.softmax import SoftmaxProblem
 from dnnbackend.ops.tensor import ElementwiseProblem, TransformProblem
 from dnnbackend.ops.transposed_convolution import TransposedConvolutionProblem
 from dnnbackend.reference import ReferenceSupport
@@ -97,6 +103,19 @@ class OneDnnSupport(ReferenceSupport):
     def resize_runners(self, problem: ResizeProblem) -> Iterable[Runner]:
         inherited = list(super().default_runners(problem))
         yield from resampling.resize_runners(self.library, problem, sums.launch_of(inherited))
+        yield from inherited
+
+    def softmax_runners(self, problem: SoftmaxProblem) -> Iterable[Runner]:
+        yield from softmax.runners(self.library, problem)
+        yield from super().default_runners(problem)
+
+    def attention_runners(self, problem: AttentionProblem) -> Iterable[Runner]:
+        yield from attention.runners(self.library, problem)
+        yield from super().default_runners(problem)
+
+    def rnn_runners(self, problem: RnnProblem) -> Iterable[Runner]:
+        inherited = list(super().rnn_runners(problem))
+        yield from rnn.runners(self.library, problem, inherited)
         yield from inherited
 
     def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
