@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from dnnbackend import Activation, Feature, Runner, Trait, UnsupportedError
+from dnnbackend.extend import Slot
 from dnnbackend.onednn.api import OneDnn
 from dnnbackend.onednn.descriptors import Binary, Eltwise
 from dnnbackend.onednn.enums import Algorithm, Arg, Propagation
@@ -62,38 +63,48 @@ def traits_of(activation: Activation) -> set[Trait]:
     return {Trait.NON_FINITE} if deviates else set()
 
 
-def _forward(schedule: Schedule, problem: ActivationProblem) -> None:
-    y, kind = dense(schedule["y"]), Propagation.FORWARD_INFERENCE
-    algorithm, *parameters = _eltwise(problem.activation)
-    description = schedule.describe("eltwise_forward", kind, algorithm, y, y, *parameters)
-    schedule.run(description, {Arg.SRC: schedule["x"]}, {Arg.DST: schedule["y"]})
+def own_traits(activation: Activation, is_backward: bool) -> set[Trait]:
+    """Of `apply` or `differentiate`."""
+    if not is_backward:
+        return set() if _is_relu(activation) else traits_of(activation)
+    # The slope at NaN is that of one side of a kink, and at a huge x it is NaN for gelu_tanh.
+    return {Trait.NON_FINITE} if activation.mode in (*_WITH_A_KINK, "gelu_tanh") else set()
 
 
-def _exact_relu(schedule: Schedule, problem: ActivationProblem) -> None:
+def apply(schedule: Schedule, activation: Activation, x: Slot, y: Slot) -> None:
+    if _is_relu(activation):
+        return _exact_relu(schedule, x, y)
+    both, kind = dense(y), Propagation.FORWARD_INFERENCE
+    algorithm, *parameters = _eltwise(activation)
+    description = schedule.describe("eltwise_forward", kind, algorithm, both, both, *parameters)
+    schedule.run(description, {Arg.SRC: x}, {Arg.DST: y})
+
+
+def _exact_relu(schedule: Schedule, x: Slot, y: Slot) -> None:
     """max(relu(max(x, x)), x): the CPU's maximum gives its second operand if that is NaN."""
-    x, maximum = schedule["x"], Algorithm.BINARY_MAX
+    maximum = Algorithm.BINARY_MAX
     if dense(x) != x:
         schedule.copy(x, x := schedule.temporary(x.spec.like()))
     chain = Eltwise(Algorithm.ELTWISE_RELU), Binary(maximum, x)
     description = schedule.describe("binary", maximum, x, x, x, post_ops=chain)
-    schedule.run(description, {Arg.SRC: x, Arg.SRC_1: x}, {Arg.DST: schedule["y"]})
+    schedule.run(description, {Arg.SRC: x, Arg.SRC_1: x}, {Arg.DST: y})
 
 
-def _backward(schedule: Schedule, problem: ActivationProblem) -> None:
-    dx, kind = dense(schedule["dx"]), Propagation.FORWARD_TRAINING
-    algorithm, *parameters = _eltwise(problem.activation)
-    forward = schedule.describe("eltwise_forward", kind, algorithm, dx, dx, *parameters)
-    description = schedule.describe("eltwise_backward", algorithm, dx, dx, dx, *parameters, forward)
-    reads = {Arg.SRC: schedule["x"], Arg.DIFF_DST: schedule["dy"]}
-    schedule.run(description, reads, {Arg.DIFF_SRC: schedule["dx"]})
+def differentiate(schedule: Schedule, activation: Activation, x: Slot, dy: Slot, dx: Slot) -> None:
+    formats, kind = [dense(dx)] * 3, Propagation.FORWARD_TRAINING
+    algorithm, *parameters = _eltwise(activation)
+    forward = schedule.describe("eltwise_forward", kind, algorithm, *formats[:2], *parameters)
+    description = schedule.describe("eltwise_backward", algorithm, *formats, *parameters, forward)
+    schedule.run(description, {Arg.SRC: x, Arg.DIFF_DST: dy}, {Arg.DIFF_SRC: dx})
+
+
+def _write(schedule: Schedule, problem: ActivationProblem) -> None:
+    if problem.kind == "forward":
+        return apply(schedule, problem.activation, schedule["x"], schedule["y"])
+    differentiate(schedule, problem.activation, schedule["x"], schedule["dy"], schedule["dx"])
 
 
 def runners(library: OneDnn, problem: ActivationProblem) -> Iterator[Runner]:
-    activation, handles = problem.activation, ANY_STRIDES | ACTIVATIONS | {Feature.IN_PLACE}
-    if problem.kind == "forward" and _is_relu(activation):
-        return offer(library, "onednn", problem, _exact_relu, handles)
-    if problem.kind == "forward":
-        return offer(library, "onednn", problem, _forward, handles, traits=traits_of(activation))
-    # The slope at NaN is that of one side of a kink, and at a huge x it is NaN for gelu_tanh.
-    traits = {Trait.NON_FINITE} if activation.mode in (*_WITH_A_KINK, "gelu_tanh") else set()
-    return offer(library, "onednn", problem, _backward, handles, traits=traits)
+    handles = ANY_STRIDES | ACTIVATIONS | {Feature.IN_PLACE}
+    traits = own_traits(problem.activation, problem.kind == "backward")
+    return offer(library, "onednn", problem, _write, handles, traits=traits)

@@ -7,7 +7,11 @@ from dnnbackend.onednn import (
     activation,
     arithmetic,
     attention,
+    batch_norm,
     convolution,
+    group_norm,
+    layer_norm,
+    lrn,
     pooling,
     products,
     resampling,
@@ -19,10 +23,14 @@ from dnnbackend.onednn.loader import library_path, load_onednn, version_of
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
 from dnnbackend.ops.attention import AttentionProblem
+from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
+from dnnbackend.ops.group_norm import GroupNormProblem
+from dnnbackend.ops.layer_norm import LayerNormProblem
 from dnnbackend.ops.linear import LinearProblem
+from dnnbackend.ops.lrn import LrnProblem
 from dnnbackend.ops.matmul import MatmulProblem
 from dnnbackend.ops.pooling import PoolingProblem
 from dnnbackend.ops.reduce import ReduceProblem
@@ -117,6 +125,22 @@ class OneDnnSupport(ReferenceSupport):
         inherited = list(super().rnn_runners(problem))
         yield from rnn.runners(self.library, problem, inherited)
         yield from inherited
+
+    def batch_norm_runners(self, problem: BatchNormProblem) -> Iterable[Runner]:
+        yield from batch_norm.runners(self.library, problem)
+        yield from super().batch_norm_runners(problem)
+
+    def layer_norm_runners(self, problem: LayerNormProblem) -> Iterable[Runner]:
+        yield from layer_norm.runners(self.library, problem)
+        yield from super().default_runners(problem)
+
+    def group_norm_runners(self, problem: GroupNormProblem) -> Iterable[Runner]:
+        yield from group_norm.runners(self.library, problem)
+        yield from super().default_runners(problem)
+
+    def lrn_runners(self, problem: LrnProblem) -> Iterable[Runner]:
+        yield from lrn.runners(self.library, problem)
+        yield from super().lrn_runners(problem)
 
     def activation_runners(self, problem: ActivationProblem) -> Iterable[Runner]:
         yield from activation.runners(self.library, problem)
