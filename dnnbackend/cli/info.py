@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def library_paths(support: DnnSupport) -> list[str]:
     """The paths of the libraries that are actually loaded. A new search might find others."""
-    if (names := _LIBRARIES.get(support.device.platform)) is None:
+    names = _LIBRARIES.get(support.device.platform)
+    if (names := "dnnl" if support.version.startswith("oneDNN") else names) is None:
         return list(numpy.__path__) if support.version.startswith("NumPy") else []
     maps = Path("/proc/self/maps").read_text(errors="replace")
     return sorted(set(re.findall(rf" (/.*/lib(?:{names})\.so[.\d]*)$", maps, re.MULTILINE)))

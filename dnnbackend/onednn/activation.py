@@ -105,6 +105,8 @@ def _write(schedule: Schedule, problem: ActivationProblem) -> None:
 
 
 def runners(library: OneDnn, problem: ActivationProblem) -> Iterator[Runner]:
+    if problem.kind == "forward" and problem.activation.mode in _CLIPPING:
+        return  # NumPy's clip is nearly as fast, and keeps NaN
     handles = ANY_STRIDES | ACTIVATIONS | {Feature.IN_PLACE}
     traits = own_traits(problem.activation, problem.kind == "backward")
-    return offer(library, "onednn", problem, _write, handles, traits=traits)
+    yield from offer(library, "onednn", problem, _write, handles, traits=traits)

@@ -1,7 +1,7 @@
 """Convolution in its three directions, fused, and transposed."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ from dnnbackend import Feature, Layout, Runner, UnsupportedError
 from dnnbackend.extend import Slot
 from dnnbackend.onednn import products
 from dnnbackend.onednn.api import OneDnn
-from dnnbackend.onednn.descriptors import Format
+from dnnbackend.onednn.descriptors import Description, Format
 from dnnbackend.onednn.enums import Algorithm, Arg, Propagation
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
 from dnnbackend.onednn.schedule import Schedule, packed
@@ -36,18 +36,37 @@ def _in_groups(w: Slot, groups: int) -> Slot:
 
 
 def _image(schedule: Schedule, slot: Slot, layout: Layout | None) -> Slot | Format:
+    if layout == Layout.CHANNELS_LAST:
+        return Format.channels_last(schedule.library, slot.spec)
     return packed(slot, layout) if layout else schedule.any(slot)
+
+
+def _is_one_column(problem: ConvolutionBase) -> bool:
+    """Whether it is depthwise along its first axis alone, in 1-D or 3-D."""
+    conv, (filters, channels, *window) = problem.conv, problem.w.shape
+    others = set(zip(window[1:], conv.stride[1:], conv.padding[1:], strict=True))
+    is_depthwise = channels == 1 < conv.groups == filters
+    return is_depthwise and len(window) != 2 and others <= {(1, 1, (0, 0))}
+
+
+def _operands(schedule: Schedule, problem: ConvolutionBase, *names: str) -> list[Any]:
+    """The geometry, the filter in its groups, and the images."""
+    slots, geometry = [schedule[name] for name in names], _geometry(problem)
+    if _is_one_column(problem):  # the depthwise kernels are 2-D, and take no wide window
+        slots = [schedule.reshaped(each, (*each.shape[:3], -1), may_copy=False) for each in slots]
+        geometry = [(each[0], plain) for each, plain in zip(geometry, (1, 0, 0, 0), strict=True)]
+    return [geometry, _in_groups(slots[0], problem.conv.groups), *slots[1:]]
 
 
 def _forward(schedule: Schedule, problem: ConvolutionBase, layout: Layout | None) -> None:
     """Without a layout it takes the one that oneDNN prefers in training, which is blocked."""
-    x, y, bias = schedule["x"], schedule["y"], schedule.get("bias")
-    w = _in_groups(schedule["w"], problem.conv.groups)
-    result = packed(y, layout).spec if layout else None
-    post_ops, initial = products.epilogue(problem, schedule.get("side_input"), result)
+    names = [name for name in ("w", "x", "y", "side_input") if name in problem.operands]
+    geometry, w, x, y, *sides = _operands(schedule, problem, *names)
+    bias, result = schedule.get("bias"), packed(y, layout).spec if layout else None
+    post_ops, initial = products.epilogue(problem, sides[0] if sides else None, result)
     kind = Propagation.FORWARD_INFERENCE if layout else Propagation.FORWARD_TRAINING
     source, target = _image(schedule, x, layout), _image(schedule, y, layout)
-    arguments = source, schedule.any(w), bias and packed(bias), target, *_geometry(problem)
+    arguments = source, schedule.any(w), bias and packed(bias), target, *geometry
     description = schedule.describe(
         "convolution_forward", kind, _DIRECT, *arguments, post_ops=post_ops
     )
@@ -57,25 +76,39 @@ def _forward(schedule: Schedule, problem: ConvolutionBase, layout: Layout | None
     schedule.run(description, {Arg.SRC: x, Arg.WEIGHTS: w, Arg.BIAS: bias}, {Arg.DST: y}, initial)
 
 
-def _backward(schedule: Schedule, problem: ConvolutionBase, layout: Layout | None) -> None:
-    is_data, dy, geometry = problem.kind == "backward_data", schedule["dy"], _geometry(problem)
-    x = schedule["dx" if is_data else "x"]
-    w = _in_groups(schedule["w" if is_data else "dw"], problem.conv.groups)
-    formats = [_image(schedule, x, layout), schedule.any(w), None, _image(schedule, dy, layout)]
-    kind = Propagation.FORWARD_TRAINING
-    forward = schedule.describe("convolution_forward", kind, _DIRECT, *formats, *geometry)
-    if is_data:
-        arguments = _DIRECT, *filter(None, formats), *geometry, forward
-        description = schedule.describe("convolution_backward_data", *arguments)
-        schedule.run(description, {Arg.DIFF_DST: dy, Arg.WEIGHTS: w}, {Arg.DIFF_SRC: x})
-    elif x.dtype == "bfloat16" and x.ndim == 5:
+def _backward_data(schedule: Schedule, problem: ConvolutionBase, layout: Layout | None) -> None:
+    geometry, w, dx, dy = _operands(schedule, problem, "w", "dx", "dy")
+    formats = _image(schedule, dx, layout), schedule.any(w), _image(schedule, dy, layout)
+    arguments = *formats, *geometry, _hint(schedule, formats, geometry)
+    description = schedule.describe("convolution_backward_data", _DIRECT, *arguments)
+    schedule.run(description, {Arg.DIFF_DST: dy, Arg.WEIGHTS: w}, {Arg.DIFF_SRC: dx})
+
+
+def _backward_filter(schedule: Schedule, problem: ConvolutionBase, layout: Layout | None) -> None:
+    geometry, dw, x, dy = _operands(schedule, problem, "dw", "x", "dy")
+    if x.dtype == "bfloat16" and x.ndim == 5:
         raise UnsupportedError("oneDNN's filter gradient of 3-D bfloat16 data can be wrong")
-    else:
-        arguments = _DIRECT, *formats, *geometry, forward
-        description = schedule.describe("convolution_backward_weights", *arguments)
-        schedule.run(description, {Arg.SRC: x, Arg.DIFF_DST: dy}, {Arg.DIFF_WEIGHTS: w})
-        if x.dtype == "bfloat16":  # it multiplies unwritten scratch by 0, which may give NaN
-            schedule.clear_scratch()
+    formats = _image(schedule, x, layout), schedule.any(dw), _image(schedule, dy, layout)
+    arguments = *formats[:2], None, formats[2], *geometry, _hint(schedule, formats, geometry)
+    description = schedule.describe("convolution_backward_weights", _DIRECT, *arguments)
+    if _is_one_column(problem) and "_dw" not in description.implementation:
+        raise UnsupportedError("NumPy is faster than any but the depthwise kernel")
+    schedule.run(description, {Arg.SRC: x, Arg.DIFF_DST: dy}, {Arg.DIFF_WEIGHTS: dw})
+    if x.dtype == "bfloat16":  # it multiplies unwritten scratch by 0, which may give NaN
+        schedule.clear_scratch()
+
+
+def _hint(schedule: Schedule, formats: Sequence[Any], geometry: list[Any]) -> Description:
+    """A backward pass is described together with its forward pass."""
+    arguments = Propagation.FORWARD_TRAINING, _DIRECT, *formats[:2], None, formats[2], *geometry
+    return schedule.describe("convolution_forward", *arguments)
+
+
+_DIRECTIONS = {
+    "forward": _forward,
+    "backward_data": _backward_data,
+    "backward_filter": _backward_filter,
+}
 
 
 def _pointwise(schedule: Schedule, problem: ConvolutionBase) -> None:
@@ -83,7 +116,7 @@ def _pointwise(schedule: Schedule, problem: ConvolutionBase) -> None:
 
     def matrix(name: str) -> Slot:
         slot = schedule[name].permute((0, *range(2, problem.x.rank), 1))
-        return schedule.reshaped(slot, (-1, slot.shape[-1]), name in problem.output_names)
+        return schedule.reshaped(slot, (-1, slot.shape[-1]), name in problem.input_names)
 
     if problem.kind == "forward":
         products.multiply_rows(schedule, problem, matrix("w"), 1)
@@ -95,7 +128,7 @@ def _pointwise(schedule: Schedule, problem: ConvolutionBase) -> None:
 
 def _routes(problem: ConvolutionBase) -> dict[str, Callable[[Schedule, Any], None]]:
     """By name, the fastest first."""
-    direction = _forward if problem.kind == "forward" else _backward
+    direction = _DIRECTIONS[problem.kind]
     routes: dict[str, Callable[[Schedule, Any], None]] = {
         "onednn_channels_last": partial(direction, layout=Layout.CHANNELS_LAST),
         "onednn_blocked": partial(direction, layout=None),
@@ -105,7 +138,7 @@ def _routes(problem: ConvolutionBase) -> dict[str, Callable[[Schedule, Any], Non
     is_one_position = problem.x.size == math.prod(problem.x.shape[:2])  # it has both layouts
     if is_one_position or Layout.CHANNELS_LAST in (problem.x.layout, problem.y.layout):
         return {"onednn_matmul": _pointwise, **routes} if is_pointwise else routes
-    if is_pointwise:
+    if is_pointwise and Feature.ACTIVATION not in problem.features:  # that would be a scalar loop
         return {"onednn_channels_first": partial(direction, layout=Layout.CHANNELS_FIRST), **routes}
     # Reorders to blocks of channels are cheaper, which only a deep forward pass makes up for.
     is_deep = problem.kind == "forward" and taps > 1 and channels >= 16
@@ -131,7 +164,7 @@ def _transposed(schedule: Schedule, problem: TransposedConvolutionProblem) -> No
     after = [(n - 1) * s + (taps - 1) * (gap + 1) + 1 - pad - m for n, m, taps, s, gap, pad in axes]
     if min(after) < 0:
         raise UnsupportedError("the output padding exceeds the padding")
-    source, target = (packed(each, Layout.CHANNELS_LAST) for each in (x, y))
+    source, target = (_image(schedule, each, Layout.CHANNELS_LAST) for each in (x, y))
     description = schedule.describe(
         "deconvolution_forward",
         Propagation.FORWARD_INFERENCE,

@@ -16,7 +16,7 @@ def _image(schedule: Schedule, name: str) -> Slot:
     """The kernels take only two spatial axes."""
     slot = schedule[name]
     shape = slot.shape if slot.ndim == 4 else (*slot.shape[:2], -1, slot.shape[-1])
-    return schedule.reshaped(slot, shape, is_output=name in ("y", "dx"))
+    return schedule.reshaped(slot, shape, may_copy=name in ("x", "dy"))
 
 
 def _write(schedule: Schedule, problem: LrnProblem) -> None:

@@ -14,7 +14,7 @@ from dnnbackend.onednn.descriptors import Description, Format
 from dnnbackend.onednn.enums import Algorithm, Arg, Propagation
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
 from dnnbackend.onednn.schedule import Schedule
-from dnnbackend.onednn.sums import Launch, check_sample_size, redo_unless_finite, staged
+from dnnbackend.onednn.sums import Launch, add_up, check_sample_size, redo_unless_finite, staged
 from dnnbackend.ops.pooling import PoolingProblem
 
 _WINDOWS = Feature.PADDING, Feature.ASYMMETRIC, Feature.STRIDE, Feature.CEIL_MODE
@@ -148,9 +148,30 @@ def _backward(schedule: Schedule, problem: PoolingProblem, exact: Launch) -> Non
     schedule.run(description, reads, {Arg.DIFF_SRC: schedule["dx"]})
 
 
+def _is_global_average(problem: PoolingProblem) -> bool:
+    pooling, sizes = problem.pooling, problem.x.shape[2:]
+    covers = all(taps >= size for taps, size in zip(pooling.window, sizes, strict=True))
+    return pooling.mode != "max" and covers and Feature.PADDING not in problem.features
+
+
+def _global_average(schedule: Schedule, problem: PoolingProblem) -> None:
+    """A window of any size, as a sum in several passes."""
+    share = 1 / math.prod(problem.x.shape[2:])
+    if problem.kind != "backward":
+        return add_up(schedule, schedule["x"], range(2, problem.x.rank), schedule["y"], share)
+
+    def spread(_: Call, dy: Any, dx: Any) -> None:
+        dx[...] = (dy.astype(numpy.float64) * share).astype(dx.dtype)
+
+    schedule.in_numpy(spread, schedule["dy"], schedule["dx"])
+
+
 def runners(library: OneDnn, problem: PoolingProblem, exact: Launch) -> Iterator[Runner]:
     if problem.lacks_indices:
         yield place_of("recomputed_indices")
+        return
+    if _is_global_average(problem) and math.prod(problem.pooling.window) > _LONGEST_SUM:
+        yield from offer(library, "onednn", problem, _global_average, _HANDLES)
         return
     write = partial(_backward if problem.kind == "backward" else _forward, exact=exact)
     yield from offer(library, "onednn", problem, write, _HANDLES)

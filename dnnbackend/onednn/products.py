@@ -74,7 +74,7 @@ def multiply_rows(schedule: Schedule, problem: Problem, w: Slot, axis: int) -> N
     def rows(name: str) -> Slot:
         slot = schedule[name]
         slot = slot.permute(sorted(range(slot.ndim), key=lambda each: each == axis % slot.ndim))
-        return schedule.reshaped(slot, (-1, slot.shape[-1]), is_output=name == "y")
+        return schedule.reshaped(slot, (-1, slot.shape[-1]), may_copy=name != "y")
 
     x, y, side = rows("x"), rows("y"), schedule.get("side_input") and rows("side_input")
     last = epilogue(problem, side, packed(y).spec)

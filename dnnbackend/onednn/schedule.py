@@ -101,12 +101,12 @@ class Schedule:
             return operand
         return Place(operand.source, operand.offset, Format.of(self.library, operand.spec))
 
-    def reshaped(self, slot: Slot, shape: Sequence[int], is_output: bool = False) -> Slot:
-        """A view, or if an input's strides do not allow that, a copy."""
+    def reshaped(self, slot: Slot, shape: Sequence[int], may_copy: bool = True) -> Slot:
+        """A view, or if the strides do not allow that, a copy, which only an input may be."""
         try:
             return slot.reshape(shape)
         except InvalidArgumentError as error:
-            if is_output:
+            if not may_copy:
                 raise UnsupportedError(str(error)) from None
         self.copy(slot, copy := self.temporary(TensorSpec(slot.shape, slot.dtype)))
         return copy.reshape(shape)

@@ -1,12 +1,13 @@
 """Softmax along one axis."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy
 
-from dnnbackend import Call, Feature, Runner
+from dnnbackend import Call, Feature, Runner, TensorSpec, UnsupportedError
 from dnnbackend.extend import Slot
 from dnnbackend.onednn.api import OneDnn
 from dnnbackend.onednn.enums import Algorithm, Arg, Propagation
@@ -16,6 +17,7 @@ from dnnbackend.ops.softmax import SoftmaxProblem
 
 # oneDNN's logarithm is off by up to 60 roundoffs, which only a long row's own sum may also be.
 _SHORTEST_LOG_ROW = 32
+_PARTS = 64
 
 
 def _algorithm(log: bool) -> Algorithm:
@@ -36,11 +38,11 @@ def _rows(schedule: Schedule, problem: SoftmaxProblem) -> Iterator[Slot]:
     return (schedule[name].permute(order) for name in problem.input_names + problem.output_names)
 
 
-def _mend_zeros(_: Call, x: Any, y: Any) -> None:
+def _mend_zeros(_: Call, x: Any, y: Any, least: Any) -> None:
     """oneDNN leaves zeros beside a NaN, and flushes powers up to 1.42 times the smallest normal."""
-    bits = y.view(f"u{y.itemsize}")  # ordered as the probabilities are, with NaN last
-    if bits.min():
+    if least.all() and y[..., 0].min() > 0:  # a NaN may hide a zero from oneDNN's minimum
         return
+    bits = y.view(f"u{y.itemsize}")  # ordered as the probabilities are, with NaN last
     largest = bits.max(-1, keepdims=True).view(y.dtype)
     y[numpy.isnan(largest[..., 0])] = math.nan
     peaked = largest[..., 0] > 0.7  # in other rows, what was flushed would be subnormal
@@ -56,15 +58,31 @@ def _mend_logs(_: Call, y: Any) -> None:
         y[numpy.isnan(y.max(-1))] = math.nan
 
 
+def _least_of_parts(schedule: Schedule, y: Slot) -> Slot:
+    """Something that has a zero if `y` has. It is small, if oneDNN's threads can find it."""
+    with contextlib.suppress(UnsupportedError):
+        parts = schedule.reshaped(y, (math.gcd(y.size, _PARTS), -1), may_copy=False)
+        least = schedule.temporary(TensorSpec((parts.shape[0], 1), y.dtype))
+        description = schedule.describe("reduction", Algorithm.REDUCTION_MIN, parts, least, 0, 0)
+        schedule.run(description, {Arg.SRC: parts}, {Arg.DST: least})
+        return least
+    return y
+
+
+def probabilities(schedule: Schedule, x: Slot, y: Slot) -> None:
+    """`normalize_rows` with our semantics. `y` must not be `x`."""
+    normalize_rows(schedule, x, y)
+    schedule.in_numpy(_mend_zeros, x, y, _least_of_parts(schedule, y))
+
+
 def _forward(schedule: Schedule, problem: SoftmaxProblem) -> None:
     x, y = _rows(schedule, problem)
-    if problem.in_place and not problem.log:  # `_mend_zeros` reads x after y is written
-        schedule.copy(x, x := schedule.temporary(packed(x).spec))
-    normalize_rows(schedule, x, y, problem.log)
     if problem.log:
-        schedule.in_numpy(_mend_logs, y)
-    else:
-        schedule.in_numpy(_mend_zeros, x, y)
+        normalize_rows(schedule, x, y, log=True)
+        return schedule.in_numpy(_mend_logs, y)
+    if problem.in_place:
+        schedule.copy(x, x := schedule.temporary(packed(x).spec))
+    probabilities(schedule, x, y)
 
 
 def _keep_nan(_: Call, y: Any, dx: Any) -> None:

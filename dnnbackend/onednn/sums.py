@@ -82,7 +82,7 @@ def _sum_middle(schedule: Schedule, x: Slot, y: Slot | None, scale: float) -> Sl
     return sums if is_last else _sum_middle(schedule, sums, y, scale)
 
 
-def _sum(schedule: Schedule, x: Slot, axes: Collection[int], y: Slot, scale: float = 1) -> None:
+def add_up(schedule: Schedule, x: Slot, axes: Collection[int], y: Slot, scale: float = 1) -> None:
     """`y` keeps the axes. Those that are neighbours in memory are summed together."""
     order = [axis for axis in memory_order(x) if x.shape[axis] > 1]
     runs = [
@@ -106,7 +106,7 @@ def _sum(schedule: Schedule, x: Slot, axes: Collection[int], y: Slot, scale: flo
 def _reduce(schedule: Schedule, problem: ReduceProblem) -> None:
     y = schedule["y"].reshape(problem.kept_shape)
     scale = 1 / problem.count if problem.operation == "mean" else 1
-    _sum(schedule, schedule["x"], problem.axes, y, scale)
+    add_up(schedule, schedule["x"], problem.axes, y, scale)
 
 
 def reduce_runners(library: OneDnn, problem: ReduceProblem) -> Iterator[Runner]:
@@ -118,7 +118,7 @@ def reduce_runners(library: OneDnn, problem: ReduceProblem) -> Iterator[Runner]:
 def _bias_gradient(schedule: Schedule, problem: BiasGradientProblem) -> None:
     dy, db = schedule["dy"], schedule["db"]
     total = schedule.temporary(TensorSpec(db.shape, "float32")) if problem.accumulate else db
-    _sum(schedule, dy, (0, *range(2, dy.ndim)), total.reshape((1, -1, *[1] * (dy.ndim - 2))))
+    add_up(schedule, dy, (0, *range(2, dy.ndim)), total.reshape((1, -1, *[1] * (dy.ndim - 2))))
     if problem.accumulate:
         description = schedule.describe("binary", Algorithm.BINARY_ADD, total, total, total)
         before = staged(schedule, db, total.spec)

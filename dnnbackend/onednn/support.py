@@ -9,6 +9,7 @@ from dnnbackend.onednn import (
     attention,
     batch_norm,
     convolution,
+    cross_entropy,
     group_norm,
     layer_norm,
     lrn,
@@ -26,6 +27,7 @@ from dnnbackend.ops.attention import AttentionProblem
 from dnnbackend.ops.batch_norm import BatchNormProblem
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.convolution import ConvolutionBase, ConvolutionProblem
+from dnnbackend.ops.cross_entropy import CrossEntropyProblem
 from dnnbackend.ops.fused_convolution import FusedConvolutionProblem
 from dnnbackend.ops.group_norm import GroupNormProblem
 from dnnbackend.ops.layer_norm import LayerNormProblem
@@ -116,6 +118,11 @@ class OneDnnSupport(ReferenceSupport):
     def softmax_runners(self, problem: SoftmaxProblem) -> Iterable[Runner]:
         yield from softmax.runners(self.library, problem)
         yield from super().default_runners(problem)
+
+    def cross_entropy_runners(self, problem: CrossEntropyProblem) -> Iterable[Runner]:
+        inherited = list(super().default_runners(problem))
+        yield from cross_entropy.runners(self.library, problem, sums.launch_of(inherited))
+        yield from inherited
 
     def attention_runners(self, problem: AttentionProblem) -> Iterable[Runner]:
         yield from attention.runners(self.library, problem)

@@ -118,3 +118,13 @@ def test_a_logged_program_logs_its_convolution(support, capsys):
     capsys.readouterr()
     program(x)
     assert " conv " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("size", "window"), [((50,), (31,)), ((9, 3, 4), (5, 1, 1))])
+def test_a_depthwise_window_along_one_axis_gets_the_depthwise_kernel(support, size, window):
+    x, w, conv = spec(2, 24, *size), spec(24, 1, *window), Conv("same", groups=24)
+    for problem in (
+        support.problem("fused_convolve", x, w, conv, side_input=x),
+        support.problem("convolve_backward_data", x, w, conv, x.shape),
+    ):
+        assert "onednn_channels_last" in check(support, Case(problem))

@@ -81,7 +81,7 @@ def test_counts_past_32_bits_are_not_truncated(support, x, w):
     problem = support.problem("convolve", x, w, PADDED)
     assert problem.flops == 2 * x.size * math.prod(w.shape[1:])
     plan = support.plan(problem)
-    if x.size >= 2**31 and support.name != "reference":
+    if x.size >= 2**31 and not support.device.is_host:
         assert plan.algorithm == "batch_slices"
         assert sum(step.problem.x.shape[0] for step in plan.steps) == 5
         assert all(step.problem.x.size == 2_987_692_080 // 5 for step in plan.steps)

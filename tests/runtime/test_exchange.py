@@ -84,7 +84,7 @@ def test_other_devices_and_types_are_refused_by_name(support):
 
 def test_requests_that_cannot_be_met_raise_buffer_error(support):
     x = put(support, [1])
-    forbidden = {"reference": [0, 1, -1], "cuda": [0, -2], "rocm": [1, 2, -2]}[support.name]
+    forbidden = {"host": [0, 1, -1], "cuda": [0, -2], "rocm": [1, 2, -2]}[support.device.platform]
     for options in [{"dl_device": (4, 0)}, *({"stream": each} for each in forbidden)]:
         with pytest.raises(BufferError):
             x.__dlpack__(**options)

@@ -97,7 +97,7 @@ def test_an_accelerator_that_shares_the_cpus_memory_is_waited_for():
 def test_otherwise_the_tensors_place_decides(support, place, name):
     dnn.register_backend(QueuedSupport)
     ours.configure(backend=name)
-    assert ours.backend_for(place).name == support.name
+    assert ours.backend_for(place).name == ("reference" if place == "cpu" else support.name)
 
 
 def test_a_plug_in_that_is_missing_is_warned_of():

@@ -11,13 +11,16 @@ from dnnbackend.runtime.dtypes import HALVES
 
 
 def activation(problem: ActivationProblem) -> Launch:
-    def relu(call: Call) -> None:
-        # Against a scalar, clip is three times as fast as maximum.
-        numpy.asarray(call.x).clip(0, numpy.inf, numpy.asarray(call.y))
+    alpha = problem.activation.alpha
+    limits = {"relu": (0, numpy.inf), "relu6": (0, 6), "clipped_relu": (0, alpha)}
 
-    is_relu = problem.kind == "forward" and problem.activation.mode == "relu"
-    if is_relu and problem.dtype not in HALVES:
-        return relu
+    def clip(call: Call) -> None:
+        # Against a scalar, clip is three times as fast as maximum.
+        numpy.asarray(call.x).clip(*limits[problem.activation.mode], numpy.asarray(call.y))
+
+    is_clip = problem.kind == "forward" and problem.activation.mode in limits
+    if is_clip and problem.dtype not in HALVES:
+        return clip
     return formula_in_blocks(problem, problem.x)
 
 
