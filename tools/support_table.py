@@ -29,6 +29,8 @@ def _cell(support: dnn.DnnSupport, operation: str, dtype: DType) -> str:
         return "**unsupported**"
     if plan.steps:
         return f"lowered (`{plan.algorithm}`)"
+    if support.name == "onednn" and not plan.algorithm.startswith("onednn"):
+        return "inherited"
     return "native (ours)" if plan.algorithm.startswith(OUR_KERNELS) else "native"
 
 

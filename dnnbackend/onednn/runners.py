@@ -44,7 +44,8 @@ class _Launcher:
         planned, executable = self._planned.schedule, self._planned
         with contextlib.suppress(UnsupportedError), _planning(self._library, count):
             other = self._write_again()
-            if other.scratch_bytes <= planned.scratch_bytes and other.packing == planned.packing:
+            is_alike = (other.packing, other.slots) == (planned.packing, planned.slots)
+            if is_alike and other.scratch_bytes <= planned.scratch_bytes:
                 executable = Executable(other)
         return self._by_threads.setdefault(count, executable)
 

@@ -48,7 +48,7 @@ class OneDnnSupport(ReferenceSupport):
     """Runs on the CPU with oneDNN. Whatever that lacks runs in NumPy, as on the reference."""
 
     name = "onednn"
-    priority = 5
+    priority = 0  # listed before the reference, but after any plug-in that outranks that
 
     def __init__(self, config: Config | None = None, *, allocator: Allocator | None = None) -> None:
         self.library = load_onednn()

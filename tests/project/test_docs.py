@@ -19,7 +19,7 @@ def read(name):
 
 def public_modules():
     """Those with an `__all__`: the package, the packages in it, and the conformance suite's."""
-    patterns = "__init__.py", "extend.py", "*/__init__.py", "conformance/**/*.py"
+    patterns = "__init__.py", "extend.py", "binding.py", "*/__init__.py", "conformance/**/*.py"
     files = {path for pattern in patterns for path in (ROOT / "dnnbackend").glob(pattern)}
     paths = (path.relative_to(ROOT) for path in files if "\n__all__ = " in path.read_text())
     names = {".".join(path.with_suffix("").parts).removesuffix(".__init__") for path in paths}
