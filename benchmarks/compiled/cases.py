@@ -103,6 +103,8 @@ class Case:
             settings = CLASSIFIERS[self.name]
             config = transformers.AutoConfig.for_model(self.name, num_labels=1000, **settings)
             model = transformers.AutoModelForImageClassification.from_config(config)
+            if self.name == "efficientnet":  # Inductor would visit all 1280 x 1280 taps of its own
+                model.efficientnet.pooler = nn.AdaptiveAvgPool2d(1)
             weights.reset(model)
             return model
         sizes = {"num_hidden_layers": 1} if self.miniature else {}
