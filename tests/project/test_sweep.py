@@ -14,7 +14,7 @@ from benchmarks import models  # noqa: E402
 from benchmarks.side_by_side.convolutions import Convolution  # noqa: E402
 from benchmarks.sweep import report  # noqa: E402
 from benchmarks.sweep.__main__ import main  # noqa: E402
-from benchmarks.sweep.entries import entries  # noqa: E402
+from benchmarks.sweep.entries import entries, for_the_cpu  # noqa: E402
 from benchmarks.sweep.modern_networks import modern_entries  # noqa: E402
 from benchmarks.sweep.networks import NETWORKS  # noqa: E402
 from benchmarks.sweep.worker import Settings, Worker  # noqa: E402
@@ -38,6 +38,23 @@ def test_there_are_enough_distinct_problems():
     distinct = {attrs.evolve(entry, network="") for entry in ENTRIES}
     assert len({entry.label for entry in ENTRIES}) == len(distinct) == len(ENTRIES) >= 400
     assert {entry.layer.target(entry.direction) for entry in ENTRIES} == {None, *report.TARGETS}
+
+
+def test_the_cpu_gets_each_layer_in_float32_and_is_judged_by_layout():
+    listed = for_the_cpu(ENTRIES)
+    assert {entry.dtype for entry in listed} == {"float32"}
+    assert {type(entry.layer).__name__ for entry in ENTRIES} - {
+        type(entry.layer).__name__ for entry in listed
+    } == {"Int8"}
+
+    def is_met(layout, *ratios):
+        entry = next(each for each in listed if each.layout == layout)
+        fields = {"ours": 1.0, "algorithm": "some"}
+        return report.cpu_sweep([entry.record(peer=r, ratio=r, **fields) for r in ratios]).is_met
+
+    assert is_met("channels_first", 0.92)
+    assert not is_met("channels_last", 0.92)
+    assert not is_met("channels_last", 8.0, 0.4)
 
 
 def test_every_family_and_direction_gives_the_peers_answer(reference):
@@ -133,7 +150,7 @@ class EndsAtLrnBackward(ReferenceSupport):
 
 
 def test_a_crash_is_one_problems_failure(tmp_path, capsys):
-    backend, chosen = f"{__name__}:EndsAtLrnBackward", "LRN.*float32.*batch 1:.* 96 "
+    backend, chosen = f"{__name__}:EndsAtLrnBackward", "LRN.*channels-first, batch 1:.* 96 "
     options = "--miniature", "--algorithms", "2", "--out", str(tmp_path)
     assert main(["--backend", backend, "-k", chosen, *options]) == 1
     lines = (tmp_path / "sweep.jsonl").read_text().splitlines()
