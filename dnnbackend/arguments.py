@@ -145,6 +145,12 @@ def as_instance(name: str, value: object, kind: type[_Kind]) -> _Kind:
     )
 
 
+def as_function(name: str, value: _Kind) -> _Kind:
+    if callable(value):
+        return value
+    raise InvalidArgumentError(f"{name} must be a function, not {abridged(value)}")
+
+
 def checked(check: Any, *limits: object, default: object = attrs.NOTHING) -> Any:
     """An attrs field whose value goes through `check(field name, value, *limits)`."""
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from dnnbackend.arguments import as_function, as_instance
 from dnnbackend.errors import LibraryError, UnsupportedError
 from dnnbackend.locks import delaying_forks
 from dnnbackend.runtime import captures
@@ -28,8 +29,8 @@ class Library:
         error: Callable[[str, int], Exception],
     ) -> None:
         self.dll = dll
-        self._signatures = signatures
-        self.error = error
+        self._signatures = as_instance("signatures", signatures, Mapping)  # type: ignore[type-abstract]
+        self.error = as_function("error", error)
 
     def has(self, name: str) -> bool:
         return hasattr(self.dll, name)
@@ -40,7 +41,7 @@ class Library:
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("_") or name not in self._signatures:
-            raise AttributeError(name)
+            raise AttributeError(f"{name} is not among the library's signatures")
         if not self.has(name):
             raise UnsupportedError(f"{self.dll._name} has no {name}")
         function, error = self.dll[name], self.error
@@ -92,6 +93,7 @@ class Owned:
         destroy: Callable[[int], None],
         *needs: object,
     ) -> None:
+        as_function("destroy", destroy)  # an error in the finalizer could not be raised
         self._as_parameter_ = ctypes.c_void_p()
         create(ctypes.byref(self._as_parameter_))
         self.address = self._as_parameter_.value or 0

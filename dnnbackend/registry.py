@@ -30,7 +30,8 @@ def register_backend(backend: type[DnnSupport], name: str | None = None) -> type
     if not (isinstance(backend, type) and issubclass(backend, DnnSupport)):
         raise InvalidArgumentError(f"backend must be a subclass of DnnSupport, not {backend!r}")
     name = as_instance("name", backend.name if name is None else name, str).lower()
-    if name in (*catalogue.BUILT_IN, "auto", DnnSupport.name):
+    is_inherited = any(each.__module__ == f"dnnbackend.{name}.support" for each in backend.__mro__)
+    if is_inherited or name in (*catalogue.RESERVED, "auto", DnnSupport.name):
         raise InvalidArgumentError(f"name {name!r} is taken; give {backend.__name__} its own")
     catalogue.registered[name] = backend
     return backend

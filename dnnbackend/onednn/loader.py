@@ -8,6 +8,7 @@ import os
 from dnnbackend import BackendUnavailableError
 from dnnbackend.onednn.api import OneDnn, query
 from dnnbackend.onednn.enums import Runtime
+from dnnbackend.onednn.threads import watch_forks
 
 OVERRIDE = "DNNBACKEND_ONEDNN_LIBRARY"
 
@@ -17,6 +18,7 @@ _ADVICE = (
     'To install it on x86-64 Linux, run `pip install ".[onednn]"` in a clone of dnnbackend. '
     f"To use another copy, set {OVERRIDE} to its {_FILE_NAME}."
 )
+_OPENMP_ADVICE = "It needs GNU OpenMP: the system's package libgomp1, or libgomp."
 
 
 @functools.cache
@@ -39,6 +41,7 @@ def version_of(dll: ctypes.CDLL) -> str:
 
 @functools.cache
 def _open(path: str) -> OneDnn:
+    watch_forks()  # before the library loads OpenMP
     dll = ctypes.CDLL(path)
     if not hasattr(dll, "dnnl_version"):
         raise OSError(f"{path} is not oneDNN")
@@ -58,5 +61,10 @@ def load_onednn() -> OneDnn:
         return _open(path)
     except OSError as error:
         source = OVERRIDE if os.environ.get(OVERRIDE) else _WHEEL
-        message = f"cannot load oneDNN from {source}: {error}\n{_ADVICE}"
+        advice = _OPENMP_ADVICE if "libgomp" in str(error) else _ADVICE
+        message = f"cannot load oneDNN from {source}: {error}\n{advice}"
         raise BackendUnavailableError(message) from error
+
+
+if library_path():  # `auto` imports this on every machine, and should leave the others' forks alone
+    watch_forks()

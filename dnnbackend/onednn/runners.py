@@ -3,18 +3,29 @@
 import contextlib
 import logging
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
-from dnnbackend import Call, Feature, Problem, Runner, Stream, Tensor, TensorSpec, UnsupportedError
+from dnnbackend import (
+    Allocator,
+    Call,
+    Feature,
+    Problem,
+    Runner,
+    Stream,
+    Tensor,
+    TensorSpec,
+    UnsupportedError,
+)
 from dnnbackend.binding import delaying_forks
 from dnnbackend.extend import AddressLaunch, Packing
 from dnnbackend.onednn.api import OneDnn
 from dnnbackend.onednn.execution import Executable
 from dnnbackend.onednn.schedule import InNumPy, Place, Schedule
-from dnnbackend.onednn.threads import usable
 
 log = logging.getLogger("dnnbackend")
+
+_Result = TypeVar("_Result")
 
 Write = Callable[[Schedule, Any], None]  # adds the steps that solve a problem
 
@@ -22,11 +33,10 @@ Write = Callable[[Schedule, Any], None]  # adds the steps that solve a problem
 ANY_STRIDES: frozenset[str] = frozenset({Feature.CHANNELS_LAST, Feature.STRIDED, Feature.UNALIGNED})
 
 
-@contextlib.contextmanager
-def _planning(library: OneDnn, threads: int) -> Iterator[None]:
+def _planning(library: OneDnn, threads: int, work: Callable[[], _Result]) -> _Result:
     """oneDNN plans for the current number of threads, under a lock that a child could not take."""
-    with delaying_forks, library.threads.set_to(threads):
-        yield
+    with delaying_forks:
+        return library.threads.run(threads, work)
 
 
 class _Launcher:
@@ -35,28 +45,26 @@ class _Launcher:
     def __init__(self, planned: Schedule, write_again: Callable[[], Schedule]) -> None:
         self._library, self._threads = planned.library, planned.library.threads
         self._write_again = write_again
-        with _planning(self._library, planned.threads):
-            self._planned = Executable(planned)
+        self._planned = self._compiled(planned)
         self._by_threads = {planned.threads: self._planned}
+
+    def _compiled(self, schedule: Schedule) -> Executable:
+        return _planning(self._library, schedule.threads, lambda: Executable(schedule))
 
     def _for_threads(self, count: int) -> Executable:
         """The planned version stays, with its threads, if the new one needs other memory."""
         planned, executable = self._planned.schedule, self._planned
-        with contextlib.suppress(UnsupportedError), _planning(self._library, count):
+        with contextlib.suppress(UnsupportedError):
             other = self._write_again()
             is_alike = (other.packing, other.slots) == (planned.packing, planned.slots)
             if is_alike and other.scratch_bytes <= planned.scratch_bytes:
-                executable = Executable(other)
+                executable = self._compiled(other)
         return self._by_threads.setdefault(count, executable)
 
     def run(self, _: Stream, addresses: Sequence[int], call: Call | None = None) -> None:
-        threads, setting = self._threads, self._threads.setting()
-        count = usable(setting)
+        count = self._threads.usable()
         executable = self._by_threads.get(count) or self._for_threads(count)
-        if executable.schedule.threads == setting:
-            return executable.run(addresses, call)
-        with threads.set_to(executable.schedule.threads):
-            executable.run(addresses, call)
+        self._threads.run(executable.schedule.threads, executable.run, addresses, call)
 
 
 def _launch(
@@ -70,16 +78,21 @@ def _launch(
 
 
 def _written(
-    library: OneDnn, problem: Problem, write: Write, constant: str | None = None
+    library: OneDnn,
+    operands: Mapping[str, TensorSpec],
+    write: Callable[[Schedule], None],
+    constant: str | None = None,
 ) -> Schedule:
-    with _planning(library, usable(library.threads.setting())):
-        write(schedule := Schedule(library, problem.operands, constant), problem)
-    return schedule
+    def work() -> Schedule:
+        write(schedule := Schedule(library, operands, constant))
+        return schedule
+
+    return _planning(library, library.threads.usable(), work)
 
 
 def _packing(library: OneDnn, problem: Problem, write: Write, operand: str) -> Packing | None:
     def written() -> Schedule:
-        return _written(library, problem, write, operand)
+        return _written(library, problem.operands, lambda each: write(each, problem), operand)
 
     try:
         schedule = written()
@@ -90,13 +103,11 @@ def _packing(library: OneDnn, problem: Problem, write: Write, operand: str) -> P
 
     def reordering() -> Schedule:
         specs = {operand: problem.operands[operand], "packed": TensorSpec([wanted.nbytes], "uint8")}
-        with _planning(library, usable(library.threads.setting())):
-            (reorder := Schedule(library, specs)).copy(given, Place("packed", 0, wanted))
-        return reorder
+        return _written(library, specs, lambda each: each.copy(given, Place("packed", 0, wanted)))
 
-    def pack(source: Tensor, packed: Tensor, stream: Stream) -> None:
+    def pack(source: Tensor, packed: Tensor, stream: Stream, allocator: Allocator) -> None:
         reorder = reordering()
-        scratch = stream.device.empty([reorder.scratch_bytes], "uint8")
+        scratch = stream.device.empty([reorder.scratch_bytes], "uint8", allocator=allocator)
         _Launcher(reorder, reordering).run(
             stream, (scratch.pointer, source.pointer, packed.pointer)
         )
@@ -123,7 +134,7 @@ def offer(
         return
 
     def written() -> Schedule:
-        return _written(library, problem, write)
+        return _written(library, problem.operands, lambda each: write(each, problem))
 
     try:
         schedule = written()

@@ -7,10 +7,15 @@ Where that was not possible, the thread that may have such a pool computes alone
 
 import contextlib
 import ctypes
+import functools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
 
 _SOFT_PAUSE = 1
 _FORKED_WITHOUT_EXEC = 0x40  # in the flags of /proc/PID/stat
@@ -31,8 +36,7 @@ def _is_forked() -> bool:
     return False
 
 
-# The threads whose pool may have lost its workers. A fork before this import released nothing.
-_bereft = {threading.main_thread().ident} if _is_forked() and _loaded_runtimes() else set()
+_bereft: set[int | None] = set()  # the threads whose pool may have lost its workers
 
 
 def _release_pool() -> None:
@@ -47,31 +51,50 @@ def _note_unreleased_pool() -> None:
         _bereft.add(threading.get_ident())
 
 
-os.register_at_fork(before=_release_pool, after_in_child=_note_unreleased_pool)
-
-
-def usable(threads: int) -> int:
-    """How many of them the calling thread can safely ask for."""
-    return 1 if _bereft and threading.get_ident() in _bereft else threads
+@functools.cache
+def watch_forks() -> None:
+    """A fork before this call released nothing."""
+    if _is_forked() and _loaded_runtimes():
+        _bereft.add(threading.main_thread().ident)
+    os.register_at_fork(before=_release_pool, after_in_child=_note_unreleased_pool)
 
 
 class Threads:
-    """The calling thread's OpenMP setting, which `torch.set_num_threads` changes too."""
+    """The calling thread's OpenMP setting, which `torch.set_num_threads` changes too.
+
+    oneDNN divides its work by that setting. With fewer threads it skips some, or waits for ever.
+    """
 
     def __init__(self, dll: ctypes.CDLL) -> None:
         self.setting: Callable[[], int] = lambda: 1  # for a build without OpenMP
-        self._set: Callable[[int], None] = lambda count: None
+        self._runtime: ctypes.CDLL | None = None
+        self._limit = 1
         if hasattr(dll, "omp_get_max_threads"):
             # As the dynamic linker did for oneDNN, look in the global scope first.
             scope = ctypes.CDLL(None)
-            runtime = scope if hasattr(scope, "omp_get_max_threads") else dll
-            self.setting, self._set = runtime.omp_get_max_threads, runtime.omp_set_num_threads
+            self._runtime = runtime = scope if hasattr(scope, "omp_get_max_threads") else dll
+            self.setting = runtime.omp_get_max_threads
+            if runtime.omp_get_max_active_levels():
+                self._limit = runtime.omp_get_thread_limit()
 
-    @contextlib.contextmanager
-    def set_to(self, count: int) -> Iterator[None]:
-        before = self.setting()
+    def usable(self) -> int:
+        """How many the calling thread should ask for, and can be sure to get."""
+        return 1 if threading.get_ident() in _bereft else min(self.setting(), self._limit)
+
+    def run(self, count: int, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """Calls `work` with exactly this many threads."""
+        if (runtime := self._runtime) is None:
+            return work(*arguments)
+        if count > 1 and threading.get_ident() in _bereft:  # a plan that cannot do with one
+            with ThreadPoolExecutor(1) as fresh:
+                return fresh.submit(self.run, count, work, *arguments).result()
+        setting, is_dynamic = self.setting(), runtime.omp_get_dynamic()
+        if count == setting and not is_dynamic:
+            return work(*arguments)
         try:
-            self._set(count)
-            yield
+            runtime.omp_set_num_threads(count)
+            runtime.omp_set_dynamic(0)
+            return work(*arguments)
         finally:
-            self._set(before)
+            runtime.omp_set_num_threads(setting)
+            runtime.omp_set_dynamic(is_dynamic)

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 
 import attrs
 
+from dnnbackend.arguments import abridged, suggest
 from dnnbackend.config import Config, denying_pattern
-from dnnbackend.errors import UnsupportedError
+from dnnbackend.errors import InvalidArgumentError, UnsupportedError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.compiled import HOST_FALLBACK, Compiled
 from dnnbackend.planning.host_fallback import fallback_runner
-from dnnbackend.planning.lowerings import EMPTY, lowerings_for
+from dnnbackend.planning.lowerings import EMPTY, lowering_names, lowerings_for
 from dnnbackend.planning.lowerings.host_copies import host_copy_runners
 from dnnbackend.planning.lowerings.lowering import Lowering
 from dnnbackend.planning.lowerings.recipe import Recipe
@@ -87,7 +88,13 @@ def place_of(lowering: str) -> Runner:
     """For a hook to yield, where the lowering of this name should rank among its runners.
 
     A subclass of the reference needs it to put a lowering before the runners that it inherits.
+
+    Raises:
+        InvalidArgumentError: No lowering has that name.
     """
+    if lowering not in (names := lowering_names()):
+        hint = suggest(lowering, names)
+        raise InvalidArgumentError(f"no lowering is named {abridged(lowering)}; {hint}")
     return Runner(lowering, _lowered_instead)
 
 

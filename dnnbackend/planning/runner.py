@@ -9,10 +9,11 @@ from typing import Any
 
 import attrs
 
-from dnnbackend.arguments import as_choice, as_flag, as_instance, as_int, checked
+from dnnbackend.arguments import as_choice, as_flag, as_function, as_instance, as_int, checked
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.operation import as_features
 from dnnbackend.ops.problem import Problem
+from dnnbackend.runtime.allocator import Allocator
 from dnnbackend.runtime.device import Device
 from dnnbackend.runtime.dtypes import uint8
 from dnnbackend.runtime.memory import DeviceMemory
@@ -69,6 +70,14 @@ def _as_traits(name: str, values: Iterable[str]) -> frozenset[Trait]:
     return frozenset(as_choice(f"an entry of {name}", value, Trait) for value in values)
 
 
+def _as_key(name: str, value: Hashable) -> Hashable:
+    try:
+        hash(value)
+    except TypeError as error:
+        raise InvalidArgumentError(f"{name} must be hashable: {error}") from None
+    return value
+
+
 @attrs.frozen(eq=False)
 class Packing:
     """How a runner would have an input that never changes. A frozen program packs it once.
@@ -77,17 +86,21 @@ class Packing:
         operand: The input's name.
         form: Equal for two packings only if they make the same bytes of the same tensor.
         nbytes: The size of the packed operand.
-        pack: Takes the operand, a uint8 tensor to pack it into, and a stream.
+        pack: Takes the operand, a uint8 tensor to pack it into, a stream, and the allocator for
+            any scratch.
         launch: In place of the runner's. Its call has that uint8 tensor for the operand.
-        scratch_bytes: What that launch needs.
+        scratch_bytes: What that launch needs. Over `scratch_limit`, the packing is not used.
+
+    Raises:
+        InvalidArgumentError: A field has a bad value.
     """
 
-    operand: str
-    form: Hashable
-    nbytes: int
-    pack: Callable[[Tensor, Tensor, Stream], None]
-    launch: Launch
-    scratch_bytes: int = 0
+    operand: str = checked(as_instance, str)
+    form: Hashable = checked(_as_key)
+    nbytes: int = checked(as_int)
+    pack: Callable[[Tensor, Tensor, Stream, Allocator], None] = checked(as_function)
+    launch: Launch = checked(as_function)
+    scratch_bytes: int = checked(as_int, default=0)
 
 
 @attrs.frozen(eq=False)
@@ -140,6 +153,8 @@ class Runner:
     def __attrs_post_init__(self) -> None:
         if (self.launch is None) == (self.prepare is None):
             raise InvalidArgumentError(f"runner {self.name!r} needs one of launch and prepare")
+        if self.packing is not None:
+            as_function("packing", self.packing)
 
     def prepared(self) -> Runner:
         """This runner with its `launch`, after running `prepare` if it has that."""

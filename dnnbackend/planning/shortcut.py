@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dnnbackend.arguments import as_function, as_instance
 from dnnbackend.errors import LibraryError
 from dnnbackend.ops.problem import Problem
 from dnnbackend.planning.runner import Call, Runner
@@ -27,7 +28,8 @@ class AddressLaunch:
     """
 
     def __init__(self, problem: Problem, enqueue: Callable[[Stream, Addresses], None]) -> None:
-        self.enqueue = enqueue
+        as_instance("problem", problem, Problem)  # type: ignore[type-abstract]
+        self.enqueue = as_function("enqueue", enqueue)
         names = "scratch", *problem.operands
         self._addresses = operator.attrgetter(*[f"{name}.pointer" for name in names])
 

@@ -6,8 +6,12 @@ from collections.abc import Hashable, Mapping
 
 import attrs
 
+from dnnbackend.arguments import as_instance, suggest
 from dnnbackend.config import Config
+from dnnbackend.errors import InvalidArgumentError
+from dnnbackend.planning.plan import Plan
 from dnnbackend.planning.planner import Planner
+from dnnbackend.planning.runner import Packing
 from dnnbackend.planning.steps import Slot
 from dnnbackend.programs.listing import Listing, work_of
 from dnnbackend.programs.passes.bundles import bundle_steps
@@ -82,6 +86,16 @@ def freeze(listing: Listing, planner: Planner, frozen: Frozen) -> Listing:
     return _packed(varying, numbers, planner, frozen)
 
 
+def _packing_of(plan: Plan, planner: Planner) -> Packing | None:
+    if plan.compiled.packing is None or (packing := plan.compiled.packing()) is None:
+        return None
+    name, inputs = f"the packing of {plan.algorithm}", plan.problem.input_names
+    if (operand := as_instance(name, packing, Packing).operand) not in inputs:
+        raise InvalidArgumentError(f"{name} cannot be of {operand!r}; {suggest(operand, inputs)}")
+    limit = planner.ruling(plan.problem).config.scratch_limit
+    return packing if limit is None or packing.scratch_bytes <= limit else None
+
+
 def _packed(
     listing: Listing, numbers: Mapping[str, int], planner: Planner, frozen: Frozen
 ) -> Listing:
@@ -90,7 +104,7 @@ def _packed(
     steps, constants, made = list(listing.steps), dict(listing.constants), dict[int, Tensor]()
     for at, (step, plan) in enumerate(zip(listing.steps, plans_for(planner, steps), strict=True)):
         has_constant = any(slot.source in constants for slot in step.reads)
-        packing = plan.compiled.packing() if plan.compiled.packing and has_constant else None
+        packing = _packing_of(plan, planner) if has_constant else None
         if packing is None or (slot := step.slots[packing.operand]).source not in constants:
             continue
         number = frozen.number(numbers[slot.source], slot.offset, slot.spec, packing.form)
@@ -98,7 +112,7 @@ def _packed(
             spec, plain = TensorSpec((packing.nbytes,), uint8), constants[slot.source]
             packed = made[number] = device.empty(spec, allocator=planner.allocator)
             source = Tensor(plain.memory, slot.spec, plain.pointer + slot.offset)
-            device.bound(packing.pack)(source, packed, stream)
+            device.bound(packing.pack)(source, packed, stream, planner.allocator)
             stream.synchronize()
             packed.memory.writer = None
         constants[name := f"packed {number}"] = packed

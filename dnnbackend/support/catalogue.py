@@ -19,13 +19,15 @@ BUILT_IN = {
     "onednn": "dnnbackend.onednn:OneDnnSupport",
     "reference": "dnnbackend.reference:ReferenceSupport",
 }
+# Plug-ins could take the name "onednn" before we did, so one of that name replaces ours.
+RESERVED = {name: source for name, source in BUILT_IN.items() if name != "onednn"}
 registered: dict[str, type] = {}
 
 
 def sources() -> dict[str, str | type]:
     installed = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     plug_ins = {point.name.lower(): point.value for point in installed}
-    return {**BUILT_IN, **plug_ins, **registered, **BUILT_IN}
+    return {**BUILT_IN, **plug_ins, **registered, **RESERVED}
 
 
 def is_known(name: str) -> bool:
@@ -34,7 +36,7 @@ def is_known(name: str) -> bool:
 
 def load(name: str, base: type[_Base]) -> type[_Base]:
     """The class of a known name or a `module:Class` path, which must derive from `base`."""
-    source = BUILT_IN.get(name) or sources().get(name, name)
+    source = RESERVED.get(name) or sources().get(name, name)
     if source == name and ":" not in name:
         raise BackendUnavailableError("no such backend is installed")
     try:

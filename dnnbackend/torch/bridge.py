@@ -119,6 +119,8 @@ def backend_for(device: torch.device | str) -> dnn.DnnSupport:
 
 def backend_on(device: torch.device) -> dnn.DnnSupport:
     """`backend_for` the device of a tensor."""
+    if device.index is None:
+        torch.get_num_threads()  # a new thread gets `set_num_threads`'s count only once it asks
     settings = _settings
     if torch._C._get_deterministic_algorithms():
         settings = settings | {"deterministic": True}

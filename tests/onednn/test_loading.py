@@ -3,7 +3,9 @@
 import pytest
 
 import dnnbackend as dnn
-from dnnbackend.onednn import loader
+from dnnbackend.onednn import OneDnnSupport, loader
+from dnnbackend.reference import ReferenceSupport
+from dnnbackend.support import catalogue
 
 pytestmark = pytest.mark.backend("onednn")
 
@@ -28,6 +30,30 @@ def test_without_the_extra_auto_is_quietly_the_reference(no_wheel):
     assert dnn.device_count("onednn") == 0
     with pytest.raises(dnn.BackendUnavailableError, match=r"pip install \"\.\[onednn\]\""):
         dnn.get_backend("onednn")
+
+
+def test_a_missing_openmp_is_named(monkeypatch):
+    def refuse(path):
+        raise OSError("libgomp.so.1: cannot open shared object file")
+
+    monkeypatch.setenv(loader.OVERRIDE, "libdnnl.so.3")
+    monkeypatch.setattr(loader, "_open", refuse)
+    with pytest.raises(dnn.BackendUnavailableError, match="package libgomp1"):
+        dnn.get_backend("onednn")
+
+
+def test_a_plug_in_of_the_same_name_keeps_it(monkeypatch):
+    class Theirs(ReferenceSupport):
+        name = "onednn"
+
+    class Unnamed(OneDnnSupport):
+        pass
+
+    monkeypatch.setattr(catalogue, "registered", {})
+    with pytest.raises(dnn.InvalidArgumentError, match="is taken"):
+        dnn.register_backend(Unnamed)
+    dnn.register_backend(Theirs)
+    assert type(dnn.get_backend("onednn")) is Theirs
 
 
 def test_the_variable_names_another_copy(support, no_wheel, monkeypatch):

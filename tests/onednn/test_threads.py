@@ -47,6 +47,35 @@ def test_it_obeys_omp_num_threads(support, threads):
     assert printed("convolve(); print(workers())", threads) == [str(threads)]
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "threads"),
+    [("OMP_THREAD_LIMIT", "2", 2), ("OMP_MAX_ACTIVE_LEVELS", "0", 1), ("OMP_DYNAMIC", "true", 5)],
+)
+def test_it_gets_every_thread_that_it_divides_its_work_among(support, variable, value, threads):
+    code = """
+        import dnnbackend as dnn
+        a, b = np.ones((200, 300), "f4"), np.ones((300, 400), "f4")
+        print((dnn.get_backend("onednn").matmul(a, b).numpy() == 300).all(), workers())
+    """
+    is_right, workers = printed(code, 5, **{variable: value})
+    assert is_right == "True"
+    assert int(workers) <= threads
+
+
+def test_without_the_library_a_fork_leaves_pytorchs_threads_alone():
+    pytest.importorskip("torch")
+    code = """
+        import importlib.metadata, torch, dnnbackend as dnn
+        importlib.metadata.files = lambda name: None
+        print(dnn.get_backend("auto", dlpack_type=1).name)
+        torch.ones(1 << 20).exp()
+        before = set(os.listdir("/proc/self/task"))
+        in_child(lambda: None)
+        print(before == set(os.listdir("/proc/self/task")))
+    """
+    assert printed(code, DNNBACKEND_ONEDNN_LIBRARY="") == ["reference", "True"]
+
+
 def test_a_forked_child_runs_old_and_new_plans_with_all_its_threads(support):
     code = """
         convolve()
@@ -62,7 +91,13 @@ def test_a_child_that_was_forked_before_the_import_computes_alone(support):
         import torch
         torch.set_num_threads(3)
         torch.ones(1 << 20).exp()
-        in_child(lambda: (convolve(), print(workers())))
+
+        def child():
+            convolve()
+            print(workers())
+            support.library.threads.run(3, convolve)  # as for a plan that needs its three
+
+        in_child(child)
     """
     assert printed(code) == ["1"]
 
@@ -79,6 +114,18 @@ def test_a_plan_follows_pytorchs_number_of_threads(support):
         print(torch.get_num_threads())
     """
     assert printed(code) == ["1", "1", "5"]
+
+
+def test_the_adapter_has_pytorchs_number_of_threads_in_a_new_thread(support):
+    pytest.importorskip("torch")
+    code = """
+        import threading, torch, dnnbackend.torch
+        torch.set_num_threads(1)
+        layer, x = dnnbackend.torch.convert(torch.nn.Conv2d(32, 32, 3)), torch.ones(2, 32, 30, 30)
+        before = workers()
+        threading.Thread(target=lambda: (layer(x), print(workers() - before))).start()
+    """
+    assert printed(code, DNNBACKEND_BACKEND="onednn") == ["1"]
 
 
 def test_threads_share_a_plan(support):

@@ -49,6 +49,10 @@ def register_lowering(lowering: Lowering) -> Lowering:
     return lowering
 
 
+def lowering_names() -> list[str]:
+    return [*_registered, *(each.name for stage in STAGES for each in stage)]
+
+
 @cache
 def _built_in(problem: type[Problem]) -> tuple[tuple[Lowering, int], ...]:
     """Those for a class of problems, each with the stage after its own."""
