@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy
 
-from dnnbackend import Call, Runner, TensorSpec, UnsupportedError
+from dnnbackend import Call, Runner, UnsupportedError
 from dnnbackend.extend import Slot, place_of
 from dnnbackend.onednn.api import OneDnn
 from dnnbackend.onednn.descriptors import Eltwise
 from dnnbackend.onednn.enums import Algorithm, Arg
 from dnnbackend.onednn.products import Epilogue, has_products, multiply
+from dnnbackend.onednn.redo import Launch
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
 from dnnbackend.onednn.schedule import Schedule
 from dnnbackend.onednn.softmax import normalize_rows
@@ -117,9 +118,9 @@ class _Forward:
         masks = [_part_of(given, samples, slice(None), queries, keys)] if given else []
         *outer, rows, _ = masks[0].shape if masks else (1, 1, 1, 1)
         rows = queries.stop - queries.start if causal else rows
-        spec = TensorSpec((*outer, rows, keys.stop), "float32")
+        bias = schedule.floats(*outer, rows, keys.stop)
         write = functools.partial(_write_bias, queries.start if causal else None)
-        schedule.in_numpy(write, bias := schedule.temporary(spec), *masks)
+        schedule.in_numpy(write, bias, *masks)
         return bias
 
     def _block(self, at: tuple[slice, ...], k: Slot, v: Slot, bias: Slot | None) -> None:
@@ -130,7 +131,7 @@ class _Forward:
             return slot.reshape((*k.shape[:2], -1, slot.shape[3]))
 
         q = self._packed(schedule["q"][at])
-        scores = schedule.temporary(TensorSpec((*q.shape[:3], k.shape[2]), "float32"))
+        scores = schedule.floats(*q.shape[:3], k.shape[2])
         scaling = Epilogue([Eltwise(Algorithm.ELTWISE_LINEAR, self.problem.scale)], None)
         multiply(schedule, stacked(q), k.permute((0, 1, 3, 2)), stacked(scores), scaling)
         if bias:
@@ -141,10 +142,9 @@ class _Forward:
         normalize_rows(schedule, scores, scores)
         if log_sum:
             schedule.in_numpy(_add_log_of_divisor, scores, log_sum)
-        result = y if self._is_packed(y) else schedule.temporary(TensorSpec(y.shape, self.factors))
+        result = schedule.room(y, dtype=self.factors)
         multiply(schedule, stacked(self._packed(scores)), v, stacked(result))
-        if result != y:
-            schedule.copy(result, y)
+        schedule.deliver(result, y)
 
     def _add(self, scores: Slot, bias: Slot) -> None:
         try:
@@ -153,25 +153,24 @@ class _Forward:
             return self.schedule.in_numpy(_add, scores, bias)
         self.schedule.run(addition, {Arg.SRC: scores, Arg.SRC_1: bias}, {Arg.DST: scores})
 
-    def _is_packed(self, slot: Slot) -> bool:
-        return slot.spec.is_packed() and slot.dtype == self.factors
-
     def _packed(self, slot: Slot) -> Slot:
-        """The slot or a copy, row-major and in the type of the products' factors."""
-        if self._is_packed(slot):
-            return slot
-        copy = self.schedule.temporary(TensorSpec(slot.shape, self.factors))
-        self.schedule.copy(slot, copy)
-        return copy
+        return self.schedule.staged(slot, dtype=self.factors)
 
 
-def _forward(schedule: Schedule, problem: AttentionProblem) -> None:
+def _forward(schedule: Schedule, problem: AttentionProblem, exact: Launch) -> None:
+    def redo_if_nan(call: Call, first_features: Any) -> None:
+        """A query whose scores are all -inf has no key either, whatever the mask says."""
+        if numpy.isnan(first_features.max()):
+            exact(call)
+
     _Forward(schedule, problem)
+    schedule.in_numpy(redo_if_nan, schedule["y"][..., 0])
 
 
-def runners(library: OneDnn, problem: AttentionProblem) -> Iterator[Runner]:
+def runners(library: OneDnn, problem: AttentionProblem, exact: Launch) -> Iterator[Runner]:
     if problem.kind != "backward":
         handles = ANY_STRIDES | {"mask", "bool", "causal", "shared_heads"}
-        yield from offer(library, "onednn", problem, _forward, handles)
+        write = functools.partial(_forward, exact=exact)
+        yield from offer(library, "onednn", problem, write, handles)
     elif has_products(library, problem):
         yield place_of("recomputed_log_sum" if problem.lacks_log_sum else "query_blocks")

@@ -11,16 +11,12 @@ from dnnbackend.onednn import activation
 from dnnbackend.onednn.api import OneDnn
 from dnnbackend.onednn.normalising import (
     Norm,
-    deliver,
     finish,
-    floats,
     gradients,
     layout_for,
     moments,
     normalise,
     planes,
-    room,
-    staged,
     variance_from,
 )
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
@@ -56,40 +52,47 @@ def _of_the_batch(
             running[...] = (1 - call.factor) * running.astype(values.dtype) + call.factor * values
 
     names = ("saved_mean", "saved_inv_std", *problem.updated) if problem.kind == "training" else ()
-    statistics = floats(schedule, 2, x.shape[1])
+    statistics = schedule.floats(2, x.shape[1])
     schedule.in_numpy(pool, found.table, statistics, *(schedule[n].reshape((-1,)) for n in names))
     return _norm(schedule, statistics[0], statistics[1], problem.epsilon)
 
 
 def _forward(schedule: Schedule, problem: BatchNormProblem) -> None:
     layout, side = layout_for(problem.x, problem.epsilon), schedule.get("side_input")
-    y = room(schedule, schedule["y"], layout, is_free=not (side and problem.in_place))
+    if side and problem.in_place:  # y may be the side input, which is read last
+        y = schedule.temporary_like(schedule["y"], layout)
+    else:
+        y = schedule.room(schedule["y"], layout)
     if problem.kind == "inference":
-        # A slice of a wider buffer is gathered where it is needed next, to stay in the cache.
-        x = _planes(staged(schedule, schedule["x"], layout, into=y), layout)
+        x = schedule["x"]
+        if x.dtype != y.dtype or not x.spec.is_packed(layout):
+            schedule.copy(x, y)  # gathered where it is needed next, to stay in the cache
+            x = y
+        x = _planes(x, layout)
         norm = _norm(schedule, schedule["mean"], schedule["variance"], problem.epsilon)
     else:
-        x = _planes(staged(schedule, schedule["x"], layout), layout)
+        x = _planes(schedule.staged(schedule["x"], layout), layout)
         norm = _of_the_batch(schedule, problem, x, layout, spare=y)
     normalise(schedule, x, norm, _planes(y, layout), layout)
     finish(schedule, y, side, problem.activation)
-    deliver(schedule, y, schedule["y"])
+    schedule.deliver(y, schedule["y"])
 
 
 def _backward(schedule: Schedule, problem: BatchNormProblem) -> None:
     layout = layout_for(problem.x, problem.epsilon)
-    x, dz = (staged(schedule, schedule[name], layout) for name in ("x", "dy"))
-    x, dx = _planes(x, layout), room(schedule, schedule["dx"], layout)
+    x, dz = (schedule.staged(schedule[name], layout) for name in ("x", "dy"))
+    x, dx = _planes(x, layout), schedule.room(schedule["dx"], layout)
     if problem.frozen:
         norm = _norm(schedule, schedule["mean"], schedule["variance"], problem.epsilon)
     elif problem.saved_mean:
-        variance = floats(schedule, *problem.scale.shape)
+        variance = schedule.floats(*problem.scale.shape)
         schedule.in_numpy(variance_from, schedule["saved_inv_std"], variance)
         norm = _norm(schedule, schedule["saved_mean"], variance, 0)
     else:
         norm = _of_the_batch(schedule, problem, x, layout, None)
     if problem.activation:
-        dy, dz = dz, room(schedule, schedule.get("dside") or dz, layout, bool(problem.dside))
+        dy, dside = dz, schedule.get("dside")
+        dz = schedule.room(dside, layout) if dside else schedule.temporary_like(dy, layout)
         if problem.y and problem.activation == Activation("relu"):
             z = schedule["y"]
         else:
@@ -97,10 +100,10 @@ def _backward(schedule: Schedule, problem: BatchNormProblem) -> None:
             finish(schedule, z, schedule.get("side_input"), Activation("identity"))
         activation.differentiate(schedule, problem.activation, z, dy, dz)
     if problem.dside:
-        deliver(schedule, dz, schedule["dside"])
+        schedule.deliver(dz, schedule["dside"])
     results = _planes(dx, layout), *(schedule[n].reshape((-1,)) for n in ("dscale", "doffset"))
     gradients(schedule, x, _planes(dz, layout), norm, results, problem.frozen)
-    deliver(schedule, dx, schedule["dx"])
+    schedule.deliver(dx, schedule["dx"])
 
 
 def runners(library: OneDnn, problem: BatchNormProblem) -> Iterator[Runner]:

@@ -35,10 +35,8 @@ def _in_groups(w: Slot, groups: int) -> Slot:
     return w.reshape((groups, -1, *w.shape[1:])) if groups > 1 else w
 
 
-def _image(schedule: Schedule, slot: Slot, layout: Layout | None) -> Slot | Format:
-    if layout == Layout.CHANNELS_LAST:
-        return Format.channels_last(schedule.library, slot.spec)
-    return packed(slot, layout) if layout else schedule.any(slot)
+def _image(schedule: Schedule, slot: Slot, layout: Layout | None) -> Format:
+    return schedule.image(slot, layout) if layout else schedule.any(slot)
 
 
 def _is_one_column(problem: ConvolutionBase) -> bool:
@@ -116,7 +114,7 @@ def _pointwise(schedule: Schedule, problem: ConvolutionBase) -> None:
 
     def matrix(name: str) -> Slot:
         slot = schedule[name].permute((0, *range(2, problem.x.rank), 1))
-        return schedule.reshaped(slot, (-1, slot.shape[-1]), name in problem.input_names)
+        return schedule.reshaped(slot, (-1, slot.shape[-1]), may_copy=name in problem.input_names)
 
     if problem.kind == "forward":
         products.multiply_rows(schedule, problem, matrix("w"), 1)

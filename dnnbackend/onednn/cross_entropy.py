@@ -8,10 +8,10 @@ import numpy
 
 from dnnbackend import Call, Runner
 from dnnbackend.onednn.api import OneDnn
+from dnnbackend.onednn.redo import Launch
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
 from dnnbackend.onednn.schedule import Schedule
 from dnnbackend.onednn.softmax import probabilities
-from dnnbackend.onednn.sums import Launch
 from dnnbackend.ops.cross_entropy import CrossEntropyProblem
 
 _LEAST_PROBABILITY = 1e-30  # the logarithm of a much smaller one would lose digits

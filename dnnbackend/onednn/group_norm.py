@@ -16,17 +16,13 @@ from dnnbackend.onednn.normalising import (
     PARAMETERS,
     Norm,
     binary,
-    deliver,
     describe_layer_norm,
     finish,
-    floats,
     gradients,
     layout_for,
     moments,
     normalise,
     planes,
-    room,
-    staged,
 )
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
 from dnnbackend.onednn.schedule import Schedule
@@ -80,7 +76,7 @@ def _table(
         if saved:
             saved[0][...], saved[1][...] = mean[..., 0], variance[..., 0] ** -0.5
 
-    table = floats(schedule, 6, *shape)
+    table = schedule.floats(6, *shape)
     saved = [schedule[name] for name in ("saved_mean", "saved_inv_std") if problem.saved_mean]
     if saved and problem.kind == "backward":
         schedule.in_numpy(from_saved, table, *saved)
@@ -100,7 +96,7 @@ def _as_layer_norm(schedule: Schedule, problem: GroupNormProblem, x: Slot, y: Sl
         y = y[..., 0]
     shape = (1, -1, 1)[: y.ndim]
     steps = [
-        Binary(algorithm, staged(schedule, schedule[name]).reshape(shape))
+        Binary(algorithm, schedule.staged(schedule[name]).reshape(shape))
         for name, algorithm in (("scale", Algorithm.BINARY_MUL), ("offset", Algorithm.BINARY_ADD))
         if name in problem.operands
     ]
@@ -110,7 +106,7 @@ def _as_layer_norm(schedule: Schedule, problem: GroupNormProblem, x: Slot, y: Sl
 
 def _forward(schedule: Schedule, problem: GroupNormProblem) -> None:
     layout = _layout(problem)
-    x, y = staged(schedule, schedule["x"], layout), room(schedule, schedule["y"], layout)
+    x, y = schedule.staged(schedule["x"], layout), schedule.room(schedule["y"], layout)
     has_rows = layout == Layout.CHANNELS_FIRST and problem.count <= LONGEST_ROW
     if has_rows and problem.kind == "forward":
         _as_layer_norm(schedule, problem, x, y)
@@ -118,7 +114,7 @@ def _forward(schedule: Schedule, problem: GroupNormProblem) -> None:
         table = _table(schedule, problem, x, layout, None if problem.in_place else y)
         _normalise(schedule, x, table, y, layout)
     finish(schedule, y, None, problem.activation)
-    deliver(schedule, y, schedule["y"])
+    schedule.deliver(y, schedule["y"])
 
 
 def _backward(schedule: Schedule, problem: GroupNormProblem) -> None:
@@ -133,9 +129,9 @@ def _backward(schedule: Schedule, problem: GroupNormProblem) -> None:
         table[2], table[3] = ((weights * each).sum(2, keepdims=True) for each in (dscale, doffset))
 
     layout = _layout(problem)
-    x, dz = (staged(schedule, schedule[name], layout) for name in ("x", "dy"))
-    dx = room(schedule, schedule["dx"], layout)
-    table, other = _table(schedule, problem, x, layout, dx), room(schedule, x, layout, False)
+    x, dz = (schedule.staged(schedule[name], layout) for name in ("x", "dy"))
+    dx = schedule.room(schedule["dx"], layout)
+    table, other = _table(schedule, problem, x, layout, dx), schedule.temporary_like(x, layout)
     if problem.activation:
         _normalise(schedule, x, table, dx, layout)
         activation.differentiate(schedule, problem.activation, dx, dz, dz := other)
@@ -145,7 +141,7 @@ def _backward(schedule: Schedule, problem: GroupNormProblem) -> None:
     schedule.in_numpy(through_statistics, table)
     _normalise(schedule, x, table, other, layout)
     binary(schedule, Algorithm.BINARY_ADD, dx, other, dx)
-    deliver(schedule, dx, schedule["dx"])
+    schedule.deliver(dx, schedule["dx"])
 
 
 def runners(library: OneDnn, problem: GroupNormProblem) -> Iterator[Runner]:

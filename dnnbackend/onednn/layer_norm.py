@@ -13,8 +13,6 @@ from dnnbackend.onednn.normalising import (
     LONGEST_ROW,
     PARAMETERS,
     describe_layer_norm,
-    floats,
-    staged,
     variance_from,
 )
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
@@ -25,12 +23,13 @@ from dnnbackend.ops.layer_norm import LayerNormProblem
 def _rows(schedule: Schedule, problem: LayerNormProblem, name: str) -> Slot:
     if problem.count > LONGEST_ROW:
         raise UnsupportedError("the row is too long for oneDNN's layer norm")
-    return schedule.reshaped(schedule[name], (-1, problem.count), name in problem.output_names)
+    slot, shape = schedule[name], (-1, problem.count)
+    return schedule.reshaped(slot, shape, may_copy=name in problem.input_names)
 
 
 def _vector(schedule: Schedule, problem: LayerNormProblem, name: str) -> Slot | None:
     slot = schedule.get(name)
-    return slot and schedule.reshaped(slot, (-1,), name in problem.output_names)
+    return slot and schedule.reshaped(slot, (-1,), may_copy=name in problem.input_names)
 
 
 def _flags(problem: LayerNormProblem) -> int:
@@ -53,11 +52,11 @@ def _forward(schedule: Schedule, problem: LayerNormProblem) -> None:
     reads[Arg.SHIFT], writes = _vector(schedule, problem, "offset"), {Arg.DST: y}
     kind, flags = Propagation.FORWARD_INFERENCE, _flags(problem)
     if problem.rms or problem.kind == "training":
-        statistics = floats(schedule, 2, x.shape[0])
+        statistics = schedule.floats(2, x.shape[0])
         roles = {Arg.MEAN: statistics[0], Arg.VARIANCE: statistics[1]}
     if problem.rms:  # oneDNN 3.2 lacks it, but takes given statistics
         with schedule.scope():
-            schedule.in_numpy(_mean_squares, staged(schedule, x), statistics)
+            schedule.in_numpy(_mean_squares, schedule.staged(x), statistics)
         reads, flags = {**reads, **roles}, flags | Normalization.USE_GLOBAL_STATS
     elif problem.kind == "training":
         writes, kind = writes | roles, Propagation.FORWARD_TRAINING
@@ -70,12 +69,12 @@ def _forward(schedule: Schedule, problem: LayerNormProblem) -> None:
 def _backward(schedule: Schedule, problem: LayerNormProblem) -> None:
     x, dy, dx = (_rows(schedule, problem, name) for name in ("x", "dy", "dx"))
     kind, flags = Propagation.FORWARD_TRAINING, _flags(problem)
-    mean, variance = _vector(schedule, problem, "saved_mean"), floats(schedule, x.shape[0])
+    mean, variance = _vector(schedule, problem, "saved_mean"), schedule.floats(x.shape[0])
     if mean:
         epsilon, shape = 0.0, problem.statistics_shape
         schedule.in_numpy(variance_from, schedule["saved_inv_std"], variance.reshape(shape))
     else:
-        epsilon, mean = problem.epsilon, floats(schedule, x.shape[0])
+        epsilon, mean = problem.epsilon, schedule.floats(x.shape[0])
         writes = {Arg.DST: dx, Arg.MEAN: mean, Arg.VARIANCE: variance}
         schedule.run(describe_layer_norm(schedule, kind, x, epsilon), {Arg.SRC: x}, writes)
     forward = describe_layer_norm(schedule, kind, x, epsilon, flags)

@@ -6,9 +6,8 @@ from dnnbackend import Layout, Runner, UnsupportedError
 from dnnbackend.extend import Slot
 from dnnbackend.onednn.api import OneDnn
 from dnnbackend.onednn.enums import Algorithm, Arg, Propagation
-from dnnbackend.onednn.normalising import staged, wide
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
-from dnnbackend.onednn.schedule import Operands, Schedule
+from dnnbackend.onednn.schedule import Operands, Schedule, packed
 from dnnbackend.ops.lrn import LrnProblem
 
 
@@ -29,14 +28,15 @@ def _write(schedule: Schedule, problem: LrnProblem) -> None:
     if is_across and problem.kind == "backward" and lrn.size not in (3, 5):
         raise UnsupportedError("oneDNN crashes on a window of 1, and gets wide ones wrong")
     algorithm = Algorithm.LRN_ACROSS_CHANNELS if is_across else Algorithm.LRN_WITHIN_CHANNEL
-    image, settings = wide(x, Layout.CHANNELS_LAST), (lrn.size, lrn.alpha, lrn.beta, lrn.bias)
+    image = packed(x, Layout.CHANNELS_LAST, "float32")
+    settings = lrn.size, lrn.alpha, lrn.beta, lrn.bias
     is_forward = problem.kind == "forward"
     kind = Propagation.FORWARD_INFERENCE if is_forward else Propagation.FORWARD_TRAINING
     forward = schedule.describe("lrn_forward", kind, algorithm, image, image, *settings)
     if is_forward:
         return schedule.run(forward, {Arg.SRC: x}, {Arg.DST: _image(schedule, "y")})
     backward = schedule.describe("lrn_backward", algorithm, *[image] * 3, *settings, forward)
-    x, saved = staged(schedule, x, Layout.CHANNELS_LAST), forward.format_of(Arg.WORKSPACE)
+    x, saved = schedule.staged(x, Layout.CHANNELS_LAST), forward.format_of(Arg.WORKSPACE)
     workspace = schedule.room_for(saved)
     with schedule.scope():
         y = schedule.temporary(image.spec)

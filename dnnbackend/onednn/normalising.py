@@ -34,41 +34,6 @@ class Norm(NamedTuple):
         return dict(zip((Arg.MEAN, Arg.VARIANCE, Arg.SCALE, Arg.SHIFT), self[:4], strict=True))
 
 
-def wide(slot: Slot, layout: Layout = Layout.CHANNELS_FIRST) -> Slot:
-    """For `describe`: a packed float32 stand-in."""
-    return Slot(slot.source, 0, TensorSpec.packed(slot.shape, "float32", layout), 1)
-
-
-def floats(schedule: Schedule, *shape: int) -> Slot:
-    return schedule.temporary(TensorSpec(shape, "float32"))
-
-
-def _suits(slot: Slot, layout: Layout) -> bool:
-    return slot.dtype == "float32" and slot.spec.is_packed(layout)
-
-
-def room(schedule: Schedule, result: Slot, layout: Layout, is_free: bool = True) -> Slot:
-    """Where to compute a result: in its own memory, if that is packed float32."""
-    if is_free and _suits(result, layout):
-        return result
-    return schedule.temporary(wide(result, layout).spec)
-
-
-def staged(
-    schedule: Schedule, slot: Slot, layout: Layout = Layout.CHANNELS_FIRST, into: Slot | None = None
-) -> Slot:
-    """An input as packed float32."""
-    if _suits(slot, layout):
-        return slot
-    schedule.copy(slot, copy := into or room(schedule, slot, layout))
-    return copy
-
-
-def deliver(schedule: Schedule, computed: Slot, result: Slot) -> None:
-    if computed is not result:
-        schedule.copy(computed, result)
-
-
 def planes(slot: Slot, layout: Layout, samples: int | None = None) -> Slot:
     """A packed image with three axes. With `samples=1`, the batch joins its outer axis."""
     samples, channels = samples or slot.shape[0], slot.shape[1]
@@ -88,7 +53,7 @@ def _describe_batch_norm(
     schedule: Schedule, kind: Propagation, x: Slot, epsilon: float, flags: int
 ) -> Description:
     """oneDNN's kernels for channels-first are plain loops, ten times as slow."""
-    x = wide(x, Layout.CHANNELS_LAST)
+    x = packed(x, Layout.CHANNELS_LAST, "float32")
     return schedule.describe("batch_normalization_forward", kind, x, x, epsilon, flags)
 
 
@@ -112,8 +77,8 @@ def normalise(schedule: Schedule, x: Slot, norm: Norm, y: Slot, layout: Layout) 
         description = _describe_batch_norm(schedule, kind, x, norm.epsilon, flags)
         return schedule.run(description, {Arg.SRC: x, **norm.reads}, {Arg.DST: y})
     with schedule.scope():
-        mean, variance, scale, offset = (staged(schedule, v).reshape((1, -1)) for v in norm[:4])
-        gain, shift = floats(schedule, *mean.shape), floats(schedule, *mean.shape)
+        mean, variance, scale, offset = (schedule.staged(v).reshape((1, -1)) for v in norm[:4])
+        gain, shift = schedule.floats(*mean.shape), schedule.floats(*mean.shape)
         root = Eltwise(Algorithm.ELTWISE_LINEAR, 1, norm.epsilon), Eltwise(Algorithm.ELTWISE_SQRT)
         from_offset = Eltwise(Algorithm.ELTWISE_LINEAR, -1), Binary(Algorithm.BINARY_ADD, offset)
         binary(schedule, Algorithm.BINARY_MAX, variance, variance, shift, *root)
@@ -126,7 +91,7 @@ def normalise(schedule: Schedule, x: Slot, norm: Norm, y: Slot, layout: Layout) 
 def finish(schedule: Schedule, y: Slot, side: Slot | None, function: Activation) -> None:
     """Batch norm's own ReLU loses NaN, and it fuses nothing else."""
     if side is not None:
-        binary(schedule, Algorithm.BINARY_ADD, y, staged(schedule, side, y.layout), y)
+        binary(schedule, Algorithm.BINARY_ADD, y, schedule.staged(side, y.layout), y)
     if function:
         activation.apply(schedule, function, y, y)
 
@@ -151,7 +116,7 @@ def _gradients_of_planes(
         terms[1], terms[2] = gain * inv_std * weighted, gain * plain
 
     (dx, *totals), count = results, x.size // x.shape[1]
-    terms, mean = floats(schedule, 3, x.shape[1]), staged(schedule, norm.mean)
+    terms, mean = schedule.floats(3, x.shape[1]), schedule.staged(norm.mean)
     gain, tilt, shift = (terms[n].reshape((1, -1, 1)) for n in range(3))
     binary(schedule, Algorithm.BINARY_SUB, x, mean.reshape(gain.shape), dx)
     schedule.in_numpy(sums, dx, dy, norm.variance, norm.scale, terms, *totals)
@@ -169,7 +134,8 @@ def gradients(
         return _gradients_of_planes(schedule, x, dy, norm, results, frozen)
     flags = _AFFINE | (Normalization.USE_GLOBAL_STATS if frozen else 0)
     forward = _describe_batch_norm(schedule, Propagation.FORWARD_TRAINING, x, norm.epsilon, flags)
-    arguments = Propagation.BACKWARD, *[wide(x, Layout.CHANNELS_LAST)] * 3, norm.epsilon, flags
+    image = packed(x, Layout.CHANNELS_LAST, "float32")
+    arguments = Propagation.BACKWARD, image, image, image, norm.epsilon, flags
     description = schedule.describe("batch_normalization_backward", *arguments, forward)
     reads = {Arg.SRC: x, Arg.DIFF_DST: dy, **norm.reads, Arg.SHIFT: None}
     roles = Arg.DIFF_SRC, Arg.DIFF_SCALE, Arg.DIFF_SHIFT
@@ -207,10 +173,10 @@ def moments(schedule: Schedule, x: Slot, layout: Layout, spare: Slot | None) -> 
     if layout == Layout.CHANNELS_FIRST:
         length = next(n for n in range(min(positions, LONGEST_ROW), 0, -1) if not positions % n)
         count, x = positions // length, x.reshape((-1, length))
-        table = floats(schedule, 2, x.shape[0])
+        table = schedule.floats(2, x.shape[0])
         description = describe_layer_norm(schedule, kind, x, 1)
         with schedule.scope():
-            y = spare.reshape(x.shape) if spare else floats(schedule, *x.shape)
+            y = spare.reshape(x.shape) if spare else schedule.floats(*x.shape)
             writes = {Arg.DST: y, Arg.MEAN: table[0], Arg.VARIANCE: table[1]}
             schedule.run(description, {Arg.SRC: x}, writes)
         return Moments(table.reshape((2, samples, channels, count)), numpy.full(count, 1 / count))
@@ -220,11 +186,11 @@ def moments(schedule: Schedule, x: Slot, layout: Layout, spare: Slot | None) -> 
         return _describe_batch_norm(schedule, kind, Slot(x.source, 0, spec, 1), 1, 0)
 
     stretches = list(_stretches(x))
-    table = floats(schedule, 2, samples, len(stretches), channels)
+    table = schedule.floats(2, samples, len(stretches), channels)
     for n, at in numpy.ndindex(samples, len(stretches)):
         part = x[n : n + 1, :, stretches[at]]
         with schedule.scope():
-            y = room(schedule, part, layout, is_free=False)
+            y = schedule.temporary_like(part, layout)
             writes = {Arg.DST: y, Arg.MEAN: table[0, n, at], Arg.VARIANCE: table[1, n, at]}
             schedule.run(described(part.spec), {Arg.SRC: part}, writes)
     shares = numpy.array([each.stop - each.start for each in stretches]) / positions

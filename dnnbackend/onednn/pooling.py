@@ -10,11 +10,12 @@ import numpy
 from dnnbackend import Call, Feature, Layout, Runner, TensorSpec, UnsupportedError
 from dnnbackend.extend import Slot, place_of
 from dnnbackend.onednn.api import OneDnn
-from dnnbackend.onednn.descriptors import Description, Format
+from dnnbackend.onednn.descriptors import Description
 from dnnbackend.onednn.enums import Algorithm, Arg, Propagation
+from dnnbackend.onednn.redo import Launch, redo_unless_finite
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
-from dnnbackend.onednn.schedule import Schedule
-from dnnbackend.onednn.sums import Launch, add_up, check_sample_size, redo_unless_finite, staged
+from dnnbackend.onednn.schedule import Schedule, check_sample_size
+from dnnbackend.onednn.sums import add_up
 from dnnbackend.ops.pooling import PoolingProblem
 
 _WINDOWS = Feature.PADDING, Feature.ASYMMETRIC, Feature.STRIDE, Feature.CEIL_MODE
@@ -52,8 +53,7 @@ def _describe(
     axes = zip(x.shape[2:], y.shape[2:], pooling.stride, pooling.window, before, strict=True)
     after = [max((new - 1) * step + taps - pad - old, 0) for old, new, step, taps, pad in axes]
     geometry = pooling.stride, pooling.window, [0] * len(before), before, after
-    format_of = Format.channels_last if layout == Layout.CHANNELS_LAST else Format.of
-    formats = (format_of(schedule.library, each.spec) for each in (x, y))
+    formats = schedule.image(x, layout), schedule.image(y, layout)
     arguments = _algorithm(problem), *formats, *geometry
     is_inference = problem.kind == "forward"
     kind = Propagation.FORWARD_INFERENCE if is_inference else Propagation.FORWARD_TRAINING
@@ -107,7 +107,7 @@ def _forward(schedule: Schedule, problem: PoolingProblem, exact: Launch) -> None
     has_wide_taps = problem.indices and math.prod(problem.pooling.window) >= 256
     dtype = "float32" if has_wide_taps and problem.dtype.itemsize == 2 else problem.dtype
     description, like_x, like_y = _fastest(schedule, problem, dtype)
-    x, y = staged(schedule, schedule["x"], like_x.spec), schedule["y"]
+    x, y = schedule.staged(schedule["x"], like_x.layout, dtype), schedule["y"]
     taps = _workspace(schedule, description, like_y) if problem.indices else None
     schedule.run(description, {Arg.SRC: x}, {Arg.DST: y, Arg.WORKSPACE: taps})
     if taps:

@@ -12,15 +12,9 @@ from dnnbackend import Layout, Runner, TensorSpec, UnsupportedError
 from dnnbackend.extend import Slot, place_of
 from dnnbackend.onednn.api import OneDnn
 from dnnbackend.onednn.enums import Algorithm, Arg, Propagation
+from dnnbackend.onednn.redo import Launch, redo_unless_finite
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
-from dnnbackend.onednn.schedule import Schedule, packed
-from dnnbackend.onednn.sums import (
-    Launch,
-    check_sample_size,
-    memory_order,
-    redo_unless_finite,
-    staged,
-)
+from dnnbackend.onednn.schedule import Schedule, check_sample_size, memory_order
 from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
 from dnnbackend.ops.resize import ResizeProblem
 
@@ -54,7 +48,7 @@ def _resize(schedule: Schedule, problem: ResizeProblem) -> None:
     is_nearest, (source, result) = problem.mode == "nearest", _ends(schedule, problem)
     algorithm = Algorithm.RESAMPLING_NEAREST if is_nearest else Algorithm.RESAMPLING_LINEAR
     check_sample_size(source, result)
-    x, y = (packed(each, problem.layout) for each in (source, result))
+    x, y = (schedule.image(each, problem.layout) for each in (source, result))
     if problem.kind == "backward":
         x, y = y, x
     kind = Propagation.FORWARD_TRAINING
@@ -103,7 +97,7 @@ def _bands(matrix: Any, outer: int, inner: int) -> Iterator[_Band]:
 def _constants(schedule: Schedule, arrays: list[Any]) -> Iterator[Slot]:
     """Slots that one step fills."""
     values = numpy.concatenate([each.ravel() for each in arrays], dtype=numpy.float32)
-    slot = schedule.temporary(TensorSpec(values.shape, "float32"))
+    slot = schedule.floats(values.size)
     schedule.in_numpy(lambda _, room: numpy.copyto(room, values), slot)
     ends = itertools.accumulate(each.size for each in arrays)
     return (slot[end - a.size : end].reshape(a.shape) for a, end in zip(arrays, ends, strict=True))
@@ -132,15 +126,12 @@ def _by_products(
     shape, passes = list(source.shape), []
     for at in axes if result.size < source.size else axes[::-1]:  # the most work in the widest rows
         matrix = weights(*problem.sizes[order[at] - 2])
-        outer, shape[at], inner = (
-            math.prod(shape[:at]),
-            result.shape[at],
-            math.prod(shape[at + 1 :]),
-        )
+        outer, inner = math.prod(shape[:at]), math.prod(shape[at + 1 :])
+        shape[at] = result.shape[at]
         bands = list(_bands(matrix.T if problem.kind == "backward" else matrix, outer, inner))
         passes.append((TensorSpec((outer, shape[at], inner), "float32"), bands))
     constants = _constants(schedule, [band.weights for _, bands in passes for band in bands])
-    first = x = staged(schedule, source, TensorSpec(source.shape, "float32"))
+    first = x = schedule.staged(source)
     is_direct = result.dtype == x.dtype and result.spec.is_packed()
     for number, (spec, bands) in enumerate(passes, 1):
         is_result = is_direct and number == len(passes)

@@ -54,7 +54,7 @@ class _Network:
         self.is_gru, self.reserve_bytes = self.rnn.cell == "gru", 0
         self.gates = _GRU_GATES if self.is_gru else list(range(self.rnn.gates))
         self.bias_gates = self.gates, _GRU_RECURRENT_BIASES if self.is_gru else self.gates
-        self.layers, x = [], self._wide(schedule["x"])
+        self.layers, x = [], schedule.staged(schedule["x"])
         for _ in range(self.rnn.num_layers):
             self.layers.append(self._forward_of(x))
             x = self.layers[-1][1][Arg.DST]
@@ -77,7 +77,7 @@ class _Network:
         schedule, dy = self.schedule, self.schedule["dy"]
         for layer, (forward, operands) in reversed(list(enumerate(self.layers))):
             description = self._describe(Propagation.BACKWARD, operands, forward)
-            dx = self._temporary(operands[Arg.SRC].shape) if layer else schedule["dx"]
+            dx = schedule.temporary_like(operands[Arg.SRC]) if layer else schedule["dx"]
             with schedule.scope():
                 reads = operands | self._inputs(layer, description, operands) | {Arg.DIFF_DST: dy}
                 writes: dict[Arg, Slot | Place] = {Arg.DIFF_SRC: dx}
@@ -86,7 +86,7 @@ class _Network:
                     writes[_DIFF_INITIAL[name]] = self._state(f"d{name}0", layer)
                 for role in _DIFF_WEIGHTS.values():
                     writes[role] = self._zeroed(description.format_of(role))
-                writes[Arg.DIFF_BIAS] = dbias = self._temporary(operands[Arg.BIAS].shape)
+                writes[Arg.DIFF_BIAS] = dbias = schedule.temporary_like(operands[Arg.BIAS])
                 schedule.in_numpy(_zero, dbias)
                 schedule.run(description, reads, writes)
                 for name, role in _DIFF_WEIGHTS.items():
@@ -149,7 +149,7 @@ class _Network:
     def _inputs(
         self, layer: int, description: Description, operands: dict[Arg, Any]
     ) -> dict[Arg, Any]:
-        bias = self._temporary(operands[Arg.BIAS].shape)
+        bias = self.schedule.temporary_like(operands[Arg.BIAS])
         join = functools.partial(_join_biases, self.bias_gates)
         self.schedule.in_numpy(join, bias, *self._biases("params", layer))
         inputs: dict[Arg, Any] = {Arg.SRC: operands[Arg.SRC], Arg.BIAS: bias}
@@ -177,32 +177,24 @@ class _Network:
     def _load_weights(self, name: str, layer: int, target: Place) -> None:
         with self.schedule.scope():
             ours = self._parameter("params", name, layer)
-            theirs = self._temporary(ours.shape) if self.is_gru else self._wide(ours)
             if self.is_gru:
+                theirs = self.schedule.temporary_like(ours)
                 for gate, place in enumerate(self.gates):
                     self.schedule.copy(ours[:, gate], theirs[:, place])
+            else:
+                theirs = self.schedule.staged(ours)
             self.schedule.copy(theirs[None].permute((0, 1, 4, 2, 3)), target)
 
     def _store_weights(self, source: Slot | Place, name: str, layer: int) -> None:
         with self.schedule.scope():
             ours = self._parameter("dparams", name, layer)
-            theirs = self._temporary(ours.shape) if self.is_gru else ours
+            theirs = self.schedule.temporary_like(ours) if self.is_gru else ours
             self.schedule.copy(source, theirs[None].permute((0, 1, 4, 2, 3)))
             if self.is_gru:
                 for gate, place in enumerate(self.gates):
                     self.schedule.copy(theirs[:, place], ours[:, gate])
 
     # Memory
-
-    def _temporary(self, shape: Sequence[int]) -> Slot:
-        return self.schedule.temporary(TensorSpec(shape, "float32"))
-
-    def _wide(self, slot: Slot) -> Slot:
-        """The slot or a copy, packed and in float32."""
-        if slot.spec.is_packed() and slot.dtype == "float32":
-            return slot
-        self.schedule.copy(slot, copy := self._temporary(slot.shape))
-        return copy
 
     def _zeroed(self, format: Format) -> Place:
         """For a gradient that oneDNN adds to."""
@@ -223,7 +215,7 @@ class _Network:
         rnn, given = self.rnn, self.schedule.get(name)
         if given:
             return given[None, layer * rnn.directions : (layer + 1) * rnn.directions]
-        zeros = self._temporary((1, rnn.directions, self.problem.x.shape[1], rnn.hidden_size))
+        zeros = self.schedule.floats(1, rnn.directions, self.problem.x.shape[1], rnn.hidden_size)
         self.schedule.in_numpy(_zero, zeros)
         return zeros
 

@@ -35,15 +35,26 @@ class InNumPy(NamedTuple):
 Operands = Mapping[Arg, Slot | Place | None]
 
 
-def packed(slot: Slot, layout: Layout = Layout.CHANNELS_FIRST) -> Slot:
-    """For `describe`: a stand-in with this layout. `run` reorders the operand if it has another."""
-    return Slot(slot.source, 0, TensorSpec.packed(slot.shape, slot.dtype, layout), 1)
+def packed(slot: Slot, layout: Layout = Layout.CHANNELS_FIRST, dtype: Any = None) -> Slot:
+    """For `describe`: a stand-in with this layout and type, to which `run` reorders the operand."""
+    spec = TensorSpec.packed(slot.shape, slot.dtype if dtype is None else dtype, layout)
+    return Slot(slot.source, 0, spec, 1)
 
 
 def dense(slot: Slot) -> Slot:
     """For `describe`: the slot itself, unless it has gaps."""
     has_gaps = slot.spec.extent != (0, slot.nbytes) or slot.spec.overlaps_itself()
     return packed(slot, slot.layout) if has_gaps else slot
+
+
+def memory_order(slot: Slot) -> list[int]:
+    """The axes, from the outermost to the innermost."""
+    return sorted(range(slot.ndim), key=lambda axis: -slot.strides[axis])
+
+
+def check_sample_size(*images: Slot) -> None:
+    if any(image.nbytes // image.shape[0] >= 1 << 31 for image in images):
+        raise UnsupportedError("oneDNN's offsets within a sample have 32 bits")
 
 
 class Schedule:
@@ -86,6 +97,14 @@ class Schedule:
         """Scratch for a tensor without gaps, until the end of any enclosing `scope`."""
         return Slot(SCRATCH, self._reserve(spec.nbytes), spec, 1)
 
+    def floats(self, *shape: int) -> Slot:
+        return self.temporary(TensorSpec(shape, "float32"))
+
+    def temporary_like(
+        self, slot: Slot, layout: Layout = Layout.CHANNELS_FIRST, dtype: Any = "float32"
+    ) -> Slot:
+        return self.temporary(TensorSpec.packed(slot.shape, dtype, layout))
+
     def room_for(self, format: Format) -> Place:
         return Place(SCRATCH, self._reserve(format.nbytes), format)
 
@@ -101,21 +120,46 @@ class Schedule:
             return operand
         return Place(operand.source, operand.offset, Format.of(self.library, operand.spec))
 
-    def reshaped(self, slot: Slot, shape: Sequence[int], may_copy: bool = True) -> Slot:
+    def room(
+        self, result: Slot, layout: Layout = Layout.CHANNELS_FIRST, dtype: Any = "float32"
+    ) -> Slot:
+        """Where to compute a result, packed and in this type: its own memory, or else scratch."""
+        if result.dtype == dtype and result.spec.is_packed(layout):
+            return result
+        return self.temporary_like(result, layout, dtype)
+
+    def deliver(self, computed: Slot, result: Slot) -> None:
+        """Copies a result from its `room`, if that is elsewhere."""
+        if computed != result:
+            self.copy(computed, result)
+
+    def staged(
+        self, slot: Slot, layout: Layout = Layout.CHANNELS_FIRST, dtype: Any = "float32"
+    ) -> Slot:
+        """An input, packed and in this type: the slot itself, or else a copy."""
+        self.deliver(slot, room := self.room(slot, layout, dtype))
+        return room
+
+    def reshaped(self, slot: Slot, shape: Sequence[int], *, may_copy: bool) -> Slot:
         """A view, or if the strides do not allow that, a copy, which only an input may be."""
         try:
             return slot.reshape(shape)
         except InvalidArgumentError as error:
             if not may_copy:
                 raise UnsupportedError(str(error)) from None
-        self.copy(slot, copy := self.temporary(TensorSpec(slot.shape, slot.dtype)))
-        return copy.reshape(shape)
+        return self.staged(slot, dtype=slot.dtype).reshape(shape)
 
     # Steps
 
     def any(self, slot: Slot) -> Format:
         """For `describe`: the slot's shape and type, in whichever layout the primitive prefers."""
         return Format.any(self.library, slot.spec)
+
+    def image(self, slot: Slot, layout: Layout) -> Format:
+        """For `describe`: packed, with strides that tell the layout even on axes of size 1."""
+        if layout == Layout.CHANNELS_LAST:
+            return Format.channels_last(self.library, slot.spec)
+        return Format.of(self.library, packed(slot).spec)
 
     def describe(self, kind: str, *arguments: Any, post_ops: Sequence[PostOp] = ()) -> Description:
         """A `Description` whose implementation is an optimised one."""

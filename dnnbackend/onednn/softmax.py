@@ -81,7 +81,7 @@ def _forward(schedule: Schedule, problem: SoftmaxProblem) -> None:
         normalize_rows(schedule, x, y, log=True)
         return schedule.in_numpy(_mend_logs, y)
     if problem.in_place:
-        schedule.copy(x, x := schedule.temporary(packed(x).spec))
+        schedule.copy(x, x := schedule.temporary_like(x, dtype=x.dtype))
     probabilities(schedule, x, y)
 
 

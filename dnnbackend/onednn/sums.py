@@ -1,47 +1,25 @@
-"""Sums and means, the gradient of a bias, and a check for values that are not finite."""
+"""Sums and means, and the gradient of a bias."""
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterator
 
-from dnnbackend import Call, Feature, Runner, TensorSpec, UnsupportedError
+from dnnbackend import Feature, Layout, Runner, UnsupportedError
 from dnnbackend.extend import Slot
 from dnnbackend.onednn.api import OneDnn
-from dnnbackend.onednn.descriptors import Eltwise, Format
+from dnnbackend.onednn.descriptors import Eltwise
 from dnnbackend.onednn.enums import Algorithm, Arg, Propagation
 from dnnbackend.onednn.runners import ANY_STRIDES, offer
-from dnnbackend.onednn.schedule import Schedule
+from dnnbackend.onednn.schedule import Schedule, check_sample_size, memory_order
 from dnnbackend.ops.bias import BiasGradientProblem
 from dnnbackend.ops.reduce import ReduceProblem
-
-Launch = Callable[[Call], None]
 
 # Terms are added one by one, so longer sums take several passes. That also gives threads work.
 _LONGEST_ROW = 1 << 14
 _LONGEST_COLUMN = 1 << 7
-_CHECKED_PARTS = 64
 
 
-def staged(schedule: Schedule, slot: Slot, spec: TensorSpec) -> Slot:
-    """The slot if it has these strides and this type, and else a copy that does."""
-    axes = zip(slot.shape, slot.strides, spec.strides, strict=True)
-    if slot.dtype == spec.dtype and all(size == 1 or has == wants for size, has, wants in axes):
-        return slot
-    schedule.copy(slot, copy := schedule.temporary(spec))
-    return copy
-
-
-def memory_order(slot: Slot) -> list[int]:
-    return sorted(range(slot.ndim), key=lambda axis: -slot.strides[axis])
-
-
-def check_sample_size(*images: Slot) -> None:
-    if any(image.nbytes // image.shape[0] >= 1 << 31 for image in images):
-        raise UnsupportedError("oneDNN's offsets within a sample have 32 bits")
-
-
-def _sum_rows(schedule: Schedule, x: Slot, y: Slot, scale: float = 1) -> None:
+def sum_rows(schedule: Schedule, x: Slot, y: Slot, scale: float = 1) -> None:
     x, y = x.reshape((y.size, -1)), y.reshape((-1, 1))
     last = [Eltwise(Algorithm.ELTWISE_LINEAR, scale)] if scale != 1 else []
     description = schedule.describe("reduction", Algorithm.REDUCTION_SUM, x, y, 0, 0, post_ops=last)
@@ -53,7 +31,7 @@ def _sum_columns(schedule: Schedule, x: Slot, y: Slot, window: int, scale: float
     x, y = (each.reshape((*each.shape[:2], 1, -1)).permute((0, 3, 1, 2)) for each in (x, y))
     check_sample_size(x)
     after = y.shape[2] * window - x.shape[2]
-    formats = (Format.channels_last(schedule.library, each.spec) for each in (x, y))
+    formats = (schedule.image(each, Layout.CHANNELS_LAST) for each in (x, y))
     description = schedule.describe(
         "pooling_forward",
         Propagation.FORWARD_INFERENCE,
@@ -74,11 +52,11 @@ def _sum_middle(schedule: Schedule, x: Slot, y: Slot | None, scale: float) -> Sl
     if window == 1:
         raise UnsupportedError(f"a row of {count} cannot be divided")
     shape, is_last = (outer, -(-count // window), inner), window >= count
-    sums = y.reshape(shape) if y and is_last else schedule.temporary(TensorSpec(shape, "float32"))
+    sums = y.reshape(shape) if y and is_last else schedule.floats(*shape)
     if inner > 1:
         _sum_columns(schedule, x, sums, window, scale if is_last else 1)
     else:
-        _sum_rows(schedule, x, sums, scale if is_last else 1)
+        sum_rows(schedule, x, sums, scale if is_last else 1)
     return sums if is_last else _sum_middle(schedule, sums, y, scale)
 
 
@@ -94,7 +72,7 @@ def add_up(schedule: Schedule, x: Slot, axes: Collection[int], y: Slot, scale: f
         raise UnsupportedError("oneDNN would be no faster than NumPy")
     sizes = [size for _, size in runs]
     x, y = (each.permute(memory_order(x)) for each in (x, y))
-    x = staged(schedule, x, TensorSpec(x.shape, "float32"))
+    x = schedule.staged(x)
     direct = y if y.dtype == x.dtype and y.spec.is_packed() else None
     for at in reversed(summed):
         x = x.reshape((math.prod(sizes[:at]), sizes[at], -1))
@@ -117,34 +95,13 @@ def reduce_runners(library: OneDnn, problem: ReduceProblem) -> Iterator[Runner]:
 
 def _bias_gradient(schedule: Schedule, problem: BiasGradientProblem) -> None:
     dy, db = schedule["dy"], schedule["db"]
-    total = schedule.temporary(TensorSpec(db.shape, "float32")) if problem.accumulate else db
+    total = schedule.temporary_like(db) if problem.accumulate else db
     add_up(schedule, dy, (0, *range(2, dy.ndim)), total.reshape((1, -1, *[1] * (dy.ndim - 2))))
     if problem.accumulate:
         description = schedule.describe("binary", Algorithm.BINARY_ADD, total, total, total)
-        before = staged(schedule, db, total.spec)
+        before = schedule.staged(db)
         schedule.run(description, {Arg.SRC: before, Arg.SRC_1: total}, {Arg.DST: db})
 
 
 def bias_gradient_runners(library: OneDnn, problem: BiasGradientProblem) -> Iterator[Runner]:
     return offer(library, "onednn", problem, _bias_gradient, ANY_STRIDES | {Feature.ACCUMULATE})
-
-
-def launch_of(inherited: Sequence[Runner]) -> Launch:
-    """That of the reference's first runner, which needs no scratch and is right on any data."""
-    assert inherited[0].launch is not None
-    return inherited[0].launch
-
-
-def redo_unless_finite(schedule: Schedule, slot: Slot, exact: Launch) -> None:
-    """Launches `exact` if the slot has a NaN or an infinity, either of which its sum would show."""
-
-    def check(call: Call, terms: Any) -> None:
-        if not math.isfinite(sum(terms.tolist())):
-            exact(call)
-
-    slot = slot.permute(memory_order(slot))
-    terms = staged(schedule, slot, TensorSpec(slot.shape, slot.dtype)).reshape((-1,))
-    if terms.size > _CHECKED_PARTS:
-        parts = TensorSpec([math.gcd(terms.size, _CHECKED_PARTS)], "float32")
-        _sum_rows(schedule, terms, terms := schedule.temporary(parts))
-    schedule.in_numpy(check, terms)

@@ -21,6 +21,7 @@ from dnnbackend.onednn import (
     sums,
 )
 from dnnbackend.onednn.loader import library_path, load_onednn, version_of
+from dnnbackend.onednn.redo import launch_of
 from dnnbackend.ops.activation import ActivationProblem
 from dnnbackend.ops.adaptive_pooling import AdaptivePoolingProblem
 from dnnbackend.ops.attention import AttentionProblem
@@ -102,17 +103,17 @@ class OneDnnSupport(ReferenceSupport):
 
     def pooling_runners(self, problem: PoolingProblem) -> Iterable[Runner]:
         inherited = list(super().pooling_runners(problem))
-        yield from pooling.runners(self.library, problem, sums.launch_of(inherited))
+        yield from pooling.runners(self.library, problem, launch_of(inherited))
         yield from inherited
 
     def adaptive_pooling_runners(self, problem: AdaptivePoolingProblem) -> Iterable[Runner]:
         inherited = list(super().default_runners(problem))
-        yield from resampling.adaptive_runners(self.library, problem, sums.launch_of(inherited))
+        yield from resampling.adaptive_runners(self.library, problem, launch_of(inherited))
         yield from inherited
 
     def resize_runners(self, problem: ResizeProblem) -> Iterable[Runner]:
         inherited = list(super().default_runners(problem))
-        yield from resampling.resize_runners(self.library, problem, sums.launch_of(inherited))
+        yield from resampling.resize_runners(self.library, problem, launch_of(inherited))
         yield from inherited
 
     def softmax_runners(self, problem: SoftmaxProblem) -> Iterable[Runner]:
@@ -121,12 +122,13 @@ class OneDnnSupport(ReferenceSupport):
 
     def cross_entropy_runners(self, problem: CrossEntropyProblem) -> Iterable[Runner]:
         inherited = list(super().default_runners(problem))
-        yield from cross_entropy.runners(self.library, problem, sums.launch_of(inherited))
+        yield from cross_entropy.runners(self.library, problem, launch_of(inherited))
         yield from inherited
 
     def attention_runners(self, problem: AttentionProblem) -> Iterable[Runner]:
-        yield from attention.runners(self.library, problem)
-        yield from super().default_runners(problem)
+        inherited = list(super().default_runners(problem))
+        yield from attention.runners(self.library, problem, launch_of(inherited))
+        yield from inherited
 
     def rnn_runners(self, problem: RnnProblem) -> Iterable[Runner]:
         inherited = list(super().rnn_runners(problem))

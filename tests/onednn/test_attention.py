@@ -47,3 +47,12 @@ def test_scratch_grows_with_the_length_and_not_its_square(support):
         return next(iter(support.runners(support.problem("attention", q, q, q)))).scratch_bytes
 
     assert scratch(4096) < 5 * scratch(1024)
+
+
+@pytest.mark.parametrize("mask", [None, np.array([True, True, False])])
+def test_a_query_whose_scores_are_all_minus_infinity_gives_zeros(support, mask):
+    k = np.ones((1, 1, 3, 4), np.float32)
+    q = k.copy()
+    q[0, 0, 1, 0] = -np.inf
+    y = support.attention(q, k, k, mask=mask, algorithm="onednn").numpy()
+    np.testing.assert_allclose(y[0, 0], [[1] * 4, [0] * 4, [1] * 4], rtol=1e-6)

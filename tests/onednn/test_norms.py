@@ -70,12 +70,22 @@ def test_layer_norm(support):
     check_served(support, "layer_norm_backward", x, x, VECTOR, VECTOR, saved, saved)
 
 
+def test_layer_norm_of_rows_that_are_no_matrix(support):
+    x, apart = image((2, 3, 5, 40), "channels_first"), image((2, 3, 5, 40))
+    check_served(support, "layer_norm", apart, VECTOR, VECTOR, out=x)
+    for problem in (
+        support.problem("layer_norm", x, VECTOR, VECTOR, out=apart),
+        support.problem("layer_norm_backward", x, x, VECTOR, VECTOR).with_outputs({"dx": apart}),
+    ):
+        assert check(support, Case(problem))
+
+
 @either_layout
 def test_lrn(support, layout):
     check_served(support, "lrn", image((2, 32, 3, 5), layout), dnn.LrnDescriptor(5, alpha=1))
 
 
-@pytest.mark.parametrize(("size", "positions"), [(1, 3), (4, 3), (7, 3), (5, 1)])
+@pytest.mark.parametrize(("size", "positions"), [(1, 3), (4, 3), (7, 3), (15, 3), (5, 1)])
 def test_lrn_that_onednn_gets_wrong(support, size, positions):
     lrn = dnn.LrnDescriptor(size, alpha=1)
     x, with_a_tail = image((2, 64, 1, positions)), image((2, 40, 1, positions))

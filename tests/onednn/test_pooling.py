@@ -110,6 +110,14 @@ def test_resizing_is_served(support, layout, size, mode, align):
     check_served(support, support.problem("resize_backward", y, x.shape, mode, align_corners=align))
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("sizes", [(1,), (1, 1), (3, 1), (1, 3)])
+def test_resizing_an_axis_of_size_1(support, mode, sizes):
+    x, y = image(2, 24, *sizes), image(2, 24, *(2 * size for size in sizes))
+    assert check(support, Case(support.problem("resize", x, y.shape[2:], mode, out=y)))
+    assert check(support, Case(support.problem("resize_backward", y, x.shape, mode)))
+
+
 def test_nearest_takes_our_elements(support):
     y = support.resize(np.arange(4, dtype=np.float32).reshape(1, 1, 4), 2)
     assert y.numpy().tolist() == [[[0, 2]]]

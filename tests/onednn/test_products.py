@@ -5,7 +5,7 @@ import pytest
 
 import dnnbackend as dnn
 from dnnbackend import ConvolutionDescriptor as Conv
-from dnnbackend.conformance.case import Case
+from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
 
 pytestmark = pytest.mark.backend("onednn")
@@ -46,8 +46,9 @@ def test_usual_convolutions_run_in_onednn(support, layout, w, conv):
     [
         ((1, 64, 2, 2, 6), (16, 64, 3, 1, 2), Conv((1, 0, 1))),
         ((1, 64, 3, 1), (2, 64, 1, 3), Conv(((0, 1), (1, 3)), (2, 3))),
+        ((2, 24, 9, 3, 4), (24, 1, 3, 1, 1), Conv((1, 0, 0), groups=24)),
     ],
-    ids=["3-D", "unwritten scratch"],
+    ids=["3-D", "unwritten scratch", "3-D along one axis"],
 )
 def test_a_filter_gradient_in_bfloat16_is_right(support, x, w, conv):
     x, dy = spec(*x, dtype="bfloat16"), spec(*conv.output_shape(x, w), dtype="bfloat16")
@@ -57,6 +58,18 @@ def test_a_filter_gradient_in_bfloat16_is_right(support, x, w, conv):
 def test_int8_keeps_every_digit_of_a_long_sum(support):
     x, w = np.full((1, 2049, 1, 1), 127, "int8"), np.full((16, 2049, 1, 1), 127, "int8")
     assert (support.convolve(x, w, Conv()).numpy() == 2049 * 127 * 127).all()
+
+
+def test_int8_keeps_the_last_bit_of_a_filter(support):
+    x, w = np.full((1, 16, 3, 3), 127, "int8"), np.full((16, 16, 3, 3), 127, "int8")
+    assert (support.convolve(x, w, Conv()).numpy() == 144 * 127 * 127).all()
+
+
+@pytest.mark.parametrize("mode", ["softplus", "mish", "log", "exp", "relu6", "hard_sigmoid"])
+@pytest.mark.parametrize("data", [Data.WIDE, Data.NON_FINITE])
+def test_activations_that_onednn_gets_wrong(support, mode, data):
+    problem = support.problem("activate", spec(2, 17, 9, 7), mode)
+    assert support.plan(problem).algorithm in check(support, Case(problem, data=data))
 
 
 def test_relu_alone_is_exact(support):
@@ -89,16 +102,16 @@ def network(support, w, matrix):
 
 
 def test_a_frozen_program_holds_only_packed_filters_and_shares_them(support, reference):
-    w, matrix, x = random(64, 64, 3, 3), random(64, 64), random(2, 64, 6, 6)
+    w, matrix, x = random(64, 64, 3, 3), random(64, 64), random(3, 64, 6, 6)
     function = network(support, *map(support.device.as_tensor, (w, matrix)))
     want = network(reference, w, matrix)(x).numpy()
     program = support.compile(function, x)
     held = support.device.allocator.current_bytes
-    other = support.compile(function, x[:1], share=program)
+    other = support.compile(function, x[:2], share=program)  # one row may get another packing
     assert support.device.allocator.current_bytes == held
     w[...] = matrix[...] = 0
     np.testing.assert_allclose(program(x).numpy(), want, atol=1e-3)
-    np.testing.assert_allclose(other(x[:1]).numpy(), want[:1], atol=1e-3)
+    np.testing.assert_allclose(other(x[:2]).numpy(), want[:2], atol=1e-3)
     assert program.explain().count("packed once") == 2
     assert program.constant_bytes == w.nbytes + matrix.nbytes
     assert program.scratch_bytes < w.nbytes
