@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 import attrs
 
-from dnnbackend.arguments import abridged, as_instance, suggest
+from dnnbackend.arguments import abridged, as_function, as_instance, suggest
 from dnnbackend.config import Config, changed, launchers
 from dnnbackend.driver.recording import recorded
 from dnnbackend.errors import (
@@ -380,8 +380,7 @@ class Backend(Methods):
         if family not in (families := sorted(_families())):
             choices = suggest(family, families)
             raise InvalidArgumentError(f"family cannot be {abridged(family)}; {choices}")
-        if not callable(runners):
-            raise InvalidArgumentError(f"runners must be a function, not {abridged(runners)}")
+        as_function("runners", runners)
         # A top-level function replaces its earlier self when its module is reloaded.
         name = getattr(runners, "__qualname__", "")
         key = (runners.__module__, name) if name.isidentifier() else runners

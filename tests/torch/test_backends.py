@@ -107,6 +107,7 @@ def test_a_plug_in_that_is_missing_is_warned_of():
 
 
 def test_a_misspelt_name_is_refused_at_once():
+    ours.configure(backend="reference")
     with pytest.raises(dnn.ConfigError, match="did you mean 'reference'"):
         ours.configure(backend="refrence")
     assert ours.backend_for("cpu").name == "reference"

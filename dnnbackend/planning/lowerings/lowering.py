@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from dnnbackend.arguments import abridged, as_instance, checked
+from dnnbackend.arguments import abridged, as_function, as_instance, checked
 from dnnbackend.errors import InvalidArgumentError
 from dnnbackend.ops.features import BASE_FEATURES
 from dnnbackend.ops.operation import as_features, as_names
@@ -47,5 +47,4 @@ class Lowering:
             raise InvalidArgumentError(
                 f"problem must be a subclass of Problem, not {abridged(self.problem)}"
             )
-        if not callable(self.build):
-            raise InvalidArgumentError(f"build must be a function, not {abridged(self.build)}")
+        as_function("build", self.build)
