@@ -28,6 +28,13 @@ def _type_of(spec: TensorSpec) -> DataType:
     return _TYPES[spec.dtype.name]
 
 
+def _is_long_column(spec: TensorSpec) -> bool:
+    """Whether its elements are evenly spaced by a multiple of 4, and could fill the L1 cache."""
+    step, remainder = divmod(spec.span - 1, max(spec.size - 1, 1))
+    is_even = not remainder and step in spec.strides
+    return is_even and step % 4 == 0 and spec.size > 1024
+
+
 class Format:
     """A memory descriptor: a shape and a type, with strides or one of oneDNN's blocked layouts."""
 
@@ -40,6 +47,8 @@ class Format:
         axes = list(zip(spec.shape, spec.strides, strict=True)) or [(1, 1)]
         if not spec.size or any(size > 1 and step <= 0 for size, step in axes):
             raise UnsupportedError("oneDNN takes no empty, broadcast or reversed axis")
+        if _is_long_column(spec):
+            raise UnsupportedError("oneDNN 3.2 would reorder only the first element of a column")
         shape, strides = Dims(*(n for n, _ in axes)), Dims(*(s or spec.span for _, s in axes))
         arguments = len(axes), shape, _type_of(spec), strides
         return cls(library, library.new("memory_desc", "create_with_strides", *arguments))

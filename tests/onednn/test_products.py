@@ -141,3 +141,12 @@ def test_a_depthwise_window_along_one_axis_gets_the_depthwise_kernel(support, si
         support.problem("convolve_backward_data", x, w, conv, x.shape),
     ):
         assert "onednn_channels_last" in check(support, Case(problem))
+
+
+@pytest.mark.parametrize("shape", [(65537, 1), (17, 1031, 1)])
+def test_a_long_column_is_written_whole(support, shape):
+    x, y = random(*shape), np.zeros((*shape[:-1], 4), "f4")[..., :1]
+    support.transform(x, out=y)
+    np.testing.assert_array_equal(y, x)
+    support.elementwise("add", x, x, out=y)
+    np.testing.assert_array_equal(y, 2 * x)
