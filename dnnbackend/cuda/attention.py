@@ -37,6 +37,7 @@ def _suits(handle: Handle, problem: AttentionProblem) -> bool:
         and all(width * problem.dtype.itemsize % VECTOR_BYTES == 0 for width in widths)
         and max(widths) <= (256 if capability == HOPPER else 128)
         and lengths != (1, 1)
+        and (problem.kind != "training" or lengths[0] > 1)  # its log-sum-exp for one query can vary
         and problem.scale >= _SMALLEST_SCALE  # it scales hidden scores too, and -inf must stay so
         # It reads a mask as if it had an element for each key.
         and (mask is None or (mask.shape[-1:] == lengths[1:] and mask.strides[-1] != 0))

@@ -1,12 +1,17 @@
 """Fused attention: that the usual calls reach it, and the faults that are routed around."""
 
+from types import SimpleNamespace
+
 import pytest
 
 import dnnbackend as dnn
 from dnnbackend.conformance.case import Case, Data
 from dnnbackend.conformance.check import check
 from dnnbackend.conformance.deviations import algorithms
+from dnnbackend.cuda.attention import _suits
 from dnnbackend.cuda.tensor_cores.attention import choose_block
+from dnnbackend.extend import describe
+from tests.cuda.helpers import H100
 
 pytestmark = pytest.mark.backend("cuda")
 
@@ -64,9 +69,16 @@ def test_usual_calls_reach_the_fused_kernel_and_are_right(support, call):
     q, k, settings = FUSED[call]
     quick = support.with_config(denied_algorithms=SLOW)
     for problem in problems(support, q, k, **settings):
-        assert uses_cudnn(support, problem)
+        assert uses_cudnn(support, problem) == (problem.kind == "backward" or q.shape[2] > 1)
         for seed in range(2):
             assert support.plan(problem).algorithm in check(quick, Case(problem, seed=seed))
+
+
+def test_only_the_reserve_of_one_query_is_kept_from_cudnn():
+    cudnn, device = SimpleNamespace(version=(9, 19)), SimpleNamespace(**H100)
+    q, k, _ = FUSED["one query"]
+    stated = (describe(name, q, k, k) for name in ("attention", "attention_training"))
+    assert [_suits(SimpleNamespace(cudnn=cudnn, device=device), p) for p in stated] == [True, False]
 
 
 @pytest.mark.parametrize("call", FAULTY)
