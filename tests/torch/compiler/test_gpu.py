@@ -55,6 +55,8 @@ def test_inputs_may_stay_or_move_in_any_order(x):
 
 @on_cuda
 def test_the_fused_encoder_layer_has_the_gpus_own_gelu(place):
+    if not hasattr(torch._meta_registrations, "meta__transformer_encoder_layer_fwd"):
+        pytest.skip("Dynamo cannot trace the fused layer in this PyTorch")
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True)
     layer.to(place).eval()
     # PyTorch's own modules share one frame, which Dynamo may have given up on in another test.
