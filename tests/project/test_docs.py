@@ -3,8 +3,10 @@
 import enum
 import importlib
 import inspect
+import os
 import re
 import tomllib
+from pathlib import Path
 
 import pytest
 
@@ -53,6 +55,12 @@ def has_member(kind, name):
     return any(re.search(pattern, inspect.getsource(base), re.M) for base in ours)
 
 
+def has_bfloat16_but_no_float16():
+    flags = Path("/proc/cpuinfo").read_text().split()
+    is_limited = os.environ.get("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16") != "AVX512_CORE_BF16"
+    return "avx512_bf16" in flags and "avx512_fp16" not in flags and not is_limited
+
+
 def test_the_support_table_is_current(support):
     page, section = support_table.PAGE.read_text(), support_table.section(support)
     if (
@@ -60,6 +68,8 @@ def test_the_support_table_is_current(support):
         and f"From {support.version} on {support.device.name}." not in page
     ):
         pytest.skip("the table is from another library or device")
+    if support.name == "onednn" and not has_bfloat16_but_no_float16():
+        pytest.skip("the table is from another kind of CPU")
     assert section in page, f"run tools/support_table.py {support.name}"
 
 
