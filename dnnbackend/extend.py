@@ -11,6 +11,7 @@ from dnnbackend.planning.runner import Packing
 from dnnbackend.planning.shortcut import AddressLaunch
 from dnnbackend.planning.steps import Passed, Slot
 from dnnbackend.reference.formulas.registry import register_formula
+from dnnbackend.runtime.dtypes import ignoring_float_errors
 from dnnbackend.support.describing import describe
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Slot",
     "check_operand",
     "describe",
+    "ignoring_float_errors",
     "operations",
     "place_of",
     "register_formula",

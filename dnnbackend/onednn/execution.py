@@ -2,13 +2,14 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy
 
 from dnnbackend import Call
 from dnnbackend.binding import Owned, as_pointer
-from dnnbackend.extend import Slot
+from dnnbackend.extend import Slot, ignoring_float_errors
 from dnnbackend.onednn.api import ExecArg
 from dnnbackend.onednn.descriptors import Description
 from dnnbackend.onednn.enums import Setting
@@ -81,8 +82,7 @@ class Executable:
             arguments.move_to(addresses)
         for step, listed in zip(self.schedule.steps, arguments.by_step, strict=True):
             if isinstance(step, InNumPy):
-                with numpy.errstate(all="ignore"):
-                    step.function(call, *listed)
+                ignoring_float_errors(partial(step.function, call, *listed))
             elif status := self._execute(*listed):
                 raise self.schedule.library.error("dnnl_primitive_execute", status)
         self._idle.append(arguments)
