@@ -24,6 +24,7 @@ from dnnbackend.onednn.schedule import Schedule
 from dnnbackend.ops.batch_norm import BatchNormProblem
 
 _OPTIONS = {Feature.SIDE_INPUT, Feature.IN_PLACE, Feature.FROZEN, "narrow_parameters"}
+_FLAT = 1e-8  # with less variance, beside the mean's square, the error of oneDNN's sums would show
 
 
 def _planes(slot: Slot, layout: Layout) -> Slot:
@@ -42,8 +43,11 @@ def _of_the_batch(
     found = moments(schedule, x, layout, spare)
     correction = problem.count / max(problem.count - 1, 1)
 
-    def pool(call: Call, table: Any, statistics: Any, *outputs: Any) -> None:
+    def pool(call: Call, x: Any, table: Any, statistics: Any, *outputs: Any) -> None:
         mean, variance = (each[0] for each in found.pooled(table, 0))
+        if (is_flat := variance < _FLAT * mean * mean).any():
+            values = x[:, is_flat].astype(numpy.float64)
+            mean[is_flat], variance[is_flat] = values.mean((0, 2)), values.var((0, 2))
         statistics[0], statistics[1] = mean, variance
         inv_std = 1 / numpy.sqrt(variance + problem.epsilon)
         for saved, values in zip(outputs, (mean, inv_std), strict=False):
@@ -53,7 +57,9 @@ def _of_the_batch(
 
     names = ("saved_mean", "saved_inv_std", *problem.updated) if problem.kind == "training" else ()
     statistics = schedule.floats(2, x.shape[1])
-    schedule.in_numpy(pool, found.table, statistics, *(schedule[n].reshape((-1,)) for n in names))
+    schedule.in_numpy(
+        pool, x, found.table, statistics, *(schedule[n].reshape((-1,)) for n in names)
+    )
     return _norm(schedule, statistics[0], statistics[1], problem.epsilon)
 
 

@@ -19,6 +19,7 @@ from dnnbackend.ops.transposed_convolution import TransposedConvolutionProblem
 _WINDOWS = Feature.PADDING, Feature.ASYMMETRIC, Feature.STRIDE, Feature.DILATION, Feature.GROUPS
 _HANDLES = ANY_STRIDES.union(_WINDOWS, products.EPILOGUES)
 _DIRECT = Algorithm.CONVOLUTION_DIRECT
+_BLOCK = 16  # channels
 _EXACT_INT8_TERMS = 1 << 10  # oneDNN passes the sums through float32
 
 _Convolution = ConvolutionBase | TransposedConvolutionProblem
@@ -84,16 +85,22 @@ def _backward_data(schedule: Schedule, problem: ConvolutionBase, layout: Layout 
 
 def _backward_filter(schedule: Schedule, problem: ConvolutionBase, layout: Layout | None) -> None:
     geometry, dw, x, dy = _operands(schedule, problem, "dw", "x", "dy")
-    if x.dtype == "bfloat16" and x.ndim == 5:
-        raise UnsupportedError("oneDNN's filter gradient of 3-D bfloat16 data can be wrong")
-    formats = _image(schedule, x, layout), schedule.any(dw), _image(schedule, dy, layout)
+    # The kernels for bfloat16 read past x and in unwritten scratch, and are wrong in 3-D.
+    dtype = "float32" if x.dtype == "bfloat16" else x.dtype
+    source, weights, gradient = (packed(each, dtype=dtype) for each in (x, dw, dy))
+    formats = (
+        _image(schedule, source, layout),
+        schedule.any(weights),
+        _image(schedule, gradient, layout),
+    )
     arguments = *formats[:2], None, formats[2], *geometry, _hint(schedule, formats, geometry)
     description = schedule.describe("convolution_backward_weights", _DIRECT, *arguments)
+    is_gathered = "1x1" in description.implementation and Feature.STRIDE in problem.features
+    if is_gathered and layout == Layout.CHANNELS_LAST and problem.w.shape[1] % _BLOCK:
+        raise UnsupportedError("oneDNN would gather whole blocks of channels, past its scratch")
     if _is_one_column(problem) and "_dw" not in description.implementation:
         raise UnsupportedError("NumPy is faster than any but the depthwise kernel")
     schedule.run(description, {Arg.SRC: x, Arg.DIFF_DST: dy}, {Arg.DIFF_WEIGHTS: dw})
-    if x.dtype == "bfloat16":  # it multiplies unwritten scratch by 0, which may give NaN
-        schedule.clear_scratch()
 
 
 def _hint(schedule: Schedule, formats: Sequence[Any], geometry: list[Any]) -> Description:
@@ -139,7 +146,7 @@ def _routes(problem: ConvolutionBase) -> dict[str, Callable[[Schedule, Any], Non
     if is_pointwise and Feature.ACTIVATION not in problem.features:  # that would be a scalar loop
         return {"onednn_channels_first": partial(direction, layout=Layout.CHANNELS_FIRST), **routes}
     # Reorders to blocks of channels are cheaper, which only a deep forward pass makes up for.
-    is_deep = problem.kind == "forward" and taps > 1 and channels >= 16
+    is_deep = problem.kind == "forward" and taps > 1 and channels >= _BLOCK
     return routes if is_deep else dict(reversed(routes.items()))
 
 

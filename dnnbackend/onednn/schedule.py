@@ -223,11 +223,6 @@ class Schedule:
                 if places[role] != result:
                     self.copy(places[role], result)
 
-    def clear_scratch(self) -> None:
-        """Zeroes all the scratch that the steps so far use, before the first of them."""
-        whole = Slot(SCRATCH, 0, TensorSpec([max(self.scratch_bytes - CACHE_LINE, 0)], "uint8"), 1)
-        self.steps.insert(0, InNumPy(lambda call, scratch: scratch.fill(0), [whole]))
-
     def in_numpy(self, function: Callable[..., None], *slots: Slot) -> None:
         """Adds a small step that oneDNN lacks. It takes the `Call`, and an array for each slot."""
         self.steps.append(InNumPy(function, slots))

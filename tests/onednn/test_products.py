@@ -150,3 +150,11 @@ def test_a_long_column_is_written_whole(support, shape):
     np.testing.assert_array_equal(y, x)
     support.elementwise("add", x, x, out=y)
     np.testing.assert_array_equal(y, 2 * x)
+
+
+def test_a_strided_pointwise_filter_gradient_stays_within_its_scratch(support):
+    x, dy = spec(1, 4, 12, 12), spec(1, 4, 6, 6)
+    problem = support.problem("convolve_backward_filter", x, dy, Conv(stride=2), (4, 4, 1, 1))
+    right = check(support, Case(problem))
+    assert "onednn_blocked" in right
+    assert "onednn_channels_last" not in right

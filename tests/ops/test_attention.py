@@ -150,7 +150,9 @@ def test_every_runners_scratch_grows_with_the_length(support, operation, dtype, 
 
     short, long = scratch(length), scratch(10 * length)
     assert "query_blocks" in long or "recomputed_log_sum" in long
-    assert all(long[name] <= 15 * short[name] for name in short.keys() & long), (short, long)
+    # onednn's block of scores first grows to fill the cores' caches, which is no leap.
+    block = support.library.threads.usable() << 20 if support.name == "onednn" else 0
+    assert all(long[n] <= 15 * short[n] + block for n in short.keys() & long), (short, long)
 
 
 @pytest.mark.parametrize("operation", ["attention", "attention_backward"])
